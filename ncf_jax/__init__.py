@@ -1,0 +1,1 @@
+"""Neural Collaborative Filtering in JAX."""

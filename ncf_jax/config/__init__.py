@@ -1,0 +1,1 @@
+"""Settings, each declared once: its flag, help, checks and saved form follow from that."""

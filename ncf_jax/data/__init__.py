@@ -1,0 +1,1 @@
+"""Reading, ids, splits and the prepared store. Nothing here imports JAX."""

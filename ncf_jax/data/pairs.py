@@ -1,0 +1,58 @@
+"""A set of (user, item) pairs, grouped by user."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Distinct pairs of rows. User `u` has `items[offsets[u] : offsets[u + 1]]`, in rising order.
+
+    `times` (microseconds since 1970, UTC) and `values` run beside `items` where the data has them.
+    """
+
+    offsets: NDArray[np.int64]
+    items: NDArray[np.int32]
+    times: NDArray[np.int64] | None = None
+    values: NDArray[np.float32] | None = None
+
+    @classmethod
+    def of(cls, users: ArrayLike, items: ArrayLike, num_users: int) -> "Pairs":
+        """From two columns of rows, in any order and with any repeats."""
+        keys = np.unique(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
+        offsets = np.searchsorted(keys, np.arange(num_users + 1, dtype=np.int64) << 32)
+        return cls(offsets.astype(np.int64), keys.astype(np.int32))
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def num_users(self) -> int:
+        return len(self.offsets) - 1
+
+    def counts(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def users(self) -> NDArray[np.int32]:
+        """The user of each pair."""
+        return np.repeat(np.arange(self.num_users, dtype=np.int32), self.counts())
+
+    def of_users(self, users: NDArray[np.integer]) -> "Pairs":
+        """The items of the given users, who are numbered from 0 in the order given."""
+        starts = self.offsets[users]
+        counts = self.offsets[users + 1] - starts
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        return Pairs(offsets, self.items[np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)])
+
+    def union(self, *others: "Pairs") -> "Pairs":
+        parts = (self, *others)
+        users = np.concatenate([part.users() for part in parts])
+        return Pairs.of(users, np.concatenate([part.items for part in parts]), self.num_users)
+
+    def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each of the given pairs is here. The two arguments broadcast."""
+        wanted = np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64)
+        keys = np.append(self.users().astype(np.int64) << 32 | self.items, np.iinfo(np.int64).max)
+        return keys[np.searchsorted(keys, wanted)] == wanted

@@ -1,0 +1,31 @@
+"""The errors and warnings that users see. Each names its cause and what to do next."""
+
+import warnings
+
+
+class NcfError(Exception):
+    """Something that the user can put right. The command prints it and exits with 2."""
+
+
+class ConfigError(NcfError, ValueError):
+    """A setting or an argument is wrong."""
+
+
+class DataError(NcfError, ValueError):
+    """The data cannot be read, or cannot be used as asked."""
+
+
+class StorageError(NcfError):
+    """A run or a store is missing, damaged, in use or too new, or cannot be written."""
+
+
+class TrainingError(NcfError):
+    """Training cannot go on. The run keeps its last good checkpoint."""
+
+
+class NcfWarning(UserWarning):
+    """Work goes on, but the user should know. The command prints it as a `warning:` line."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, NcfWarning, stacklevel=2)

@@ -1,0 +1,115 @@
+"""Files that appear whole or not at all, and that show when they are damaged."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ncf_jax.errors import StorageError
+
+PARTIAL = ".partial-"
+
+
+class DamagedError(StorageError):
+    """A stored file is missing or is not what was written."""
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a name beside `path` to write a file or folder under, and renames it when the block ends.
+
+    A file at `path` is replaced; a folder with anything in it is not.
+    """
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-100:]}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for written in [*partial.rglob("*"), partial]:
+                _flush(written)
+            partial.replace(path)
+            _flush(path.parent)
+    finally:
+        remove(partial)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns the system's refusal to write into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space and run the same command again." if full else "Choose another place."
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
+
+
+def remove(path: Path) -> None:
+    if os.path.isdir(path) and not path.is_symlink():  # noqa: PTH112 - Path.is_dir raises on bad names
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    """The SHA-256 of every file below `folder`, by relative path."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): checksum(path) for path in files}
+
+
+def verify(folder: Path, expected: Mapping[str, str]) -> None:
+    for name, digest in expected.items():
+        try:
+            found = checksum(folder / name)
+        except OSError as error:
+            raise DamagedError(f"{folder / name} cannot be read ({error.strerror})") from error
+        if found != digest:
+            raise DamagedError(f"{folder / name} is damaged (its checksum does not match)")
+
+
+def _digest(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def write_sealed(path: Path, content: Mapping[str, Any]) -> None:
+    """Writes JSON that carries its own checksum."""
+    content = json.loads(json.dumps(content))
+    with atomic(path) as partial:
+        partial.write_text(json.dumps({**content, "checksum": _digest(content)}, indent=2) + "\n")
+
+
+def read_sealed(path: Path, *, newest_format: int) -> dict[str, Any]:
+    """Reads what `write_sealed` wrote, whose `format` must be one that this release knows."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise DamagedError(f"{path} cannot be read ({error.strerror})") from error
+    except ValueError as error:
+        raise DamagedError(f"{path} is damaged (it is not valid JSON)") from error
+    if not isinstance(content, dict) or content.pop("checksum", None) != _digest(content):
+        raise DamagedError(f"{path} is damaged or was edited (its checksum does not match)")
+    if content["format"] > newest_format:
+        raise StorageError(
+            f"{path} has format {content['format']}, and this release reads up to {newest_format}. "
+            "Upgrade ncf_jax."
+        )
+    return content
