@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ncf_jax.config.settings import Settings, setting
+from ncf_jax.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,12 +12,28 @@ class ReadConfig(Settings):
     """Reading"""
 
     user_col: str | int | None = setting(
-        None, "column of user ids: its name, or its number from 1", metavar="COL"
+        None, "column of user ids: its name, or its number from 1", least=1, metavar="COL"
     )
-    item_col: str | int | None = setting(None, "column of item ids", metavar="COL")
-    time_col: str | int | None = setting(None, "column of times, or none", metavar="COL")
-    value_col: str | int | None = setting(None, "column of ratings, counts or labels, or none", metavar="COL")
+    item_col: str | int | None = setting(None, "column of item ids", least=1, metavar="COL")
+    time_col: str | int | None = setting(None, "column of times, or none", least=1, metavar="COL")
+    value_col: str | int | None = setting(
+        None, "column of ratings, counts or labels, or none", least=1, metavar="COL"
+    )
     min_value: float | None = setting(None, "leave out rows with a lower value")
+    min_per_user: int = setting(1, "leave out users with fewer items (k-core)", least=1, metavar="N")
+    min_per_item: int = setting(1, "leave out items with fewer users (k-core)", least=1, metavar="N")
+    time_format: str | None = setting(
+        None,
+        "day-first, month-first, seconds, milliseconds, microseconds, nanoseconds, or a strptime pattern",
+        metavar="FORMAT",
+    )
+    layout: Literal["auto", "header", "no-header", "lists"] = setting(
+        "auto", "whether the first row names the columns; lists: a user and then their items on each line"
+    )
+    separator: str | None = setting(None, "what stands between the fields, or tab or space", metavar="TEXT")
+    decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark of the values")
+    encoding: str | None = setting(None, "the encoding of a text file, such as cp1251", metavar="NAME")
+    sheet: str | None = setting(None, "the sheet of a workbook, by name", metavar="NAME")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +41,15 @@ class SplitConfig(Settings):
     """Splitting"""
 
     split: Literal["auto", "last", "time", "random", "none"] = setting("auto", "what is held out")
+    test_share: float = setting(0.1, "share held out for testing by a time or random split", least=0, below=1)
+    validation_share: float = setting(
+        0.1, "the same for validation; 0 turns validation off in any split", least=0, below=1
+    )
+    split_seed: int = setting(0, "seed of a random split, and of ties in time", least=0, below=2**63)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.test_share + self.validation_share >= 1:
+            raise ConfigError(
+                "--test-share and --validation-share leave nothing to train on. Keep their sum below 1."
+            )

@@ -1,9 +1,32 @@
 """A set of (user, item) pairs, grouped by user."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+PAIRS_PER_RANGE = 2_000_000
+
+
+def distinct(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Like `np.unique`, whose hash table is many times slower than a sort on millions of keys."""
+    keys = np.sort(keys, axis=None)
+    return keys[starts_of_runs(keys)]
+
+
+def starts_of_runs(keys: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """True where a key differs from the one before it."""
+    starts = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=starts[1:])
+    return starts
+
+
+def user_ranges(offsets: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
+    """Cuts the users into (first, stop) ranges of about `PAIRS_PER_RANGE` pairs, to bound working memory."""
+    cuts = np.searchsorted(offsets, np.arange(PAIRS_PER_RANGE, offsets[-1], PAIRS_PER_RANGE))
+    return pairwise(sorted({0, *cuts.tolist(), len(offsets) - 1}))
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +44,7 @@ class Pairs:
     @classmethod
     def of(cls, users: ArrayLike, items: ArrayLike, num_users: int) -> "Pairs":
         """From two columns of rows, in any order and with any repeats."""
-        keys = np.unique(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
+        keys = distinct(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
         offsets = np.searchsorted(keys, np.arange(num_users + 1, dtype=np.int64) << 32)
         return cls(offsets.astype(np.int64), keys.astype(np.int32))
 
@@ -45,6 +68,16 @@ class Pairs:
         counts = self.offsets[users + 1] - starts
         offsets = np.concatenate([[0], np.cumsum(counts)])
         return Pairs(offsets, self.items[np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)])
+
+    def where(self, keep: NDArray[np.bool_]) -> "Pairs":
+        """The pairs marked in `keep`, with their times and values, over the same users."""
+        offsets = np.zeros_like(self.offsets)
+        for first, stop in user_ranges(self.offsets):
+            bounds = self.offsets[first : stop + 1]
+            kept_before = np.concatenate([[0], np.cumsum(keep[bounds[0] : bounds[-1]])])
+            offsets[first : stop + 1] = offsets[first] + kept_before[bounds - bounds[0]]
+        times, values = (None if column is None else column[keep] for column in (self.times, self.values))
+        return Pairs(offsets, self.items[keep], times, values)  # type: ignore[arg-type]
 
     def union(self, *others: "Pairs") -> "Pairs":
         parts = (self, *others)

@@ -1,0 +1,91 @@
+"""A synthetic log of any size, with tastes for a model to find and a long tail of items."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data.interactions import Interactions, Report, iso_time
+from ncf_jax.data.pairs import Pairs, distinct, user_ranges
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.errors import ConfigError
+
+# The share of draws from a user's first genre, from their second, and from the whole catalogue.
+FIRST_GENRE, SECOND_GENRE, ANY_GENRE = 0.6, 0.3, 0.1
+YEAR_2024 = (1_704_067_200, 1_735_689_600)
+
+
+def demo(users: int = 2000, items: int = 1000, interactions: int = 60_000, seed: int = 0) -> Interactions:
+    """Exactly that many users (`u0`...), items (`i0`...) and distinct pairs, with times in 2024.
+
+    Items fall into genres, and each user likes two. Within a genre, popularity follows a power law.
+    """
+    if not 0 < users <= interactions <= users * (items // 2):
+        raise ConfigError(
+            f"{users:,} users cannot have {interactions:,} interactions with {items:,} items. "
+            "Give each user at least one, and at most half of the items."
+        )
+    random = np.random.default_rng(seed)
+    offsets = np.concatenate([[0], np.cumsum(_activity(random, users, items // 2, interactions))])
+    catalogue = random.permutation(items)
+    rows, times = np.empty(interactions, np.int32), np.empty(interactions, np.int64)
+    for first, stop in user_ranges(offsets):
+        span = slice(offsets[first], offsets[stop])
+        rows[span] = _histories(random, np.diff(offsets[first : stop + 1]), catalogue)
+        times[span] = random.integers(*YEAR_2024, span.stop - span.start) * 1_000_000
+    report = Report(
+        rows=interactions, first_time=iso_time(times.min()), last_time=iso_time(times.max()), synthetic=True
+    )
+    pairs = Pairs(offsets, rows, times)
+    return Interactions(
+        _numbered("u", users), _numbered("i", items), pairs, "demo (synthetic)", ReadConfig(), report
+    )
+
+
+def _activity(random: np.random.Generator, users: int, most: int, total: int) -> NDArray[np.int64]:
+    """Log-normal counts that add up to `total`, with enough for each user to be split where that can be."""
+    counts = np.full(users, min(5, total // users))
+    weights = random.lognormal(sigma=0.7, size=users)
+    while missing := total - counts.sum():
+        weights[counts == most] = 0
+        counts = np.minimum(counts + random.multinomial(missing, weights / weights.sum()), most)
+    return counts
+
+
+def _histories(
+    random: np.random.Generator, counts: NDArray[np.int64], catalogue: NDArray[np.int64]
+) -> NDArray[np.int32]:
+    """`counts[u]` distinct items for each user, sorted. Item `catalogue[n]` is in genre `n % genres`."""
+    genres = max(1, round(0.6 * len(catalogue) ** 0.5))
+    tastes = random.integers(genres, size=(len(counts), 2))
+    finished, keys = [], np.empty(0, np.int64)
+    missing, strays = counts, 0.0
+    while missing.any():
+        users = np.repeat(np.arange(len(counts)), missing)
+        source = random.choice(3, len(users), p=[FIRST_GENRE, SECOND_GENRE, ANY_GENRE])
+        genre = np.where(source == 2, random.integers(genres, size=len(users)), tastes[users, source % 2])
+        genre_size = (len(catalogue) - genre + genres - 1) // genres
+        places = genre + genres * (genre_size * random.random(len(users)) ** 3).astype(np.int64)
+        # Users who have used up their genres draw from everything, more with each round, so the loop ends.
+        astray = random.random(len(users)) < strays
+        places[astray] = random.integers(len(catalogue), size=np.count_nonzero(astray))
+        strays += 0.03
+
+        keys = distinct(np.concatenate([keys, users << 32 | catalogue[places]]))
+        missing = np.where(missing, counts - np.bincount(keys >> 32, minlength=len(counts)), 0)
+        is_finished = missing[keys >> 32] == 0
+        finished.append(keys[is_finished])
+        keys = keys[~is_finished]
+    return np.sort(np.concatenate(finished)).astype(np.int32)
+
+
+def _numbered(prefix: str, count: int) -> Vocabulary:
+    """The prefix with each number below `count`, built without a Python string for each."""
+    blocks = []
+    for digits in range(1, len(str(count - 1)) + 1):
+        numbers = np.arange(10 ** (digits - 1) if digits > 1 else 0, min(10**digits, count))
+        block = np.full((len(numbers), 1 + digits), ord(prefix), np.uint8)
+        for place in range(digits):
+            block[:, digits - place] = numbers // 10**place % 10 + ord("0")
+        blocks.append(block)
+    lengths = np.repeat([block.shape[1] for block in blocks], [len(block) for block in blocks])
+    return Vocabulary(np.concatenate(blocks, axis=None), np.concatenate([[0], np.cumsum(lengths)]))

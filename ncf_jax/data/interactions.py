@@ -1,0 +1,154 @@
+"""A log of interactions as it was read, before any split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax import files
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data import arrays
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.vocabulary import Vocabulary
+
+PARTS = ("train", "validation", "test")
+TRAIN, VALIDATION, TEST = range(len(PARTS))
+
+
+@dataclass
+class Report:
+    """How a source was read. Every row is an interaction, or is counted in `merged` or `left_out`."""
+
+    rows: int = 0
+    form: str = ""
+    columns: dict[str, str | int] = field(default_factory=dict)
+    merged: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    first_time: str | None = None
+    last_time: str | None = None
+    parts: dict[str, int] | None = None
+    synthetic: bool = False
+
+    def leave_out(self, reason: str, rows: int) -> None:
+        if rows:
+            self.left_out[reason] = self.left_out.get(reason, 0) + int(rows)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where memory-mapped arrays lie, and the checksums that their files should have."""
+
+    folder: Path
+    checksums: Mapping[str, str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interactions:
+    """Distinct (user, item) pairs with their original ids.
+
+    `users` and `items` iterate over the ids in the order of their rows, and `pairs` holds the rows. A ready
+    split also has the `parts` of its pairs (0 train, 1 validation, 2 test) and perhaps given `candidates`.
+    """
+
+    users: Vocabulary
+    items: Vocabulary
+    pairs: Pairs
+    source: str
+    read_config: ReadConfig
+    _report: Report
+    parts: NDArray[np.uint8] | None = None
+    candidates: Pairs | None = None
+    _stored: Stored | None = None
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __repr__(self) -> str:
+        return f"<Interactions from {self.source}: {self._sizes()}>"
+
+    def summary(self) -> dict[str, Any]:
+        """What was read and how, as plain values."""
+        report = self._report
+        return {
+            "source": self.source,
+            "users": len(self.users),
+            "items": len(self.items),
+            "interactions": len(self),
+            "first_time": report.first_time,
+            "last_time": report.last_time,
+            "synthetic": report.synthetic,
+            "form": report.form,
+            "columns": {role: report.columns.get(role) for role in ("user", "item", "time", "value")},
+            "rows": report.rows,
+            "merged": report.merged,
+            "left_out": dict(report.left_out),
+            "parts": report.parts and dict(report.parts),
+            "given_candidates": self.candidates is not None,
+            "notes": list(report.notes),
+        }
+
+    def describe(self) -> str:
+        """The summary in a few lines, for people."""
+        report = self._report
+        columns = [
+            f"{role} = {f'column {name}' if isinstance(name, int) else repr(name)}"
+            for role, name in report.columns.items()
+        ]
+        parts = [f"{size:,} {name}" for name, size in (report.parts or {}).items() if size]
+        details = {
+            "form": report.form,
+            "columns": ", ".join(columns),
+            "times": report.first_time and f"{report.first_time} to {report.last_time}",
+            "ready split": ", ".join(parts + ["given candidates"] * (self.candidates is not None)),
+            "merged": report.merged and f"{counted(report.merged, 'row')} repeating a pair",
+            "left out": ", ".join(f"{counted(rows, 'row')} ({why})" for why, rows in report.left_out.items()),
+        }
+        lines = [f"{label}: {text}" for label, text in details.items() if text]
+        lines += [f"note: {note}" for note in report.notes]
+        return "\n  ".join([f"{self.source}: {self._sizes()}", *lines])
+
+    def fingerprint(self) -> str:
+        """A hash of the content alone, whatever form, path or order of rows it came in."""
+        return arrays.fingerprint(self._stored.checksums if self._stored else arrays.checksums(flat(self)))
+
+    def verify(self) -> None:
+        """Checks a store's files against their checksums, which opening it does not do."""
+        if self._stored:
+            try:
+                files.verify(self._stored.folder, self._stored.checksums)
+            except files.DamagedError as error:
+                raise files.DamagedError(f"{error}. {REMAKE}") from error
+
+    def _sizes(self) -> str:
+        sizes = {"user": self.users, "item": self.items, "interaction": self.pairs}
+        return ", ".join(counted(len(members), noun) for noun, members in sizes.items())
+
+
+REMAKE = "Make the store again with `ncf prepare DATA --out STORE --overwrite`."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def iso_time(microseconds: int) -> str:
+    return f"{np.datetime64(int(microseconds) // 1_000_000, 's')}Z"
+
+
+def flat(data: Interactions) -> arrays.Arrays:
+    return arrays.flatten(
+        users=data.users, items=data.items, pairs=data.pairs, parts=data.parts, candidates=data.candidates
+    )
+
+
+def assemble(
+    named: arrays.Arrays, source: str, config: ReadConfig, report: Report, stored: Stored | None = None
+) -> Interactions:
+    """The inverse of `flat`."""
+    users, items = arrays.vocabulary_in(named, "users"), arrays.vocabulary_in(named, "items")
+    pairs, candidates = arrays.pairs_in(named, "pairs"), arrays.candidates_in(named)
+    return Interactions(users, items, pairs, source, config, report, named.get("parts"), candidates, stored)

@@ -1,0 +1,184 @@
+"""Which pairs are trained on, and which are held out for validation and test."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.config.data import SplitConfig
+from ncf_jax.data import arrays
+from ncf_jax.data.hashing import id_hashes, mix
+from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Interactions, Stored, counted, iso_time
+from ncf_jax.data.pairs import Pairs, user_ranges
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.errors import DataError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split:
+    """Three disjoint sets of pairs over the same ids, and perhaps each test user's given negatives."""
+
+    users: Vocabulary
+    items: Vocabulary
+    train: Pairs
+    validation: Pairs
+    test: Pairs
+    candidates: Pairs | None
+    method: str
+    description: str
+    short_users: int = 0
+    stored: Stored | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.describe()}>"
+
+    def describe(self) -> str:
+        sizes = f"{len(self.train):,} train, {len(self.validation):,} validation, {len(self.test):,} test"
+        short = f"; too short to split, and left in train: {counted(self.short_users, 'user')}"
+        return f"Split ({self.description}): {sizes}{short if self.short_users else ''}"
+
+    def fingerprint(self) -> str:
+        """A hash of the ids and of the pairs on each side."""
+        return arrays.fingerprint(self.stored.checksums if self.stored else arrays.checksums(self.arrays()))
+
+    def arrays(self) -> arrays.Arrays:
+        names = ("users", "items", "train", "validation", "test", "candidates")
+        return arrays.flatten(**{name: getattr(self, name) for name in names})
+
+
+@dataclass(frozen=True)
+class _Histories:
+    """The pairs of a range of users, each of whom has at least one. A rule writes into `parts`."""
+
+    counts: NDArray[np.int64]
+    times: NDArray[np.int64] | None
+    draws: NDArray[np.uint64]
+    parts: NDArray[np.uint8]
+
+    def per_user(self, operation: np.ufunc, column: NDArray[np.generic]) -> NDArray[np.generic]:
+        return operation.reduceat(column, np.cumsum(self.counts) - self.counts)
+
+    def per_pair(self, column: NDArray[np.generic]) -> NDArray[np.generic]:
+        return np.repeat(column, self.counts)
+
+    def in_train(self) -> NDArray[np.int64]:
+        return self.per_user(np.add, (self.parts == TRAIN).astype(np.int64)).astype(np.int64)
+
+    def highest(self, among: NDArray[np.bool_], *keys: NDArray[np.integer] | None) -> NDArray[np.bool_]:
+        """Marks each user's highest pair by the first key, with ties left to the next key."""
+        for key in keys:
+            if key is not None:
+                top = self.per_user(np.maximum, np.where(among, key, np.iinfo(key.dtype).min))
+                among = among & (key == self.per_pair(top))
+        return among
+
+
+# Moves some pairs out of train, and returns how many users were too short for that.
+_Rule = Callable[[_Histories], int]
+
+
+def split(data: Interactions, config: SplitConfig) -> Split:
+    """Holds out pairs by a rule that depends on the ids, the times and the config, and on nothing else."""
+    method: str = config.split
+    if method == "auto":
+        method = "ready" if data.parts is not None else "random" if data.pairs.times is None else "last"
+    if method in ("last", "time") and data.pairs.times is None:
+        raise DataError(
+            f"--split {method} needs times, and {data.source} has none. "
+            "Name their column with --time-col, or use --split random."
+        )
+    parts = np.zeros(len(data), np.uint8)
+    if method == "ready":
+        parts[:] = data.parts
+    rule, description = _RULES[method](data, config)
+    short_users = _apply(rule, data, parts, config.split_seed) if rule else 0
+
+    held_out = Pairs(data.pairs.offsets, data.pairs.items)
+    validation, test = held_out.where(parts == VALIDATION), held_out.where(parts == TEST)
+    if method not in ("none", "ready") and not len(test if config.test_share else validation):
+        raise DataError(
+            f"{data.source} is too sparse to split ({description}): with {counted(len(data), 'interaction')} "
+            f"among {counted(len(data.users), 'user')}, nothing can be held out. "
+            "Use --split none to train on all of it, without evaluation."
+        )
+    train = data.pairs.where(parts == TRAIN) if parts.any() else data.pairs
+    candidates = data.candidates if method == "ready" else None
+    return Split(
+        data.users, data.items, train, validation, test, candidates, method, description, short_users
+    )
+
+
+def _apply(rule: _Rule, data: Interactions, parts: NDArray[np.uint8], seed: int) -> int:
+    pairs, short_users = data.pairs, 0
+    user_hashes, item_hashes = mix(id_hashes(data.users, seed)), id_hashes(data.items, seed)
+    for first, stop in user_ranges(pairs.offsets):
+        span = slice(pairs.offsets[first], pairs.offsets[stop])
+        counts = np.diff(pairs.offsets[first : stop + 1])
+        draws = mix(np.repeat(user_hashes[first:stop], counts) ^ item_hashes[pairs.items[span]])
+        times = None if pairs.times is None else pairs.times[span]
+        short_users += rule(_Histories(counts[counts > 0], times, draws, parts[span]))
+    return short_users
+
+
+def _latest(*held_out: int) -> _Rule:
+    """Gives each user's latest pair to the first part, the one before it to the next, and keeps one."""
+
+    def rule(histories: _Histories) -> int:
+        long_enough = histories.in_train() > len(held_out)
+        eligible = histories.per_pair(long_enough).astype(bool)
+        for part in held_out:
+            among = eligible & (histories.parts == TRAIN)
+            histories.parts[histories.highest(among, histories.times, histories.draws)] = part
+        return int(np.count_nonzero(~long_enough))
+
+    return rule
+
+
+def _last(data: Interactions, config: SplitConfig) -> tuple[_Rule | None, str]:
+    held_out = [TEST] * bool(config.test_share) + [VALIDATION] * bool(config.validation_share)
+    return _latest(*held_out), "last item per user"
+
+
+def _ready(data: Interactions, config: SplitConfig) -> tuple[_Rule | None, str]:
+    if not config.validation_share or np.any(data.parts == VALIDATION):
+        return None, "ready-made files"
+    which = "a random" if data.pairs.times is None else "the last"
+    return _latest(VALIDATION), f"ready-made files, validation on {which} train item per user"
+
+
+def _random(data: Interactions, config: SplitConfig) -> tuple[_Rule | None, str]:
+    def rule(histories: _Histories) -> int:
+        # A threshold, unlike a rank within the user, leaves a pair where it is when others arrive.
+        uniform = histories.draws / 2.0**64
+        histories.parts[uniform < config.test_share + config.validation_share] = VALIDATION
+        histories.parts[uniform < config.test_share] = TEST
+        histories.parts[histories.highest(np.ones(len(uniform), bool), histories.draws)] = TRAIN
+        return int(np.count_nonzero(histories.counts == 1))
+
+    return rule, f"random {100 * config.test_share:g}% of pairs, split seed {config.split_seed}"
+
+
+def _time(data: Interactions, config: SplitConfig) -> tuple[_Rule | None, str]:
+    assert data.pairs.times is not None
+    shares = np.array([config.test_share + config.validation_share, config.test_share])
+    positions = np.maximum(len(data) - 1 - np.round(shares * len(data)).astype(np.int64), 0)
+    train_end, validation_end = np.partition(data.pairs.times, positions)[positions].tolist()
+
+    def rule(histories: _Histories) -> int:
+        assert histories.times is not None
+        histories.parts[histories.times > train_end] = VALIDATION
+        histories.parts[histories.times > validation_end] = TEST
+        newcomers = histories.in_train() == 0
+        histories.parts[histories.per_pair(newcomers)] = TRAIN
+        return int(np.count_nonzero(newcomers))
+
+    cut = iso_time(validation_end) if data.summary()["last_time"] else f"time {validation_end / 1e6:.15g}"
+    return rule, f"everything after {cut}"
+
+
+def _none(data: Interactions, config: SplitConfig) -> tuple[_Rule | None, str]:
+    return None, "nothing held out"
+
+
+_RULES = {"last": _last, "ready": _ready, "random": _random, "time": _time, "none": _none}

@@ -1,0 +1,148 @@
+"""Interactions and splits on disk: a folder of `.npy` files and a sealed manifest.
+
+What this module has ever written must open for ever: add a format, and never change one.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax import files
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data import arrays
+from ncf_jax.data.interactions import REMAKE, Interactions, Report, Stored, assemble
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import StorageError
+
+FORMAT = 1
+STORE_MANIFEST = "store.json"
+SPLIT_MANIFEST = "split.json"
+_STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates")
+
+
+def is_store(path: Path) -> bool:
+    """Also true of a store that has lost its manifest, so that it is reported as damaged."""
+    return any(os.path.isfile(path / name) for name in (STORE_MANIFEST, "pairs.offsets.npy"))  # noqa: PTH113
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    """Refuses any place but a new one, an empty folder or, with `overwrite`, a store and nothing else."""
+    with files.writing(folder):
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return
+        if not is_store(folder):
+            raise StorageError(f"{folder} exists and is not a store. Choose another place for --out.")
+        for path in folder.iterdir():
+            is_array = path.suffix == ".npy" and path.name.split(".")[0] in _STORE_ARRAYS
+            if not is_array and path.name not in (STORE_MANIFEST, ".DS_Store"):
+                raise StorageError(
+                    f"{folder} holds {path.name}, which is no part of a store. "
+                    "Move that away, or choose another place for --out."
+                )
+    if not overwrite:
+        raise StorageError(f"{folder} is a store already. Add --overwrite to replace it.")
+
+
+def save_store(pieces: arrays.Pieces, folder: Path, source: str, config: ReadConfig, report: Report) -> None:
+    """Writes a store, in place of any that is there. `report` is read after the last piece has come."""
+    with _replacing(folder) as partial:
+        content = _write(pieces, partial)
+        content |= {"source": source, "read_config": vars(config), "report": dataclasses.asdict(report)}
+        files.write_sealed(partial / STORE_MANIFEST, content)
+
+
+def open_store(folder: Path) -> Interactions:
+    """Maps a store into memory without reading it. `Interactions.verify` checks the checksums."""
+    try:
+        manifest = files.read_sealed(folder / STORE_MANIFEST, newest_format=FORMAT)
+        named = _map(folder, manifest["arrays"])
+    except files.DamagedError as error:
+        raise files.DamagedError(f"{error}. {REMAKE}") from error
+    config, report = ReadConfig.pick(manifest["read_config"]), Report(**manifest["report"])
+    return assemble(named, str(folder), config, report, Stored(folder.absolute(), manifest["checksums"]))
+
+
+def save_split(split: Split, folder: Path) -> None:
+    with files.atomic(folder) as partial:
+        content = _write(split.arrays().items(), partial)
+        content |= {
+            "method": split.method,
+            "description": split.description,
+            "short_users": split.short_users,
+        }
+        files.write_sealed(partial / SPLIT_MANIFEST, content)
+
+
+def open_split(folder: Path) -> Split:
+    """Maps a saved split into memory, after checking every file against its checksum."""
+    manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=FORMAT)
+    files.verify(folder, manifest["checksums"])
+    named = _map(folder, manifest["arrays"])
+    return Split(
+        users=arrays.vocabulary_in(named, "users"),
+        items=arrays.vocabulary_in(named, "items"),
+        train=arrays.pairs_in(named, "train"),
+        validation=arrays.pairs_in(named, "validation"),
+        test=arrays.pairs_in(named, "test"),
+        candidates=arrays.candidates_in(named),
+        method=manifest["method"],
+        description=manifest["description"],
+        short_users=manifest["short_users"],
+        stored=Stored(folder.absolute(), manifest["checksums"]),
+    )
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Like `files.atomic`, but an old folder makes way, and only once the new one is whole."""
+    folder = folder.resolve()
+    old = None
+    try:
+        with files.atomic(folder) as partial:
+            yield partial
+            if folder.exists():
+                old = folder.rename(partial.with_name(f"{partial.name}-old"))
+    finally:
+        if old and folder.exists():
+            files.remove(old)
+        elif old:
+            old.rename(folder)
+
+
+def _write(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
+    """Appends each piece to its file, and returns what a manifest says of them."""
+    folder.mkdir()
+    opened: dict[str, BinaryIO] = {}
+    shapes: dict[str, dict[str, Any]] = {}
+    with ExitStack() as stack:
+        for name, piece in pieces:
+            if name not in opened:
+                opened[name] = stack.enter_context((folder / f"{name}.npy").open("wb"))
+                opened[name].seek(arrays.HEADER_BYTES)
+                shapes[name] = {"dtype": piece.dtype.str, "length": 0}
+            opened[name].write(np.ascontiguousarray(piece, shapes[name]["dtype"]).data)
+            shapes[name]["length"] += len(piece)
+        for name, file in opened.items():
+            file.seek(0)
+            file.write(arrays.npy_header(np.dtype(shapes[name]["dtype"]), shapes[name]["length"]))
+    return {"format": FORMAT, "arrays": shapes, "checksums": files.checksums(folder)}
+
+
+def _map(folder: Path, shapes: Mapping[str, Mapping[str, Any]]) -> dict[str, NDArray[Any]]:
+    """Trusts the sealed manifest for each type and length, and not the file's own header."""
+    named = {}
+    for name, shape in shapes.items():
+        path, dtype = folder / f"{name}.npy", np.dtype(shape["dtype"])
+        try:
+            if path.stat().st_size != arrays.HEADER_BYTES + shape["length"] * dtype.itemsize:
+                raise files.DamagedError(f"{path} is damaged (it has the wrong size)")
+            named[name] = np.asarray(np.memmap(path, np.uint8, "r"))[arrays.HEADER_BYTES :].view(dtype)
+        except OSError as error:
+            raise files.DamagedError(f"{path} cannot be read ({error.strerror})") from error
+    return named
