@@ -21,9 +21,13 @@ def setting(
     above: float | None = None,
     below: float | None = None,
     metavar: str | None = None,
+    alone: Any = None,
 ) -> Any:
-    """A field of a `Settings` class. The bounds hold for a number, or for each number of a tuple."""
-    metadata = {"help": help, "least": least, "above": above, "below": below, "metavar": metavar}
+    """A field of a `Settings` class. The bounds hold for a number, or for each number of a tuple.
+
+    A setting that is off by default may have a value `alone`: that of its bare flag, and of True in Python.
+    """
+    metadata = {"help": help, "metavar": metavar, "alone": alone, "bounds": (least, above, below)}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -64,6 +68,8 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    if isinstance(value, bool) and field.metadata["alone"] is not None:
+        value = field.metadata["alone"] if value else field.default
     for option in alternatives(field.type):
         try:
             value = _convert(option, value)
@@ -74,7 +80,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         wanted = " or ".join(_describe(kind) for kind in alternatives(field.type) if kind is not NoneType)
         raise ConfigError(f"{flag(field.name)} must be {wanted}, not {value!r}.")
 
-    least, above, below = (field.metadata[bound] for bound in ("least", "above", "below"))
+    least, above, below = field.metadata["bounds"]
     for number in value if isinstance(value, tuple) else (value,):
         if not isinstance(number, int | float):
             continue

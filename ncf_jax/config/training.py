@@ -1,0 +1,112 @@
+"""Settings of the model, its training and its evaluation, and of the machine that runs them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ncf_jax.config.settings import Settings, setting
+from ncf_jax.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Settings):
+    """Model"""
+
+    model: Literal["neumf", "gmf", "mlp", "mf"] = setting("neumf", "the scorer")
+    factors: int = setting(64, "width of the GMF or MF embedding", least=1)
+    layers: tuple[int, ...] = setting(
+        (32, 16, 8), "MLP widths; the first is that of its two embeddings together", least=1
+    )
+    dropout: float = setting(0.0, "share of the MLP's hidden units dropped in training", least=0, below=1)
+    normalize_gmf: bool = setting(True, "fix the size of GMF's output weights, so that they cannot undo --l2")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model in ("neumf", "mlp") and (len(self.layers) < 2 or self.layers[0] % 2):
+            raise ConfigError(
+                "--layers needs two widths or more, and the first must be even, since a user's and an item's "
+                "embedding share it. For example: --layers 64 32 16 8"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Settings):
+    """Training"""
+
+    preset: Literal["fast", "paper", "best"] = setting("fast", "sets the defaults of the other flags")
+    loss: Literal["log", "bpr", "softmax"] = setting("log", "what is minimised")
+    negatives: int = setting(4, "unseen items drawn for each positive", least=0)
+    shared_negatives: int = setting(0, "further negatives that a whole batch shares", least=0)
+    popularity_power: float = setting(
+        0.0, "draw negatives by their count in train to this power; 0 is uniform", least=0, below=4
+    )
+    value_weights: Literal["none", "log", "linear"] = setting(
+        "none", "weigh each positive by its value, such as a play count, or by log(1 + value)"
+    )
+    recency: float = setting(
+        0.0,
+        "weigh each positive by 1 / (1 + age / N), age being how many the user had after it; 0 is off",
+        least=0,
+        alone=5.0,
+    )
+    l2: float = setting(0.002, "penalty on the squares of the rows in use", least=0)
+    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting("adam", "from optax")
+    learning_rate: float = setting(0.01, "peak rate; unless given, it follows the batch size", above=0)
+    schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
+    warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)
+    batch_size: int = setting(8192, "samples a step over all devices: positives and their own negatives", least=1)
+    epochs: int = setting(12, "most passes over the training set", least=1)
+    patience: int = setting(5, "stop after this many epochs with no gain on validation; 0: never", least=0)
+    refit: Literal["none", "validation", "all"] = setting(
+        "none",
+        "then train anew for the chosen epochs, on validation too, or on all rows",
+        alone="validation",
+    )
+    seed: int = setting(0, "of the first weights, the shuffle, the negatives and dropout", least=0, below=2**32)
+    tables: Literal["auto", "dense", "sparse", "sharded"] = setting(
+        "auto", "dense updates every row each step, the others only those in the batch"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.negatives and not self.shared_negatives:
+            raise ConfigError("Training needs negatives: set --negatives or --shared-negatives to 1 or more.")
+        if self.batch_size <= self.negatives:
+            raise ConfigError(
+                f"--batch-size {self.batch_size} cannot hold one positive and its {self.negatives} negatives. "
+                f"Make it at least {self.negatives + 1}."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationConfig(Settings):
+    """Evaluation"""
+
+    k: int = setting(10, "length of the lists that are judged", least=1)
+    candidates: Literal["auto", "all", "given"] | int = setting(
+        "auto",
+        "rank against the whole catalogue, the split's given negatives, or N sampled ones",
+        least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceConfig(Settings):
+    """Devices"""
+
+    devices: int | None = setting(None, "how many to use in each process; on a CPU, virtual ones", least=1)
+    coordinator: str | None = setting(None, "where the first of several processes listens", metavar="HOST:PORT")
+    processes: int | None = setting(None, "how many processes take part", least=1)
+    process_id: int | None = setting(None, "which of them this is, from 0", least=0)
+    cluster: Literal["slurm", "ompi"] | None = setting(None, "take the three above from this launcher")
+    peer_timeout: int = setting(120, "seconds to wait for a missing process", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceConfig(Settings):
+    """Memory and checkpoints"""
+
+    data_memory: float | None = setting(
+        None, "gigabytes of each device for training data; more is streamed", above=0, metavar="GB"
+    )
+    checkpoint_minutes: float = setting(10.0, "save this often within a long epoch", above=0)
+    keep_checkpoints: int = setting(2, "how many of the latest to keep, beside the best", least=2)

@@ -1,0 +1,86 @@
+"""The built-in scorers.
+
+A scorer is any Flax module from one user's row `[user_width]` and some items' rows `[n, item_width]` to
+their scores `[n]`. Callers `vmap` it over users, so that whatever it computes from the items alone is
+computed once for all users who meet the same items.
+"""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+
+class NeuMFScorer(nn.Module):
+    """`h . [p * q, MLP(p', q')] + b`, as in He et al. 2017. A row is `p` and `p'` side by side.
+
+    Without `layers` this is their GMF, and with no `factors` their MLP. `layers[0]` is the width of the two
+    MLP embeddings together.
+
+    `normalize_gmf` departs from the paper: it fixes the size of GMF's part of `h`, which could otherwise
+    grow while the rows shrink, and so undo an L2 penalty on the rows.
+    """
+
+    factors: int
+    layers: Sequence[int]
+    dropout: float = 0.0
+    normalize_gmf: bool = False
+
+    @property
+    def user_width(self) -> int:
+        return self.factors + (self.layers[0] // 2 if self.layers else 0)
+
+    item_width = user_width
+
+    @nn.compact
+    def __call__(self, user: Array, items: Array, train: bool = False) -> Array:
+        factors = self.factors
+        features = factors + (self.layers[-1] if self.layers else 0)
+        output = self.param("output", nn.initializers.lecun_uniform(), (features, 1))[:, 0]
+        scores = self.param("bias", nn.initializers.zeros, ())
+        if factors:
+            weights = output[:factors]
+            if self.normalize_gmf:
+                weights /= jnp.sqrt(jnp.mean(weights**2))
+            scores += items[:, :factors] @ (user[:factors] * weights)
+        if self.layers:
+            scores += self._mlp(user[factors:], items[:, factors:], train) @ output[factors:]
+        return scores
+
+    def _mlp(self, user: Array, items: Array, train: bool) -> Array:
+        hidden = items
+        for depth, width in enumerate(self.layers[1:]):
+            kernel = self.param(f"kernel_{depth}", nn.initializers.glorot_uniform(), (self.layers[depth], width))
+            bias = self.param(f"bias_{depth}", nn.initializers.zeros, (width,))
+            if depth == 0:
+                # The same as a product with [user, item], but each half is computed only once.
+                bias, kernel = bias + user @ kernel[: len(user)], kernel[len(user) :]
+            hidden = nn.relu(hidden @ kernel + bias[None])
+            hidden = nn.Dropout(self.dropout, deterministic=not train)(hidden)
+        return hidden
+
+    @nn.nowrap
+    def vectors(self, params: dict[str, Array], users: Array, items: Array) -> tuple[Array, Array]:
+        """Vectors whose inner product is GMF's part of the score."""
+        weights = params["output"][: self.factors, 0]
+        if self.normalize_gmf:
+            weights = weights / (weights**2).mean() ** 0.5
+        return users[:, : self.factors] * weights, items[:, : self.factors]
+
+
+class MFScorer(nn.Module):
+    """Matrix factorisation, `p . q + b`. An item's row ends with its bias `b`."""
+
+    factors: int
+
+    @property
+    def user_width(self) -> int:
+        return self.factors
+
+    @property
+    def item_width(self) -> int:
+        return self.factors + 1
+
+    def __call__(self, user: Array, items: Array) -> Array:
+        return items @ jnp.append(user, jnp.ones(1, user.dtype))

@@ -1,0 +1,1 @@
+"""Devices and processes, the only `pmap` call, and the kinds of table."""

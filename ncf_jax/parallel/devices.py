@@ -1,0 +1,91 @@
+"""The devices of this process, and the one way in which work is spread over them."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ncf_jax.errors import ConfigError
+
+AXIS = "devices"
+MOST_VIRTUAL_DEVICES = 64
+
+# Takes an array and the axis name, like `lax.pmean`.
+Average = Callable[[jax.Array, str], jax.Array]
+
+
+def request_virtual(count: int | None) -> None:
+    """Asks for `count` CPU devices, unless JAX has started or the user has already chosen a number."""
+    chosen = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.getenv("XLA_FLAGS", "")
+    if count and 1 < count <= MOST_VIRTUAL_DEVICES and not chosen:
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The first `local` devices of each process. Every array is local to its process, as `pmap` expects."""
+
+    local: int
+
+    @classmethod
+    def take(cls, count: int | None = None) -> "Devices":
+        """`count` devices, or all that there are. On a CPU they are virtual, and share its cores."""
+        if count is not None and count < 1:
+            raise ConfigError(f"--devices must be at least 1, not {count}.")
+        request_virtual(count)
+        present, platform = jax.local_device_count(), jax.default_backend()
+        if count is not None and count > present:
+            remedy = "Ask for fewer, or leave the flag out to use them all."
+            if platform == "cpu":
+                remedy = (
+                    f"A CPU can stand in for up to {MOST_VIRTUAL_DEVICES}, but their number is fixed when JAX "
+                    "starts, or by JAX_NUM_CPU_DEVICES or XLA_FLAGS where those are set."
+                )
+            raise ConfigError(f"--devices {count} asks for more than the {present} here ({platform}). {remedy}")
+        return cls(count or present)
+
+    @property
+    def count(self) -> int:
+        return self.local * jax.process_count()
+
+    @property
+    def on_cpu(self) -> bool:
+        return jax.default_backend() == "cpu"
+
+    def __str__(self) -> str:
+        kind = jax.local_devices()[0].device_kind
+        virtual = "virtual " if self.on_cpu and self.local > 1 else ""
+        processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+        return f"{self.count} {virtual}{kind} device{'s' * (self.count > 1)}{processes}"
+
+    def pmap(self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donate: bool = False) -> Any:
+        """`jax.pmap`. An axis of None means the same on every device; `donate` gives up the first argument."""
+        processes = range(jax.process_count())
+        devices = [device for process in processes for device in jax.local_devices(process)[: self.local]]
+        donated = (0,) if donate else ()
+        return jax.pmap(function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=donated)
+
+    def put(self, tree: Any, axis: int | None = None) -> Any:
+        """Places arrays just as `pmap` wants them, so that a call neither copies them nor compiles again."""
+        mesh = Mesh(np.array(jax.local_devices()[: self.local]), (AXIS,))
+        return jax.device_put(tree, NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(AXIS)))
+
+    def anchor(self) -> jax.Array:
+        """An argument to map over where there is no other: `pmap` insists on one."""
+        return self.put(np.zeros(self.local, np.int32), axis=0)
+
+
+def mean(tree: Any, average: Average = lax.pmean) -> Any:
+    """The mean of a tree over the devices, packed into one exchange."""
+    if lax.axis_size(AXIS) == 1:
+        return tree
+    flat, unravel = ravel_pytree(tree)
+    return unravel(average(flat, AXIS))

@@ -1,0 +1,115 @@
+"""The kinds of embedding table: where the rows live, and how a batch reaches them.
+
+Everything here runs inside `pmap`. A step hands its ids to `Tables.visit` and gets a `Route` for each table,
+along which it gathers rows and sends their gradients back. It never learns which kind it works on.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ncf_jax.parallel.devices import AXIS, Average, mean
+
+T = TypeVar("T")
+
+# An id beyond every table. Scatters drop it, so it touches no row.
+PADDING = 2**31 - 1
+
+
+class Touched(NamedTuple):
+    """The rows that this device must update, and their gradients averaged over the devices."""
+
+    rows: Array | None  # distinct, or PADDING; None stands for the whole table
+    gradients: Array
+    slots: Array
+
+    def take(self, table: Array) -> Array:
+        return table if self.rows is None else table.at[self.rows].get(mode="fill", fill_value=0)
+
+    def put(self, table: Array, values: Array) -> Array:
+        return values if self.rows is None else table.at[self.rows].set(values, mode="drop")
+
+
+class Route(Protocol):
+    def gather(self, table: Array) -> Array:
+        """The row of each id. That of PADDING is arbitrary."""
+
+    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
+        """Sums the gradients of repeated ids. `slots` is scratch space, one integer a row."""
+
+
+def leaders(ids: Array, slots: Array) -> tuple[Array, Array, Array]:
+    """Picks one position for each distinct id, without sorting.
+
+    Every position writes itself into its row's slot, and reads back the one that won. Stale slots are never
+    read, so they are never cleared. Gives each position's leader, the ids with all but the leaders turned
+    into PADDING, and the slots.
+    """
+    positions = jnp.arange(len(ids))
+    slots = slots.at[ids].set(positions, mode="drop")
+    if lax.axis_size(AXIS) > 1:
+        # On a GPU any of the writes may win, and all devices must agree.
+        slots = slots.at[ids].min(positions, mode="drop")
+    leader = slots.at[ids].get(mode="fill", fill_value=PADDING)
+    return leader, jnp.where(leader == positions, ids, PADDING), slots
+
+
+def sum_into(count: int, places: Array, values: Array) -> Array:
+    return jnp.zeros((count, *values.shape[1:]), values.dtype).at[places].add(values, mode="drop")
+
+
+class DenseRoute(NamedTuple):
+    ids: Array
+
+    def gather(self, table: Array) -> Array:
+        return table.at[self.ids].get(mode="clip")
+
+    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
+        return Touched(None, mean(sum_into(len(table), self.ids, gradients), average), slots)
+
+
+class SparseRoute(DenseRoute):
+    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
+        leader, rows, slots = leaders(lax.all_gather(self.ids, AXIS, tiled=True), slots)
+        mine = leader.reshape(-1, len(self.ids))[lax.axis_index(AXIS)]
+        # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
+        # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
+        return Touched(rows, mean(sum_into(len(rows), mine, gradients), average), slots)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """`dense` tables, and what all kinds offer: every device holds every row, and every row is updated."""
+
+    name: ClassVar[str] = "dense"
+    axis: ClassVar[int | None] = None  # the tables' axis in `pmap`
+    touched_only: ClassVar[bool] = False
+
+    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route]], T]) -> T:
+        """Runs `body` with a route to each table for this device's `ids`."""
+        return body({name: DenseRoute(each) for name, each in ids.items()})
+
+    def held(self, count: int) -> Array:
+        """Which of a table's `count` rows this device holds, in order. The last may lie beyond it."""
+        return jnp.arange(count)
+
+    def place(self, ids: Array) -> Array:
+        """Where this device holds each id, or PADDING."""
+        return ids
+
+    def lookup(self, table: Array, ids: Array) -> Array:
+        """The rows of `ids`, for which every device asks alike."""
+        return table.at[ids].get(mode="clip")
+
+
+class SparseTables(Tables):
+    """Every device holds every row. Only the rows that a batch touches are exchanged and updated."""
+
+    name = "sparse"
+    touched_only = True
+
+    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route]], T]) -> T:
+        return body({name: SparseRoute(each) for name, each in ids.items()})

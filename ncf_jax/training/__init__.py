@@ -1,0 +1,1 @@
+"""Loader, sampler, step and epoch loop."""

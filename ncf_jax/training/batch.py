@@ -1,0 +1,79 @@
+"""What one step learns from."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ncf_jax.errors import DataError
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.tables import PADDING
+
+
+class Batch(NamedTuple):
+    """Positives with their negatives, as rows of the tables, in NumPy or JAX arrays.
+
+    Attributes:
+        users: `[positives]`.
+        items: `[positives, 1 + negatives]`, the positive first.
+        weights: `[positives]`, 1 if not given.
+        shared: `[shared]`, further negatives that every positive is scored against.
+        log_q: `[positives, 1 + negatives]`, taken off the scores of `items` before the loss: the logarithm
+            of how likely each is to be drawn as a negative.
+        shared_log_q: `[shared]`, the same for the shared negatives.
+    """
+
+    users: Any
+    items: Any
+    weights: Any = None
+    shared: Any = None
+    log_q: Any = None
+    shared_log_q: Any = None
+
+
+def shard(batch: Batch, devices: int | None = None) -> Batch:
+    """Pads a batch and reshapes it to `[devices, per_device, ...]`. Padding has no weight and touches no row."""
+    count = Devices.take(devices).local
+    users, items = _ids("users", batch.users), _ids("items", batch.items)
+    if users.ndim != 1 or items.ndim != 2 or len(items) != len(users) or not items.size:
+        raise DataError(
+            f"A batch needs users [n] and items [n, 1 + negatives], not {users.shape} and {items.shape}."
+        )
+
+    def divided(values: np.ndarray, padding: int) -> np.ndarray:
+        widths = [(0, -len(users) % count)] + [(0, 0)] * (values.ndim - 1)
+        return np.pad(values, widths, constant_values=padding).reshape(count, -1, *values.shape[1:])
+
+    def copied(values: np.ndarray) -> np.ndarray:
+        return np.stack([values] * count)
+
+    weights = np.ones(len(users)) if batch.weights is None else batch.weights
+    shared = None if batch.shared is None else _ids("shared", batch.shared).ravel()
+    return Batch(
+        divided(users, PADDING),
+        divided(items, PADDING),
+        divided(_numbers("weights", weights, users.shape), 0),
+        None if shared is None else copied(shared),
+        None if batch.log_q is None else divided(_numbers("log_q", batch.log_q, items.shape), 0),
+        None
+        if batch.shared_log_q is None
+        else copied(_numbers("shared_log_q", batch.shared_log_q, np.shape(shared))),
+    )
+
+
+def check_rows(name: str, ids: Any, count: int) -> None:
+    """JAX never raises on an index out of range, so ids that are still on the host are checked there."""
+    if isinstance(ids, np.ndarray) and (beyond := ids[(ids >= count) & (ids != PADDING)]).size:
+        raise DataError(f"The batch's {name} hold row {beyond[0]}, but the model's rows end at {count - 1}.")
+
+
+def _ids(name: str, values: Any) -> np.ndarray:
+    values = np.asarray(values)
+    if values.size and (values.dtype.kind not in "iu" or values.min() < 0 or values.max() > PADDING):
+        raise DataError(f"A batch's {name} must be rows of a table: whole numbers from 0.")
+    return values.astype(np.int32)
+
+
+def _numbers(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if np.shape(values) != shape:
+        raise DataError(f"This batch's {name} must have shape {shape}, not {np.shape(values)}.")
+    return np.asarray(values, np.float32)

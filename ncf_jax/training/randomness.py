@@ -1,0 +1,55 @@
+"""Random numbers that are a pure function of a key and a position.
+
+Any device can so draw its own part of any step, and resuming needs nothing but the step's number. The
+integer hash costs a few multiplications where `jax.random` runs twenty rounds of Threefry, and it stays the
+same from one JAX release to the next.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+_ROUNDS = 6
+
+
+def mix(key: Array, number: Array | int) -> Array:
+    """32 well-stirred bits, which can be the key of a further `mix`. The constants are MurmurHash3's."""
+    bits = jnp.asarray(number).astype(jnp.uint32) * jnp.uint32(0x9E3779B9) + jnp.uint32(0x7F4A7C15)
+    bits = (bits ^ (bits >> 15)) + key
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def below(limit: Array, key: Array, number: Array) -> Array:
+    """Uniform on `[0, limit)`: the top of a 64-bit fraction times `limit`, so with no bias to speak of."""
+    high, low = mix(mix(key, 0), number), mix(mix(key, 1), number)
+    limit = jnp.broadcast_to(limit.astype(jnp.uint32), high.shape)
+    middle = high * limit
+    carry = middle + lax.mulhi(low, limit) < middle
+    return (lax.mulhi(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def shuffle(positions: Array, size: int, key: Array) -> Array:
+    """Where a random permutation of `range(size)` sends `positions`, without building it.
+
+    A Feistel network permutes a grid just large enough, and the few positions that land beyond `size` walk
+    on until they are back inside.
+    """
+    height = math.isqrt(size - 1) + 1
+    sides = (jnp.uint32(height), jnp.uint32(-(-size // height)))
+
+    def permute(cells: Array) -> Array:
+        point = list(jnp.divmod(cells, sides[1]))
+        for turn in range(_ROUNDS):
+            side, noise = sides[turn % 2], mix(mix(key, turn), point[1 - turn % 2])
+            moved = point[turn % 2] + lax.mulhi(noise, jnp.broadcast_to(side, noise.shape))
+            point[turn % 2] = jnp.where(moved >= side, moved - side, moved)
+        return point[0] * sides[1] + point[1]
+
+    return lax.while_loop(
+        lambda cells: (cells >= size).any(),
+        lambda cells: jnp.where(cells >= size, permute(cells), cells),
+        permute(positions.astype(jnp.uint32)),
+    ).astype(jnp.int32)

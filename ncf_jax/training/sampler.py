@@ -1,0 +1,121 @@
+"""Draws batches on the devices: shuffled positives, and negatives that the user has certainly not seen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ncf_jax.parallel.devices import AXIS
+from ncf_jax.parallel.tables import PADDING
+from ncf_jax.training.batch import Batch
+from ncf_jax.training.plan import Plan
+from ncf_jax.training.randomness import below, mix, shuffle
+
+
+class Window(NamedTuple):
+    """Whole users with their histories, in device memory, padded to a shape that all windows share.
+
+    Negatives are drawn as tickets. Each item holds one, or with `tickets` the range `tickets[i : i + 2]`.
+    """
+
+    users: Array  # [members] each member's row in the user table
+    offsets: Array  # [members + 1] where each member's pairs start; the last is the number of pairs
+    members: Array  # [pairs] whose each pair is
+    items: Array  # [pairs] rising within a member
+    weights: Array | None  # [pairs]
+    tickets: Array | None  # [items + 1]
+    seen_tickets: Array | None  # [pairs] how many tickets the member's items hold, up to and with this one
+
+
+@dataclass(frozen=True)
+class Sampler:
+    plan: Plan
+    num_items: int
+    negatives: int
+    shared: int
+    longest_history: int
+    corrected: bool  # whether batches carry log Q
+
+    def draw(self, window: Window, seed: Array, first_step: Array, steps: int) -> Batch:
+        """This device's part of `steps` batches of one window, stacked. Those beyond its end are padding."""
+        plan = self.plan
+        visit, first = jnp.divmod(first_step, plan.steps_per_window)
+        key = mix(mix(jnp.uint32(0), seed), visit)
+
+        per_device = -(-plan.positives // lax.axis_size(AXIS))
+        step = first + jnp.arange(steps)[:, None]
+        seat = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
+        seated = (seat < plan.positives) & (step < plan.steps_per_window)
+        # The window's spare seats are shuffled along with its pairs, so that no batch is much the smallest.
+        seats = plan.steps_per_window * plan.positives
+        pair = shuffle(jnp.where(seated, step * plan.positives + seat, 0), seats, mix(key, 0))
+        real = seated & (pair < window.offsets[-1])
+        pair = jnp.where(real, pair, 0)
+
+        member = _at(window.members, pair)
+        negatives = self._unseen(window, member, mix(key, 1), pair)
+        items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
+        shared = self._anything(window, mix(key, 2), step) if self.shared else None
+        return Batch(
+            users=jnp.where(real, _at(window.users, member), PADDING),
+            items=jnp.where(real[..., None], items, PADDING),
+            weights=jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0),
+            shared=shared,
+            log_q=self._log_q(window, items),
+            shared_log_q=self._log_q(window, shared),
+        )
+
+    def _unseen(self, window: Window, member: Array, key: Array, pair: Array) -> Array:
+        """Picks `r` below the number of tickets that the user's items do not hold, and finds the r-th such."""
+        start, stop = (_at(window.offsets, member + end)[..., None] for end in (0, 1))
+
+        def held_before(position: Array) -> Array:
+            if window.seen_tickets is None:
+                return position - start
+            return jnp.where(position > start, _at(window.seen_tickets, position - 1), 0)
+
+        def free_before(position: Array) -> Array:
+            item = _at(window.items, position)
+            return (item if window.tickets is None else _at(window.tickets, item)) - held_before(position)
+
+        free = self._ticket_count(window) - held_before(stop)
+        rank = below(free, mix(key, jnp.arange(self.negatives))[None, None], pair[..., None])
+        passed = _bisect(lambda position: free_before(position) <= rank, start, stop, self.longest_history, rank)
+        return jnp.where(free > 0, self._holder(window, rank + held_before(passed)), PADDING)
+
+    def _anything(self, window: Window, key: Array, step: Array) -> Array:
+        tickets = below(self._ticket_count(window), mix(key, step), jnp.arange(self.shared)[None])
+        return self._holder(window, tickets)
+
+    def _ticket_count(self, window: Window) -> Array:
+        return jnp.int32(self.num_items) if window.tickets is None else window.tickets[-1]
+
+    def _holder(self, window: Window, ticket: Array) -> Array:
+        if (tickets := window.tickets) is None:
+            return ticket
+        return _bisect(lambda item: _at(tickets, item + 1) <= ticket, 0, self.num_items, self.num_items, ticket)
+
+    def _log_q(self, window: Window, items: Array | None) -> Array | None:
+        if not self.corrected or window.tickets is None or items is None:
+            return None
+        share = jnp.diff(window.tickets).astype(jnp.float32) / window.tickets[-1].astype(jnp.float32)
+        return _at(jnp.log(share * self.num_items), items)
+
+
+def _at(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _bisect(
+    holds: Callable[[Array], Array], start: Array | int, stop: Array | int, longest: int, like: Array
+) -> Array:
+    """The first position in `[start, stop]` from which on `holds` is false, for ranges of up to `longest`."""
+    depth = longest.bit_length()
+
+    def narrow(level: Array, position: Array) -> Array:
+        further = position + (1 << (depth - 1 - level))
+        return jnp.where((further <= stop) & holds(further - 1), further, position)
+
+    return lax.fori_loop(0, depth, narrow, jnp.zeros_like(like) + start)

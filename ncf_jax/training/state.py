@@ -1,0 +1,86 @@
+"""Everything that a step changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array
+
+from ncf_jax.errors import ConfigError
+from ncf_jax.models.network import TABLES, NeuMF, Params
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.parallel.tables import Tables
+from ncf_jax.training.optimizers import require_fit
+
+
+@struct.dataclass
+class TrainState:
+    """Weights, optimizer state and step count, placed on the devices. A step consumes the one it is given.
+
+    With `dense` and `sparse` tables, `net.apply({"params": state.params}, users, items)` scores pairs. With
+    `sharded` ones a table is `[devices, rows / devices, width]`, and row `r` is `[r % devices, r // devices]`.
+    """
+
+    step: Array
+    params: Params
+    opt_state: optax.OptState
+    seed: Array
+    slots: dict[str, Array]  # scratch space for merging repeated ids; never saved
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+    tables: Tables = struct.field(pytree_node=False)
+    devices: Devices = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(
+        cls,
+        net: NeuMF,
+        optimizer: optax.GradientTransformation,
+        seed: int = 0,
+        *,
+        tables: str = "dense",
+        devices: int | None = None,
+    ) -> "TrainState":
+        """A fresh state, which depends on `seed` and not on the kind of table or the number of devices."""
+        if tables not in KINDS:
+            raise ConfigError(f"tables must be one of {', '.join(KINDS)}, not {tables!r}.")
+        kind, place = KINDS[tables], Devices.take(devices)
+        require_fit(optimizer, kind, net)
+
+        def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
+            network_key, *table_keys = jax.random.split(jax.random.key(seed), 3)
+            params = {"network": net.init_scorer(network_key)}
+            for (name, (count, _width)), key in zip(net.shapes().items(), table_keys, strict=True):
+                params[name] = net.init_rows(key, name, held(count))
+            slots = {name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32) for name in TABLES}
+            return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, kind, place)
+
+        outline = jax.eval_shape(lambda: initial(jnp.int32(0), jnp.uint32(0), jnp.arange))
+        return place.pmap(initial, (0, None), outline.axes())(place.anchor(), place.put(jnp.uint32(seed)))
+
+    def axes(self) -> Any:
+        """This state's axes in `pmap`."""
+        if self.tables.axis is None:
+            return None
+        return jax.tree.map_with_path(lambda path, leaf: self.tables.axis if table_of(path, leaf) else None, self)
+
+
+def table_of(path: tuple[Any, ...], leaf: Any) -> str | None:
+    """The table whose rows a leaf of the state runs along, if any: optax's state mirrors the parameters."""
+    keys = [getattr(entry, "key", None) for entry in path]
+    if "network" in keys or not leaf.ndim:
+        return None
+    return next((name for name in TABLES if name in keys), None)
+
+
+def map_rows(function: Callable[..., Array], tree: Any, *others: Any) -> Any:
+    """Calls `function(table, leaf, *other_leaves)` where a leaf has a table's rows; elsewhere the last tree wins."""
+
+    def apply(path: tuple[Any, ...], *leaves: Array) -> Array:
+        table = table_of(path, leaves[0])
+        return function(table, *leaves) if table else leaves[-1]
+
+    return jax.tree.map_with_path(apply, tree, *others)

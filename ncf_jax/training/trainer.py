@@ -1,0 +1,66 @@
+"""Many steps in one call: the sampler and the train step, compiled together."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.training.loader import Loader
+from ncf_jax.training.plan import Plan
+from ncf_jax.training.sampler import Sampler, Window
+from ncf_jax.training.state import TrainState
+from ncf_jax.training.step import TrainStep
+
+# A call should dwarf the millisecond that it costs, yet end soon enough for a signal to be answered.
+SAMPLES_PER_CALL_ON_CPU = 2**18
+SAMPLES_PER_CALL_ON_ACCELERATOR = 2**23
+MOST_STEPS_PER_CALL = 1024
+
+
+class Trainer:
+    """Advances a state through the plan. The host only counts along: the state says where it stands."""
+
+    def __init__(self, step: TrainStep, state: TrainState, train: Pairs, config: TrainConfig, plan: Plan) -> None:
+        self.plan, self.step = plan, step
+        self.samples_per_epoch = len(train) * (1 + config.negatives)
+        self.loader = Loader(train, step.net.num_items, config, plan, state.devices)
+        self.sampler = Sampler(
+            plan,
+            step.net.num_items,
+            config.negatives,
+            config.shared_negatives,
+            longest_history=int(train.counts().max()),
+            corrected=config.loss == "softmax",
+        )
+        samples = SAMPLES_PER_CALL_ON_CPU
+        if not state.devices.on_cpu:
+            samples = SAMPLES_PER_CALL_ON_ACCELERATOR * state.devices.count
+        most = min(max(samples // config.batch_size, 1), MOST_STEPS_PER_CALL)
+        self.steps_per_call = -(-plan.steps_per_window // -(-plan.steps_per_window // most))
+
+        self._anchor = state.devices.anchor()
+        axes = state.axes()
+        self._call = state.devices.pmap(self._on_device, (axes, None, 0), (axes, None), donate=True)
+
+    def advance(self, state: TrainState, window: Window) -> tuple[TrainState, Array]:
+        """Takes `steps_per_call` steps, or those that are left of the window, and gives the sum of their losses."""
+        return self._call(state, window, self._anchor)
+
+    def lower(self, state: TrainState, window: Window) -> jax.stages.Lowered:
+        return self._call.lower(state, window, self._anchor)
+
+    def steps_from(self, step: int) -> int:
+        return min(self.steps_per_call, self.plan.steps_per_window - step % self.plan.steps_per_window)
+
+    def _on_device(self, state: TrainState, window: Window, _: Array) -> tuple[TrainState, Array]:
+        # Drawing for the whole call at once turns thousands of tiny operations into a few long ones.
+        batches = self.sampler.draw(window, state.seed, state.step, self.steps_per_call)
+
+        def one_step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
+            state, loss = self.step.on_device(carry[0], jax.tree.map(lambda each: each[index], batches))
+            return state, carry[1] + loss
+
+        # A loop with a run-time bound, so that a window's last and shorter call needs no second program.
+        left = self.plan.steps_per_window - state.step % self.plan.steps_per_window
+        return lax.fori_loop(0, jnp.minimum(self.steps_per_call, left), one_step, (state, jnp.float32(0)))
