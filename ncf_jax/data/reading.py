@@ -1,64 +1,76 @@
-"""From a source to `Interactions`."""
+"""From any source to `Interactions`, in memory or in a store."""
 
-import csv
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ncf_jax.config.data import ReadConfig
-from ncf_jax.data import store
-from ncf_jax.data.interactions import Interactions, Report, flat
-from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.errors import DataError
+from ncf_jax.config.settings import flag
+from ncf_jax.data import arrays, movielens, store
+from ncf_jax.data.interactions import Interactions, Report, assemble, flat
+from ncf_jax.errors import ConfigError
 
 
 def read(source: Any, config: ReadConfig) -> Interactions:
-    """Reads a store, He's ready split, or a plain file of user, item, value and Unix time."""
-    if isinstance(source, Interactions):
-        return source
-    path = Path(source)
-    if not path.exists():
-        raise DataError(f"{path} does not exist. Check the path.")
-    if store.is_store(path):
-        return store.open_store(path)
-    ready = path.is_dir()
-    paths = (
-        {0: next(path.glob("*.train.rating")), 2: next(path.glob("*.test.rating"))} if ready else {0: path}
-    )
-    rows = [
-        (part, *row) for part, each in paths.items() for row in _rows(each) if "user" not in row[0].lower()
-    ]
-    parts, user_ids, item_ids, *rest = zip(*rows, strict=True)
-    lists = _rows(next(path.glob("*.test.negative"))) if ready else []
-    given = [
-        (row[0][1:].split(",")[0], item) for row in lists for item in row[1:] if f",{item})" not in row[0]
-    ]
-    users, items = Vocabulary.of(set(user_ids)), Vocabulary.of({*item_ids, *(item for _, item in given)})
-    keys, first = np.unique(
-        users.rows(user_ids).astype(np.int64) << 32 | items.rows(item_ids), return_index=True
-    )
-    times = np.array(rest[1], np.int64)[first] * 1_000_000 if len(rest) > 1 else None
-    pairs = Pairs(
-        Pairs.of(keys >> 32, keys.astype(np.int32), len(users)).offsets, keys.astype(np.int32), times
-    )
-    report = Report(rows=len(rows), merged=len(rows) - len(keys))
-    if not ready:
-        return Interactions(users, items, pairs, str(source), config, report)
-    candidates = Pairs.of(users.rows(u for u, _ in given), items.rows(i for _, i in given), len(users))
-    return Interactions(
-        users, items, pairs, str(source), config, report, np.array(parts, np.uint8)[first], candidates
-    )
+    """Reads a path, a glob, a folder, a store, a MovieLens name, a list of paths, or a table in memory."""
+    if (data := _already_read(source, config)) is not None:
+        return data
+    with _parsed(source, config) as (name, pieces, report):
+        return assemble(arrays.joined(pieces), name, config, report)
 
 
 def prepare(source: Any, out: Path, config: ReadConfig, *, overwrite: bool = False) -> Interactions:
+    """Reads `source` into a store at `out`, in bounded memory, and opens that store."""
     store.check_destination(out, overwrite=overwrite)
-    data = read(source, config)
-    store.save_store(flat(data).items(), out, data.source, config, data._report)
+    if (data := _already_read(source, config)) is not None:
+        data.verify()
+        store.save_store(flat(data).items(), out, data.source, data.read_config, data._report)
+    else:
+        with _parsed(source, config, beside=out) as (name, pieces, report):
+            store.save_store(pieces, out, name, config, report)
     return store.open_store(out)
 
 
-def _rows(path: Path) -> list[list[str]]:
-    lines = path.read_text().splitlines()
-    return list(csv.reader(lines, delimiter="\t" if "\t" in lines[0] else ","))
+def _already_read(source: Any, config: ReadConfig) -> Interactions | None:
+    paths = _paths(source)
+    if isinstance(source, Interactions):
+        data, what = source, "data that has been read already"
+    elif len(paths) == 1 and store.is_store(Path(paths[0])):
+        data, what = store.open_store(Path(paths[0])), f"the store {paths[0]}"
+    else:
+        return None
+    for name, value in vars(config).items():
+        if value not in (getattr(ReadConfig(), name), getattr(data.read_config, name)):
+            raise ConfigError(f"{flag(name)} cannot be applied to {what}. Give it when the original is read.")
+    return data
+
+
+def _paths(source: Any) -> list[str]:
+    """The paths that a source consists of, if it does."""
+    members = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(each, str | os.PathLike) for each in members):
+        return []
+    return [os.path.expanduser(os.fsdecode(each)) for each in members]  # noqa: PTH111 - keeps the spelling
+
+
+@contextmanager
+def _parsed(
+    source: Any, config: ReadConfig, beside: Path | None = None
+) -> Iterator[tuple[str, arrays.Pieces, Report]]:
+    # Opening a store needs none of the parsers.
+    from ncf_jax.data import parsing, sources, workspace
+
+    report, paths = Report(), _paths(source)
+    name = ", ".join(map(sources.printable, paths[:3])) + (", ..." if len(paths) > 3 else "")
+    if name in movielens.CHECKSUMS and not Path(name).exists():
+        paths = [str(movielens.archive(name))]
+        report.notes.append(movielens.LICENCE)
+    with workspace.opened(beside) as scratch:
+        if paths:
+            tables = parsing.file_tables(paths, config, scratch, report)
+        else:
+            table = parsing.frame_table(source, config, scratch)
+            name, tables = table.name, iter([(None, table)])
+        yield name, parsing.pieces(tables, name, config, scratch, report), report

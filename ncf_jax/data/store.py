@@ -68,6 +68,11 @@ def open_store(folder: Path) -> Interactions:
     return assemble(named, str(folder), config, report, Stored(folder.absolute(), manifest["checksums"]))
 
 
+def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
+    """Whole arrays that lie in a scratch folder and not in memory."""
+    return _map(folder, _write(pieces, folder)["arrays"])
+
+
 def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
         content = _write(split.arrays().items(), partial)

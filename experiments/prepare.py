@@ -1,0 +1,90 @@
+"""Measures the time and peak memory of `ncf prepare` on generated logs of growing size.
+
+    python experiments/prepare.py --rows 10_000_000 100_000_000
+
+Each log is a CSV in no order, with a text user id for every 10 rows and an item for every 100.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROWS_PER_BLOCK = 500_000
+DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+
+
+def spelled(numbers: NDArray[np.int64], width: int, base: int = 10) -> NDArray[np.uint8]:
+    return np.stack([DIGITS[numbers // base**place % base] for place in reversed(range(width))], axis=1)
+
+
+def generate(path: Path, rows: int) -> None:
+    """Writes lines like `user-03f9a1c2e4b7,sku-0001234,4,1704153600`."""
+    random = np.random.default_rng(0)
+    users, items = max(rows // 10, 1), max(rows // 100, 1)
+    unfinished = path.with_suffix(".unfinished")
+    with unfinished.open("wb") as file:
+        file.write(b"user_id,item_id,rating,timestamp\n")
+        for first in range(0, rows, ROWS_PER_BLOCK):
+            row = np.arange(first, min(first + ROWS_PER_BLOCK, rows))
+            # One row in ten walks through the users, so that each of them occurs.
+            user = np.where(row % 10 == 0, row // 10 % users, random.integers(users, size=len(row)))
+            fields = {
+                b"user-": spelled(user * 0x9E3779B97 % 16**12, 12, base=16),
+                b",sku-": spelled((items * random.random(len(row)) ** 3).astype(np.int64), 7),
+                b",": spelled(random.integers(1, 6, len(row)), 1),
+                b",17": spelled(random.integers(30_000_000, size=len(row)), 8),
+                b"\n": np.empty((len(row), 0), np.uint8),
+            }
+            columns = []
+            for before, field in fields.items():
+                columns += [np.broadcast_to(np.frombuffer(before, np.uint8), (len(row), len(before))), field]
+            file.write(np.hstack(columns).tobytes())
+    unfinished.rename(path)
+
+
+def measure(log: Path, store: Path) -> tuple[float, float]:
+    """The wall seconds and the peak resident gigabytes of the whole command."""
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "ncf_jax", "prepare", log, "--out", store])
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"ncf prepare failed on {log}.")
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000, 100_000_000])
+    parser.add_argument("--logs", type=Path, help="a folder to keep the generated logs in, for the next time")
+    parser.add_argument("--generate-only", action="store_true", help="write the logs and measure nothing")
+    arguments = parser.parse_args()
+
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, store = arguments.logs or Path(scratch), Path(scratch) / "store"
+        folder.mkdir(parents=True, exist_ok=True)
+        for rows in arguments.rows:
+            log = folder / f"log-{rows}.csv"
+            if not log.exists():
+                generate(log, rows)
+            if not arguments.generate_only:
+                results.append((rows, log.stat().st_size / 1e9, *measure(log, store)))
+                shutil.rmtree(store)
+    if results:
+        print("| Rows | CSV, GB | Seconds | Times the first | Peak resident, GB |\n|---|---|---|---|---|")
+    for rows, size, seconds, peak in results:
+        print(f"| {rows:,} | {size:.2f} | {seconds:.1f} | {seconds / results[0][2]:.1f} | {peak:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The k-core: the most users and items that all have their minimum counts among each other."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data import arrays
+from ncf_jax.data.interactions import Report, iso_time
+from ncf_jax.data.pairs import Pairs, user_ranges
+from ncf_jax.errors import DataError
+
+Mask = NDArray[np.bool_]
+
+
+def pieces(
+    whole: arrays.Arrays, source: str, config: ReadConfig, report: Report
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The arrays of the core of `whole`."""
+    pairs = arrays.pairs_in(whole, "pairs")
+    users, items, counts = _core(pairs, len(whole["items.offsets"]) - 1, config)
+    rule = f"--min-per-user {config.min_per_user} and --min-per-item {config.min_per_item}"
+    if not users.any():
+        raise DataError(f"{source} has no interactions left with {rule}. Lower them.")
+    report.leave_out("below the minimum per user or item", len(pairs) - int(counts.sum()))
+
+    for name, keep in (("users", users), ("items", items)):
+        lengths = np.diff(whole[f"{name}.offsets"])
+        yield f"{name}.text", whole[f"{name}.text"][np.repeat(keep, lengths)]
+        yield f"{name}.offsets", np.concatenate([[0], np.cumsum(lengths[keep])])
+    yield "pairs.offsets", np.concatenate([[0], np.cumsum(counts[users])])
+    new_rows, extremes = (np.cumsum(items) - 1).astype(np.int32), []
+    for _, span, keep in _surviving(pairs, users, items):
+        yield "pairs.items", new_rows[pairs.items[span][keep]]
+        if pairs.values is not None:
+            yield "pairs.values", pairs.values[span][keep]
+        if pairs.times is not None:
+            yield "pairs.times", (times := pairs.times[span][keep])
+            extremes += [times.min(), times.max()] if len(times) else []
+    if report.first_time:
+        report.first_time = max(report.first_time, iso_time(min(extremes)))
+        report.last_time = iso_time(max(extremes))
+
+
+def _core(pairs: Pairs, num_items: int, config: ReadConfig) -> tuple[Mask, Mask, NDArray[np.int64]]:
+    """Drops whoever has too few until no one has. Returns who is left, and each user's count."""
+    users, items = np.ones(pairs.num_users, bool), np.ones(num_items, bool)
+    while True:
+        per_user, per_item = np.zeros(len(users), np.int64), np.zeros(len(items), np.int64)
+        for rows, span, keep in _surviving(pairs, users, items):
+            per_user[rows] = np.add.reduceat(keep, pairs.offsets[rows] - span.start, dtype=np.int64)
+            per_item += np.bincount(pairs.items[span][keep], minlength=len(items))
+        enough = per_user >= config.min_per_user, per_item >= config.min_per_item
+        if np.array_equal(enough[0], users) and np.array_equal(enough[1], items):
+            return users, items, per_user
+        users, items = enough
+
+
+def _surviving(pairs: Pairs, users: Mask, items: Mask) -> Iterator[tuple[slice, slice, Mask]]:
+    """For each range: its users, its pairs, and which of those pairs have both of their ends left."""
+    for first, stop in user_ranges(pairs.offsets):
+        span = slice(pairs.offsets[first], pairs.offsets[stop])
+        counts = np.diff(pairs.offsets[first : stop + 1])
+        yield slice(first, stop), span, np.repeat(users[first:stop], counts) & items[pairs.items[span]]

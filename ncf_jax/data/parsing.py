@@ -1,0 +1,130 @@
+"""The way from files or a frame to arrays: find the tables, stage them, keep the positives, number the ids."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ncf_jax import console
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data import arrays, cores, filtering, numbering, sources, store, times
+from ncf_jax.data.forms import columns, frames, lists, opening
+from ncf_jax.data.forms.encodings import as_text
+from ncf_jax.data.forms.table import Columns, EmptyError, Table, refuse_flags
+from ncf_jax.data.interactions import PARTS, TRAIN, Report
+from ncf_jax.data.sources import CANDIDATES
+from ncf_jax.data.staging import Staging
+from ncf_jax.data.workspace import QueryError, Workspace
+from ncf_jax.errors import DataError
+
+# Each table with its part in a ready split, or None.
+Tables = Iterator[tuple[int | None, Table]]
+
+
+def file_tables(paths: Sequence[str], config: ReadConfig, workspace: Workspace, report: Report) -> Tables:
+    empty, any_rows = None, False
+    for part, file in sources.files_of(paths, workspace, report):
+        try:
+            if part == CANDIDATES:
+                table = lists.negatives(as_text(file, config.encoding, workspace))
+            else:
+                table = opening.table(file, config, workspace)
+        except EmptyError as error:
+            empty = empty or error
+            report.notes.append(f"{file.name} has no rows")
+            continue
+        if lists.LISTS in table.form:
+            # A test file with the same number of items on each line would look like a table.
+            config = dataclasses.replace(config, layout="lists")
+        elif (
+            not any_rows and table.loose and not table.header and config.layout == "auto" and part is not None
+        ):
+            config = dataclasses.replace(config, layout="no-header")
+        any_rows = True
+        yield part, table
+    if empty and not any_rows:
+        raise empty
+
+
+def frame_table(source: Any, config: ReadConfig, workspace: Workspace) -> Table:
+    refuse_flags(config, "data in memory", "separator", "encoding", "layout", "sheet")
+    return frames.table(source, workspace)
+
+
+def pieces(
+    tables: Tables, source: str, config: ReadConfig, workspace: Workspace, report: Report
+) -> arrays.Pieces:
+    """The arrays of `Interactions`, piece by piece. `report` is complete after the last."""
+    times.check_format(config.time_format)
+    staging = Staging(workspace, config, report)
+    try:
+        with console.progress("Reading", 1) as advance:
+            is_ready = _stage(tables, staging)
+            advance(0.4, "")
+            kept = filtering.keep(staging, source)
+            whole = numbering.pieces(staging, kept, is_ready, advance)
+            if config.min_per_user == config.min_per_item == 1:
+                yield from whole
+            else:
+                spilled = store.spilled(whole, workspace.new_path())
+                workspace.close()
+                yield from cores.pieces(spilled, source, config, report)
+    except QueryError as error:
+        raise DataError(
+            f"{source} cannot be read ({error}). Check it for damage, or export it again."
+        ) from error
+    if report.parts and not report.parts[PARTS[TRAIN]]:
+        raise DataError(f"The ready split {source} has no interactions to train on. Check its train file.")
+
+
+def _stage(tables: Tables, staging: Staging) -> bool:
+    """Stages every table, and returns whether they are a ready split."""
+    config, report = staging.config, staging.report
+    kinds = set()
+    for part, table in tables:
+        kinds.add(part is None)
+        if len(kinds) > 1:
+            raise DataError(
+                f"{table.name}: a ready split cannot be read together with other data. Read one alone."
+            )
+        if part is not None:
+            refuse_flags(config, "a ready split, which is used as it is", "min_per_user", "min_per_item")
+        chosen = _columns(part or TRAIN, table, staging)
+        if not staging.tables:
+            _describe(table, chosen, config, report)
+        staging.add(part or TRAIN, table, chosen, Report() if part == CANDIDATES else report)
+    staging.finish()
+    return kinds == {False}
+
+
+def _columns(part: int, table: Table, staging: Staging) -> Columns:
+    if table.columns:
+        if part != CANDIDATES:
+            refuse_flags(staging.config, "lists of items", "user_col", "item_col", "time_col", "value_col")
+        return table.columns
+    if not staging.tables:
+        return columns.choose(table, staging.config)
+    first_part, first, first_columns = staging.tables[0]
+    # Pieces cut from one file have its columns, though only the first has its header.
+    if not table.header and first.sample and len(table.sample[0]) == len(first.sample[0]):
+        return first_columns
+    chosen = columns.choose(table, staging.config)
+    if part == first_part and (chosen.keys() != first_columns.keys() or not table.header):
+        raise DataError(
+            f"{table.name} does not have the same columns as {first.name}, so they are not parts of one log. "
+            "Give the path of one file, or a glob in quotes that matches only the parts."
+        )
+    return chosen
+
+
+def _describe(table: Table, chosen: Columns, config: ReadConfig, report: Report) -> None:
+    for role, name in (("time", "time_format"), ("value", "decimal")):
+        if role not in chosen:
+            refuse_flags(
+                config, f"{table.name}, in which no {role} column was found (see --{role}-col)", name
+            )
+    report.form = table.form
+    report.notes += table.notes
+    if not table.columns:
+        report.columns = columns.labels(table, chosen)
+        if unused := columns.unused(table, chosen):
+            report.notes.append(f"not used: {unused}")

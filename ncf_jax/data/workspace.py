@@ -1,0 +1,152 @@
+"""A scratch folder and a DuckDB connection that last for one reading.
+
+No name from outside reaches a query: files are linked into the folder, and columns go by position.
+"""
+
+import glob
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ncf_jax import files
+from ncf_jax.errors import StorageError
+
+if TYPE_CHECKING:
+    import duckdb
+
+MEMORY_LIMIT = "2GB"
+# Each thread has buffers of its own within that limit.
+MOST_THREADS = 8
+
+
+class QueryError(Exception):
+    """DuckDB could not make sense of the data. The caller knows which data, and what to tell the user."""
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._numbers = itertools.count()
+        self._connection: duckdb.DuckDBPyConnection | None = None
+
+    def new_path(self, suffix: str = "") -> Path:
+        return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def link(self, path: Path) -> Path:
+        """The file under a name that DuckDB cannot take for a glob, an address or a kind of packing."""
+        link = self.new_path()
+        try:
+            link.symlink_to(path.resolve())
+        except OSError:
+            shutil.copyfile(path, link)
+        return link
+
+    def discard(self, path: Path) -> None:
+        """Frees the space of a scratch file or folder. Anything of the user's is left alone."""
+        if path.parent == self.folder:
+            files.remove(path)
+
+    def query(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        with self._translating():
+            return self._connected().execute(sql, parameters).fetchall()
+
+    def one(self, sql: str, *parameters: Any) -> Any:
+        """The first value of the first row, or None."""
+        rows = self.query(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def columns(self, sql: str) -> dict[str, Any]:
+        with self._translating():
+            return self._connected().execute(sql).fetchnumpy()
+
+    def register(self, table: Any) -> str:
+        """Makes an Arrow table or a dictionary of NumPy arrays readable under the name returned."""
+        name = f"registered_{next(self._numbers)}"
+        with self._translating():
+            self._connected().register(name, table)
+        return name
+
+    def write(self, sql: str, path: Path, options: str = "") -> int:
+        """Streams a query's rows to Parquet, which unlike a table takes no memory, and counts them."""
+        return int(
+            self.one(f"COPY ({sql}) TO {literal(str(path))} (FORMAT parquet, COMPRESSION lz4{options})")
+        )
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def _connected(self) -> "duckdb.DuckDBPyConnection":
+        if not self._connection:
+            import duckdb
+
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            settings: dict[str, Any] = {
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                "preserve_insertion_order": False,
+                "memory_limit": MEMORY_LIMIT,
+                "threads": min(cores, MOST_THREADS),
+                "temp_directory": str(self.folder / "spill"),
+            }
+            self._connection = duckdb.connect(config=settings)
+            self._connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        return self._connection
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        import duckdb
+
+        try:
+            yield
+        except (duckdb.Error, RuntimeError, UnicodeDecodeError) as error:
+            cause = str(error).partition("\n")[0]
+            if isinstance(error, duckdb.InterruptException) or cause == "Query interrupted":
+                raise KeyboardInterrupt from None
+            if "Could not write" in cause or "max_temp_directory_size" in str(error):
+                raise _no_room(self.folder, cause) from error
+            raise QueryError(cause) from error
+
+
+@contextmanager
+def opened(beside: Path | None = None) -> Iterator[Workspace]:
+    """A workspace in the system's temporary folder, or on the disk that is to hold the result."""
+    parent = beside.absolute().parent if beside and str(beside.absolute()).isascii() else None
+    with files.writing(beside or Path(tempfile.gettempdir())):
+        if parent:
+            parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{files.PARTIAL}ncf-", dir=parent))
+    try:
+        with closing(Workspace(folder)) as workspace:
+            yield workspace
+    except OSError as error:
+        raise _no_room(folder, str(error)) from error
+    finally:
+        files.remove(folder)
+
+
+def _no_room(folder: Path, cause: str) -> StorageError:
+    return StorageError(
+        f"Cannot work in {folder.parent} ({cause}). Reading needs about as much free space there as the "
+        "unpacked data. Free some, or choose another place with TMPDIR (with --out for `ncf prepare`)."
+    )
+
+
+def literal(text: str) -> str:
+    """Text as SQL, for the places that take no parameter."""
+    return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
+
+
+def path_literal(path: Path, pattern: str = "") -> str:
+    return literal(glob.escape(str(path)) + pattern)
+
+
+def parquet(path: Path, pattern: str = "") -> str:
+    return f"read_parquet({path_literal(path, pattern)}, hive_partitioning = false)"
