@@ -1,1 +1,70 @@
-"""Neural Collaborative Filtering in JAX."""
+"""Neural Collaborative Filtering in JAX.
+
+Names are imported when first used, so that importing the package is quick and does not start JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ncf_jax.errors import ConfigError, DataError, NcfError, NcfWarning, StorageError, TrainingError
+from ncf_jax.version import __version__
+
+if TYPE_CHECKING:
+    from ncf_jax.api import load, prepare, read, train
+    from ncf_jax.data.demo import demo
+    from ncf_jax.data.interactions import Interactions
+    from ncf_jax.models.network import NeuMF
+    from ncf_jax.recommender import Recommender
+    from ncf_jax.results.evaluation import Evaluation
+    from ncf_jax.results.frame import Frame
+    from ncf_jax.training.batch import Batch, shard
+    from ncf_jax.training.state import TrainState
+    from ncf_jax.training.step import make_train_step
+
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "DataError",
+    "Evaluation",
+    "Frame",
+    "Interactions",
+    "NcfError",
+    "NcfWarning",
+    "NeuMF",
+    "Recommender",
+    "StorageError",
+    "TrainState",
+    "TrainingError",
+    "__version__",
+    "demo",
+    "load",
+    "make_train_step",
+    "prepare",
+    "read",
+    "shard",
+    "train",
+]
+
+_HOMES = {
+    "api": ("load", "prepare", "read", "train"),
+    "data.demo": ("demo",),
+    "data.interactions": ("Interactions",),
+    "models.network": ("NeuMF",),
+    "recommender": ("Recommender",),
+    "results.evaluation": ("Evaluation",),
+    "results.frame": ("Frame",),
+    "training.batch": ("Batch", "shard"),
+    "training.state": ("TrainState",),
+    "training.step": ("make_train_step",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,17 +26,33 @@ def atomic(path: Path) -> Iterator[Path]:
 
     A file at `path` is replaced; a folder with anything in it is not.
     """
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-100:]}")
+    partial = _beside(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
-            for written in [*partial.rglob("*"), partial]:
-                _flush(written)
+            flush(partial)
             partial.replace(path)
-            _flush(path.parent)
+            flush(path.parent, below=False)
     finally:
         remove(partial)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Like `atomic`, but an old folder makes way, and only once the new one is whole."""
+    folder = folder.resolve()
+    old = None
+    try:
+        with atomic(folder) as partial:
+            yield partial
+            if folder.exists():
+                old = folder.rename(_beside(folder))
+    finally:
+        if old and folder.exists():
+            remove(old)
+        elif old:
+            old.rename(folder)
 
 
 @contextmanager
@@ -57,12 +73,25 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def discard(path: Path) -> None:
+    """Removes a folder so that no reader, and no kill, ever leaves half of it under its name."""
+    if os.path.lexists(path):
+        with writing(path):
+            remove(path.rename(_beside(path)))
+
+
+def flush(path: Path, *, below: bool = True) -> None:
+    """Waits until `path`, and whatever is below it, would survive a power cut."""
+    for each in [*(path.rglob("*") if below else ()), path]:
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}-{path.name[-50:]}")
 
 
 def checksum(path: Path) -> str:

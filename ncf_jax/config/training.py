@@ -49,11 +49,15 @@ class TrainConfig(Settings):
         alone=5.0,
     )
     l2: float = setting(0.002, "penalty on the squares of the rows in use", least=0)
-    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting("adam", "from optax")
+    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
+        "adam", "from optax"
+    )
     learning_rate: float = setting(0.01, "peak rate; unless given, it follows the batch size", above=0)
     schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)
-    batch_size: int = setting(8192, "samples a step over all devices: positives and their own negatives", least=1)
+    batch_size: int = setting(
+        8192, "samples a step over all devices: positives and their own negatives", least=1
+    )
     epochs: int = setting(12, "most passes over the training set", least=1)
     patience: int = setting(5, "stop after this many epochs with no gain on validation; 0: never", least=0)
     refit: Literal["none", "validation", "all"] = setting(
@@ -61,15 +65,26 @@ class TrainConfig(Settings):
         "then train anew for the chosen epochs, on validation too, or on all rows",
         alone="validation",
     )
-    seed: int = setting(0, "of the first weights, the shuffle, the negatives and dropout", least=0, below=2**32)
+    seed: int = setting(
+        0, "of the first weights, the shuffle, the negatives and dropout", least=0, below=2**32
+    )
     tables: Literal["auto", "dense", "sparse", "sharded"] = setting(
         "auto", "dense updates every row each step, the others only those in the batch"
     )
+    init_from: str | None = setting(
+        None, "start from this run's weights and settings, keeping its rows by id", metavar="RUN"
+    )
+    pretrained_gmf: str | None = setting(
+        None, "start a NeuMF from this GMF run and an MLP run", metavar="RUN"
+    )
+    pretrained_mlp: str | None = setting(None, "that MLP run", metavar="RUN")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.negatives and not self.shared_negatives:
             raise ConfigError("Training needs negatives: set --negatives or --shared-negatives to 1 or more.")
+        if bool(self.pretrained_gmf) != bool(self.pretrained_mlp) or (self.pretrained_gmf and self.init_from):
+            raise ConfigError("Give --pretrained-gmf and --pretrained-mlp together, and without --init-from.")
         if self.batch_size <= self.negatives:
             raise ConfigError(
                 f"--batch-size {self.batch_size} cannot hold one positive and its {self.negatives} negatives. "
@@ -94,11 +109,30 @@ class DeviceConfig(Settings):
     """Devices"""
 
     devices: int | None = setting(None, "how many to use in each process; on a CPU, virtual ones", least=1)
-    coordinator: str | None = setting(None, "where the first of several processes listens", metavar="HOST:PORT")
+    coordinator: str | None = setting(
+        None, "where the first of several processes listens", metavar="HOST:PORT"
+    )
     processes: int | None = setting(None, "how many processes take part", least=1)
     process_id: int | None = setting(None, "which of them this is, from 0", least=0)
-    cluster: Literal["slurm", "ompi"] | None = setting(None, "take the three above from this launcher")
+    cluster: Literal["slurm", "ompi"] | None = setting(None, "take the two above from this launcher")
     peer_timeout: int = setting(120, "seconds to wait for a missing process", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        numbers = [self.processes, self.process_id]
+        if self.coordinator is None and self.cluster is None and numbers == [None, None]:
+            return
+        if self.coordinator is None or numbers.count(None) != (2 if self.cluster else 0):
+            raise ConfigError(
+                "Several processes need --coordinator, and either --processes with --process-id or --cluster."
+            )
+        host, _, port = self.coordinator.rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ConfigError(f"--coordinator must be HOST:PORT, not {self.coordinator!r}.")
+        if self.processes and self.process_id is not None and self.process_id >= self.processes:
+            raise ConfigError(
+                f"--process-id counts from 0, so it must be below --processes {self.processes}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

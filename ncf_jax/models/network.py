@@ -43,9 +43,7 @@ class NeuMF(nn.Module):
     @nn.compact
     def __call__(self, users: Array, items: Array, train: bool = False) -> Array:
         """The logits of `users [n]` with `items [n]` or `[n, m]`. An id out of range gives NaN."""
-        params = {
-            name: self.param(name, lambda key, name=name: self.init_rows(key, name)) for name in TABLES
-        }
+        params = {name: self.param(name, lambda key, name=name: self.init_rows(key, name)) for name in TABLES}
         scorer = self.param("network", self.init_scorer)
         user_rows = jnp.take(params[USERS], users, axis=0)
         item_rows = jnp.take(params[ITEMS], jnp.reshape(items, (len(users), -1)), axis=0)
@@ -79,7 +77,9 @@ class NeuMF(nn.Module):
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:
         (_, user_width), (_, item_width) = self.shapes().values()
-        scores, variables = self.module().init_with_output(key, jnp.zeros(user_width), jnp.zeros((3, item_width)))
+        scores, variables = self.module().init_with_output(
+            key, jnp.zeros(user_width), jnp.zeros((3, item_width))
+        )
         if others := sorted(set(variables) - {"params"}):
             raise ConfigError(
                 f"The scorer keeps mutable state ({', '.join(others)}), which would depend on how a batch is "

@@ -5,11 +5,17 @@ their scores `[n]`. Callers `vmap` it over users, so that whatever it computes f
 computed once for all users who meet the same items.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+
+def gmf_weights(stored: Array, normalize: bool) -> Array:
+    return stored / (stored**2).mean() ** 0.5 if normalize else stored
 
 
 class NeuMFScorer(nn.Module):
@@ -40,9 +46,7 @@ class NeuMFScorer(nn.Module):
         output = self.param("output", nn.initializers.lecun_uniform(), (features, 1))[:, 0]
         scores = self.param("bias", nn.initializers.zeros, ())
         if factors:
-            weights = output[:factors]
-            if self.normalize_gmf:
-                weights /= jnp.sqrt(jnp.mean(weights**2))
+            weights = gmf_weights(output[:factors], self.normalize_gmf)
             scores += items[:, :factors] @ (user[:factors] * weights)
         if self.layers:
             scores += self._mlp(user[factors:], items[:, factors:], train) @ output[factors:]
@@ -51,7 +55,9 @@ class NeuMFScorer(nn.Module):
     def _mlp(self, user: Array, items: Array, train: bool) -> Array:
         hidden = items
         for depth, width in enumerate(self.layers[1:]):
-            kernel = self.param(f"kernel_{depth}", nn.initializers.glorot_uniform(), (self.layers[depth], width))
+            kernel = self.param(
+                f"kernel_{depth}", nn.initializers.glorot_uniform(), (self.layers[depth], width)
+            )
             bias = self.param(f"bias_{depth}", nn.initializers.zeros, (width,))
             if depth == 0:
                 # The same as a product with [user, item], but each half is computed only once.
@@ -59,14 +65,6 @@ class NeuMFScorer(nn.Module):
             hidden = nn.relu(hidden @ kernel + bias[None])
             hidden = nn.Dropout(self.dropout, deterministic=not train)(hidden)
         return hidden
-
-    @nn.nowrap
-    def vectors(self, params: dict[str, Array], users: Array, items: Array) -> tuple[Array, Array]:
-        """Vectors whose inner product is GMF's part of the score."""
-        weights = params["output"][: self.factors, 0]
-        if self.normalize_gmf:
-            weights = weights / (weights**2).mean() ** 0.5
-        return users[:, : self.factors] * weights, items[:, : self.factors]
 
 
 class MFScorer(nn.Module):
@@ -84,3 +82,20 @@ class MFScorer(nn.Module):
 
     def __call__(self, user: Array, items: Array) -> Array:
         return items @ jnp.append(user, jnp.ones(1, user.dtype))
+
+
+@dataclass(frozen=True)
+class DotProduct:
+    """A scorer in the form `vectors(user rows) @ item_rows.T + bias`."""
+
+    vectors: Callable[[np.ndarray], np.ndarray]
+    bias: float
+
+    @classmethod
+    def of(cls, scorer: nn.Module, network: dict[str, Array]) -> "DotProduct | None":
+        if type(scorer) is MFScorer:
+            return cls(lambda users: np.pad(users, [(0, 0), (0, 1)], constant_values=1), 0.0)
+        if type(scorer) is NeuMFScorer and not scorer.layers:
+            weights = np.asarray(gmf_weights(network["output"][:, 0], scorer.normalize_gmf))
+            return cls(lambda users: users * weights, float(network["bias"]))
+        return None

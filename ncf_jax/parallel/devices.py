@@ -49,7 +49,9 @@ class Devices:
                     f"A CPU can stand in for up to {MOST_VIRTUAL_DEVICES}, but their number is fixed when JAX "
                     "starts, or by JAX_NUM_CPU_DEVICES or XLA_FLAGS where those are set."
                 )
-            raise ConfigError(f"--devices {count} asks for more than the {present} here ({platform}). {remedy}")
+            raise ConfigError(
+                f"--devices {count} asks for more than the {present} here ({platform}). {remedy}"
+            )
         return cls(count or present)
 
     @property
@@ -71,12 +73,16 @@ class Devices:
         processes = range(jax.process_count())
         devices = [device for process in processes for device in jax.local_devices(process)[: self.local]]
         donated = (0,) if donate else ()
-        return jax.pmap(function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=donated)
+        return jax.pmap(
+            function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=donated
+        )
 
     def put(self, tree: Any, axis: int | None = None) -> Any:
         """Places arrays just as `pmap` wants them, so that a call neither copies them nor compiles again."""
         mesh = Mesh(np.array(jax.local_devices()[: self.local]), (AXIS,))
-        return jax.device_put(tree, NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(AXIS)))
+        return jax.device_put(
+            tree, NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(AXIS))
+        )
 
     def anchor(self) -> jax.Array:
         """An argument to map over where there is no other: `pmap` insists on one."""
@@ -89,3 +95,13 @@ def mean(tree: Any, average: Average = lax.pmean) -> Any:
         return tree
     flat, unravel = ravel_pytree(tree)
     return unravel(average(flat, AXIS))
+
+
+def mine(whole: jax.Array) -> jax.Array:
+    """This device's part of an array that all of them have."""
+    return whole.reshape(lax.axis_size(AXIS), -1, *whole.shape[1:])[lax.axis_index(AXIS)]
+
+
+def everyones(part: jax.Array, axis: int = 0) -> jax.Array:
+    """The inverse of `mine`."""
+    return part if lax.axis_size(AXIS) == 1 else lax.all_gather(part, AXIS, axis=axis, tiled=True)

@@ -80,8 +80,13 @@ class ShardedTables(Tables):
         return lax.cond(lax.pmax(overflow.astype(jnp.int32), AXIS) > 0, skewed, usual)
 
     def held(self, count: int) -> Array:
-        devices = lax.axis_size(AXIS)
-        return jnp.arange(-(-count // devices)) * devices + lax.axis_index(AXIS)
+        return self.ids(jnp.arange(self.share(count)[1]))
+
+    def ids(self, places: Array) -> Array:
+        return places * lax.axis_size(AXIS) + lax.axis_index(AXIS)
+
+    def share(self, count: int) -> tuple[Array, int]:
+        return jnp.int32(0), super().share(count)[1]
 
     def place(self, ids: Array) -> Array:
         devices = lax.axis_size(AXIS)

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Protocol, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ncf_jax.parallel.devices import AXIS, Average, mean
+from ncf_jax.parallel.devices import AXIS, Average, everyones, mean, mine
 
 T = TypeVar("T")
 
@@ -73,11 +73,10 @@ class DenseRoute(NamedTuple):
 
 class SparseRoute(DenseRoute):
     def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
-        leader, rows, slots = leaders(lax.all_gather(self.ids, AXIS, tiled=True), slots)
-        mine = leader.reshape(-1, len(self.ids))[lax.axis_index(AXIS)]
+        leader, rows, slots = leaders(everyones(self.ids), slots)
         # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
         # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
-        return Touched(rows, mean(sum_into(len(rows), mine, gradients), average), slots)
+        return Touched(rows, mean(sum_into(len(rows), mine(leader), gradients), average), slots)
 
 
 @dataclass(frozen=True)
@@ -95,6 +94,15 @@ class Tables:
     def held(self, count: int) -> Array:
         """Which of a table's `count` rows this device holds, in order. The last may lie beyond it."""
         return jnp.arange(count)
+
+    def ids(self, places: Array) -> Array:
+        """The inverse of `place`."""
+        return places
+
+    def share(self, count: int) -> tuple[Array, int]:
+        """Where in its rows this device's part starts, and how long it is, when all read a table together."""
+        length = -(-count // lax.axis_size(AXIS))
+        return lax.axis_index(AXIS) * length, length
 
     def place(self, ids: Array) -> Array:
         """Where this device holds each id, or PADDING."""

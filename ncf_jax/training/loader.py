@@ -10,6 +10,7 @@ from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError
 from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.placement import padded
 from ncf_jax.training.plan import Plan
 from ncf_jax.training.sampler import Window
 
@@ -27,7 +28,9 @@ def check_weights(train: Pairs, config: TrainConfig) -> None:
         raise DataError("--recency needs times, and this data has none. Name their column with --time-col.")
     if config.value_weights != "none":
         if train.values is None:
-            raise DataError("--value-weights needs values, and this data has none. Name them with --value-col.")
+            raise DataError(
+                "--value-weights needs values, and this data has none. Name them with --value-col."
+            )
         if not (train.values.min() >= 0 and train.values.max() > 0):
             raise DataError("--value-weights needs values above zero. Leave the others out with --min-value.")
 
@@ -35,9 +38,11 @@ def check_weights(train: Pairs, config: TrainConfig) -> None:
 class Loader:
     """Gives the window of any step. With one window, that is the whole training set, placed only once."""
 
-    def __init__(self, train: Pairs, num_items: int, config: TrainConfig, plan: Plan, devices: Devices) -> None:
+    def __init__(
+        self, train: Pairs, num_items: int, config: TrainConfig, plan: Plan, devices: Devices
+    ) -> None:
         self._train, self._config, self._plan, self._devices = train, config, plan, devices
-        self._tickets = _tickets(train, num_items, config.popularity_power)
+        self._tickets = ticket_starts(train, num_items, config.popularity_power)
         self._counts = train.counts()
         self._active = np.flatnonzero(self._counts)
         self._loads: dict[int, Future[Window]] = {}
@@ -60,29 +65,10 @@ class Loader:
 
     def _load(self, visit: int) -> Window:
         users = self._members(*divmod(visit, self._plan.windows))
-        offsets = np.concatenate([[0], np.cumsum(self._counts[users])])
-        members = np.repeat(np.arange(len(users), dtype=np.int32), self._counts[users])
-        pairs: slice | NDArray[np.int64] = slice(None)
-        if self._plan.windows > 1:
-            pairs = np.arange(len(members)) + (self._train.offsets[users] - offsets[:-1])[members]
-        items = self._train.items[pairs]
-
-        seen_tickets = None
-        if self._tickets is not None:
-            running = np.concatenate([[0], np.cumsum(np.diff(self._tickets)[items], dtype=np.int64)])
-            seen_tickets = (running[1:] - running[offsets[:-1]][members]).astype(np.int32)
-
-        most_users, most_pairs = self._most_users(), self._plan.capacity
-        window = (
-            _padded(users.astype(np.int32), most_users),
-            _padded(offsets.astype(np.int32), most_users + 1, len(members)),
-            _padded(members, most_pairs),
-            _padded(items, most_pairs),
-            _padded(self._weights(pairs, members, offsets), most_pairs),
-            self._tickets,
-            _padded(seen_tickets, most_pairs),
+        window = host_window(
+            self._train, users, self._config, self._tickets, self._most_users(), self._plan.capacity
         )
-        return Window(*jax.block_until_ready(self._devices.put(window)))
+        return jax.block_until_ready(self._devices.put(window))
 
     def _members(self, epoch: int, window: int) -> NDArray[np.int64]:
         """The users of one window: each epoch lines all of them up anew, and cuts the line evenly by pairs."""
@@ -93,7 +79,9 @@ class Loader:
             self._order = (epoch, np.random.RandomState([self._config.seed, epoch]).permutation(self._active))
         line = self._order[1]
         share = -(-len(self._train) // self._plan.windows)
-        first, stop = np.searchsorted(np.cumsum(self._counts[line]), [window * share, (window + 1) * share], "right")
+        first, stop = np.searchsorted(
+            np.cumsum(self._counts[line]), [window * share, (window + 1) * share], "right"
+        )
         return np.sort(line[first:stop])
 
     def _most_users(self) -> int:
@@ -105,20 +93,42 @@ class Loader:
         room = self._plan.capacity - (np.cumsum(having * lengths) - having * lengths)
         return int(np.clip(room // np.maximum(lengths, 1), 0, having).sum())
 
-    def _weights(
-        self, pairs: slice | NDArray[np.int64], members: NDArray[np.int32], offsets: NDArray[np.int64]
-    ) -> NDArray[np.float32] | None:
-        config, times, values = self._config, self._train.times, self._train.values
-        weights = None
-        if config.value_weights != "none" and values is not None:
-            weights = np.log1p(values[pairs]) if config.value_weights == "log" else values[pairs]
-        if config.recency and times is not None:
-            decay = 1 / (1 + _ages(times[pairs], members, offsets) / config.recency)
-            weights = decay if weights is None else weights * decay
-        return None if weights is None else weights.astype(np.float32)
+
+def host_window(
+    train: Pairs,
+    users: NDArray[np.int64],
+    config: TrainConfig,
+    tickets: NDArray[np.int32] | None,
+    most_users: int,
+    most_pairs: int,
+) -> Window:
+    """The window of the given users, in NumPy."""
+    part = (
+        train if config.recency or config.value_weights != "none" else Pairs(train.offsets, train.items)
+    ).of_users(users)
+    members, weights, seen_tickets = part.users(), None, None
+    if config.value_weights != "none" and part.values is not None:
+        weights = np.log1p(part.values) if config.value_weights == "log" else part.values
+    if config.recency and part.times is not None:
+        decay = 1 / (1 + _ages(part.times, members, part.offsets) / config.recency)
+        weights = decay if weights is None else weights * decay
+    if tickets is not None:
+        running = np.concatenate([[0], np.cumsum(np.diff(tickets)[part.items], dtype=np.int64)])
+        seen_tickets = running[1:] - running[part.offsets[members]]
+    return Window(
+        users=padded(users.astype(np.int32), most_users),
+        offsets=padded(part.offsets.astype(np.int32), most_users + 1, len(part)),
+        members=padded(members, most_pairs),
+        items=padded(part.items, most_pairs),
+        weights=None if weights is None else padded(weights.astype(np.float32), most_pairs),
+        tickets=tickets,
+        seen_tickets=None if seen_tickets is None else padded(seen_tickets.astype(np.int32), most_pairs),
+    )
 
 
-def _ages(times: NDArray[np.int64], members: NDArray[np.int32], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+def _ages(
+    times: NDArray[np.int64], members: NDArray[np.int32], offsets: NDArray[np.int64]
+) -> NDArray[np.int64]:
     """How many of the same user's pairs are strictly later than each pair."""
     order = np.lexsort((-times, members))
     newer = np.ones(len(order), bool)
@@ -128,14 +138,10 @@ def _ages(times: NDArray[np.int64], members: NDArray[np.int32], offsets: NDArray
     return ages
 
 
-def _tickets(train: Pairs, num_items: int, power: float) -> NDArray[np.int32] | None:
+def ticket_starts(train: Pairs, num_items: int, power: float) -> NDArray[np.int32] | None:
     """Where each item's tickets start. Whole numbers keep the draw exact, and every item has at least one."""
     if not power:
         return None
-    mass = (train.item_counts(num_items) + 1.0) ** power
+    mass = (np.bincount(train.items, minlength=num_items) + 1.0) ** power
     held = 1 + (mass * ((_TICKETS - num_items) / mass.sum())).astype(np.int64)
     return np.concatenate([[0], np.cumsum(held)]).astype(np.int32)
-
-
-def _padded(array: np.ndarray | None, size: int, filler: int = 0) -> np.ndarray | None:
-    return None if array is None else np.pad(array, (0, size - len(array)), constant_values=filler)

@@ -43,7 +43,9 @@ def named(config: TrainConfig, steps: int) -> optax.GradientTransformation:
 
 def require_fit(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) -> None:
     if not fits(optimizer, tables, net):
-        spread = " or, like clipping by global norm, on other devices' rows" if tables.axis is not None else ""
+        spread = (
+            " or, like clipping by global norm, on other devices' rows" if tables.axis is not None else ""
+        )
         raise ConfigError(
             f"This optimizer cannot work on {tables.name} tables: its update of a row depends on rows outside "
             f"the batch, as in Adafactor, LAMB, LARS and Muon{spread}. Use --tables dense, or an optimizer "
@@ -106,4 +108,6 @@ def trial(optimizer: optax.GradientTransformation, tree: Callable[[int], Params]
 
 def wave(shape: tuple[int, ...], phase: int) -> np.ndarray:
     """Varied numbers that no library's release can change."""
-    return np.sin(np.arange(1, np.prod(shape, dtype=int) + 1) ** 1.5 + phase).astype(np.float32).reshape(shape)
+    return (
+        np.sin(np.arange(1, np.prod(shape, dtype=int) + 1) ** 1.5 + phase).astype(np.float32).reshape(shape)
+    )

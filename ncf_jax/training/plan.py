@@ -10,6 +10,10 @@ from ncf_jax.errors import ConfigError
 MOST_PAIRS_IN_A_WINDOW = 2**30
 
 
+def positives_per_batch(train: Pairs, config: TrainConfig) -> int:
+    return min(config.batch_size // (1 + config.negatives), len(train))
+
+
 @dataclass(frozen=True)
 class Plan:
     """How the training set is cut into steps. Every window takes the same number of them."""
@@ -21,7 +25,7 @@ class Plan:
 
     @classmethod
     def make(cls, train: Pairs, config: TrainConfig, pairs_that_fit: int) -> "Plan":
-        positives = min(config.batch_size // (1 + config.negatives), len(train))
+        positives = positives_per_batch(train, config)
         windows, capacity = 1, len(train)
         if len(train) > min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW):
             # The next window loads while this one trains, and a window ends only where a user does.

@@ -22,13 +22,21 @@ def mix(key: Array, number: Array | int) -> Array:
     return bits ^ (bits >> 16)
 
 
+def _high(a: Array, b: Array) -> Array:
+    """The upper half of a 64-bit product. `lax.mulhi` does not compile under `pmap` in JAX 0.10."""
+    (a_high, a_low), (b_high, b_low) = (a >> 16, a & 0xFFFF), (b >> 16, b & 0xFFFF)
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
+
+
 def below(limit: Array, key: Array, number: Array) -> Array:
     """Uniform on `[0, limit)`: the top of a 64-bit fraction times `limit`, so with no bias to speak of."""
     high, low = mix(mix(key, 0), number), mix(mix(key, 1), number)
-    limit = jnp.broadcast_to(limit.astype(jnp.uint32), high.shape)
+    limit = limit.astype(jnp.uint32)
     middle = high * limit
-    carry = middle + lax.mulhi(low, limit) < middle
-    return (lax.mulhi(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
+    carry = middle + _high(low, limit) < middle
+    return (_high(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
 
 def shuffle(positions: Array, size: int, key: Array) -> Array:
@@ -44,7 +52,7 @@ def shuffle(positions: Array, size: int, key: Array) -> Array:
         point = list(jnp.divmod(cells, sides[1]))
         for turn in range(_ROUNDS):
             side, noise = sides[turn % 2], mix(mix(key, turn), point[1 - turn % 2])
-            moved = point[turn % 2] + lax.mulhi(noise, jnp.broadcast_to(side, noise.shape))
+            moved = point[turn % 2] + _high(noise, side)
             point[turn % 2] = jnp.where(moved >= side, moved - side, moved)
         return point[0] * sides[1] + point[1]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,27 +20,25 @@ class Window(NamedTuple):
     Negatives are drawn as tickets. Each item holds one, or with `tickets` the range `tickets[i : i + 2]`.
     """
 
-    users: Array  # [members] each member's row in the user table
-    offsets: Array  # [members + 1] where each member's pairs start; the last is the number of pairs
-    members: Array  # [pairs] whose each pair is
-    items: Array  # [pairs] rising within a member
-    weights: Array | None  # [pairs]
-    tickets: Array | None  # [items + 1]
-    seen_tickets: Array | None  # [pairs] how many tickets the member's items hold, up to and with this one
+    users: Any  # [members] each member's row in the user table
+    offsets: Any  # [members + 1] where each member's pairs start; the last is the number of pairs
+    members: Any  # [pairs] whose each pair is
+    items: Any  # [pairs] rising within a member
+    weights: Any  # [pairs]
+    tickets: Any  # [items + 1]
+    seen_tickets: Any  # [pairs] how many tickets the member's items hold, up to and with this one
 
 
 @dataclass(frozen=True)
 class Sampler:
-    plan: Plan
     num_items: int
     negatives: int
     shared: int
     longest_history: int
     corrected: bool  # whether batches carry log Q
 
-    def draw(self, window: Window, seed: Array, first_step: Array, steps: int) -> Batch:
+    def draw(self, plan: Plan, window: Window, seed: Array, first_step: Array, steps: int) -> Batch:
         """This device's part of `steps` batches of one window, stacked. Those beyond its end are padding."""
-        plan = self.plan
         visit, first = jnp.divmod(first_step, plan.steps_per_window)
         key = mix(mix(jnp.uint32(0), seed), visit)
 
@@ -55,7 +53,7 @@ class Sampler:
         pair = jnp.where(real, pair, 0)
 
         member = _at(window.members, pair)
-        negatives = self._unseen(window, member, mix(key, 1), pair)
+        negatives = self.unseen(window, member, mix(key, 1), pair)
         items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
         shared = self._anything(window, mix(key, 2), step) if self.shared else None
         return Batch(
@@ -63,11 +61,11 @@ class Sampler:
             items=jnp.where(real[..., None], items, PADDING),
             weights=jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0),
             shared=shared,
-            log_q=self._log_q(window, items),
-            shared_log_q=self._log_q(window, shared),
+            log_q=self.log_q(window, items),
+            shared_log_q=self.log_q(window, shared),
         )
 
-    def _unseen(self, window: Window, member: Array, key: Array, pair: Array) -> Array:
+    def unseen(self, window: Window, member: Array, key: Array, pair: Array) -> Array:
         """Picks `r` below the number of tickets that the user's items do not hold, and finds the r-th such."""
         start, stop = (_at(window.offsets, member + end)[..., None] for end in (0, 1))
 
@@ -82,7 +80,9 @@ class Sampler:
 
         free = self._ticket_count(window) - held_before(stop)
         rank = below(free, mix(key, jnp.arange(self.negatives))[None, None], pair[..., None])
-        passed = _bisect(lambda position: free_before(position) <= rank, start, stop, self.longest_history, rank)
+        passed = _bisect(
+            lambda position: free_before(position) <= rank, start, stop, self.longest_history, rank
+        )
         return jnp.where(free > 0, self._holder(window, rank + held_before(passed)), PADDING)
 
     def _anything(self, window: Window, key: Array, step: Array) -> Array:
@@ -95,9 +95,11 @@ class Sampler:
     def _holder(self, window: Window, ticket: Array) -> Array:
         if (tickets := window.tickets) is None:
             return ticket
-        return _bisect(lambda item: _at(tickets, item + 1) <= ticket, 0, self.num_items, self.num_items, ticket)
+        return _bisect(
+            lambda item: _at(tickets, item + 1) <= ticket, 0, self.num_items, self.num_items, ticket
+        )
 
-    def _log_q(self, window: Window, items: Array | None) -> Array | None:
+    def log_q(self, window: Window, items: Array | None) -> Array | None:
         if not self.corrected or window.tickets is None or items is None:
             return None
         share = jnp.diff(window.tickets).astype(jnp.float32) / window.tickets[-1].astype(jnp.float32)

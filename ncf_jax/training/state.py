@@ -12,8 +12,8 @@ from jax import Array
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import TABLES, NeuMF, Params
 from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.parallel.tables import Tables
 from ncf_jax.training.optimizers import require_fit
 
 
@@ -31,8 +31,7 @@ class TrainState:
     seed: Array
     slots: dict[str, Array]  # scratch space for merging repeated ids; never saved
     optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
-    tables: Tables = struct.field(pytree_node=False)
-    devices: Devices = struct.field(pytree_node=False)
+    placement: Placement = struct.field(pytree_node=False)
 
     @classmethod
     def create(
@@ -48,6 +47,7 @@ class TrainState:
         if tables not in KINDS:
             raise ConfigError(f"tables must be one of {', '.join(KINDS)}, not {tables!r}.")
         kind, place = KINDS[tables], Devices.take(devices)
+        placement = Placement(place, kind)
         require_fit(optimizer, kind, net)
 
         def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
@@ -55,17 +55,19 @@ class TrainState:
             params = {"network": net.init_scorer(network_key)}
             for (name, (count, _width)), key in zip(net.shapes().items(), table_keys, strict=True):
                 params[name] = net.init_rows(key, name, held(count))
-            slots = {name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32) for name in TABLES}
-            return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, kind, place)
+            slots = {
+                name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32) for name in TABLES
+            }
+            return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, placement)
 
         outline = jax.eval_shape(lambda: initial(jnp.int32(0), jnp.uint32(0), jnp.arange))
         return place.pmap(initial, (0, None), outline.axes())(place.anchor(), place.put(jnp.uint32(seed)))
 
     def axes(self) -> Any:
         """This state's axes in `pmap`."""
-        if self.tables.axis is None:
+        if (axis := self.placement.tables.axis) is None:
             return None
-        return jax.tree.map_with_path(lambda path, leaf: self.tables.axis if table_of(path, leaf) else None, self)
+        return jax.tree.map_with_path(lambda path, leaf: axis if table_of(path, leaf) else None, self)
 
 
 def table_of(path: tuple[Any, ...], leaf: Any) -> str | None:

@@ -10,11 +10,12 @@ import optax
 from jax import Array, lax
 
 from ncf_jax.errors import ConfigError, DataError
-from ncf_jax.models.losses import ABSENT, LOSSES, Loss
-from ncf_jax.models.network import ITEMS, TABLES, USERS, NeuMF, Params
+from ncf_jax.models.losses import LOSSES, Loss
+from ncf_jax.models.network import TABLES, NeuMF
 from ncf_jax.parallel.devices import AXIS, Average, mean
-from ncf_jax.parallel.tables import PADDING, Route
+from ncf_jax.parallel.tables import Route
 from ncf_jax.training.batch import Batch, check_rows
+from ncf_jax.training.objective import Objective, rows_in
 from ncf_jax.training.state import TrainState, map_rows
 
 
@@ -22,20 +23,16 @@ from ncf_jax.training.state import TrainState, map_rows
 class TrainStep:
     """`on_device` is the algorithm, as one device sees it. Calling the step runs that under `pmap`."""
 
-    net: NeuMF
-    loss: Loss
-    l2: float
+    objective: Objective
     average: Average
 
     def on_device(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
-        items = batch.items.T.ravel()
-        ids = {USERS: batch.users, ITEMS: items if batch.shared is None else jnp.append(items, batch.shared)}
-        return state.tables.visit(ids, partial(self._update, state, batch))
+        return state.placement.tables.visit(rows_in(batch), partial(self._update, state, batch))
 
     def _update(self, state: TrainState, batch: Batch, routes: dict[str, Route]) -> tuple[TrainState, Array]:
         # Differentiating by the gathered rows, and not by the tables, keeps gradients the size of the batch.
         inputs = state.params | {name: routes[name].gather(state.params[name]) for name in TABLES}
-        grads, loss = jax.grad(self._objective, has_aux=True)(inputs, batch, _dropout_keys(state, batch))
+        grads, loss = jax.grad(self.objective, has_aux=True)(inputs, batch, _dropout_keys(state, batch))
 
         network, loss, weight = mean((grads["network"], loss, batch.weights.sum()), self.average)
         touched = {
@@ -55,27 +52,9 @@ class TrainStep:
         params, opt_state = map_rows(lambda name, table, rows: touched[name].put(table, rows), whole, updated)
 
         slots = {name: touched[name].slots for name in TABLES}
-        return replace(state, step=state.step + 1, params=params, opt_state=opt_state, slots=slots), loss * scale
-
-    def _objective(self, inputs: Params, batch: Batch, keys: Array) -> tuple[Array, Array]:
-        """The weighted sum of this device's losses, with the L2 penalty and without."""
-        users, (items, shared) = inputs[USERS], jnp.split(inputs[ITEMS], [batch.items.size])
-        items = items.reshape(-1, len(users), items.shape[-1]).swapaxes(0, 1)
-        present = batch.items != PADDING
-
-        scores = self.net.score(inputs["network"], users, items, keys)
-        scores = scores if batch.log_q is None else scores - batch.log_q
-        negatives = jnp.where(present, scores, ABSENT)[:, 1:]
-        if batch.shared is not None:
-            more = self.net.score(inputs["network"], users, shared, keys)
-            more = more if batch.shared_log_q is None else more - batch.shared_log_q[None]
-            negatives = jnp.hstack([negatives, jnp.where(batch.shared[None] == batch.items[:, :1], ABSENT, more)])
-
-        loss = batch.weights @ jax.vmap(self.loss)(scores[:, 0], negatives)
-        if not self.l2:
-            return loss, loss
-        squares = (users**2).sum(-1) + jnp.where(present, (items**2).sum(-1), 0).mean(-1)
-        return loss + self.l2 * (batch.weights @ squares), loss
+        return replace(
+            state, step=state.step + 1, params=params, opt_state=opt_state, slots=slots
+        ), loss * scale
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         return self._pmapped(state, batch)(state, batch)
@@ -84,12 +63,20 @@ class TrainStep:
         return self._pmapped(state, batch).lower(state, batch)
 
     def _pmapped(self, state: TrainState, batch: Batch) -> Any:
-        if batch.weights is None or batch.items.ndim != 3 or len(batch.items) != state.devices.local:
-            raise DataError(f"Pass the batch through shard(batch, devices={state.devices.local}) first.")
-        check_rows("users", batch.users, self.net.num_users)
-        check_rows("items", batch.items, self.net.num_items)
-        check_rows("shared negatives", batch.shared, self.net.num_items)
-        return state.devices.pmap(self._function, (state.axes(), 0), (state.axes(), None), donate=True)
+        if (
+            batch.weights is None
+            or batch.items.ndim != 3
+            or len(batch.items) != state.placement.devices.local
+        ):
+            raise DataError(
+                f"Pass the batch through shard(batch, devices={state.placement.devices.local}) first."
+            )
+        check_rows("users", batch.users, self.objective.net.num_users)
+        check_rows("items", batch.items, self.objective.net.num_items)
+        check_rows("shared negatives", batch.shared, self.objective.net.num_items)
+        return state.placement.devices.pmap(
+            self._function, (state.axes(), 0), (state.axes(), None), donate=True
+        )
 
     @cached_property
     def _function(self) -> Any:
@@ -118,4 +105,4 @@ def make_train_step(
     """
     if not callable(loss) and loss not in LOSSES:
         raise ConfigError(f"loss must be a function or one of {', '.join(LOSSES)}, not {loss!r}.")
-    return TrainStep(net, loss if callable(loss) else LOSSES[loss], l2, average)
+    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2), average)

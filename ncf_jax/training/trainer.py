@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ncf_jax.config.training import TrainConfig
@@ -21,41 +22,50 @@ MOST_STEPS_PER_CALL = 1024
 class Trainer:
     """Advances a state through the plan. The host only counts along: the state says where it stands."""
 
-    def __init__(self, step: TrainStep, state: TrainState, train: Pairs, config: TrainConfig, plan: Plan) -> None:
+    def __init__(
+        self, step: TrainStep, state: TrainState, train: Pairs, config: TrainConfig, plan: Plan
+    ) -> None:
         self.plan, self.step = plan, step
         self.samples_per_epoch = len(train) * (1 + config.negatives)
-        self.loader = Loader(train, step.net.num_items, config, plan, state.devices)
+        self.loader = Loader(train, step.objective.net.num_items, config, plan, state.placement.devices)
         self.sampler = Sampler(
-            plan,
-            step.net.num_items,
+            step.objective.net.num_items,
             config.negatives,
             config.shared_negatives,
             longest_history=int(train.counts().max()),
             corrected=config.loss == "softmax",
         )
         samples = SAMPLES_PER_CALL_ON_CPU
-        if not state.devices.on_cpu:
-            samples = SAMPLES_PER_CALL_ON_ACCELERATOR * state.devices.count
+        if not state.placement.devices.on_cpu:
+            samples = SAMPLES_PER_CALL_ON_ACCELERATOR * state.placement.devices.count
         most = min(max(samples // config.batch_size, 1), MOST_STEPS_PER_CALL)
         self.steps_per_call = -(-plan.steps_per_window // -(-plan.steps_per_window // most))
 
-        self._anchor = state.devices.anchor()
+        self._devices = state.placement.devices
+        self._full_call = self._steps(self.steps_per_call)
         axes = state.axes()
-        self._call = state.devices.pmap(self._on_device, (axes, None, 0), (axes, None), donate=True)
+        self._call = state.placement.devices.pmap(self._on_device, (axes, None, 0), (axes, None), donate=True)
 
     def advance(self, state: TrainState, window: Window) -> tuple[TrainState, Array]:
         """Takes `steps_per_call` steps, or those that are left of the window, and gives the sum of their losses."""
-        return self._call(state, window, self._anchor)
+        return self._call(state, window, self._full_call)
+
+    def warm_up(self, state: TrainState, window: Window) -> TrainState:
+        """Compiles by a call that takes no step, so that the first epoch's time is training alone."""
+        return jax.block_until_ready(self._call(state, window, self._steps(0))[0])
 
     def lower(self, state: TrainState, window: Window) -> jax.stages.Lowered:
-        return self._call.lower(state, window, self._anchor)
+        return self._call.lower(state, window, self._full_call)
 
     def steps_from(self, step: int) -> int:
         return min(self.steps_per_call, self.plan.steps_per_window - step % self.plan.steps_per_window)
 
-    def _on_device(self, state: TrainState, window: Window, _: Array) -> tuple[TrainState, Array]:
+    def _steps(self, count: int) -> Array:
+        return self._devices.put(np.full(self._devices.local, count, np.int32), axis=0)
+
+    def _on_device(self, state: TrainState, window: Window, most: Array) -> tuple[TrainState, Array]:
         # Drawing for the whole call at once turns thousands of tiny operations into a few long ones.
-        batches = self.sampler.draw(window, state.seed, state.step, self.steps_per_call)
+        batches = self.sampler.draw(self.plan, window, state.seed, state.step, self.steps_per_call)
 
         def one_step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
             state, loss = self.step.on_device(carry[0], jax.tree.map(lambda each: each[index], batches))
@@ -63,4 +73,4 @@ class Trainer:
 
         # A loop with a run-time bound, so that a window's last and shorter call needs no second program.
         left = self.plan.steps_per_window - state.step % self.plan.steps_per_window
-        return lax.fori_loop(0, jnp.minimum(self.steps_per_call, left), one_step, (state, jnp.float32(0)))
+        return lax.fori_loop(0, jnp.minimum(most, left), one_step, (state, jnp.float32(0)))

@@ -1,0 +1,79 @@
+"""Each command takes its flags by name, and gives its result for programs and for people."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ncf_jax import api
+from ncf_jax.config.training import DeviceConfig
+from ncf_jax.data.item_files import read_ids
+
+if TYPE_CHECKING:
+    from ncf_jax.recommender import Recommender
+
+MOST_ROWS_AS_A_TABLE = 1000
+
+
+class Result(NamedTuple):
+    json: dict[str, Any]
+    text: str
+
+
+def inspect(data: str, **flags: Any) -> Result:
+    interactions = api.read(data, **flags)
+    interactions.verify()
+    return Result(interactions.summary(), interactions.describe())
+
+
+def prepare(data: str, **flags: Any) -> Result:
+    interactions = api.prepare(data, **flags)
+    return Result(interactions.summary(), interactions.describe())
+
+
+def train(**flags: Any) -> Result:
+    model = api.train(**flags)
+    summary = {"run": flags["out"], "epochs": len(model.history)}
+    if not model._has_test:
+        return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
+    evaluation = model.evaluate(quick=True)
+    return Result(summary | evaluation.to_dict(), f"\n{evaluation!r}")
+
+
+def evaluate(**flags: Any) -> Result:
+    evaluation = _load(flags).evaluate(**flags)
+    return Result(evaluation.to_dict(), repr(evaluation))
+
+
+def recommend(as_json: bool, **flags: Any) -> Result:
+    for name, target in (("users_file", "users"), ("allow", "allow"), ("block", "block")):
+        if name in flags:
+            flags[target] = read_ids(Path(flags.pop(name)))
+    model = _load(flags)
+    if "out" in flags:
+        rows = model.recommend_to(**flags)
+        return Result({"out": flags["out"], "rows": rows}, f"Wrote {rows:,} rows to {flags['out']}")
+    few = "users" in flags and len(flags["users"]) * flags.get("k", 10) <= MOST_ROWS_AS_A_TABLE
+    if as_json or (few and sys.stdout.isatty()):
+        frame = model.recommend(
+            **{name: flags[name] for name in flags.keys() - {"overwrite", "spreadsheet_safe"}}
+        )
+        return Result({"recommendations": list(frame)}, frame.to_text())
+    model.recommend_to(sys.stdout, **flags, quiet=sys.stdout.isatty())
+    return Result({}, "")
+
+
+def export(run: str, out: str | None = None, overwrite: bool = False) -> Result:
+    out = out or str(Path(run) / "export")
+    manifest = api.load(run).export(out, overwrite=overwrite)
+    ranks = (
+        "ranks as the model does"
+        if manifest["inner_product"]
+        else "does not rank as the model does: use the scorer"
+    )
+    return Result({"out": out} | manifest, f"Wrote {out}. The vectors' inner product {ranks}.")
+
+
+def _load(flags: dict[str, Any]) -> "Recommender":
+    """Takes the run and the device flags out of `flags`."""
+    settings = {name: flags.pop(name) for name in DeviceConfig.names() if name in flags}
+    return api.load(flags.pop("run"), **settings)

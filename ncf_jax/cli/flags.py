@@ -1,0 +1,60 @@
+"""Flags derived from the settings. One that is not given is absent, which is what resuming compares by."""
+
+import argparse
+import dataclasses
+from contextlib import suppress
+from types import NoneType
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from ncf_jax.config.settings import Settings, alternatives, flag
+from ncf_jax.errors import ConfigError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today could be made ambiguous by tomorrow's flag.
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def add_settings(self, *groups: type[Settings], defaults: bool = True) -> None:
+        for group in groups:
+            section = self.add_argument_group(group.__doc__)
+            for field in dataclasses.fields(group):
+                section.add_argument(flag(field.name), help=_help(field, defaults), **_parsing(field))
+
+
+def _help(field: dataclasses.Field[Any], with_default: bool) -> str:
+    default, alone = field.default, field.metadata["alone"]
+    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+    remarks = [f"default: {shown}"] * (with_default and default is not None and default is not False)
+    remarks += [f"alone: {alone}"] * (alone is not None)
+    return field.metadata["help"].replace("%", "%%") + (f" ({'; '.join(remarks)})" if remarks else "")
+
+
+def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    kinds = [kind for kind in alternatives(field.type) if kind is not NoneType]
+    if kinds == [bool]:
+        return {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+
+    def convert(text: str) -> Any:
+        """A number where one fits. The settings check the rest, in the same words as for Python."""
+        for number in (int, float):
+            if str not in kinds:
+                with suppress(ValueError):
+                    return number(text)
+        return text
+
+    words = [word for kind in kinds if get_origin(kind) is Literal for word in get_args(kind)]
+    choices = (
+        "{" + ",".join(words + ["N"] * (int in kinds)) + "}" if words else "X" if float in kinds else "N"
+    )
+    options = {"type": convert, "metavar": field.metadata["metavar"] or choices}
+    if get_origin(kinds[0]) is tuple:
+        return options | {"nargs": "+"}
+    return (
+        options
+        if field.metadata["alone"] is None
+        else options | {"nargs": "?", "const": field.metadata["alone"]}
+    )

@@ -1,0 +1,48 @@
+"""The `ncf` command: results to stdout, progress and warnings to stderr, and a user's mistake exits with 2."""
+
+import json
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ncf_jax import console
+from ncf_jax.cli import parser
+from ncf_jax.errors import NcfError, NcfWarning
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        flags = vars(parser.build().parse_args(arguments))
+        with warnings.catch_warnings(), console.silenced(flags.pop("quiet", False)):
+            warnings.simplefilter("always", NcfWarning)
+            warnings.showwarning = _show_warning
+            _run(flags.pop("command"), flags.pop("json", False), flags)
+    except NcfError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("error: Memory ran out. Nothing stored was harmed. Free some, and try again.", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain on flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0
+
+
+def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
+    from ncf_jax.cli import commands
+
+    result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
+    if console.is_speaker() and (as_json or result.text):
+        print(json.dumps(result.json) if as_json else result.text, flush=True)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    if console.is_speaker():
+        print(f"warning: {message}", file=sys.stderr, flush=True)

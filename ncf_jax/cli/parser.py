@@ -1,0 +1,79 @@
+"""The commands and their flags."""
+
+from ncf_jax.cli.flags import Parser
+from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.serving import ListConfig
+from ncf_jax.config.training import DeviceConfig, EvaluationConfig, ModelConfig, ResourceConfig, TrainConfig
+from ncf_jax.version import __version__
+
+DATA = "a file, a glob, a folder of parts or with a ready split, a store, or a MovieLens name such as ml-1m"
+RUN = "a folder that `ncf train` wrote"
+
+
+def build() -> Parser:
+    parser = Parser(prog="ncf", description="Neural Collaborative Filtering in JAX.")
+    parser.add_argument("--version", action="version", version=f"ncf_jax {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, usage: str, purpose: str) -> Parser:
+        usage = f"ncf {name} {usage} [options]"
+        sub: Parser = commands.add_parser(
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", usage=usage
+        )
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.add_argument("--quiet", action="store_true", help="show no progress")
+        return sub
+
+    inspect = command("inspect", "DATA", "say what is read from the data, and how")
+    inspect.add_argument("data", metavar="DATA", help=DATA)
+    inspect.add_settings(ReadConfig)
+
+    prepare = command("prepare", "DATA --out STORE", "parse the data once, into a store that opens at once")
+    prepare.add_argument("data", metavar="DATA", help=DATA)
+    prepare.add_argument("--out", metavar="STORE", required=True, help="the folder to write")
+    prepare.add_argument("--overwrite", action="store_true", help="replace a store that is there")
+    prepare.add_settings(ReadConfig)
+
+    train = command("train", "[DATA] --out RUN", "train a model; the same command again resumes")
+    train.add_argument(
+        "data", metavar="DATA", nargs="?", help=f"{DATA} (default: the run's own, or a demo set)"
+    )
+    train.add_argument("--out", metavar="RUN", required=True, help="the run folder")
+    train.add_argument("--overwrite", action="store_true", help="start anew where the folder holds a run")
+    train.add_settings(ModelConfig, TrainConfig, EvaluationConfig, ReadConfig, SplitConfig)
+    train.add_settings(DeviceConfig, ResourceConfig)
+
+    evaluate = command("evaluate", "RUN", "rank the held-out items, beside the popularity baseline")
+    evaluate.add_argument("run", metavar="RUN", help=RUN)
+    evaluate.add_argument("--on", choices=["test", "validation"], help="which held-out items (default: test)")
+    evaluate.add_argument("--quick", action="store_true", help="cap users and candidates, as validation does")
+    evaluate.add_settings(EvaluationConfig, DeviceConfig, defaults=False)
+
+    recommend = command("recommend", "RUN", "list the best items for users")
+    recommend.add_argument("run", metavar="RUN", help=RUN)
+    recommend.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
+    recommend.add_argument(
+        "--overwrite", action="store_true", help="replace a file that holds something else"
+    )
+    whom = recommend.add_mutually_exclusive_group()
+    whom.add_argument("--users", metavar="ID", nargs="+", help="only these users (default: all)")
+    whom.add_argument("--users-file", metavar="FILE", help="the same from a file, one id a line")
+    recommend.add_argument(
+        "--history", metavar="DATA", help="interactions of the users to recommend for, new ones too"
+    )
+    recommend.add_argument("--allow", metavar="FILE", help="recommend only these items, one id a line")
+    recommend.add_argument("--block", metavar="FILE", help="never recommend these items")
+    recommend.add_argument("--titles", metavar="FILE", help="add titles from an item file such as movies.csv")
+    recommend.add_argument(
+        "--retrieve-with", metavar="RUN", help="rank only what this GMF or MF run retrieves"
+    )
+    recommend.add_argument(
+        "--spreadsheet-safe", action="store_true", help="put ' before cells that a spreadsheet would run"
+    )
+    recommend.add_settings(ListConfig, DeviceConfig, ReadConfig)
+
+    export = command("export", "RUN", "write ids, vectors and the scorer for NumPy, Faiss and jax.export")
+    export.add_argument("run", metavar="RUN", help=RUN)
+    export.add_argument("--out", metavar="FOLDER", help="the folder to write (default: RUN/export)")
+    export.add_argument("--overwrite", action="store_true", help="replace an export that is there")
+    return parser

@@ -1,0 +1,91 @@
+"""All the settings that define a run, and how presets and given flags resolve into them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.settings import flag
+from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
+from ncf_jax.errors import ConfigError
+
+GROUPS = (ReadConfig, SplitConfig, ModelConfig, TrainConfig, EvaluationConfig)
+
+# What each preset changes in the declared defaults, which are those of `fast`.
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": {
+        "factors": 8,
+        "layers": (64, 32, 16, 8),
+        "normalize_gmf": False,
+        "l2": 0.0,
+        "learning_rate": 0.001,
+        "schedule": "constant",
+        "batch_size": 256,
+        "epochs": 20,
+        "patience": 0,
+        "tables": "dense",
+    },
+    "best": {},
+}
+
+HIGHEST_RATE = 0.04
+WARMUP_PER_DOUBLING = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    read: ReadConfig
+    split: SplitConfig
+    model: ModelConfig
+    train: TrainConfig
+    evaluation: EvaluationConfig
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Config":
+        return cls(*(group.pick(values) for group in GROUPS))  # type: ignore[arg-type]
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}) -> "Config":
+        """What was given wins over what an earlier run hands down, and that over the preset."""
+        preset = TrainConfig(preset=given.get("preset", inherited.get("preset", "fast"))).preset
+        defaults = {**PRESETS[preset], **inherited}
+        config = cls.of({**defaults, **given})
+        if "learning_rate" in given:
+            return config
+        return cls.of({**defaults, **_rate_for(config.train, TrainConfig.pick(defaults)), **given})
+
+    def flat(self) -> dict[str, Any]:
+        return {name: value for group in vars(self).values() for name, value in vars(group).items()}
+
+    def resumed_with(self, given: Mapping[str, Any]) -> "Config":
+        """This stored config with the given settings, of which only those may differ that leave the past alone."""
+        wanted = Config.of({**self.flat(), **given})
+        free = {"epochs", "patience", "tables", *["refit"] * (self.train.refit == "none")}
+        differences = [
+            f"\n  {flag(name)}: the run has {_shown(stored)}, not {_shown(new)}"
+            for (name, stored), new in zip(self.flat().items(), wanted.flat().values(), strict=True)
+            if stored != new and name not in free
+        ]
+        if differences:
+            raise ConfigError(
+                f"This run was started with other settings:{''.join(differences)}\n{START_ANEW}"
+            )
+        return wanted
+
+
+START_ANEW = "Leave that out to resume it, choose another --out, or add --overwrite to start it anew."
+
+
+def _rate_for(config: TrainConfig, tuned: TrainConfig) -> dict[str, float]:
+    """The rate follows the square root of the batch size, up to a limit, with a warm-up for larger batches."""
+    growth = config.batch_size / tuned.batch_size
+    return {
+        "learning_rate": min(tuned.learning_rate * growth**0.5, max(HIGHEST_RATE, tuned.learning_rate)),
+        "warmup": min(tuned.warmup + WARMUP_PER_DOUBLING * max(math.log2(growth), 0), max(0.2, tuned.warmup)),
+    }
+
+
+def _shown(value: Any) -> str:
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

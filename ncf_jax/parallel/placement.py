@@ -1,0 +1,73 @@
+"""Moves rows between the host and a table on the devices, a bounded piece at a time, whatever its kind."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.tables import PADDING, Tables
+
+# Few sizes, so that few programs are compiled.
+_PIECES = (1 << 12, 1 << 16)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """With several processes, all of them must make the same calls."""
+
+    devices: Devices
+    tables: Tables
+
+    def zeros(self, count: int, width: int) -> Array:
+        def make(_: Array) -> Array:
+            return jnp.zeros((len(self.tables.held(count)), width))
+
+        return self.devices.pmap(make, 0, self.tables.axis)(self.devices.anchor())
+
+    def row_shape(self, table: Array) -> tuple[int, ...]:
+        return table.shape[1 if self.tables.axis is None else 2 :]
+
+    def read(self, table: Array, rows: NDArray[np.integer]) -> NDArray[Any]:
+        result = np.empty((len(rows), *self.row_shape(table)), table.dtype)
+        size, anchor = _PIECES[len(rows) > 4 * _PIECES[0]], self.devices.anchor()
+        for start in range(0, len(rows), size):
+            piece = rows[start : start + size].astype(np.int32)
+            values = _reader(self)(table, padded(piece, size), anchor)
+            result[start : start + size] = np.asarray(values)[: len(piece)]
+        return result
+
+    def write(self, table: Array, rows: NDArray[np.integer], values: NDArray[Any], column: int = 0) -> Array:
+        """Consumes `table`, and gives it back with `values` in those rows, from `column` on."""
+        size, anchor = _PIECES[len(rows) > 4 * _PIECES[0]], self.devices.anchor()
+        for start in range(0, len(rows), size):
+            piece = padded(rows[start : start + size].astype(np.int32), size, PADDING)
+            table = _writer(self, column)(table, piece, padded(values[start : start + size], size), anchor)
+            table.block_until_ready()  # or the pieces would pile up in the queue
+        return table
+
+
+def padded(array: NDArray[Any], size: int, filler: int = 0) -> NDArray[Any]:
+    return np.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=filler)
+
+
+@cache
+def _reader(placement: Placement) -> Any:
+    def read(table: Array, rows: Array, _: Array) -> Array:
+        return placement.tables.lookup(table, rows)
+
+    return placement.devices.pmap(read, (placement.tables.axis, None, 0), None)
+
+
+@cache
+def _writer(placement: Placement, column: int) -> Any:
+    def write(table: Array, rows: Array, values: Array, _: Array) -> Array:
+        columns = [slice(column, column + width) for width in values.shape[1:2]]
+        return table.at[placement.tables.place(rows), *columns].set(values, mode="drop")
+
+    axis = placement.tables.axis
+    return placement.devices.pmap(write, (axis, None, None, 0), axis, donate=True)

@@ -1,0 +1,114 @@
+"""Several processes on `jax.distributed`: joining them, and keeping them of one mind.
+
+In a single process every function here does the obvious nothing.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ncf_jax import console, errors
+from ncf_jax.config.training import DeviceConfig
+from ncf_jax.errors import ConfigError, NcfError
+from ncf_jax.parallel.devices import Devices, request_virtual
+from ncf_jax.parallel.roll_call import roll_call
+
+# Where each launcher says how many processes there are, and which one this is.
+_LAUNCHERS = {
+    "slurm": ("SLURM_NTASKS", "SLURM_PROCID"),
+    "ompi": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+}
+
+
+def start(config: DeviceConfig) -> Devices:
+    """Joins the other processes, if the config names any and that has not happened yet."""
+    request_virtual(config.devices)
+    if config.coordinator and not jax.distributed.is_initialized():
+        _join(config)
+    if not is_first():
+        console.leave_speaking_to_another_process()
+    with together():
+        devices = Devices.take(config.devices)
+    require_same({"--devices": devices.local})
+    return devices
+
+
+def is_first() -> bool:
+    """Whether this is the process that prints and writes."""
+    return jax.process_index() == 0
+
+
+def exchange(value: Any) -> list[Any]:
+    """Every process's value, which must be JSON. It waits for all of them."""
+    if jax.process_count() == 1:
+        return [value]
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
+    padded = np.pad(text, (0, -(-longest // 1024) * 1024 - len(text)), constant_values=ord(" "))
+    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def anyone(*flags: bool) -> list[bool]:
+    """For each flag, whether any process has raised it."""
+    if jax.process_count() == 1:
+        return list(flags)
+    return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Waits for all at the end of the block. If one met an error in it, all raise, and none is left hanging."""
+    try:
+        yield
+    except NcfError as error:
+        exchange([type(error).__name__, str(error)])
+        raise
+    for process, failure in enumerate(exchange(None)):
+        if failure:
+            raise getattr(errors, failure[0], NcfError)(f"Process {process}: {failure[1]}")
+
+
+def require_same(facts: dict[str, Any]) -> None:
+    first, *others = exchange(facts)
+    differences = [
+        f"\n  {name}: {first.get(name)} in process 0, {other.get(name)} in process {process}"
+        for process, other in enumerate(others, 1)
+        for name in first | other
+        if first.get(name) != other.get(name)
+    ]
+    if differences:
+        raise ConfigError(f"The processes differ:{''.join(differences)}\nGive all the same data and flags.")
+
+
+def _join(config: DeviceConfig) -> None:
+    address, processes, rank = config.coordinator, config.processes, config.process_id
+    if config.cluster:
+        processes, rank = (_from_environment(config.cluster, name) for name in _LAUNCHERS[config.cluster])
+    assert address is not None
+    assert processes is not None
+    assert rank is not None
+    roll_call(address, processes, rank, config.peer_timeout)
+    try:
+        jax.distributed.initialize(
+            address,
+            processes,
+            rank,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address,
+            initialization_timeout=config.peer_timeout,
+            heartbeat_timeout_seconds=config.peer_timeout,
+        )
+    except RuntimeError as error:
+        raise ConfigError(f"Cannot join the other processes: {error}") from error
+
+
+def _from_environment(cluster: str, name: str) -> int:
+    if not os.getenv(name, "").isdecimal():
+        raise ConfigError(f"--cluster {cluster} needs {name}, which its launcher sets. Start through that.")
+    return int(os.environ[name])

@@ -1,0 +1,215 @@
+"""A trained model with its ids."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ncf_jax import console
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.serving import ListConfig
+from ncf_jax.config.settings import refuse_unknown
+from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.data import item_files, reading
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.models.network import ITEMS
+from ncf_jax.parallel import processes
+from ncf_jax.ranking.exam import Exam
+from ncf_jax.ranking.ranker import Ranker
+from ncf_jax.results import writing
+from ncf_jax.results.evaluation import Evaluation
+from ncf_jax.results.frame import Frame
+from ncf_jax.serving import export, lists
+from ncf_jax.serving.audience import Audience, Ids, as_text, known_rows
+from ncf_jax.serving.judging import judge
+from ncf_jax.serving.trained import Trained
+
+Titles = str | PathLike[str] | Mapping[Any, str]
+
+
+class Recommender:
+    """What `ncf.train` and `ncf.load` give. Ids go in and come out as the data had them, as text."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._model = trained
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.users):,} users, {len(self.items):,} items"
+        return f"<Recommender of {self._model.run.path}: {sizes}; {self._model.choice.reason}>"
+
+    @property
+    def users(self) -> Vocabulary:
+        """The ids that the model knows, in the order of their rows."""
+        return self._model.split.users
+
+    @property
+    def items(self) -> Vocabulary:
+        return self._model.split.items
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Every setting of the run, by name."""
+        return self._model.run.config.flat()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, one an epoch."""
+        return copy.deepcopy(self._model.choice.history)
+
+    def evaluate(
+        self,
+        k: int | None = None,
+        candidates: str | int | None = None,
+        *,
+        on: Literal["test", "validation"] = "test",
+        quick: bool = False,
+    ) -> Evaluation:
+        """Ranks each user's held-out items.
+
+        Args:
+            k: The length of the lists. By default the run's, like `candidates`.
+            candidates: "all", "given", or a number of sampled ones.
+            on: Which held-out items.
+            quick: Cap the users and candidates as validation does. The protocol says where that applied.
+        """
+        model = self._model
+        if on in model.choice.trained_on[1:]:
+            raise DataError(
+                f"This model was refit on the {on} data, so it cannot be evaluated there. "
+                "Its validation metrics from before the refit are in metrics.jsonl."
+            )
+        given = {name: value for name, value in (("k", k), ("candidates", candidates)) if value is not None}
+        config = EvaluationConfig(**vars(model.run.config.evaluation) | given)
+        exam = (Exam.capped if quick else Exam.of)(model.split, on, config)
+        facts = {"data": model.run.data["source"], "checkpoint": model.choice.reason}
+        facts["split_fingerprint"] = model.run.data["split_fingerprint"]
+        return judge(exam, model.scoring, model.popularity, **facts)
+
+    def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
+        """The `k` best items of one, some or all users, with the columns user, item, rank and score (the logit).
+
+        A user whom the model does not know is fitted to their `history`, or else gets popular items. Where
+        that can happen, a column `source` says "model", "history" or "popular".
+
+        Args:
+            users: By default everyone in `history`, or without that everyone that the model knows.
+            k: A list is shorter where fewer items are eligible.
+            history: Interactions, in any form that `ncf.read` takes. Reading settings apply to it.
+            keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
+            allow: Recommend only these items.
+            block: Never recommend these items.
+            titles: An item file or a mapping, for a column `title`.
+            retrieve_with: A GMF or MF run, or its model. Only its best `retrieve` items a user are ranked.
+        """
+        return Frame.joined(list(self._frames(users, k, **options)))
+
+    def recommend_to(
+        self,
+        out: str | PathLike[str] | TextIO,
+        users: Ids | None = None,
+        k: int = 10,
+        *,
+        spreadsheet_safe: bool = False,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> int:
+        """Streams `recommend` into a .csv, .jsonl or .parquet file, or as CSV into an open one. Gives the rows.
+
+        An earlier file of recommendations is replaced, once the new one is whole; any other needs `overwrite`.
+        """
+        if isinstance(out, str | PathLike):
+            with processes.together():
+                writing.check_destination(
+                    Path(out), lists.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
+                )
+        frames = self._frames(users, k, **options)
+        if not processes.is_first():
+            return sum(map(len, frames))
+        if isinstance(out, str | PathLike):
+            return writing.write(frames, Path(out), spreadsheet_safe=spreadsheet_safe)
+        return writing.write_csv(frames, out, spreadsheet_safe=spreadsheet_safe)
+
+    def score(self, users: Ids, items: Ids) -> NDArray[np.float32]:
+        """The logit of each user with the item beside them. A single user, or item, goes with all the others."""
+        user_rows, item_rows = known_rows(self.users, users, "user"), known_rows(self.items, items, "item")
+        if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
+            raise ConfigError(f"{len(user_rows)} users cannot be paired with {len(item_rows)} items.")
+        return self._model.scoring.listed(*np.broadcast_arrays(user_rows, item_rows))
+
+    def similar_items(self, items: Ids, k: int = 10, *, titles: Titles | None = None) -> Frame:
+        """Each item's nearest others by the cosine of their GMF or MF embeddings, or else of their whole rows."""
+        model, rows = self._model, known_rows(self.items, items, "item")
+        themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
+        nearest, _ = self._cosines.top(
+            None, model.params[ITEMS], model.item_rows(rows), themselves, ListConfig(k=k).k
+        )
+        return lists.as_frame(
+            "item", self.items.ids(rows), nearest, self.items, _titles(titles), listed="similar"
+        )
+
+    def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
+        """Writes a folder of ids, vectors and the scorer as StableHLO, and gives what its `export.json` says."""
+        return export.export(self._model, Path(out), overwrite=overwrite)
+
+    @property
+    def _has_test(self) -> bool:
+        return len(self._model.split.test) > 0 and "test" not in self._model.choice.trained_on
+
+    @cached_property
+    def _cosines(self) -> Ranker:
+        model = self._model
+        width = None if model.run.custom.get("model") else model.net.factors or None
+
+        def unit(rows: Array) -> Array:
+            return rows[:, :width] / jnp.maximum(
+                jnp.linalg.norm(rows[:, :width], axis=1, keepdims=True), 1e-12
+            )
+
+        return Ranker(lambda _, some, others: unit(some) @ unit(others).T, len(self.items), model.placement)
+
+    def _frames(
+        self,
+        users: Ids | None,
+        k: int,
+        *,
+        history: Any = None,
+        allow: Ids | None = None,
+        block: Ids | None = None,
+        titles: Titles | None = None,
+        retrieve_with: "str | PathLike[str] | Recommender | None" = None,
+        quiet: bool = False,
+        **settings: Any,
+    ) -> Iterator[Frame]:
+        refuse_unknown(settings, ListConfig, ReadConfig)
+        model, config = self._model, ListConfig.pick(settings | {"k": k})
+        with console.silenced(quiet):
+            if history is not None:
+                history = reading.read(history, ReadConfig.pick(settings))
+                history.verify()
+            elif ReadConfig.pick(settings) != ReadConfig():
+                raise ConfigError("The reading flags apply to --history, and none was given.")
+            retriever = retrieve_with._model if isinstance(retrieve_with, Recommender) else None
+            if isinstance(retrieve_with, str | PathLike):
+                retriever = Trained.load(Path(retrieve_with), None, model.placement.devices)
+            eligible = lists.eligible_items(self.items, allow, block)
+            lister = lists.Lister(model, config, eligible, _titles(titles), retriever)
+            yield from lister.frames(Audience.of(model, users, history))
+
+
+def _titles(titles: Titles | None) -> Mapping[str, str] | None:
+    if isinstance(titles, str | PathLike):
+        return item_files.read_titles(Path(titles))
+    return (
+        None
+        if titles is None
+        else dict(zip(as_text(list(titles), "The keys of titles"), titles.values(), strict=True))
+    )

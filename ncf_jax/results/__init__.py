@@ -1,0 +1,1 @@
+"""What users get back: frames of rows, their files, and evaluations. Nothing here imports JAX."""

@@ -1,0 +1,69 @@
+"""Metrics together with the protocol that gave them."""
+
+import html
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.results.frame import Frame
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Mapping[str, float]):
+    """Means over users, by name: `evaluation["hr@10"]`.
+
+    Attributes:
+        metrics: The same as a dict.
+        popularity: What ranking by popularity gets under the same protocol.
+        protocol: The split, the candidates, how ties count and what chose the checkpoint.
+    """
+
+    metrics: dict[str, float]
+    popularity: dict[str, float]
+    protocol: dict[str, Any]
+    _vocabulary: Vocabulary
+    _users: NDArray[np.int64]
+    _values: dict[str, NDArray[np.float64]]
+    _popularity_values: dict[str, NDArray[np.float64]]
+
+    def __getitem__(self, name: str) -> float:
+        return self.metrics[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.metrics)
+
+    def __len__(self) -> int:
+        return len(self.metrics)
+
+    def per_user(self) -> Frame:
+        columns = {name: values.tolist() for name, values in self._values.items()}
+        return Frame({"user": self._vocabulary.ids(self._users)} | columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"metrics": self.metrics, "popularity": self.popularity, "protocol": self.protocol}
+
+    def __repr__(self) -> str:
+        return f"{self._table().to_text()}\n\n{describe(self.protocol)}"
+
+    def _repr_html_(self) -> str:
+        return f"{self._table()._repr_html_()}<pre>{html.escape(describe(self.protocol))}</pre>"
+
+    def _table(self) -> Frame:
+        columns = {name: [value, self.popularity[name]] for name, value in self.metrics.items()}
+        return Frame({"": ["model", "popularity"]} | columns)
+
+
+def describe(protocol: Mapping[str, Any]) -> str:
+    asked, having = protocol["users"], protocol["users_with_held_out_items"]
+    users = f"{asked:,} users" if asked == having else f"a fixed sample of {asked:,} of {having:,} users"
+    lines = {
+        "Data": f"{protocol['data']}; {protocol['split']}",
+        protocol["on"].capitalize(): f"{users}, ranked against {protocol['ranked_against']}",
+        "Ties": protocol["ties"],
+        "Model": protocol.get("checkpoint"),
+    }
+    return "\n".join(f"{label}: {text}" for label, text in lines.items() if text)

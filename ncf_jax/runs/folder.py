@@ -1,0 +1,147 @@
+"""The run folder: what defines the run, its data, its checkpoints and its log.
+
+What this module has ever written must open for ever: add a format, and never change one.
+"""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ncf_jax import files
+from ncf_jax.config.run import Config
+from ncf_jax.data import store
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import StorageError, warn
+from ncf_jax.runs.checkpoints import Checkpoints
+from ncf_jax.runs.progress import Epoch
+from ncf_jax.version import __version__
+
+FORMAT = 1
+CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as `config.json` defines it.
+
+    Attributes:
+        id: Marks its checkpoints.
+        data: Where the interactions came from, their sizes, and the fingerprints of them and of their split.
+        plan: What was decided automatically, once.
+        custom: The signatures of the user's own scorer, optimizer and loss.
+    """
+
+    path: Path
+    id: str
+    config: Config
+    data: dict[str, Any]
+    plan: dict[str, Any]
+    custom: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Run":
+        if not is_run(path):
+            what = "is not a run folder" if os.path.lexists(path) else "does not exist"
+            raise StorageError(f"{path} {what}. Name the folder that `ncf train --out` wrote.")
+        try:
+            stored = files.read_sealed(path / CONFIG, newest_format=FORMAT)
+        except files.DamagedError as error:
+            raise files.DamagedError(
+                f"{error}. Put it back from a copy, or train anew: into another folder, or with --overwrite."
+            ) from error
+        config = Config.of(stored["settings"])
+        return cls(path, stored["id"], config, stored["data"], stored["plan"], stored["custom"])
+
+    def save(self) -> None:
+        header = {"ncf_jax": __version__, "format": FORMAT, "id": self.id, "settings": self.config.flat()}
+        files.write_sealed(
+            self.path / CONFIG, header | {"data": self.data, "plan": self.plan, "custom": self.custom}
+        )
+
+    def checkpoints(self, *, refit: bool = False) -> Checkpoints:
+        return Checkpoints(self.path / (REFIT if refit else CHECKPOINTS), self.id + "-refit" * refit)
+
+    def split(self) -> Split:
+        try:
+            split = store.open_split(self.path / DATA)
+            if split.fingerprint() != self.data["split_fingerprint"]:
+                raise files.DamagedError(f"{self.path / DATA} belongs to another run")
+        except files.DamagedError as error:
+            raise files.DamagedError(
+                f"{error}. Run the same `ncf train` command, with its data, to write it again."
+            ) from error
+        return split
+
+    def save_split(self, split: Split) -> None:
+        files.discard(self.path / DATA)
+        store.save_split(split, self.path / DATA)
+
+    def log(self, epoch: Epoch) -> None:
+        with files.writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
+            file.write(json.dumps(epoch) + "\n")
+
+    def rewrite_log(self, history: list[Epoch]) -> None:
+        with files.atomic(self.path / METRICS) as partial:
+            partial.write_text("".join(json.dumps(epoch) + "\n" for epoch in history))
+
+
+def is_run(path: Path) -> bool:
+    """Also true of a run whose `config.json` is damaged or gone, so that it is reported as such."""
+    with suppress(OSError), (path / CONFIG).open("rb") as file:
+        if file.read(13) == b'{\n  "ncf_jax"':
+            return True
+    return os.path.isfile(path / DATA / store.SPLIT_MANIFEST)  # noqa: PTH113 - Path.is_file can raise
+
+
+def clear(path: Path) -> None:
+    """Removes a run's own files, but for the config that the next run replaces: until then it is that run."""
+    for name in (REFIT, CHECKPOINTS, METRICS, DATA):
+        files.discard(path / name)
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Makes this process the only writer of a run or an empty folder, and sweeps up after a killed one.
+
+    The lock is the system's own, on the folder itself, and so ends with the process.
+    """
+    created = not os.path.lexists(path)
+    with files.writing(path):
+        if not created and not path.is_dir():
+            raise StorageError(f"{path} is a file. Name a new or empty folder with --out.")
+        path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDONLY)
+    try:
+        _lock(descriptor, path)
+        leftovers = [
+            each for name in ("", CHECKPOINTS, REFIT) for each in (path / name).glob(f"{files.PARTIAL}*")
+        ]
+        if not is_run(path) and any(each not in leftovers for each in path.iterdir()):
+            raise StorageError(f"{path} holds files and is not a run. Name a new or empty folder with --out.")
+        for leftover in leftovers:
+            # A list of recommendations may be on its way into the folder.
+            if leftover.parent != path or leftover.name.endswith((CONFIG, METRICS, DATA, CHECKPOINTS, REFIT)):
+                files.remove(leftover)
+        try:
+            yield
+        finally:
+            if created and not any(path.iterdir()):
+                path.rmdir()
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StorageError(
+            f"Another process is training {path}. Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        warn(f"{path} cannot be locked ({error.strerror}), so see to it that only one process trains it.")

@@ -1,0 +1,16 @@
+"""Takes an exam, with popularity beside whatever is judged."""
+
+from typing import Any
+
+from ncf_jax.ranking.exam import Exam
+from ncf_jax.ranking.scoring import Popularity, Scoring
+from ncf_jax.results.evaluation import Evaluation
+
+
+def judge(exam: Exam, scoring: Scoring, popularity: Popularity, **facts: Any) -> Evaluation:
+    """`facts` join the protocol."""
+    model, baseline = exam.grade(scoring, popularity)
+    protocol = facts | exam.protocol()
+    return Evaluation(
+        model.means, baseline.means, protocol, exam.split.users, exam.users, model.per_user, baseline.per_user
+    )

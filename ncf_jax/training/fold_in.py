@@ -1,0 +1,108 @@
+"""Fits rows for users that the model has not seen, against its frozen items and network."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from numpy.typing import NDArray
+
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.models.losses import LOSSES
+from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
+from ncf_jax.parallel.devices import everyones, mine
+from ncf_jax.parallel.placement import Placement, padded
+from ncf_jax.parallel.tables import PADDING, Route
+from ncf_jax.training.batch import Batch
+from ncf_jax.training.loader import host_window, ticket_starts
+from ncf_jax.training.objective import Objective
+from ncf_jax.training.randomness import below, mix
+from ncf_jax.training.sampler import Sampler, Window
+
+STEPS, POSITIVES = 100, 16  # for each user
+NEGATIVES_FOR_SHARED = 16  # stand in for a batch's shared negatives
+RATE = 0.3  # in units of the spread of the trained rows
+USERS_PER_DEVICE = 64
+_TYPICAL_USERS = 4096
+
+
+class FoldIn:
+    """Minimises the run's own loss by Adam, from the mean of the trained rows.
+
+    A user's draws follow from their key alone, so their row does not depend on who is fitted beside them.
+    """
+
+    def __init__(
+        self, net: NeuMF, params: Params, config: TrainConfig, train: Pairs, placement: Placement
+    ) -> None:
+        self._params, self._config, self._placement = params, config, placement
+        self._objective = Objective(net, LOSSES[config.loss], config.l2)
+        self._tickets = ticket_starts(train, net.num_items, config.popularity_power)
+        negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
+        self._sampler = Sampler(
+            net.num_items, negatives, 0, net.num_items, corrected=config.loss == "softmax"
+        )
+
+        trained = np.flatnonzero(train.counts())
+        rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])
+        self._start, self._spread = rows.mean(0), np.maximum(rows.std(0), 0.01)
+        axes = (0, placement.tables.axis, None, None, None)
+        self._call = partial(placement.devices.pmap(self._on_device, axes, None), placement.devices.anchor())
+
+    def __call__(self, histories: Pairs, keys: NDArray[np.uint32]) -> NDArray[np.float32]:
+        """A row for each user, who must have an item."""
+        size, rows = USERS_PER_DEVICE * self._placement.devices.count, []
+        for first in range(0, histories.num_users, size):
+            users = np.arange(first, min(first + size, histories.num_users))
+            pairs = max(1 << 16, 1 << int(histories.counts()[users].sum()).bit_length())
+            window = host_window(histories, users, self._config, self._tickets, size, pairs)
+            fitted = self._call(
+                self._params[ITEMS], self._params["network"], window, padded(keys[users], size)
+            )
+            rows.append(np.asarray(fitted)[: len(users)])
+        return np.concatenate(rows)
+
+    def _on_device(self, _: Array, table: Array, network: Params, window: Window, keys: Array) -> Array:
+        members, keys = mine(jnp.arange(len(keys))), mine(keys)
+        optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
+
+        def one_step(carry: Any, step: Array) -> tuple[Any, None]:
+            shift, state = carry
+            batch = self._draw(window, members, mix(keys, step))
+
+            def gradient(routes: dict[str, Route]) -> Array:
+                inputs = {"network": network, ITEMS: routes[ITEMS].gather(table)}
+                return jax.grad(
+                    lambda shift: self._objective(
+                        inputs | {USERS: jnp.repeat(self._rows(shift), POSITIVES, axis=0)}, batch, None
+                    )[0]
+                )(shift)
+
+            updates, state = optimizer.update(
+                self._placement.tables.visit({ITEMS: batch.items.ravel()}, gradient), state
+            )
+            return (shift + updates, state), None
+
+        shift = jnp.zeros((len(members), len(self._start)))
+        (shift, _), _ = lax.scan(one_step, (shift, optimizer.init(shift)), jnp.arange(STEPS))
+        return everyones(self._rows(shift))
+
+    def _rows(self, shift: Array) -> Array:
+        return self._start[None] + self._spread[None] * shift
+
+    def _draw(self, window: Window, members: Array, keys: Array) -> Batch:
+        start, count = window.offsets[members, None], jnp.diff(window.offsets)[members, None]
+        seats = jnp.arange(POSITIVES)[None]
+        pair = start + below(count, mix(keys, 0)[:, None], seats)
+        draws = mix(mix(keys, 1)[:, None], seats)
+        negatives = self._sampler.unseen(
+            window, jnp.broadcast_to(members[:, None], pair.shape), jnp.uint32(0), draws
+        )
+        items = jnp.concatenate([window.items[pair][..., None], negatives], axis=-1)
+        items = jnp.where(count[..., None] > 0, items, PADDING).reshape(pair.size, -1)
+        weights = jnp.ones(pair.shape) if window.weights is None else window.weights[pair]
+        return Batch(None, items, weights.ravel(), log_q=self._sampler.log_q(window, items))

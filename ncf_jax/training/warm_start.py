@@ -1,0 +1,134 @@
+"""Starting from earlier runs: yesterday's model, or a GMF and an MLP fused as in the paper."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ncf_jax.config.settings import flag
+from ncf_jax.config.training import ModelConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
+from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.models.network import ITEMS, USERS
+from ncf_jax.models.scorers import gmf_weights
+from ncf_jax.runs.choice import Choice, load_model
+from ncf_jax.runs.folder import Run
+from ncf_jax.training.snapshots import leaf_name
+from ncf_jax.training.state import TrainState
+
+SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
+
+# Going on from a trained model takes a share of its epochs, at a share of its rate.
+EPOCHS_SHARE, RATE_SHARE, WARMUP = 0.25, 0.3, 0.1
+
+
+def sources(settings: dict[str, Any]) -> dict[str, Run]:
+    return {name: Run.open(Path(settings[name])) for name in SOURCES if settings.get(name)}
+
+
+def inherited(earlier: dict[str, Run]) -> dict[str, Any]:
+    """The settings that earlier runs hand down as defaults."""
+    if "init_from" in earlier:
+        config = earlier["init_from"].config
+        settings = {**vars(config.model), **vars(config.train), **dict.fromkeys(SOURCES)}
+        if config.train.init_from:  # it has taken its share already
+            return settings
+        return settings | {
+            "epochs": max(int(config.train.epochs * EPOCHS_SHARE), 1),
+            "learning_rate": config.train.learning_rate * RATE_SHARE,
+            "warmup": max(config.train.warmup, WARMUP),
+        }
+    if len(earlier) == 2:
+        gmf, mlp = (run.config.model for run in earlier.values())
+        return {"model": "neumf", "factors": gmf.factors, "layers": mlp.layers, "normalize_gmf": False}
+    return {}
+
+
+def require_fit(earlier: dict[str, Run], model: ModelConfig) -> None:
+    for name, run in earlier.items():
+        fields = {
+            "init_from": ("model", "factors", "layers", "normalize_gmf"),
+            "pretrained_gmf": ("factors",),
+            "pretrained_mlp": ("layers",),
+        }[name]
+        kind = name.removeprefix("pretrained_")
+        if name != "init_from" and (run.config.model.model != kind or run.custom.get("model")):
+            raise ConfigError(f"{flag(name)} needs a run trained with --model {kind}, and {run.path} is not.")
+        if name != "init_from" and (model.model != "neumf" or model.normalize_gmf):
+            raise ConfigError(
+                "Pre-trained runs are fused into a plain NeuMF. Leave out --model and --normalize-gmf."
+            )
+        for field in fields:
+            if (old := getattr(run.config.model, field)) != getattr(model, field):
+                raise ConfigError(
+                    f"{run.path} has {flag(field)} {old}, and its weights fit no other. Leave it out."
+                )
+
+
+def without_leaks(split: Split, earlier: dict[str, Run]) -> Split:
+    """Moves into train the held-out pairs that an earlier run has learnt."""
+    moved = 0
+    for run in earlier.values():
+        old, trained_on = run.split(), load_model(run, lambda choice: choice.trained_on)
+        users, items = old.users.rows(split.users), old.items.rows(split.items)
+        for name in ("validation", "test"):
+            part: Pairs = getattr(split, name)
+            pair_users, pair_items = users[part.users()], items[part.items]
+            learnt = (pair_users != UNKNOWN) & (pair_items != UNKNOWN)
+            known = pair_users[learnt], pair_items[learnt]
+            learnt[learnt] = np.any([getattr(old, each).contains(*known) for each in trained_on], axis=0)
+            if learnt.any():
+                moved += int(learnt.sum())
+                changes = {name: part.where(~learnt), "train": split.train.union(part.where(learnt))}
+                split = dataclasses.replace(split, stored=None, **changes)
+    if not moved:
+        return split
+    return dataclasses.replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
+
+
+def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int) -> TrainState:
+    """Consumes a fresh state. Rows of ids that the earlier runs did not know stay as they are."""
+    params, networks = dict(state.params), []
+    for name, run in earlier.items():
+        old = run.split()
+        places = {USERS: split.users.rows(old.users), ITEMS: split.items.rows(old.items)}
+        if (places[ITEMS] == UNKNOWN).all():
+            raise DataError(
+                f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
+            )
+
+        def copy_rows(
+            choice: Choice, places: Any = places, column: int = factors * (name == "pretrained_mlp")
+        ) -> Any:
+            network = {}
+            for first, part in choice.checkpoint.parts("params"):
+                for key, values in part["params"].items():
+                    if key not in places:
+                        network[key] = values
+                        continue
+                    rows = places[key][first : first + len(values)]
+                    kept = rows != UNKNOWN
+                    params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
+            return network
+
+        networks.append(load_model(run, copy_rows))
+
+    network = networks[0] if len(networks) == 1 else _fused(*networks, earlier["pretrained_gmf"].config.model)
+    params["network"] = jax.tree.map_with_path(
+        lambda path, _: state.placement.devices.put(np.asarray(network[f"network.{leaf_name(path)}"])),
+        params["network"],
+    )
+    return dataclasses.replace(state, params=params)
+
+
+def _fused(gmf: dict[str, Any], mlp: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """The two output layers are joined with a weight of one half each."""
+    weights = gmf_weights(gmf["network.output"], config.normalize_gmf)
+    return mlp | {
+        "network.output": np.vstack([weights, mlp["network.output"]]) / 2,
+        "network.bias": np.float32((gmf["network.bias"] + mlp["network.bias"]) / 2),
+    }
