@@ -33,7 +33,8 @@ def keep(staging: Staging, source: str) -> Kept:
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
     reading = time or times.Times()
-    timed = f"SELECT user, item, part, {reading.sql} AS time, {value or 'NULL::DOUBLE'} AS value FROM {reading.source}"
+    parsed = f"{reading.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
+    timed = f"SELECT user, item, part, {parsed} FROM {reading.source}"
     if reading.source != "usable":
         # Dates that take a regular expression to read are read once.
         workspace.write(timed, path := workspace.new_path())
@@ -92,7 +93,7 @@ def _nothing_left(staging: Staging, source: str) -> DataError:
     left_out = staging.report.left_out
     if not left_out.keys() - {"blank"}:
         return EmptyError(source)
-    reasons = ", ".join(f"{rows:,} for {shown!r}" for shown, rows in left_out.items())
+    reasons = ", ".join(f"{why}: {rows:,}" for why, rows in left_out.items())
     remedy = "Check --user-col and --item-col."
     if any("value" in why or "label" in why for why in left_out):
         remedy = "Lower --min-value." if staging.config.min_value is not None else "Check --value-col."

@@ -124,8 +124,8 @@ class Interactions:
                 raise files.DamagedError(f"{error}. {REMAKE}") from error
 
     def _sizes(self) -> str:
-        sizes = {"user": self.users, "item": self.items, "interaction": self.pairs}
-        return ", ".join(counted(len(members), noun) for noun, members in sizes.items())
+        sizes = {"user": len(self.users), "item": len(self.items), "interaction": len(self)}
+        return ", ".join(counted(size, noun) for noun, size in sizes.items())
 
 
 REMAKE = "Make the store again with `ncf prepare DATA --out STORE --overwrite`."

@@ -1,7 +1,7 @@
 """From the kept rows to the arrays of `Interactions`, in pieces of bounded size.
 
-DuckDB numbers the ids and deals the rows out by range of users. NumPy sorts and merges one range at a time,
-so the cost per row does not grow with the log.
+The rows are dealt out once into ranges of user ids. Each range is then numbered, sorted and merged by itself,
+so neither the memory nor the cost per row grows with the number of rows or of users.
 """
 
 from collections import Counter
@@ -18,73 +18,89 @@ from ncf_jax.data.interactions import PARTS, TEST, Report
 from ncf_jax.data.pairs import starts_of_runs
 from ncf_jax.data.sources import CANDIDATES
 from ncf_jax.data.staging import Staging
-from ncf_jax.data.workspace import parquet
+from ncf_jax.data.workspace import literal, parquet
 
 IDS_PER_PIECE = 250_000
+SAMPLED_PER_RANGE = 200
 
 Piece = tuple[str, NDArray[Any]]
+Rows = dict[str, NDArray[Any]]
 
 
 def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> Iterator[Piece]:
     workspace, report = staging.workspace, staging.report
     has_candidates = any(part == CANDIDATES for part, _, _ in staging.tables)
-    # A ready split's negatives belong to the catalogue, but only for users who have a test item.
-    testers = f"part <> {CANDIDATES} OR user IN (SELECT user FROM kept WHERE part = {TEST})"
-    workspace.query(f"CREATE VIEW wanted AS FROM kept WHERE {testers if has_candidates else 'true'}")
-    for role in ("user", "item"):
-        yield from _vocabulary(staging, role)
-    advance(0.6, "")
-
-    folder = workspace.new_path()
-    columns = (
-        ["user_row", "item_row"]
-        + ["time"] * kept.has_times
-        + ["value"] * kept.has_values
-        + ["part"] * is_ready
-    )
-    workspace.write(
-        f"SELECT {', '.join(columns)}, user_range FROM wanted JOIN users USING (user) JOIN items USING (item)",
-        folder,
-        ", PARTITION_BY user_range",
-    )
-    ranges = workspace.query(
-        "SELECT user_range, min(user_row), max(user_row) + 1 FROM users GROUP BY ALL ORDER BY 1"
-    )
-    workspace.query("DROP TABLE users; DROP TABLE items")
-
-    groups = ["pairs", "candidates"][: 1 + has_candidates]
-    written: Counter[str] = Counter()
-    yield from ((f"{group}.offsets", np.zeros(1, np.int64)) for group in groups)
+    groups = ["pairs", "candidates"] if has_candidates else ["pairs"]
+    carried = ["time"] * kept.has_times + ["value"] * kept.has_values + ["part"] * is_ready
+    columns = ", ".join(["item_row", *carried])
     report.parts = dict.fromkeys(PARTS, 0) if is_ready else None
-    for done, (number, first, stop) in enumerate(ranges):
-        advance(0.8 + 0.2 * done / len(ranges), "")
-        rows = workspace.columns(f"FROM {parquet(folder / f'user_range={number}', '/*')}")
+    # A ready split's negatives belong to the catalogue, but only those of users who have a test item.
+    of_testers = f"part <> {CANDIDATES} OR user IN (SELECT user FROM kept WHERE part = {TEST})"
+    workspace.query(f"CREATE VIEW wanted AS FROM kept WHERE {of_testers if has_candidates else 'true'}")
+
+    ends: Counter[str] = Counter()
+    yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ["users", "items", *groups])
+    yield from _vocabulary(staging, "item", "wanted", ends)
+    dealt, user_range = workspace.new_path(), _range_of(_boundaries(staging))
+    workspace.write(
+        f"SELECT user, {columns}, {user_range} AS range FROM wanted JOIN items USING (item)",
+        dealt,
+        ", PARTITION_BY range",
+    )
+    ranges = sorted(dealt.iterdir(), key=lambda folder: int(folder.name.removeprefix("range=")))
+    for done, folder in enumerate(ranges):
+        advance(0.6 + 0.4 * done / len(ranges), "")
+        source = parquet(folder, "/*")
+        yield from _vocabulary(staging, "user", source, ends)
+        rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
+        user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
         merged = _merged_parts(rows, report) if is_ready else {"pairs": _merged(rows, report)}
         for group in groups:
             keys = merged[group].pop("key")
-            ends = np.searchsorted(keys, np.arange(first + 1, stop + 1, dtype=np.int64) << 32)
-            yield f"{group}.offsets", written[group] + ends.astype(np.int64)
+            yield f"{group}.offsets", ends[group] + np.searchsorted(keys, user_keys).astype(np.int64)
             yield f"{group}.items", keys.astype(np.int32)
-            written[group] += len(keys)
+            ends[group] += len(keys)
         names = {"time": "pairs.times", "value": "pairs.values", "part": "parts"}
         yield from ((names[column], array) for column, array in merged["pairs"].items())
 
 
-def _vocabulary(staging: Staging, role: str) -> Iterator[Piece]:
-    """Makes the table `users` or `items`, in the order of `Vocabulary`, and yields its arrays."""
+def _boundaries(staging: Staging) -> list[str]:
+    """User ids that cut the rows into even ranges. Which they are has no effect on the result."""
+    rows = staging.report.rows
+    if rows <= pairs.PAIRS_PER_RANGE:
+        return []
+    percent = min(100, 100 * SAMPLED_PER_RANGE / pairs.PAIRS_PER_RANGE)
+    sample = staging.workspace.query(
+        f"SELECT user FROM (FROM wanted USING SAMPLE {percent:f}% (bernoulli, 0)) ORDER BY strlen(user), user"
+    )
+    step = max(1, len(sample) // (rows // pairs.PAIRS_PER_RANGE + 1))
+    return [user for (user,) in sample[step::step]]
+
+
+def _range_of(boundaries: list[str], first: int = 0) -> str:
+    """SQL that finds a user's range by bisection, in the order of `Vocabulary`."""
+    if not boundaries:
+        return str(first)
+    middle = len(boundaries) // 2
+    length, text = len(boundaries[middle].encode()), literal(boundaries[middle])
+    return (
+        f"CASE WHEN strlen(user) < {length} OR (strlen(user) = {length} AND user < {text}) "
+        f"THEN {_range_of(boundaries[:middle], first)} "
+        f"ELSE {_range_of(boundaries[middle + 1 :], first + middle + 1)} END"
+    )
+
+
+def _vocabulary(staging: Staging, role: str, source: str, ends: Counter[str]) -> Iterator[Piece]:
+    """Numbers the ids in `source` from 0, as the table `users` or `items`, and yields their arrays."""
     workspace = staging.workspace
-    workspace.query(f"""
-        CREATE TABLE {role}s AS
-        SELECT {role}, (row_number() OVER sorted - 1)::INTEGER AS {role}_row,
-            ((sum(rows) OVER sorted - rows) // {pairs.PAIRS_PER_RANGE})::INTEGER AS {role}_range
-        FROM (SELECT {role}, count(*) AS rows FROM wanted GROUP BY ALL)
-        WINDOW sorted AS (ORDER BY strlen({role}), encode({role}) ROWS UNBOUNDED PRECEDING)
+    count = workspace.one(f"""
+        CREATE OR REPLACE TABLE {role}s AS
+        SELECT {role}, (row_number() OVER (ORDER BY strlen({role}), {role}) - 1)::INTEGER AS {role}_row
+        FROM (SELECT DISTINCT {role} FROM {source})
     """)
     _check_ids(staging, role)
-    yield f"{role}s.offsets", np.zeros(1, np.int64)
-    end = 0
-    for first in range(0, workspace.one(f"SELECT count(*) FROM {role}s"), IDS_PER_PIECE):
+    for first in range(0, count, IDS_PER_PIECE):
         # One string for the whole piece costs far less than one for each id.
         joined = workspace.one(
             f"SELECT encode(string_agg({role} || chr(0), '' ORDER BY {role}_row)) FROM {role}s "
@@ -93,8 +109,8 @@ def _vocabulary(staging: Staging, role: str) -> Iterator[Piece]:
         text = np.frombuffer(joined, np.uint8)
         stops = np.flatnonzero(text == 0)
         yield f"{role}s.text", text[text != 0]
-        yield f"{role}s.offsets", end + stops - np.arange(len(stops))
-        end += len(text) - len(stops)
+        yield f"{role}s.offsets", ends[role] + stops - np.arange(len(stops))
+        ends[role] += len(text) - len(stops)
 
 
 def _check_ids(staging: Staging, role: str) -> None:
@@ -111,9 +127,6 @@ def _check_ids(staging: Staging, role: str) -> None:
     for condition, problem in problems.items():
         if (bad := staging.workspace.one(f"SELECT min({role}) FROM {role}s WHERE {condition}")) is not None:
             raise staging.error(role, bad, problem)
-
-
-Rows = dict[str, NDArray[Any]]
 
 
 def _where(rows: Rows, keep: NDArray[Any]) -> Rows:

@@ -1,4 +1,4 @@
-"""The way from files or a frame to arrays: find the tables, stage them, keep the positives, number the ids."""
+"""From files or a frame to arrays: find the tables, stage them, keep the positives, number the ids."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays, cores, filtering, numbering, sources, store, times
 from ncf_jax.data.forms import columns, frames, lists, opening
 from ncf_jax.data.forms.encodings import as_text
-from ncf_jax.data.forms.table import Columns, EmptyError, Table, refuse_flags
-from ncf_jax.data.interactions import PARTS, TRAIN, Report
+from ncf_jax.data.forms.table import Columns, EmptyError, Table, refuse_flags, shown
+from ncf_jax.data.interactions import PARTS, TEST, TRAIN, Report
 from ncf_jax.data.sources import CANDIDATES
 from ncf_jax.data.staging import Staging
 from ncf_jax.data.workspace import QueryError, Workspace
@@ -32,12 +32,10 @@ def file_tables(paths: Sequence[str], config: ReadConfig, workspace: Workspace, 
             empty = empty or error
             report.notes.append(f"{file.name} has no rows")
             continue
+        # A later file may be too regular to show by itself whether it has lists or columns.
         if lists.LISTS in table.form:
-            # A test file with the same number of items on each line would look like a table.
             config = dataclasses.replace(config, layout="lists")
-        elif (
-            not any_rows and table.loose and not table.header and config.layout == "auto" and part is not None
-        ):
+        elif not any_rows and not table.header and "separated by spaces" in table.form:
             config = dataclasses.replace(config, layout="no-header")
         any_rows = True
         yield part, table
@@ -93,7 +91,24 @@ def _stage(tables: Tables, staging: Staging) -> bool:
             _describe(table, chosen, config, report)
         staging.add(part or TRAIN, table, chosen, Report() if part == CANDIDATES else report)
     staging.finish()
+    _check_candidates(staging)
     return kinds == {False}
+
+
+def _check_candidates(staging: Staging) -> None:
+    """A test item with nothing to be ranked against would count as a hit."""
+    names = [table.name for part, table, _ in staging.tables if part == CANDIDATES]
+    query = f"""
+        SELECT min(user) FROM (
+            SELECT user FROM usable WHERE part = {TEST}
+            EXCEPT SELECT user FROM usable WHERE part = {CANDIDATES}
+        )
+    """
+    if names and (user := staging.workspace.one(query)) is not None:
+        raise DataError(
+            f"{names[0]} has no negatives for the test user {shown(user)}, so it is incomplete or belongs to "
+            "another split. Replace it, or move it away to evaluate without given candidates."
+        )
 
 
 def _columns(part: int, table: Table, staging: Staging) -> Columns:

@@ -31,14 +31,16 @@ _MAIN_FILES = (r"u\.data", r"(ratings|interactions)\..*", r".*\.inter", r"user_a
 
 
 def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iterator[tuple[int | None, File]]:
-    """Each file unpacked, with its part. Train comes first, and a file is unpacked only when it is asked for."""
+    """Each file with its part, train first, unpacked only when its turn comes."""
     if len(paths) == 1 and os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises on bad names
         names = {path.relative_to(paths[0]).as_posix(): path for path in _below(Path(paths[0]))}
         chosen = _choose(paths[0], sorted(names), report, by_name=True)
     else:
         found = [path for pattern in paths for path in _matches(pattern)]
         names = {str(path): path for path in found}
-        chosen = _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, *names)]
+        chosen = (
+            _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, str(found[0]))]
+        )
     for part, name in chosen:
         yield from _opened(part, File(printable(names[name]), names[name]), workspace, report, depth=0)
 
@@ -137,8 +139,9 @@ def _ready_split(where: str, names: list[str]) -> list[tuple[int | None, str]]:
     if TRAIN not in parts or not (TEST in parts or VALIDATION in parts):
         return []
     if len(prefixes) > 1 or any(len(set(map(_without_numbers, each))) > 1 for each in parts.values()):
+        listed = _listed([name for each in parts.values() for name in each])
         raise DataError(
-            f"{where} holds more than one ready split: {_listed([n for each in parts.values() for n in each])}. "
+            f"{where} holds more than one ready split: {listed}. "
             "Give a glob in quotes that matches the files of one, such as 'data/ml-1m.*'."
         )
     return [(part, name) for part in sorted(parts) for name in parts[part]]

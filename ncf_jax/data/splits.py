@@ -1,7 +1,8 @@
 """Which pairs are trained on, and which are held out for validation and test."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.hashing import id_hashes, mix
-from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Interactions, Stored, counted, iso_time
+from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import DataError
@@ -28,7 +29,8 @@ class Split:
     method: str
     description: str
     short_users: int = 0
-    stored: Stored | None = None
+    # Known for a saved split. No argument, so that a changed copy cannot inherit them.
+    _checksums: Mapping[str, str] | None = field(default=None, init=False)
 
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
@@ -40,7 +42,7 @@ class Split:
 
     def fingerprint(self) -> str:
         """A hash of the ids and of the pairs on each side."""
-        return arrays.fingerprint(self.stored.checksums if self.stored else arrays.checksums(self.arrays()))
+        return arrays.fingerprint(self._checksums or arrays.checksums(self.arrays()))
 
     def arrays(self) -> arrays.Arrays:
         names = ("users", "items", "train", "validation", "test", "candidates")
@@ -56,14 +58,14 @@ class _Histories:
     draws: NDArray[np.uint64]
     parts: NDArray[np.uint8]
 
-    def per_user(self, operation: np.ufunc, column: NDArray[np.generic]) -> NDArray[np.generic]:
+    def per_user(self, operation: np.ufunc, column: NDArray[Any]) -> NDArray[Any]:
         return operation.reduceat(column, np.cumsum(self.counts) - self.counts)
 
-    def per_pair(self, column: NDArray[np.generic]) -> NDArray[np.generic]:
+    def per_pair(self, column: NDArray[Any]) -> NDArray[Any]:
         return np.repeat(column, self.counts)
 
     def in_train(self) -> NDArray[np.int64]:
-        return self.per_user(np.add, (self.parts == TRAIN).astype(np.int64)).astype(np.int64)
+        return self.per_user(np.add, (self.parts == TRAIN).astype(np.int64))
 
     def highest(self, among: NDArray[np.bool_], *keys: NDArray[np.integer] | None) -> NDArray[np.bool_]:
         """Marks each user's highest pair by the first key, with ties left to the next key."""
@@ -88,9 +90,7 @@ def split(data: Interactions, config: SplitConfig) -> Split:
             f"--split {method} needs times, and {data.source} has none. "
             "Name their column with --time-col, or use --split random."
         )
-    parts = np.zeros(len(data), np.uint8)
-    if method == "ready":
-        parts[:] = data.parts
+    parts = np.array(data.parts) if method == "ready" else np.zeros(len(data), np.uint8)
     rule, description = _RULES[method](data, config)
     short_users = _apply(rule, data, parts, config.split_seed) if rule else 0
 
@@ -126,7 +126,7 @@ def _latest(*held_out: int) -> _Rule:
 
     def rule(histories: _Histories) -> int:
         long_enough = histories.in_train() > len(held_out)
-        eligible = histories.per_pair(long_enough).astype(bool)
+        eligible = histories.per_pair(long_enough)
         for part in held_out:
             among = eligible & (histories.parts == TRAIN)
             histories.parts[histories.highest(among, histories.times, histories.draws)] = part

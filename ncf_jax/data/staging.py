@@ -5,19 +5,20 @@ text, since what it means may depend on the rest of its column.
 """
 
 import csv
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import limits
-from ncf_jax.data.forms.table import BLANKS, MISSING, Columns, NoId, Scan, Table, shown
+from ncf_jax.data.forms.table import BLANKS, GROUPED_DIGITS, MISSING, Columns, NoId, Scan, Table, shown
 from ncf_jax.data.interactions import Report
 from ncf_jax.data.workspace import QueryError, Workspace, literal, parquet, path_literal
 from ncf_jax.errors import DataError
 
-_NOTHING = f"({', '.join(map(literal, MISSING))})"
-_SPREADSHEET_ERROR = literal(r"#[A-Z/0]+[!?]")
+# Also a spreadsheet's errors, and the date that MySQL has for none.
+_MISSING = literal("(?i)" + "|".join([*map(re.escape, MISSING), "#[A-Z/0]+[!?]", "0000-00-00.*"]))
 
 
 @dataclass
@@ -33,11 +34,17 @@ class Staging:
         folder.mkdir(exist_ok=True)
         path = folder / f"{len(self.tables)}.parquet"
         self.tables.append((part, table, columns))
+        by_pattern = "%" in (self.config.time_format or "")
+
+        def write(scan: Scan, wary: bool) -> int:
+            return self.workspace.write(
+                _parsed(scan, part, table, columns, by_pattern=by_pattern, wary=wary), path
+            )
+
         try:
             if table.scan:
                 scan = table.scan(columns)
-                written = self.workspace.write(self._parsed(scan, part, table, columns, wary=True), path)
-                if scan.rows in (None, written):
+                if scan.rows in (None, write(scan, wary=True)):
                     return
         except QueryError as error:
             if not table.rows:
@@ -47,8 +54,7 @@ class Staging:
 
         skipped: Counter[str] = Counter()
         spool = self.workspace.new_path()
-        scan = _spooled(table, columns, spool, skipped)
-        self.workspace.write(self._parsed(scan, part, table, columns, wary=False), path)
+        write(_spooled(table, columns, spool, skipped), wary=False)
         self.workspace.discard(spool)
         report.rows += skipped.total()
         for reason, rows in skipped.items():
@@ -92,43 +98,61 @@ class Staging:
                     return f"{table.name}, {table.unit} {number}"
         return holders[0][0].name
 
-    def _parsed(self, scan: Scan, part: int, table: Table, columns: Columns, *, wary: bool) -> str:
-        cells = {role: _trimmed(role) if role in columns else "NULL::VARCHAR" for role in ("time", "value")}
-        for role in ("user", "item"):
-            cells[role] = _trimmed(role, wary=wary) if table.loose else f"nullif({role}, '')"
-        is_header = "false"
-        if table.loose and table.header:
-            names = {role: literal(table.header[columns[role][0]]) for role in ("user", "item")}
-            is_header = f"user = {names['user']} AND item = {names['item']}"
-        by_pattern = "%" in (self.config.time_format or "")
-        return f"""
-            WITH cells AS NOT MATERIALIZED (
-                SELECT {", ".join(f"{sql} AS {role}" for role, sql in cells.items())} FROM ({scan.sql})
-            ), parsed AS NOT MATERIALIZED (
-                SELECT *,
-                    CASE WHEN {not by_pattern} AND time LIKE '____-__-__%' AND right(time, 1) <= 'Z'
-                        AND (right(time, 1) <= '9' OR right(time, 1) = 'Z')
-                        THEN epoch_us(try_cast(time AS TIMESTAMPTZ)) END AS instant,
-                    CASE WHEN {not by_pattern} THEN try_cast(time AS DOUBLE) END AS time_number,
-                    CASE WHEN value NOT LIKE '%.___' THEN try_cast(value AS DOUBLE) END AS value_number
-                FROM cells
-            )
-            SELECT user, item, {part}::UTINYINT AS part, instant,
-                CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
-                CASE WHEN isfinite(time_number) OR instant IS NOT NULL OR time IS NULL THEN NULL
-                    WHEN lower(time) NOT IN {_NOTHING} AND time NOT LIKE '0000-00-00%' THEN time END AS time_text,
-                CASE WHEN isfinite(value_number) THEN value_number END AS value_number,
-                CASE WHEN isfinite(value_number) OR value IS NULL OR lower(value) IN {_NOTHING} THEN NULL
-                    WHEN NOT regexp_full_match(value, {_SPREADSHEET_ERROR}) THEN value END AS value_text,
-                CASE WHEN user IS NULL THEN
-                        CASE WHEN coalesce(item, time, value) IS NULL THEN 'blank' ELSE 'no user id' END
-                    WHEN item IS NULL THEN 'no item id'
-                    WHEN {is_header} THEN 'repeated header' END AS fault
-            FROM parsed
-        """
+
+def _parsed(scan: Scan, part: int, table: Table, columns: Columns, *, by_pattern: bool, wary: bool) -> str:
+    """The query that gives a scan's rows as they are staged."""
+    user, item = (_trimmed(role, wary) if table.loose else f"nullif({role}, '')" for role in ("user", "item"))
+    time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
+    is_header = "false"
+    if table.loose and table.header:
+        is_header = " AND ".join(
+            f"{role} = {literal(table.header[columns[role][0]])}" for role in ("user", "item")
+        )
+    # DuckDB reads ISO 8601 well, but would take `01-02-03` for it too, and has its own names for zones.
+    is_iso = "time LIKE '____-__-__%' AND (right(time, 1) <= '9' OR right(time, 1) = 'Z')"
+    ungrouped = (
+        f"CASE WHEN time NOT LIKE '____-%' AND regexp_full_match(time, {literal(GROUPED_DIGITS)}) "
+        "THEN regexp_replace(time, '[^0-9]', '', 'g')::DOUBLE END"
+    )
+    return f"""
+        WITH cells AS (
+            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value FROM ({scan.sql})
+        ), numbers AS (
+            SELECT *,
+                CASE WHEN {not by_pattern} THEN coalesce(try_cast(time AS DOUBLE), {ungrouped}) END
+                    AS time_number,
+                -- 1.234 may be a thousand and more.
+                CASE WHEN value NOT LIKE '%.___' THEN try_cast(value AS DOUBLE) END AS value_number
+            FROM cells
+        ), instants AS (
+            SELECT *,
+                CASE WHEN {not by_pattern} AND time_number IS NULL AND {is_iso}
+                    THEN epoch_us(try_cast(time AS TIMESTAMPTZ)) END AS instant
+            FROM numbers
+        )
+        SELECT user, item, {part}::UTINYINT AS part, instant,
+            CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
+            CASE WHEN isfinite(time_number) OR instant IS NOT NULL THEN NULL
+                ELSE {_unless_missing("time")} END AS time_text,
+            CASE WHEN isfinite(value_number) THEN value_number END AS value_number,
+            CASE WHEN isfinite(value_number) THEN NULL ELSE {_unless_missing("value")} END AS value_text,
+            CASE WHEN user IS NULL AND item IS NULL AND trim(concat(time, value), {literal(BLANKS)}) = ''
+                    THEN 'blank'
+                WHEN user IS NULL THEN 'no user id'
+                WHEN item IS NULL THEN 'no item id'
+                WHEN {is_header} THEN 'repeated header' END AS fault
+        FROM instants
+    """
 
 
-def _trimmed(cell: str, *, wary: bool = False) -> str:
+def _unless_missing(cell: str) -> str:
+    trimmed = _trimmed(cell, wary=False)
+    return (
+        f"CASE WHEN {cell} IS NULL OR regexp_full_match({trimmed}, {_MISSING}) THEN NULL ELSE {trimmed} END"
+    )
+
+
+def _trimmed(cell: str, wary: bool) -> str:
     """SQL for a cell without blanks at its ends. Trimming is slow, so the ends are looked at first."""
     trimmed = f"nullif(trim({cell}, {literal(BLANKS)}), '')"
     plain = f"ascii({cell}) BETWEEN 33 AND 126 AND ascii(right({cell}, 1)) BETWEEN 33 AND 126"
@@ -140,34 +164,31 @@ def _trimmed(cell: str, *, wary: bool = False) -> str:
 def _spooled(table: Table, columns: Columns, path: Path, skipped: Counter[str]) -> Scan:
     """Writes the chosen cells of rows that Python has read as a CSV that leaves no room for doubt."""
     assert table.rows is not None
+
+    def error(number: int, problem: str) -> DataError:
+        return DataError(f"{table.name}, {table.unit} {number}: {problem}.")
+
     (user,), (item,), *others = columns.values()
     with path.open("w", encoding="utf-8", newline="") as file:
         write = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
         for number, cells in table.rows(skipped):
             row = [cells[user], cells[item]]
-            if isinstance(row[0], NoId) or isinstance(row[1], NoId):
-                role, cell = next(
-                    each for each in zip(columns, row, strict=False) if isinstance(each[1], NoId)
-                )
-                assert isinstance(cell, NoId)
-                raise DataError(
-                    f"{table.name}, {table.unit} {number}: the {role} id {shown(cell)} {cell.reason}."
-                )
+            if isinstance(cell := row[0], NoId) or isinstance(cell := row[1], NoId):
+                role = "user" if cell is row[0] else "item"
+                raise error(number, f"the {role} id {shown(cell)} {cell.reason}")
             for found in others:
                 row.append(cells[found[0]] if len(found) == 1 else f"{cells[found[0]]} {cells[found[1]]}")
             try:
                 size = write(row)
             except UnicodeEncodeError:
-                raise DataError(
-                    f"{table.name}, {table.unit} {number}: the text holds half of a Unicode character. Mend it."
-                ) from None
+                raise error(number, "the text holds half of a Unicode character. Mend it") from None
+            # The exact check of ids comes later. This one keeps a row within DuckDB's own limit.
             if size > 8 * limits.ID_BYTES:
-                raise DataError(
-                    f"{table.name}, {table.unit} {number}: {shown(max(row, key=len))} is longer than the limit "
-                    f"of {limits.ID_BYTES:,} bytes for an id, time or value. Check the columns and the quotes."
-                )
+                problem = f"{shown(max(row, key=len))} is longer than the limit of {limits.ID_BYTES:,} bytes"
+                raise error(number, f"{problem}. Check the columns and the quotes")
     types = ", ".join(f"{role}: 'VARCHAR'" for role in columns)
     return Scan(
-        f"FROM read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, header = false, "
-        f"""delim = ',', quote = '"', escape = '"', new_line = '\\n', columns = {{{types}}})"""
+        f"FROM read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, "
+        f"""header = false, delim = ',', quote = '"', escape = '"', new_line = '\\n', """
+        f"columns = {{{types}}})"
     )

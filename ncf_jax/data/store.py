@@ -27,8 +27,9 @@ _STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates")
 
 
 def is_store(path: Path) -> bool:
-    """Also true of a store that has lost its manifest, so that it is reported as damaged."""
-    return any(os.path.isfile(path / name) for name in (STORE_MANIFEST, "pairs.offsets.npy"))  # noqa: PTH113
+    """Also true of a store that has lost any one file, so that it is reported as damaged."""
+    names = ("pairs.offsets.npy", "pairs.items.npy")
+    return any(os.path.isfile(path / name) for name in names)  # noqa: PTH113 - any name is safe here
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -89,7 +90,7 @@ def open_split(folder: Path) -> Split:
     manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=FORMAT)
     files.verify(folder, manifest["checksums"])
     named = _map(folder, manifest["arrays"])
-    return Split(
+    split = Split(
         users=arrays.vocabulary_in(named, "users"),
         items=arrays.vocabulary_in(named, "items"),
         train=arrays.pairs_in(named, "train"),
@@ -99,8 +100,9 @@ def open_split(folder: Path) -> Split:
         method=manifest["method"],
         description=manifest["description"],
         short_users=manifest["short_users"],
-        stored=Stored(folder.absolute(), manifest["checksums"]),
     )
+    object.__setattr__(split, "_checksums", manifest["checksums"])
+    return split
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 
 from ncf_jax.data import dates
 from ncf_jax.data.forms.table import shown
+from ncf_jax.data.interactions import counted
 from ncf_jax.data.staging import Staging
 from ncf_jax.data.workspace import QueryError, literal
 from ncf_jax.errors import ConfigError
@@ -48,14 +49,18 @@ def check_format(time_format: str | None) -> None:
 def interpret(staging: Staging) -> Times | None:
     """None if no row has a time."""
     instants, numbers, texts, small = staging.workspace.query(
-        "SELECT count(instant), count(time_number), count(time_text), count(*) FILTER (abs(time_number) < 1e8) "
-        "FROM usable"
+        "SELECT count(instant), count(time_number), count(time_text), "
+        "count(*) FILTER (abs(time_number) < 1e8) FROM usable"
     )[0]
     time_format = staging.config.time_format or ""
     if not instants + numbers + texts:
         return None
     if "%" in time_format:
         return Times(_by_pattern(staging, time_format))
+    if time_format in _ORDERS and not texts and not instants:
+        raise ConfigError(
+            f"--time-format {time_format} is for dates, and these times are numbers. Leave it out."
+        )
     if time_format in _UNITS and not numbers:
         raise ConfigError(
             f"--time-format {time_format} is for numbers, and these times are dates. Leave it out."
@@ -68,6 +73,10 @@ def interpret(staging: Staging) -> Times | None:
         if is_unix and not time_format and small > (instants + numbers + texts) / 2:
             are_dates = False
             staging.report.notes.append("the times are too small to be Unix times, and give only an order")
+        elif is_unix and not time_format and small:
+            staging.report.notes.append(
+                f"{counted(small, 'row')} with a time near 1970, perhaps a placeholder"
+            )
     if texts:
         sql, source = _texts(staging, time_format)
         readings.append(sql)
@@ -129,8 +138,8 @@ def _texts(staging: Staging, time_format: str) -> tuple[str, str]:
     workspace = staging.workspace
     workspace.query(f"""
         CREATE VIEW clocked AS
-        SELECT *, CASE WHEN clock.hours = '' THEN time_text ELSE clock.before END AS before, clock.after AS after,
-            try_cast(clock.hours AS INTEGER) AS hours
+        SELECT *, CASE WHEN clock.hours = '' THEN time_text ELSE clock.before END AS before,
+            clock.after AS after, try_cast(clock.hours AS INTEGER) AS hours
         FROM (
             SELECT *, regexp_extract(
                 time_text, {literal(_CLOCK)}, ['before', 'hours', 'minutes', 'seconds', 'fraction', 'after']
@@ -151,12 +160,15 @@ def _texts(staging: Staging, time_format: str) -> tuple[str, str]:
     order = _order(staging, {text: day for text, day in days.items() if not day.is_clear}, time_format)
 
     midnights = [day.midnights[dates.YEAR_FIRST if day.is_clear else order] for day in days.values()]
-    known = workspace.register({
-        "known_before": np.array([f"={before}" for before, *_ in distinct], object),
-        "known_after": np.array([f"={after}" for _, after, *_ in distinct], object),
-        "midnight": np.array(midnights, np.int64),
-        "half": np.array([day.half for day in days.values()], np.int64),
-    })  # fmt: skip
+    # The sign in front keeps an empty text from turning into NULL.
+    known = workspace.register(
+        {
+            "known_before": np.array([f"={before}" for before, *_ in distinct], object),
+            "known_after": np.array([f"={after}" for _, after, *_ in distinct], object),
+            "midnight": np.array(midnights, np.int64),
+            "half": np.array([day.half for day in days.values()], np.int64),
+        }
+    )
     seconds = (
         "midnight + 3600 * coalesce(CASE WHEN half < 0 THEN hours ELSE hours % 12 + half END, 0) "
         "+ 60 * ('0' || clock.minutes)::INTEGER + ('0' || clock.seconds)::INTEGER"

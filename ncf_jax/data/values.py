@@ -4,30 +4,29 @@ from ncf_jax.data.staging import Staging
 from ncf_jax.data.workspace import literal
 
 _LARGEST = 3e38
-_WORDS = "CASE WHEN lower(value_text) IN ('true', 't', 'yes', 'y') THEN 1 " + (
-    "WHEN lower(value_text) IN ('false', 'f', 'no', 'n') THEN 0 END"
-)
-# Without signs of currency and percent, and the spaces and apostrophes that group digits.
-_BARE = "replace(regexp_replace(value_text, {}, '', 'g'), chr(8722), '-')".format(
-    literal(r"[$€£¥%'\x{2019}\x{a0}\x{202f} ]")
-)
+_WORDS = """CASE WHEN lower(value_text) IN ('true', 't', 'yes', 'y') THEN 1
+    WHEN lower(value_text) IN ('false', 'f', 'no', 'n') THEN 0 END"""
+# A typographic minus and full-width digits become plain. The rest has no counterpart and is dropped: signs
+# of currency and percent, and the spaces and apostrophes that group digits.
+_ODD = "\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))) + "$€£¥%' \u2019\xa0\u202f"
+_BARE = f"translate(value_text, {literal(_ODD)}, '-.0123456789')"
 
 
 def interpret(staging: Staging) -> str | None:
     """SQL for each row's value or NULL, or None if no row has one."""
     workspace = staging.workspace
     numbers, texts, fractions = workspace.query(
-        "SELECT count(value_number), count(value_text), bool_or(value_number <> trunc(value_number)) FROM usable"
+        "SELECT count(value_number), count(value_text), bool_or(value_number % 1 <> 0) FROM usable"
     )[0]
     if not numbers + texts:
         return None
     sql = "value_number"
     if texts:
         sql = f"coalesce(value_number, {_WORDS}, {_number(_mark(staging, bool(fractions)))})"
-    unreadable = f"value_text IS NOT NULL AND NOT coalesce(abs({sql}) < {_LARGEST}, false)"
-    text, number = workspace.query(
-        f"SELECT min(value_text), min(value_number) FROM usable WHERE {unreadable} OR abs(value_number) >= {_LARGEST}"
-    )[0]
+    unusable = f"coalesce(abs({sql}) >= {_LARGEST}, value_text IS NOT NULL)"
+    text, number = workspace.query(f"SELECT min(value_text), min(value_number) FROM usable WHERE {unusable}")[
+        0
+    ]
     if text is not None or number is not None:
         raise staging.error(
             "value",
@@ -52,8 +51,11 @@ def _mark(staging: Staging, has_plain_fractions: bool) -> str:
     point, comma = _number("point"), _number("comma")
     only_point, only_comma, doubtful = staging.workspace.query(f"""
         SELECT bool_or(comma IS NULL AND point IS NOT NULL), bool_or(point IS NULL AND comma IS NOT NULL),
-            max(value_text) FILTER (point <> comma)
-        FROM (SELECT value_text, {point} AS point, {comma} AS comma FROM (SELECT DISTINCT value_text FROM usable))
+            arg_max(value_text, (contains(value_text, ','), value_text)) FILTER (point <> comma)
+        FROM (
+            SELECT value_text, {point} AS point, {comma} AS comma
+            FROM (SELECT DISTINCT value_text FROM usable)
+        )
     """)[0]
     if only_comma:
         return "comma"

@@ -134,7 +134,7 @@ def opened(beside: Path | None = None) -> Iterator[Workspace]:
 
 def _no_room(folder: Path, cause: str) -> StorageError:
     return StorageError(
-        f"Cannot work in {folder.parent} ({cause}). Reading needs about as much free space there as the "
+        f"Cannot work in {folder.parent} ({cause}). Reading needs free space there of a few times the "
         "unpacked data. Free some, or choose another place with TMPDIR (with --out for `ncf prepare`)."
     )
 

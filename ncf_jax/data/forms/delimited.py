@@ -133,24 +133,21 @@ def _ends_in_totals(path: Path) -> bool:
 
 def _scan(text: Text, separator: str, found: grid.Grid, columns: Columns, workspace: Workspace) -> Scan:
     """DuckDB's strict reading, with nothing left to its guesses."""
-    if found.start <= 2:
+    number, cells = next(iter(records(text, separator)))
+    has_header = (number, len(cells), found.start) == (1, found.width, 2)
+    if found.start == 1 or has_header:
         path = workspace.link(text.path)
     else:
         # DuckDB has its own idea of how many lines a title and its blank rows are.
         path = workspace.new_path()
-        with text.path.open(encoding="utf-8") as source, path.open("w", encoding="utf-8") as copy:
-            copy.writelines(islice(source, found.start - 1, None))
-    has_header = found.start == 2
-    if has_header and len(next(iter(records(text, separator)))[1]) != found.width:
-        options = "header = false, skip = 1"
-    else:
-        options = f"header = {has_header}"
+        with text.path.open(encoding="utf-8") as whole, path.open("w", encoding="utf-8") as copy:
+            copy.writelines(islice(whole, found.start - 1, None))
     quote = literal('"' if text.has_quotes else "")
     types = ", ".join(f"c{column}: 'VARCHAR'" for column in range(found.width))
     source = (
         f"read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, strict_mode = true, "
-        f"compression = 'none', {options}, delim = {literal(separator)}, quote = {quote}, escape = {quote}, "
-        f"columns = {{{types}}})"
+        f"compression = 'none', header = {has_header}, delim = {literal(separator)}, "
+        f"quote = {quote}, escape = {quote}, columns = {{{types}}})"
     )
     rows = text.lines - found.start + 1 if text.has_quotes else None
     return Scan(f"SELECT {by_role(columns)} FROM {source}", rows)

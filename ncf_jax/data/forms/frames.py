@@ -67,7 +67,7 @@ def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
         return _columns("NumPy array", list(array.dtype.names), columns, workspace)
     if array.ndim != 2 or not 2 <= array.shape[1] <= 4:
         raise DataError(
-            f"A NumPy array needs 2 to 4 columns (user, item, value, time), and this has shape {array.shape}. "
+            f"A NumPy array needs 2 to 4 columns (user, item, value, time), not the shape {array.shape}. "
             "For a matrix of users by items, pass scipy.sparse.csr_array(matrix)."
         )
     return _columns("NumPy array", None, [array[:, column] for column in range(array.shape[1])], workspace)
@@ -76,7 +76,8 @@ def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
 def _arrow(name: str, source: Any, workspace: Workspace) -> Table:
     try:
         # A stream may be good for one reading only.
-        copy = f"copy_of_{(stream := workspace.register(_Stream(source)))}"
+        stream = workspace.register(_Stream(source))
+        copy = f"copy_of_{stream}"
         workspace.query("SET preserve_insertion_order = true")
         workspace.query(f"CREATE TABLE {copy} AS FROM {stream}")
         workspace.query("SET preserve_insertion_order = false")

@@ -91,6 +91,11 @@ def find(name: str, unit: str, first_rows: list[Row], config: ReadConfig) -> Gri
         raise EmptyError(name)
     widths = Counter(len(cells) for _, cells in rows)
     usual = max(widths, key=lambda width: (width > 1, widths[width]))
+    if usual == 1:
+        raise DataError(
+            f"{name} has a single column, starting with {shown(rows[0][1][0])}, and needs one of users and "
+            "one of items. If its fields have an unusual separator, give that with --separator."
+        )
 
     scores = [header_score(cells, config) for _, cells in rows[:ROWS_ABOVE_HEADER]]
     if max(scores) >= 2 and config.layout != "no-header":

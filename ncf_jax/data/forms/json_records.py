@@ -53,7 +53,7 @@ def of_records(name: str, form: str, unit: str, records: Records) -> Table:
 
 def _flat(record: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested objects as `outer.inner`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict) and prefix.count(".") < 8:
             flat |= _flat(value, f"{prefix}{key}.")
@@ -119,9 +119,7 @@ def _values(text: Text) -> Iterator[tuple[int, Any]]:
                 line += buffer.count("\n", position, end)
                 position, wanted, limit = end, BLOCK_BYTES, limits.LINE_BYTES
     if in_array:
-        raise DataError(
-            f"{text.name}, line {line}: the JSON array never ends, so the file is incomplete. Export it again."
-        )
+        raise DataError(f"{text.name}, line {line}: the JSON array is incomplete. Export it again.")
 
 
 def _may_go_on(error: Exception, buffer: str) -> bool:

@@ -14,7 +14,7 @@ _UNREAD = {
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV.",
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it first.",
     rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "packed in a way that is not read here. Unpack it first.",
-    rb"ARROW1\0|\x93NUMPY|\x80[\x02-\x05]": "a saved Python object or array. Load it and pass it to `ncf.read`.",
+    rb"ARROW1\0|\x93NUMPY|\x80[\x02-\x05]": "a saved Python object. Load it and pass it to `ncf.read`.",
     rb"SQLite format 3|%PDF-": f"a database or a document. {_EXPORT}",
     rb"(?i)\s*<(!doctype|html|\?xml)": f"a web page or XML, as a failed download leaves. {_EXPORT}",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`.",

@@ -20,6 +20,8 @@ SAMPLE_ROWS = 200
 BLANKS = " \t\r\n\0\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
 # These mean "nothing" as a time or a value, in any letter case. As ids they are ids.
 MISSING = ("", "-", "--", "?", "na", "n/a", "nan", "nat", "nil", "none", "null", "<na>", "\\n", "#n/a")
+# A Unix time that a spreadsheet has formatted as a large number.
+GROUPED_DIGITS = "[0-9]{1,3}([,.' \xa0\u202f][0-9]{3}){3,}"
 
 # The number of a line, row or record, and its cells.
 Row = tuple[int, list[str]]
@@ -93,7 +95,7 @@ def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
     if isinstance(value, float | np.floating):
         if not math.isfinite(value) or value != int(value):
             return "" if math.isnan(value) else str(value)
-        return str(int(value)) if abs(value) < exact_below else NoId.because(str(int(value)), ROUNDED)
+        return str(int(value)) if abs(int(value)) < exact_below else NoId.because(str(int(value)), ROUNDED)
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return ""
     if isinstance(value, date | np.datetime64):
@@ -125,6 +127,8 @@ def is_date(cell: str) -> bool:
 
 def is_unix_time(cell: str) -> bool:
     """Between 1980 and 2040, in seconds or any finer unit."""
+    if re.fullmatch(GROUPED_DIGITS, cell):
+        cell = re.sub(r"\D", "", cell)
     if not re.fullmatch(r"\d{9,19}(\.\d*)?|\d\.\d+[eE]\+?\d\d?", cell):
         return False
     return any(3.15e8 < float(cell) / 1000**power < 2.21e9 for power in range(4))

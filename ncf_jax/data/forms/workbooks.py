@@ -81,7 +81,8 @@ def _data_sheet(name: str, heads: dict[str, list[Row]], config: ReadConfig) -> s
         raise EmptyError(name)
     if len(found) > 1:
         raise DataError(
-            f"{name}: more than one sheet could hold the data: {', '.join(map(shown, found))}. Choose with --sheet."
+            f"{name}: more than one sheet could hold the data: {', '.join(map(shown, found))}. "
+            "Choose one with --sheet."
         )
     return found[0]
 
