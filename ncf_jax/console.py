@@ -47,7 +47,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0) -> Iterator[Advance]:
+def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
     """Shows how far a job is and the time left. Off a terminal, short jobs print nothing."""
     if _quiet.get() or not _speaker or not sys.stderr.isatty() or not find_spec("rich"):
         yield _plain_lines(label, total, done)

@@ -20,6 +20,12 @@ class DamagedError(StorageError):
     """A stored file is missing or is not what was written."""
 
 
+def cache_folder() -> Path:
+    if folder := os.environ.get("NCF_CACHE"):
+        return Path(folder).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ncf_jax"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a name beside `path` to write a file or folder under, and renames it when the block ends.

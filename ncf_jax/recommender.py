@@ -88,7 +88,7 @@ class Recommender:
                 "Its validation metrics from before the refit are in metrics.jsonl."
             )
         given = {name: value for name, value in (("k", k), ("candidates", candidates)) if value is not None}
-        config = EvaluationConfig(**vars(model.run.config.evaluation) | given)
+        config = EvaluationConfig.pick(vars(model.run.config.evaluation) | given)
         exam = (Exam.capped if quick else Exam.of)(model.split, on, config)
         facts = {"data": model.run.data["source"], "checkpoint": model.choice.reason}
         facts["split_fingerprint"] = model.run.data["split_fingerprint"]

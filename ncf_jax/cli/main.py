@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ncf_jax import console
-from ncf_jax.cli import parser
+from ncf_jax.cli import compiled, parser
 from ncf_jax.errors import NcfError, NcfWarning
 
 
@@ -38,11 +38,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     from ncf_jax.cli import commands
 
+    compiled.keep()
     result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
     if console.is_speaker() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text, flush=True)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if console.is_speaker():
+    if not compiled.mend(str(message)) and console.is_speaker():
         print(f"warning: {message}", file=sys.stderr, flush=True)

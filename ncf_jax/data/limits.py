@@ -5,6 +5,7 @@ from ncf_jax.errors import DataError
 LINE_BYTES = 16_000_000
 ID_BYTES = 4096
 ROWS = 2**31 - 1
+COLUMNS = 10_000
 SHEET_CELLS = 50_000_000
 JSON_OBJECT_BYTES = 256_000_000
 PACKING_DEPTH = 3
@@ -17,6 +18,14 @@ UNPACKED_CEILING_BYTES = 500_000_000_000
 def check_rows(name: str, rows: int) -> None:
     if rows > ROWS:
         raise DataError(f"{name} has more than the limit of {ROWS:,} rows. Read a part of it.")
+
+
+def check_columns(name: str, columns: int) -> None:
+    if columns > COLUMNS:
+        raise DataError(
+            f"{name} has {columns:,} columns, and the limit is {COLUMNS:,}. Give each interaction a row of "
+            "its own; or if each line is a user and then their items, add --layout lists."
+        )
 
 
 def check_unpacked(name: str, packed_bytes: int, unpacked_bytes: int) -> None:

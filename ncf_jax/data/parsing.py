@@ -141,5 +141,4 @@ def _describe(table: Table, chosen: Columns, config: ReadConfig, report: Report)
     report.notes += table.notes
     if not table.columns:
         report.columns = columns.labels(table, chosen)
-        if unused := columns.unused(table, chosen):
-            report.notes.append(f"not used: {unused}")
+        report.notes += columns.notes(table, chosen)

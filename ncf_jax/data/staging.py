@@ -34,12 +34,9 @@ class Staging:
         folder.mkdir(exist_ok=True)
         path = folder / f"{len(self.tables)}.parquet"
         self.tables.append((part, table, columns))
-        by_pattern = "%" in (self.config.time_format or "")
 
         def write(scan: Scan, wary: bool) -> int:
-            return self.workspace.write(
-                _parsed(scan, part, table, columns, by_pattern=by_pattern, wary=wary), path
-            )
+            return self.workspace.write(_parsed(scan, part, table, columns, self.config, wary), path)
 
         try:
             if table.scan:
@@ -99,15 +96,11 @@ class Staging:
         return holders[0][0].name
 
 
-def _parsed(scan: Scan, part: int, table: Table, columns: Columns, *, by_pattern: bool, wary: bool) -> str:
+def _parsed(scan: Scan, part: int, table: Table, columns: Columns, config: ReadConfig, wary: bool) -> str:
     """The query that gives a scan's rows as they are staged."""
     user, item = (_trimmed(role, wary) if table.loose else f"nullif({role}, '')" for role in ("user", "item"))
     time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
-    is_header = "false"
-    if table.loose and table.header:
-        is_header = " AND ".join(
-            f"{role} = {literal(table.header[columns[role][0]])}" for role in ("user", "item")
-        )
+    by_pattern = "%" in (config.time_format or "")
     # DuckDB reads ISO 8601 well, but would take `01-02-03` for it too, and has its own names for zones.
     is_iso = "time LIKE '____-__-__%' AND (right(time, 1) <= '9' OR right(time, 1) = 'Z')"
     ungrouped = (
@@ -140,9 +133,20 @@ def _parsed(scan: Scan, part: int, table: Table, columns: Columns, *, by_pattern
                     THEN 'blank'
                 WHEN user IS NULL THEN 'no user id'
                 WHEN item IS NULL THEN 'no item id'
-                WHEN {is_header} THEN 'repeated header' END AS fault
+                WHEN {_is_header(table, columns, config)} THEN 'repeated header' END AS fault
         FROM instants
     """
+
+
+def _is_header(table: Table, columns: Columns, config: ReadConfig) -> str:
+    """SQL that finds a header where `cat` or `sort` has left it among the rows."""
+    if not table.loose or table.columns or config.layout == "no-header":
+        return "false"
+    if table.header:
+        user, item = (literal(table.header[columns[role][0]]) for role in ("user", "item"))
+        return f"user = {user} AND item = {item}"
+    is_user = "strlen(user) <= 7 AND lower(user) IN ('user', 'userid', 'user_id')"
+    return f"CASE WHEN {is_user} THEN regexp_full_match(item, '(?i)(item|movie|product)_?(id)?') END"
 
 
 def _unless_missing(cell: str) -> str:

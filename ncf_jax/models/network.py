@@ -11,12 +11,11 @@ from jax import Array
 
 from ncf_jax.config.training import ModelConfig
 from ncf_jax.errors import ConfigError
+from ncf_jax.models.randomness import mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
 
 USERS, ITEMS = TABLES = ("user_table", "item_table")
 Params = dict[str, Any]
-
-_ROWS_AT_ONCE = 1 << 14
 
 
 class NeuMF(nn.Module):
@@ -68,11 +67,9 @@ class NeuMF(nn.Module):
     def init_rows(self, key: Array, table: str, rows: Array | None = None) -> Array:
         """Rows from N(0, 0.01). Each follows from its own number, wherever it is made."""
         count, width = self.shapes()[table]
-        return jax.lax.map(
-            lambda row: 0.01 * jax.random.normal(jax.random.fold_in(key, row), (width,)),
-            jnp.arange(count) if rows is None else rows,
-            batch_size=_ROWS_AT_ONCE,
-        )
+        rows = jnp.arange(count) if rows is None else rows
+        words = jax.random.key_data(key)
+        return 0.01 * normal(mix(mix(words[0], words[1]), rows)[:, None], jnp.arange(width)[None])
 
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:
@@ -98,7 +95,8 @@ class NeuMF(nn.Module):
         With `keys`, one a user, the scorer runs as in training.
         """
         scorer = self.module()
-        mode = {"train": keys is not None} if "train" in inspect.signature(scorer.__call__).parameters else {}
+        takes_train = "train" in inspect.signature(scorer.__call__).parameters
+        mode: dict[str, Any] = {"train": keys is not None} if takes_train else {}
 
         def one_user(user: Array, items: Array, key: Array | None) -> Any:
             rngs = None if key is None else {"dropout": key}

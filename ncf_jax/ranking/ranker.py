@@ -51,7 +51,7 @@ class Ranker:
         hidden: Pairs,
         k: int,
         *,
-        eligible: Array | None = None,
+        eligible: NDArray[np.bool_] | None = None,
         judging: bool = False,
     ) -> tuple[Lists, NDArray[np.float32]]:
         """The best `k` items that are `eligible` and not `hidden`, for each of the given user rows.

@@ -102,7 +102,7 @@ class Checkpoints:
     def commit(self, progress: Progress, parts: int, part_rows: int, patience: float) -> None:
         """Waits for every process's parts, and only then gives the checkpoint its name."""
         staging, deadline = self._staging(progress.step), time.monotonic() + patience
-        checksums, contents = {}, []
+        checksums, contents = dict[str, str](), []
         with files.writing(self.folder):
             for index in range(parts):
                 receipt = _part_path(staging, index).with_suffix(".json")

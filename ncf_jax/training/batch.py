@@ -56,7 +56,7 @@ def shard(batch: Batch, devices: int | None = None) -> Batch:
         None if batch.log_q is None else divided(_numbers("log_q", batch.log_q, items.shape), 0),
         None
         if batch.shared_log_q is None
-        else copied(_numbers("shared_log_q", batch.shared_log_q, np.shape(shared))),
+        else copied(_numbers("shared_log_q", batch.shared_log_q, (np.size(batch.shared),))),
     )
 
 

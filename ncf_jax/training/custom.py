@@ -6,6 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -62,7 +63,7 @@ class Custom:
             sizes = [[np.abs(step[name]).mean() for name in net.shapes()] for step in updates]
             signatures["optimizer"] = _signature("an optax optimizer", sizes)
         if self.loss is not None:
-            losses = jax.vmap(self.loss)(wave((3,), 0), 2 * wave((3, 4), 1))
+            losses = jax.vmap(self.loss)(jnp.array(wave((3,), 0)), jnp.array(2 * wave((3, 4), 1)))
             if np.shape(losses) != (3,):
                 raise ConfigError(
                     "loss= must give one number for a positive's score and its negatives' scores."

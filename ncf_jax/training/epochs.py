@@ -41,7 +41,7 @@ class Epochs:
                     self._train(received)
                     self._close_epoch()
                 self.saver.wait()
-                self._stop_if(*processes.anyone(bool(received)), received)
+                self._stop_if(processes.anyone(bool(received))[0], received)
         except NotFiniteError:
             self.saver.wait()
             raise TrainingError(

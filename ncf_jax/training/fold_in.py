@@ -14,13 +14,13 @@ from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
+from ncf_jax.models.randomness import below, mix
 from ncf_jax.parallel.devices import everyones, mine
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, Route
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.loader import host_window, ticket_starts
 from ncf_jax.training.objective import Objective
-from ncf_jax.training.randomness import below, mix
 from ncf_jax.training.sampler import Sampler, Window
 
 STEPS, POSITIVES = 100, 16  # for each user
@@ -70,7 +70,7 @@ class FoldIn:
         members, keys = mine(jnp.arange(len(keys))), mine(keys)
         optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
 
-        def one_step(carry: Any, step: Array) -> tuple[Any, None]:
+        def one_step(step: Array, carry: Any) -> Any:
             shift, state = carry
             batch = self._draw(window, members, mix(keys, step))
 
@@ -85,11 +85,10 @@ class FoldIn:
             updates, state = optimizer.update(
                 self._placement.tables.visit({ITEMS: batch.items.ravel()}, gradient), state
             )
-            return (shift + updates, state), None
+            return shift + updates, state
 
         shift = jnp.zeros((len(members), len(self._start)))
-        (shift, _), _ = lax.scan(one_step, (shift, optimizer.init(shift)), jnp.arange(STEPS))
-        return everyones(self._rows(shift))
+        return everyones(self._rows(lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))[0]))
 
     def _rows(self, shift: Array) -> Array:
         return self._start[None] + self._spread[None] * shift

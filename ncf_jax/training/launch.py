@@ -42,11 +42,10 @@ def job(
                 held.enter_context(folder.claim(path))
         is_new = overwrite or not folder.is_run(path)
         with processes.together():
-            run, split = (
-                _define(path, source, given, custom)
-                if is_new
-                else _reopen(Run.open(path), source, given, custom)
-            )
+            if is_new:
+                (run, split), is_stored = _define(path, source, given, custom), False
+            else:
+                run, split, is_stored = _reopen(Run.open(path), source, given, custom)
         facts = {flag(name): value for name, value in (run.config.flat() | vars(resources)).items()}
         processes.require_same(
             facts | {"data": run.data["fingerprint"], "own code": sorted(run.custom), "new": is_new}
@@ -61,9 +60,9 @@ def job(
             if processes.is_first() and is_new:
                 folder.clear(path)
                 job.run.save()
-            if processes.is_first() and split.stored is None:
+            if processes.is_first() and not is_stored:
                 job.run.save_split(split)
-        if split.stored is None:
+        if not is_stored:
             # From here on the data is read from the run's files, and need not stay in memory.
             job.split = split = job.run.split()
         yield job
@@ -96,8 +95,11 @@ def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom) -> t
     return Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net)), split
 
 
-def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tuple[Run, Split]:
-    """A stored run with the settings that may change. Without a `source` it goes on with its own data."""
+def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tuple[Run, Split, bool]:
+    """A stored run with the settings that may change, its split, and whether that was found whole.
+
+    Without a `source` the run goes on with its own data.
+    """
     # How the data is read may differ, as long as the same interactions come of it.
     reading_flags = {name: given[name] for name in ReadConfig.names() if name in given and source is not None}
     config = run.config.resumed_with({name: given[name] for name in given.keys() - reading_flags.keys()})
@@ -115,7 +117,7 @@ def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tup
         data = _read(source, ReadConfig.pick(reading_flags))
         _require_same_data(run, data)
     try:
-        split = run.split()
+        return dataclasses.replace(run, config=config), run.split(), True
     except DamagedError as error:
         if data is None and run.data["synthetic"]:
             data = demo()
@@ -128,7 +130,7 @@ def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tup
             ) from error
         if run.checkpoints().steps():
             warn(f"{error.__cause__}. Writing it again from the data.")
-    return dataclasses.replace(run, config=config), split
+    return dataclasses.replace(run, config=config), split, False
 
 
 def _read(source: Any, config: ReadConfig) -> Interactions:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ncf_jax.models.randomness import below, mix, shuffle
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.plan import Plan
-from ncf_jax.training.randomness import below, mix, shuffle
 
 
 class Window(NamedTuple):

@@ -68,12 +68,7 @@ def _fill(trees: dict[str, Any], checkpoint: Checkpoint, net: NeuMF, placement: 
             if table:
                 leaves[group, name] = table, placement.write(leaf, rows, values)
             else:
-                values = (
-                    jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf))
-                    if _is_key(leaf)
-                    else values
-                )
-                leaves[group, name] = table, placement.devices.put(values)
+                leaves[group, name] = table, placement.devices.put(_like(leaf, values))
     return [
         jax.tree.unflatten(
             jax.tree.structure(tree), [leaf for key, (_, leaf) in leaves.items() if key[0] == group]
@@ -99,6 +94,10 @@ def _is_key(leaf: Array) -> bool:
 def _plain(leaf: Array) -> Array:
     """Some optimizers hold a random key, which is stored as its bits."""
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _like(leaf: Array, values: Any) -> Any:
+    return jax.random.wrap_key_data(values, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else values
 
 
 def _misfit(checkpoint: Checkpoint, detail: str) -> StorageError:

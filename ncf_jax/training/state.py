@@ -52,7 +52,7 @@ class TrainState:
 
         def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
             network_key, *table_keys = jax.random.split(jax.random.key(seed), 3)
-            params = {"network": net.init_scorer(network_key)}
+            params: Params = {"network": net.init_scorer(network_key)}
             for (name, (count, _width)), key in zip(net.shapes().items(), table_keys, strict=True):
                 params[name] = net.init_rows(key, name, held(count))
             slots = {

@@ -83,8 +83,8 @@ def without_leaks(split: Split, earlier: dict[str, Run]) -> Split:
             learnt[learnt] = np.any([getattr(old, each).contains(*known) for each in trained_on], axis=0)
             if learnt.any():
                 moved += int(learnt.sum())
-                changes = {name: part.where(~learnt), "train": split.train.union(part.where(learnt))}
-                split = dataclasses.replace(split, stored=None, **changes)
+                changes: dict[str, Any] = {name: part.where(~learnt), "train": split.train.union(part.where(learnt))}
+                split = dataclasses.replace(split, **changes)
     if not moved:
         return split
     return dataclasses.replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
@@ -117,7 +117,7 @@ def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int
 
         networks.append(load_model(run, copy_rows))
 
-    network = networks[0] if len(networks) == 1 else _fused(*networks, earlier["pretrained_gmf"].config.model)
+    network = networks[0] if len(networks) == 1 else _fused(networks[0], networks[1], earlier["pretrained_gmf"].config.model)
     params["network"] = jax.tree.map_with_path(
         lambda path, _: state.placement.devices.put(np.asarray(network[f"network.{leaf_name(path)}"])),
         params["network"],

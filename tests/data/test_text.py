@@ -18,6 +18,9 @@ FORMS = {
     "comments": "# made by a script\n" + PLAIN.replace("bob", "# a remark\nbob"),
     "commented header": "# " + PLAIN.replace(",", " "),
     "header repeated by cat": PLAIN.replace("bob", "\ufeffuser,item,rating\nbob"),
+    "header sorted to the end": "".join(sorted(PLAIN.splitlines(True))),
+    "header sorted into the middle": "ann,007,3\nann,7,4.5\nuser,item,rating\nbob,7,2\n",
+    "details above and no header": "Exported by,Ann\n\n" + PLAIN.partition("\n")[2],
     "blank rows": PLAIN.replace("bob", "  \n,,\nbob") + ",,\n",
     "trailing separators": PLAIN.replace("\n", ",\n"),
     "trailing separators below the header": PLAIN.replace("\n", ",\n").replace("rating,", "rating"),
@@ -58,6 +61,9 @@ REFUSED = {
         MANY + " \nu1," + "x" * 3_000_000 + "\n",
         r"line 303: .* limit of 4,096",
     ),
+    "too many columns": ("1," * 10_001, r"limit is 10,000"),
+    "row numbers first": ("0,u1,i1\n1,u1,i2\n2,u2,i1\n3,u2,i5\n", r"row numbers.*--user-col"),
+    "lists in cells": ("1\t2,3,4\n2\t5\n3\t1,7\n", r"lists of items.*--item-col"),
     "one column": ("ann\nbob\n", r"single column.*--separator"),
     "either separator": ("a;b,c\na;d,e\n", r"--separator"),
     "header or data": ("who,what\nann,tea\nbob,jam\n", r"line 1: .*--layout header"),
@@ -102,6 +108,14 @@ def test_refusals(read, text, message):
 )
 def test_pairs(read, content, text, settings, pairs):
     assert set(content(read(text, **settings))) == pairs
+
+
+def test_a_header_sorted_far_down(read):
+    assert len(read("".join(sorted(MANY.splitlines(True))))) == 300
+
+
+def test_rounded_ids_are_pointed_out(read):
+    assert "rounded by a spreadsheet" in read("user,item\n9.0072E+15,2\n").describe()
 
 
 def test_a_line_beyond_the_limit(read):

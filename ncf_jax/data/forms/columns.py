@@ -1,7 +1,7 @@
 """Which column holds what: as the flags say, by name, or by position."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.forms.names import ROLES, called, named_for
@@ -24,6 +24,12 @@ def choose(table: Table, config: ReadConfig) -> Columns:
             free = [column for column in range(_width(table)) if column not in taken]
             columns[role] = _by_name(table, role, free) if table.header else _by_position(table, role, free)
             taken += columns[role]
+    if flagged["item"] is None and _holds_lists(table, columns["item"][0]):
+        raise DataError(
+            f"{table.name}: {_names(table, list(columns['item']))} seems to hold lists of items, such as "
+            f"{shown(max(_cells(table, columns['item'][0]), key=len))}. Give each item a row of its own; or "
+            "if each cell is one id, confirm the column with --item-col."
+        )
     return {role: columns[role] for role in ROLES if columns[role]}
 
 
@@ -34,9 +40,14 @@ def labels(table: Table, columns: Columns) -> dict[str, str | int]:
     return {role: found[0] + 1 for role, found in columns.items()}
 
 
-def unused(table: Table, columns: Columns) -> str:
+def notes(table: Table, columns: Columns) -> Iterator[str]:
     taken = {column for found in columns.values() for column in found}
-    return _names(table, [each for each in range(_width(table)) if each not in taken and _cells(table, each)])
+    if unused := [each for each in range(_width(table)) if each not in taken and _cells(table, each)]:
+        yield f"not used: {_names(table, unused)}"
+    for role in ("user", "item"):
+        cells = _cells(table, columns[role][0])
+        if rounded := next((cell for cell in cells if re.fullmatch(r"\d[.,]\d+[eE]\+\d\d", cell)), None):
+            yield f"{role} ids such as {shown(rounded)} look rounded by a spreadsheet, which may have merged some"
 
 
 def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...] | None:
@@ -92,10 +103,12 @@ def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
             )
         first = free[0]
         is_only_time = times == [first] and len(free) > (2 if role == "user" else 1)
-        if _all(table, first, is_date) or is_only_time or _holds_ratings(table, first):
+        has_third_ids = role == "user" and len(free) > 2 and free[2] not in times + numbers
+        is_index = has_third_ids and _counts_rows(table, first)
+        if _all(table, first, is_date) or is_only_time or _holds_ratings(table, first) or is_index:
             raise DataError(
-                f"{table.name} has no header, and column {first + 1} looks like times or values, not like "
-                f"{role} ids. {_listing(table)} Say which to take with --user-col and --item-col."
+                f"{table.name} has no header, and column {first + 1} looks like times, values or row "
+                f"numbers, not like {role} ids. {_listing(table)} Say which to take with --user-col and --item-col."
             )
         return (first,)
     found = times if role == "time" else numbers
@@ -124,6 +137,16 @@ def _holds_ratings(table: Table, column: int) -> bool:
     return _all(table, column, lambda cell: bool(re.fullmatch(r"\d([.,]\d+)?", cell))) and any(
         re.search(r"[.,]0*[1-9]", cell) for cell in _cells(table, column)
     )
+
+
+def _counts_rows(table: Table, column: int) -> bool:
+    cells = _cells(table, column)
+    return len(cells) > 3 and any(cells == [str(first + n) for n in range(len(cells))] for first in (0, 1))
+
+
+def _holds_lists(table: Table, column: int) -> bool:
+    lists = [cell for cell in _cells(table, column) if re.fullmatch(r"\[.*,.*\]|\d++([,;| ] ?\d++)++", cell)]
+    return len(lists) > len(table.sample) / 2 and len({len(re.findall(r"\w+", cell)) for cell in lists}) > 1
 
 
 def _width(table: Table) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.data import limits
 from ncf_jax.data.forms.names import ROLES, called, named_for
 from ncf_jax.data.forms.table import BLANKS, MISSING, SAMPLE_ROWS, EmptyError, Row, is_date, is_number, shown
 from ncf_jax.data.interactions import counted
@@ -77,6 +78,7 @@ def head(records: Iterable[Row]) -> list[Row]:
 
 def header_score(cells: list[str], config: ReadConfig) -> int:
     """For how many roles a row has a column name."""
+    cells = cells[: limits.COLUMNS]
     given = {role: getattr(config, f"{role}_col") for role in ROLES}
     return sum(
         bool(isinstance(name, str) and not name.isdigit() and called(name, cells))
@@ -97,24 +99,27 @@ def find(name: str, unit: str, first_rows: list[Row], config: ReadConfig) -> Gri
             "one of items. If its fields have an unusual separator, give that with --separator."
         )
 
+    limits.check_columns(name, usual)
+
     scores = [header_score(cells, config) for _, cells in rows[:ROWS_ABOVE_HEADER]]
     if max(scores) >= 2 and config.layout != "no-header":
-        top, has_header = scores.index(max(scores)), True
+        at, has_header = scores.index(max(scores)), True
+        top = _start_of_data_above(rows, at)
     else:
-        top = next((index for index, (_, cells) in enumerate(rows) if not _is_title(cells, usual)), 0)
+        at = top = _end_of_titles(rows, usual)
         has_header = config.layout == "header" or (
-            config.layout == "auto" and _is_header(name, unit, rows[top:], scores[top : top + 1] != [0])
+            config.layout == "auto" and _is_header(name, unit, rows[at:], any(scores[at : at + 1]))
         )
-    below = rows[top + has_header :]
+    below = rows[top:at] + rows[at + has_header :]
     if not below:
         raise EmptyError(name)
-    header = _aligned(rows[top][1], [cells for _, cells in below]) if has_header else None
+    header = _aligned(rows[at][1], [cells for _, cells in below]) if has_header else None
     width = len(header) if header else usual
     if header and header == [str(column) for column in range(width)]:
         header = None
 
     sample = [cells[:width] for _, cells in below if len(cells) >= width and not _not_data(cells, width)]
-    regular = len(rows) == len(first_rows) and [cells for _, cells in below] == sample
+    regular = top == at and len(rows) == len(first_rows) and [cells for _, cells in below] == sample
     notes = (f"passed over {counted(top, unit)} above the table",) if top else ()
     grid = Grid(name, unit, header, width, below[0][0], sample, regular, notes)
     if not list(grid.body(below, Counter())):
@@ -142,6 +147,28 @@ def _not_data(cells: list[str], width: int) -> str | None:
         return "blank"
     is_footer = len(cells) != width and _is_decoration([" ".join(cells)])
     return "comment or rule" if is_footer or _is_decoration(cells) or _is_comment(cells, width) else None
+
+
+def _start_of_data_above(rows: list[Row], header: int) -> int:
+    """`sort` leaves a header among its rows. They stand right above it, and look like those below."""
+    below = rows[header + 1][1] if header + 1 < len(rows) else rows[header - 1][1]
+    figures = [column for column, cell in enumerate(below) if _is_figure(cell)]
+    top = header
+    while top and rows[top - 1][0] == rows[top][0] - 1:
+        cells = rows[top - 1][1]
+        if len(cells) != len(below) or _is_title(cells, len(below)):
+            break
+        if not all(_is_figure(cells[column]) or not cells[column] for column in figures):
+            break
+        top -= 1
+    return top if len(figures) >= 2 or header - top >= 3 else header
+
+
+def _end_of_titles(rows: list[Row], width: int) -> int:
+    """Rows of another width are titles only if a blank line parts them from the table."""
+    first = next(index for index, (_, cells) in enumerate(rows) if len(cells) == width)
+    start = first if 0 < first <= ROWS_ABOVE_HEADER and rows[first][0] > rows[first - 1][0] + 1 else 0
+    return next((index for index in range(start, len(rows)) if not _is_title(rows[index][1], width)), 0)
 
 
 def _is_title(cells: list[str], width: int) -> bool:

@@ -35,6 +35,7 @@ def of_records(name: str, form: str, unit: str, records: Records) -> Table:
     keys = [key for record in first if isinstance(record, dict) for key in _flat(record)]
     header = list(dict.fromkeys(keys)) if isinstance(first[0], dict) else None
     width = len(first[0]) if isinstance(first[0], list | tuple) else 2
+    limits.check_columns(name, len(header) if header else width)
 
     def rows(skipped: Counter[str]) -> Iterator[Row]:
         for number, record in records():

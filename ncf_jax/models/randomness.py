@@ -39,6 +39,12 @@ def below(limit: Array, key: Array, number: Array) -> Array:
     return (_high(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
 
+def normal(key: Array, number: Array) -> Array:
+    """Standard normal, by the inverse of its distribution function."""
+    uniform = ((mix(key, number) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
+    return math.sqrt(2) * lax.erf_inv(uniform)
+
+
 def shuffle(positions: Array, size: int, key: Array) -> Array:
     """Where a random permutation of `range(size)` sends `positions`, without building it.
 

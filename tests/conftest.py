@@ -1,0 +1,104 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax.cli.main import main
+
+# Most of the suite's time is compiling. This spares LLVM's passes and leaves XLA's own as they are.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_programs(tmp_path_factory):
+    """One compilation cache for all workers and subprocesses."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if os.getenv("PYTEST_XDIST_WORKER") else base) / "compiled"
+    folder = os.getenv("JAX_COMPILATION_CACHE_DIR", folder)
+    for name, value in [("compilation_cache_dir", str(folder)), ("persistent_cache_min_compile_time_secs", 0)]:
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+@pytest.fixture(scope="session")
+def shared_folder():
+    if not os.getenv("NCF_SHARED"):
+        pytest.skip("NCF_SHARED does not name the folder with real data")
+    return Path(os.environ["NCF_SHARED"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def log():
+    return ncf.demo(users=200, items=120, interactions=4000)
+
+
+@pytest.fixture(scope="session")
+def small():
+    """Settings under which `log` is learnt in a moment."""
+    return {"factors": 8, "layers": (16, 8, 4), "batch_size": 500, "epochs": 4, "devices": 1, "quiet": True}
+
+
+@pytest.fixture(scope="session")
+def trained(log, small, tmp_path_factory):
+    """`trained(**settings)` gives the folder of a finished run, which is shared and must not be changed."""
+    folders = {}
+
+    def run(**settings):
+        key = repr(sorted(settings.items()))
+        if key not in folders:
+            folder = tmp_path_factory.mktemp("run")
+            ncf.train(log, folder, **small | settings)
+            folders[key] = folder
+        return folders[key]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def stored():
+    """`stored(run)` gives every array of a run's newest checkpoint, read with Orbax alone."""
+
+    def read(run, folder="checkpoints"):
+        import numpy as np
+        import orbax.checkpoint as ocp
+
+        arrays = {}
+        for path in sorted(max((Path(run) / folder).glob("step-*")).glob("part-*")):
+            for group, named in ocp.PyTreeCheckpointer().restore(path).items():
+                for name, values in named.items():
+                    key = f"{group}/{name}"
+                    arrays[key] = np.concatenate([arrays[key], values]) if key in arrays else np.asarray(values)
+        return arrays
+
+    return read
+
+
+@pytest.fixture
+def command(capsys):
+    """`command("train", ...)` runs the command line in this process, and gives its status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows whenever JAX lowers a program, cached or not."""
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

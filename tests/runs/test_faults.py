@@ -1,0 +1,98 @@
+"""Damage, kills and a full disk."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax import files
+
+ROOT = Path(__file__).parents[2]
+
+
+def flip(path):
+    content = bytearray(path.read_bytes() or b"\0")
+    content[len(content) // 2] ^= 4
+    path.write_bytes(content)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("damage", [flip, truncate, Path.unlink])
+def test_damage_to_any_file_gives_the_right_result_a_named_fallback_or_a_clear_error(trained, tmp_path, damage):
+    expected, outcomes = ncf.load(trained(), devices=1).score("u1", "i1"), set()
+    for name in files.checksums(trained()):
+        run = shutil.copytree(trained(), tmp_path / "run")
+        damage(run / name)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                score, message = ncf.load(run, devices=1).score("u1", "i1"), "".join(str(each.message) for each in caught)
+                outcome = "right" if score == expected else "fallback"
+            except ncf.StorageError as error:
+                outcome, message = "error", str(error)
+        assert outcome == "right" or str(run / name) in message
+        assert outcome != "error" or not name.startswith("checkpoints")
+        outcomes.add(outcome)
+        shutil.rmtree(run)
+    assert outcomes == {"right", "fallback", "error"}
+
+
+@pytest.mark.parametrize("name", ["checkpoints/step-0000000144/part-00000/d/*", "checkpoints/step-0000000144/checkpoint.json", "data/train.items.npy"])
+def test_training_again_mends_a_damaged_run(trained, log, small, stored, tmp_path, name):
+    run = shutil.copytree(trained(), tmp_path / "run")
+    flip(next(run.glob(name)))
+    (run / "metrics.jsonl").write_text('{"epoch": 1}\n{"epo')
+    with pytest.warns(ncf.NcfWarning, match="damaged"):
+        ncf.train(log, run, **small)
+    np.testing.assert_equal(stored(run), stored(trained()))
+    assert [json.loads(line)["epoch"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
+
+
+def test_an_empty_step_and_another_runs_step_are_passed_over(trained, tmp_path):
+    run = shutil.copytree(trained(), tmp_path / "run")
+    (run / "checkpoints/step-0000009999").mkdir()
+    shutil.rmtree(run / "checkpoints/step-0000000144")
+    shutil.copytree(trained(seed=1) / "checkpoints/step-0000000144", run / "checkpoints/step-0000000144")
+    with pytest.warns(ncf.NcfWarning) as caught:
+        assert len(ncf.load(run, devices=1).history) == 3
+    assert ["9999" in str(caught[0].message), "another run" in str(caught[1].message)] == [True, True]
+
+
+def test_a_newer_format_is_refused(trained, tmp_path):
+    run = shutil.copytree(trained(), tmp_path / "run")
+    files.write_sealed(run / "config.json", files.read_sealed(run / "config.json", newest_format=1) | {"format": 99})
+    with pytest.raises(ncf.StorageError, match="format 99.*Upgrade"):
+        ncf.load(run)
+
+
+def test_a_disk_without_room_gives_a_clear_error_and_damages_nothing(trained, tmp_path):
+    run = shutil.copytree(trained(), tmp_path / "run")
+    before = files.checksums(run / "checkpoints")
+    limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)); from ncf_jax import __main__"
+    arguments = [sys.executable, "-c", limited, "train", "--out", run, "--epochs", "6"]
+    result = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
+    assert result.returncode == 2
+    assert "Free some space" in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
+    assert files.checksums(run / "checkpoints") == before
+    assert len(ncf.train(out=run, devices=1, quiet=True).history) == 6
+
+
+def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
+    arguments = [sys.executable, ROOT / "experiments/faults.py", "--kills", "3"]
+    assert "3 of 3" in subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_loading_leaves_logging_to_the_user(trained):
+    script = "import logging, sys, ncf_jax; ncf_jax.load(sys.argv[1]); print(logging.root.handlers)"
+    assert subprocess.check_output([sys.executable, "-c", script, trained()], text=True) == "[]\n"
