@@ -91,6 +91,10 @@ class TrainConfig(Settings):
                 f"Make it at least {self.negatives + 1}."
             )
 
+    @property
+    def weighted(self) -> bool:
+        return bool(self.recency) or self.value_weights != "none"
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationConfig(Settings):

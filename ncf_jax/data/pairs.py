@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -67,7 +68,11 @@ class Pairs:
         starts = self.offsets[users]
         counts = self.offsets[users + 1] - starts
         offsets = np.concatenate([[0], np.cumsum(counts)])
-        return Pairs(offsets, self.items[np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)])
+        return self._picked(offsets, np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts))
+
+    def bare(self) -> "Pairs":
+        """Without times and values, so that work on the pairs alone does not read them."""
+        return Pairs(self.offsets, self.items)
 
     def where(self, keep: NDArray[np.bool_]) -> "Pairs":
         """The pairs marked in `keep`, with their times and values, over the same users."""
@@ -76,16 +81,29 @@ class Pairs:
             bounds = self.offsets[first : stop + 1]
             kept_before = np.concatenate([[0], np.cumsum(keep[bounds[0] : bounds[-1]])])
             offsets[first : stop + 1] = offsets[first] + kept_before[bounds - bounds[0]]
-        times, values = (None if column is None else column[keep] for column in (self.times, self.values))
-        return Pairs(offsets, self.items[keep], times, values)  # type: ignore[arg-type]
+        return self._picked(offsets, keep)
 
     def union(self, *others: "Pairs") -> "Pairs":
+        """Times and values are kept where all parts have them. A repeated pair has those of the first."""
         parts = (self, *others)
         users = np.concatenate([part.users() for part in parts])
-        return Pairs.of(users, np.concatenate([part.items for part in parts]), self.num_users)
+        items, times, values = (
+            None if any(column is None for column in columns) else np.concatenate(columns)
+            for columns in zip(*((part.items, part.times, part.values) for part in parts), strict=True)
+        )
+        assert items is not None
+        keys = users.astype(np.int64) << 32 | items
+        order = np.argsort(keys, kind="stable")  # which merges sorted runs
+        order = order[starts_of_runs(keys[order])]
+        offsets = np.searchsorted(users[order], np.arange(self.num_users + 1, dtype=np.int32))
+        return Pairs(offsets, items, times, values)._picked(offsets, order)
 
     def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:
         """Whether each of the given pairs is here. The two arguments broadcast."""
         wanted = np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64)
         keys = np.append(self.users().astype(np.int64) << 32 | self.items, np.iinfo(np.int64).max)
         return keys[np.searchsorted(keys, wanted)] == wanted
+
+    def _picked(self, offsets: NDArray[np.int64], index: NDArray[Any]) -> "Pairs":
+        times = None if self.times is None else self.times[index]
+        return Pairs(offsets, self.items[index], times, None if self.values is None else self.values[index])

@@ -94,8 +94,7 @@ def split(data: Interactions, config: SplitConfig) -> Split:
     rule, description = _RULES[method](data, config)
     short_users = _apply(rule, data, parts, config.split_seed) if rule else 0
 
-    held_out = Pairs(data.pairs.offsets, data.pairs.items)
-    validation, test = held_out.where(parts == VALIDATION), held_out.where(parts == TEST)
+    validation, test = data.pairs.where(parts == VALIDATION), data.pairs.where(parts == TEST)
     if method not in ("none", "ready") and not len(test if config.test_share else validation):
         raise DataError(
             f"{data.source} is too sparse to split ({description}): with {counted(len(data), 'interaction')} "

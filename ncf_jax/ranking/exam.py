@@ -132,14 +132,14 @@ class Exam:
 
     def _build(self, users: Rows) -> Block:
         split = self.split
-        targets = getattr(split, self.part).of_users(users)
+        targets = getattr(split, self.part).bare().of_users(users)
         # Validation is not told the test items, not even to leave them out.
         earlier = (split.train, split.validation) if self.part == "test" else (split.train,)
         if self.candidates == "given":
             assert split.candidates is not None
             scored = targets.union(split.candidates.of_users(users))
         else:
-            scored = targets.union(*(part.of_users(users) for part in earlier))
+            scored = targets.union(*(part.bare().of_users(users) for part in earlier))
         if isinstance(self.candidates, int):
             sampled = sample_unseen(users, scored, len(split.items), self.candidates, self.part == "test")
             scored = targets.union(sampled)

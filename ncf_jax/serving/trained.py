@@ -68,9 +68,8 @@ class Trained:
 
     def seen(self, users: NDArray[np.int64]) -> Pairs:
         """Everything that the run knows these users to have had, held-out items too."""
-        train, *held_out = (
-            part.of_users(users) for part in (self.split.train, self.split.validation, self.split.test)
-        )
+        parts = (self.split.train, self.split.validation, self.split.test)
+        train, *held_out = (part.bare().of_users(users) for part in parts)
         return train.union(*held_out)
 
     def item_rows(self, items: NDArray[np.integer]) -> NDArray[np.float32]:

@@ -19,7 +19,7 @@ _TICKETS = 2**30
 
 def bytes_per_pair(train: Pairs, config: TrainConfig) -> float:
     """Device memory for one training pair, with its share of what is held for each user."""
-    arrays = 2 + bool(config.recency or config.value_weights != "none") + bool(config.popularity_power)
+    arrays = 2 + config.weighted + bool(config.popularity_power)
     return 4 * arrays + 8 * train.num_users / len(train)
 
 
@@ -103,9 +103,7 @@ def host_window(
     most_pairs: int,
 ) -> Window:
     """The window of the given users, in NumPy."""
-    part = (
-        train if config.recency or config.value_weights != "none" else Pairs(train.offsets, train.items)
-    ).of_users(users)
+    part = (train if config.weighted else train.bare()).of_users(users)
     members, weights, seen_tickets = part.users(), None, None
     if config.value_weights != "none" and part.values is not None:
         weights = np.log1p(part.values) if config.value_weights == "log" else part.values
