@@ -24,14 +24,8 @@ LARGEST_BYTES = 1_000_000_000
 TIMEOUT_SECONDS = 30
 
 
-def cache() -> Path:
-    if folder := os.environ.get("NCF_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ncf_jax"
-
-
 def archive(name: str) -> Path:
-    path = cache() / f"{name}.zip"
+    path = files.cache_folder() / f"{name}.zip"
     with files.writing(path):
         if path.is_file() and files.checksum(path) == CHECKSUMS[name]:
             return path

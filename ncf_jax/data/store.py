@@ -5,8 +5,8 @@ What this module has ever written must open for ever: add a format, and never ch
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -52,7 +52,7 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
 
 def save_store(pieces: arrays.Pieces, folder: Path, source: str, config: ReadConfig, report: Report) -> None:
     """Writes a store, in place of any that is there. `report` is read after the last piece has come."""
-    with _replacing(folder) as partial:
+    with files.replacing(folder) as partial:
         content = _write(pieces, partial)
         content |= {"source": source, "read_config": vars(config), "report": dataclasses.asdict(report)}
         files.write_sealed(partial / STORE_MANIFEST, content)
@@ -103,23 +103,6 @@ def open_split(folder: Path) -> Split:
     )
     object.__setattr__(split, "_checksums", manifest["checksums"])
     return split
-
-
-@contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """Like `files.atomic`, but an old folder makes way, and only once the new one is whole."""
-    folder = folder.resolve()
-    old = None
-    try:
-        with files.atomic(folder) as partial:
-            yield partial
-            if folder.exists():
-                old = folder.rename(partial.with_name(f"{partial.name}-old"))
-    finally:
-        if old and folder.exists():
-            files.remove(old)
-        elif old:
-            old.rename(folder)
 
 
 def _write(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:

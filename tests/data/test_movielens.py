@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from ncf_jax import files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import movielens
 from ncf_jax.data.reading import read
@@ -49,7 +50,7 @@ def test_one_download_serves_until_the_cache_is_damaged(server, capsys):
     assert "licence" in capsys.readouterr().err
     assert "licence" in read("ml-1m", ReadConfig()).describe()
     assert server.requests == ["/sets/ml-1m.zip"]
-    (movielens.cache() / "ml-1m.zip").write_bytes(server.body[:-1])
+    (files.cache_folder() / "ml-1m.zip").write_bytes(server.body[:-1])
     assert read("ml-1m", ReadConfig()).fingerprint() == data.fingerprint()
     assert len(server.requests) == 2
 
@@ -67,7 +68,7 @@ def test_a_bad_download_is_not_kept(server, change, message):
     vars(server).update(change)
     with pytest.raises(DataError, match=f"{message}.*give the path of that file"):
         read("ml-1m", ReadConfig())
-    assert not list(movielens.cache().iterdir())
+    assert not list(files.cache_folder().iterdir())
 
 
 def test_offline(server):
