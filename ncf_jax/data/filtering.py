@@ -44,15 +44,15 @@ def keep(staging: Staging, source: str) -> Kept:
     reason, are_labels = _reason_to_leave_out(staging, source, has_values=value is not None)
     workspace.query(f"CREATE VIEW judged AS SELECT *, {reason} AS reason FROM timed")
     groups = workspace.query(
-        "SELECT reason, count(*), count(time), count(value), min(time), max(time) FROM judged "
-        f"WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY reason NULLS FIRST"
+        "SELECT reason, count(*), count(time), count(value), min(time), max(time), count_if(value <= 0) "
+        f"FROM judged WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY reason NULLS FIRST"
     )
     for why, rows, *_ in groups:
         report.leave_out(why, rows if why else 0)
     if not groups or groups[0][0] is not None:
         raise _nothing_left(staging, source)
 
-    _, rows, with_time, with_value, first, last = groups[0]
+    _, rows, with_time, with_value, first, last, not_positive = groups[0]
     kept = Kept(has_times=with_time > 0, has_values=with_value > 0 and not are_labels)
     if kept.has_times and reading.are_dates:
         report.first_time, report.last_time = iso_time(first), iso_time(last)
@@ -60,6 +60,10 @@ def keep(staging: Staging, source: str) -> Kept:
         report.notes.append(f"{counted(rows - with_time, 'row')} without a time, taken as the oldest")
     if kept.has_values and with_value < rows:
         report.notes.append(f"{counted(rows - with_value, 'row')} without a value, taken as 1")
+    if not_positive and staging.config.min_value is None:
+        report.notes.append(
+            f"{counted(not_positive, 'row')} with a value of 0 or less, kept as positive (see --min-value)"
+        )
     workspace.query(
         f"CREATE VIEW kept AS SELECT user, item, part, coalesce(time, {(first or 0) - 1}) AS time, "
         "coalesce(value, 1)::FLOAT AS value FROM judged WHERE reason IS NULL"

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.console import Advance
-from ncf_jax.data import limits, pairs
+from ncf_jax.data import limits, odd_ids, pairs
 from ncf_jax.data.filtering import Kept
 from ncf_jax.data.interactions import PARTS, TEST, Report
 from ncf_jax.data.pairs import starts_of_runs
@@ -41,6 +41,7 @@ def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> It
     ends: Counter[str] = Counter()
     yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ["users", "items", *groups])
     yield from _vocabulary(staging, "item", "wanted", ends)
+    report.notes += odd_ids.notes(workspace, "item", odd_ids.placeholders(workspace, "item"), is_whole=True)
     dealt, user_range = workspace.new_path(), _range_of(_boundaries(staging))
     workspace.write(
         f"SELECT user, {columns}, {user_range} AS range FROM wanted JOIN items USING (item)",
@@ -48,10 +49,12 @@ def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> It
         ", PARTITION_BY range",
     )
     ranges = sorted(dealt.iterdir(), key=lambda folder: int(folder.name.removeprefix("range=")))
+    odd_users = []
     for done, folder in enumerate(ranges):
         advance(0.6 + 0.4 * done / len(ranges), "")
         source = parquet(folder, "/*")
         yield from _vocabulary(staging, "user", source, ends)
+        odd_users += odd_ids.placeholders(workspace, "user")
         rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
         user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
@@ -63,6 +66,7 @@ def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> It
             ends[group] += len(keys)
         names = {"time": "pairs.times", "value": "pairs.values", "part": "parts"}
         yield from ((names[column], array) for column, array in merged["pairs"].items())
+    report.notes += odd_ids.notes(workspace, "user", odd_users, is_whole=len(ranges) == 1)
 
 
 def _boundaries(staging: Staging) -> list[str]:

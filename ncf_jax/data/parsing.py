@@ -128,6 +128,12 @@ def _columns(part: int, table: Table, staging: Staging) -> Columns:
             f"{table.name} does not have the same columns as {first.name}, so they are not parts of one log. "
             "Give the path of one file, or a glob in quotes that matches only the parts."
         )
+    if table.header and first.header:
+        labels = columns.labels(table, chosen)
+        for role, name in columns.labels(first, first_columns).items():
+            note = f"the {role} is {name!r} in some files and {labels.get(role)!r} in others"
+            if labels.get(role, name) != name and note not in staging.report.notes:
+                staging.report.notes.append(note)
     return chosen
 
 
@@ -141,4 +147,4 @@ def _describe(table: Table, chosen: Columns, config: ReadConfig, report: Report)
     report.notes += table.notes
     if not table.columns:
         report.columns = columns.labels(table, chosen)
-        report.notes += columns.notes(table, chosen)
+        report.notes += columns.notes(table, chosen, config)

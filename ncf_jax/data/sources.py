@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from ncf_jax.data import limits
+from ncf_jax.data import limits, movielens
 from ncf_jax.data.forms import packing, workbooks
 from ncf_jax.data.forms.table import File, shown
 from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Report, counted
@@ -65,7 +65,9 @@ def _matches(pattern: str) -> list[Path]:
         raise DataError(f"{pattern} is an address, and only local data is read. Download it first.")
     elif not (matches := [] if "\0" in pattern else glob.glob(pattern, recursive=True)):  # noqa: PTH207
         fault = "matches no file" if re.search(r"[*?]", pattern) else "does not exist"
-        raise DataError(f"{printable(pattern) or 'An empty path'} {fault}. Check the path.")
+        known = f", or name one of {', '.join(movielens.CHECKSUMS)}"
+        hint = known if re.fullmatch(r"(?i)(ml[-_\d]|movielens)[-\w]*", pattern) else ""
+        raise DataError(f"{printable(pattern) or 'An empty path'} {fault}. Check the path{hint}.")
     paths = [each for path in map(Path, matches) for each in (_below(path) if path.is_dir() else [path])]
     if matches != [pattern] or paths != [Path(pattern)]:
         paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name.lower())]

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.hashing import id_hashes, mix
-from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
+from ncf_jax.data.interactions import PARTS, TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.errors import DataError
+from ncf_jax.errors import ConfigError, DataError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +39,17 @@ class Split:
         sizes = f"{len(self.train):,} train, {len(self.validation):,} validation, {len(self.test):,} test"
         short = f"; too short to split, and left in train: {counted(self.short_users, 'user')}"
         return f"Split ({self.description}): {sizes}{short if self.short_users else ''}"
+
+    def matrix(self, *parts: str) -> Any:
+        """The pairs of "train", or of the given parts, as a SciPy matrix of ones, users by items."""
+        from scipy.sparse import csr_matrix
+
+        if unknown := set(parts) - set(PARTS):
+            raise ConfigError(f"A split's parts are {', '.join(PARTS)}, and not {min(unknown)!r}.")
+        first, *others = (getattr(self, part).bare() for part in parts or ("train",))
+        pairs = first.union(*others)
+        content = np.ones(len(pairs), np.float32), pairs.items, pairs.offsets
+        return csr_matrix(content, (len(self.users), len(self.items)))
 
     def fingerprint(self) -> str:
         """A hash of the ids and of the pairs on each side."""

@@ -4,6 +4,7 @@ from datetime import datetime
 
 import pytest
 
+from ncf_jax.data import pairs
 from ncf_jax.errors import ConfigError, DataError
 
 
@@ -42,6 +43,7 @@ def test_columns(read, text, settings, expected):
         ("1,2024-01-02,tea\n1,2024-01-03,jam\n", {}, "column 2 looks like times.*--item-col"),
         ("1,1704153600,9\n", {}, "column 2 looks like times"),
         ("1,2,3,4,5\n", {}, "--value-col"),
+        ("user,Up,Alien,Heat\nann,5,,3\nbob,,4,1\n", {}, "--item-col. If each column is an item"),
         ("user,item,rating,label\n1,2,3,1\n", {}, "--value-col"),
         ("user,item\n1,2\n", {"user_col": "buyer"}, "no column 'buyer'.*'user', 'item'"),
         ("user,item\n1,2\n", {"time_col": 3}, "from 1 to 2"),
@@ -156,3 +158,34 @@ def test_every_row_is_accounted_for(read, content):
     assert summary["left_out"] == {"no user id": 1, "no item id": 1, "value below 3": 1, "no value": 1}
     for phrase in ("1 row (value below 3)", "1 row without a time", "only an order", "value = 'rating'"):
         assert phrase in data.describe()
+
+
+@pytest.mark.parametrize(
+    ("text", "note", "silencer"),
+    [
+        ("user,item,qty\na,x,2\na,y,-1\nb,x,0\n", "2 rows with a value of 0 or less", {"min_value": 0}),
+        ("user,item,Datum\na,x,13.01.2024\n", "'Datum', name it with --time-col", {"time_col": "none"}),
+    ],
+)
+def test_a_default_that_may_surprise_is_noted_until_a_flag_decides(read, text, note, silencer):
+    assert note in read(text).describe()
+    assert " --" not in read(text, **silencer).describe()
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("Tea", "tea"), ("17850", "17850.0"), ("é", "e\u0301"), ("a b", "a\xa0b"), ("1", "１")],
+)
+def test_near_twins_are_kept_apart_and_noted(read, one, other):
+    data = read(f"user,item\n{one},{one}\n{other},{other}\n007,x\n7,x\n")
+    assert (len(data.users), len(data.items)) == (4, 3)
+    assert data.summary()["notes"] == [
+        f"1 {role} id kept apart from a near twin, such as {one!r} and {other!r}" for role in ("item", "user")
+    ]
+
+
+def test_placeholders_are_ids_and_are_noted_in_every_range(read, monkeypatch):
+    monkeypatch.setattr(pairs, "PAIRS_PER_RANGE", 4)
+    data = read([(user, "tea") for user in ["-", *map(str, range(10, 20)), "NULL"]])
+    assert len(data.users) == 12
+    assert data.summary()["notes"] == ["kept as user ids, but perhaps meant as missing: '-', 'NULL'"]

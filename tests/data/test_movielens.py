@@ -82,3 +82,9 @@ def test_a_local_file_of_that_name_comes_first(server, write):
     write("user,item\na,b\n", "ml-1m")
     assert list(read("ml-1m", ReadConfig()).users) == ["a"]
     assert not server.requests
+
+
+def test_an_unknown_name_lists_the_known_ones(server):
+    with pytest.raises(DataError, match="ml-10m does not exist.*ml-100k, ml-1m"):
+        read("ml-10m", ReadConfig())
+    assert not server.requests

@@ -66,6 +66,12 @@ def test_globs_and_lists_of_paths(read, write, content, tmp_path):
     assert set(content(read(tmp_path / "log-*.csv"))) == set(content(read(paths))) == PAIRS
 
 
+def test_parts_with_other_names_are_noted_once(read):
+    counts = "user,item,count\nb,2,90\n"
+    data = read(zipped({"1.csv": "user,item,rating\na,1,5\n", "2.csv": counts, "3.csv": counts}))
+    assert data.summary()["notes"][1:] == ["the value is 'rating' in some files and 'count' in others"]
+
+
 def test_a_pipe(read, content, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=[LOG], daemon=True).start()
@@ -163,6 +169,17 @@ def test_json(read, content, text):
 def test_json_numbers_keep_their_text(read):
     numbers = ["1e3", "1000", "1.10", "123456789012345678901234567890"]
     assert set(read("".join(f'{{"user": {each}, "item": 1}}\n' for each in numbers)).users) == set(numbers)
+
+
+def test_nan_in_json_is_no_id(read):
+    assert read('{"user": NaN, "item": 1}\n{"user": "NaN", "item": 1}').summary()["left_out"] == {
+        "no user id": 1
+    }
+
+
+def test_a_field_that_comes_late_is_read(read, content):
+    data = read(RECORD * 1200 + '{"user": "b", "item": 2, "rating": 4}')
+    assert content(data) == {("a", "1"): (None, 1), ("b", "2"): (None, 4)}
 
 
 def test_json_larger_than_the_buffer(read):

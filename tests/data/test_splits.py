@@ -22,7 +22,8 @@ def test_every_pair_is_on_one_side_whatever_the_ranges(content, monkeypatch, met
     train, validation, test = sides(content, parts)
     assert len(train) + len(validation) + len(test) == len(DATA)
     assert train | validation | test == set(content(DATA))
-    assert content(parts, parts.train).items() <= content(DATA).items()
+    for side in (parts.train, parts.validation, parts.test):
+        assert content(parts, side).items() <= content(DATA).items()
     assert parts.train.counts().min() > 0
     monkeypatch.setattr(pairs, "PAIRS_PER_RANGE", 70)
     assert split(DATA, SplitConfig(split=method)).fingerprint() == parts.fingerprint()

@@ -110,3 +110,31 @@ def test_a_newer_format_is_refused(prepare, read):
     files.write_sealed(prepare.out / "store.json", manifest | {"format": store.FORMAT + 1})
     with pytest.raises(StorageError, match="Upgrade"):
         read(prepare.out)
+
+
+def test_format_1_as_documented_opens_and_is_what_is_written(prepare, read, content, tmp_path):
+    named = {
+        "users.text": np.frombuffer("bZoë".encode(), "u1"),
+        "users.offsets": np.array([0, 1, 5], "<i8"),
+        "items.text": np.frombuffer(b"7007", "u1"),
+        "items.offsets": np.array([0, 1, 4], "<i8"),
+        "pairs.offsets": np.array([0, 1, 3], "<i8"),
+        "pairs.items": np.array([0, 0, 1], "<i4"),
+        "pairs.times": np.array([1704153602, 1704153600, 1704153601], "<i8") * 10**6,
+        "pairs.values": np.array([1, 4, 5], "<f4"),
+    }
+    (folder := tmp_path / "old").mkdir()
+    for name, array in named.items():
+        np.save(folder / f"{name}.npy", array)
+    report = {"rows": 3, "form": "", "columns": {}, "merged": 0, "left_out": {}, "notes": []}
+    manifest = {
+        "format": 1,
+        "arrays": {name: {"dtype": array.dtype.str, "length": len(array)} for name, array in named.items()},
+        "checksums": files.checksums(folder),
+        "source": "log.csv",
+        "read_config": {"min_value": 1.0},
+        "report": report | {"first_time": None, "last_time": None, "parts": None, "synthetic": False},
+    }
+    files.write_sealed(folder / "store.json", manifest)
+    assert content(read(folder)) == content(read(LOG))
+    assert read(folder).fingerprint() == prepare().fingerprint()

@@ -72,6 +72,7 @@ REFUSED = {
     "damaged UTF-8": ("user,item\nZoë,a\nZoë,b\n".encode() + b"Zo\xeb,c\n", r"line 4: .*--encoding"),
     "binary": (bytes(range(256)) * 4, r"not text"),
     "web page": ("<!DOCTYPE html>\n<p>Sign in, please</p>", r"web page"),
+    "Matrix Market": ("%%MatrixMarket matrix coordinate real general\n5 5 1\n1 2 2.5\n", r"mmread"),
     "header only": ("user,item\n", r"no rows"),
 }
 

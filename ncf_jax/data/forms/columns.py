@@ -40,14 +40,17 @@ def labels(table: Table, columns: Columns) -> dict[str, str | int]:
     return {role: found[0] + 1 for role, found in columns.items()}
 
 
-def notes(table: Table, columns: Columns) -> Iterator[str]:
+def notes(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
     taken = {column for found in columns.values() for column in found}
     if unused := [each for each in range(_width(table)) if each not in taken and _cells(table, each)]:
         yield f"not used: {_names(table, unused)}"
+    dated = [each for each in unused if _all(table, each, _is_time)]
+    if dated and "time" not in columns and config.time_col is None:
+        yield f"no time column was found; to split by {_names(table, dated[:1])}, name it with --time-col"
     for role in ("user", "item"):
         cells = _cells(table, columns[role][0])
         if rounded := next((cell for cell in cells if re.fullmatch(r"\d[.,]\d+[eE]\+\d\d", cell)), None):
-            yield f"{role} ids such as {shown(rounded)} look rounded by a spreadsheet, which may have merged some"
+            yield f"{role} ids such as {shown(rounded)} look rounded by a spreadsheet, and may be merged"
 
 
 def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...] | None:
@@ -83,9 +86,12 @@ def _by_name(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
     if not found and role in ("user", "item"):
         missing = [each for each in ("user", "item") if each == role or not named_for(each, table.header)]
         missing = missing[missing.index(role) :]
+        is_matrix = role == "item" or not table.header[0]
+        is_matrix = is_matrix and len(free) > 2 and all(_all(table, each, is_number) for each in free[1:])
+        matrix = " If each column is an item, give each interaction a row of its own." if is_matrix else ""
         raise DataError(
             f"{table.name} has no column with a usual name for the {role}. {_listing(table)} "
-            f"Say which to take with {' and '.join(f'--{each}-col' for each in missing)}."
+            f"Say which to take with {' and '.join(f'--{each}-col' for each in missing)}.{matrix}"
         )
     return tuple(found)
 
@@ -108,7 +114,8 @@ def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
         if _all(table, first, is_date) or is_only_time or _holds_ratings(table, first) or is_index:
             raise DataError(
                 f"{table.name} has no header, and column {first + 1} looks like times, values or row "
-                f"numbers, not like {role} ids. {_listing(table)} Say which to take with --user-col and --item-col."
+                f"numbers, not like {role} ids. {_listing(table)} "
+                "Say which to take with --user-col and --item-col."
             )
         return (first,)
     found = times if role == "time" else numbers

@@ -9,10 +9,13 @@ from typing import Any
 
 from ncf_jax.data import limits
 from ncf_jax.data.forms.encodings import BLOCK_BYTES, Text
+from ncf_jax.data.forms.names import named_for
 from ncf_jax.data.forms.table import SAMPLE_ROWS, EmptyError, Row, Table, cell_text
 from ncf_jax.errors import DataError
 
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+# Python writes a frame's gaps as NaN.
+_CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get, strict=False)
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1e]++|(?://|```)[^\n]*+)*+")
 _ARRAY_OF_RECORDS = re.compile(r"\[\s*+[\[{\]]")
 
@@ -34,6 +37,8 @@ def of_records(name: str, form: str, unit: str, records: Records) -> Table:
         raise EmptyError(name)
     keys = [key for record in first if isinstance(record, dict) for key in _flat(record)]
     header = list(dict.fromkeys(keys)) if isinstance(first[0], dict) else None
+    if header and len(first) == 5 * SAMPLE_ROWS:
+        header += _late_fields(header, records)
     width = len(first[0]) if isinstance(first[0], list | tuple) else 2
     limits.check_columns(name, len(header) if header else width)
 
@@ -50,6 +55,16 @@ def of_records(name: str, form: str, unit: str, records: Records) -> Table:
     sample = [cells for _, cells in islice(rows(Counter()), SAMPLE_ROWS)]
     names = header and [key.encode(errors="replace").decode() for key in header]
     return Table(name=name, form=form, header=names, sample=sample, rows=rows, unit=unit)
+
+
+def _late_fields(header: list[str], records: Records) -> list[str]:
+    """A time or a value that the first records lack, as when a log began without labels."""
+    lacking = [role for role in ("time", "value") if not named_for(role, header)]
+    keys: set[Any] = set()
+    for _, record in records() if lacking else ():
+        if isinstance(record, dict) and len(keys) < limits.COLUMNS:
+            keys.update(record)
+    return sorted(key for key in map(str, keys) if any(named_for(role, [key]) for role in lacking))
 
 
 def _flat(record: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,6 +15,7 @@ _UNREAD = {
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it first.",
     rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "packed in a way that is not read here. Unpack it first.",
     rb"ARROW1\0|\x93NUMPY|\x80[\x02-\x05]": "a saved Python object. Load it and pass it to `ncf.read`.",
+    rb"%%MatrixMarket": "a Matrix Market file. Load it with `scipy.io.mmread` and pass that to `ncf.read`.",
     rb"SQLite format 3|%PDF-": f"a database or a document. {_EXPORT}",
     rb"(?i)\s*<(!doctype|html|\?xml)": f"a web page or XML, as a failed download leaves. {_EXPORT}",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`.",
