@@ -43,7 +43,7 @@ class SplitConfig(Settings):
     split: Literal["auto", "last", "time", "random", "none"] = setting("auto", "what is held out")
     test_share: float = setting(0.1, "share held out for testing by a time or random split", least=0, below=1)
     validation_share: float = setting(
-        0.1, "the same for validation; 0 turns validation off in any split", least=0, below=1
+        0.1, "the same for validation; 0 holds out none, also in a last-item split", least=0, below=1
     )
     split_seed: int = setting(0, "seed of a random split, and of ties in time", least=0, below=2**63)
 

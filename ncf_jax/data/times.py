@@ -185,13 +185,11 @@ def _order(staging: Staging, unclear: dict[str, dates.Day], time_format: str) ->
         fitting = [order for order in orders if order in day.midnights]
         if not fitting:
             reason = (
-                f"as {shown(witness)} is"
+                f"as {shown(witness)} is. Write all dates one way."
                 if witness and time_format not in _ORDERS
-                else "as --time-format says"
+                else "as --time-format says. Mend one or the other."
             )
-            raise staging.error(
-                "time", text, f"cannot be {' or '.join(orders)}, {reason}. Write all dates one way."
-            )
+            raise staging.error("time", text, f"cannot be {' or '.join(orders)}, {reason}")
         witness, orders = text if fitting != orders else witness, fitting
     if unclear and len(orders) > 1:
         differing = (text for text, day in unclear.items() if len(set(day.midnights.values())) > 1)

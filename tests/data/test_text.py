@@ -90,6 +90,7 @@ def test_refusals(read, text, message):
         ("who,what\nann,tea\n", {"layout": "no-header"}, {("who", "what"), ("ann", "tea")}),
         ("who,what\nann,tea\n", {"user_col": "WHAT", "item_col": "1", "layout": "header"}, {("tea", "ann")}),
         ("0 5 3\n1 4 2\n", {"layout": "lists"}, {("0", "5"), ("0", "3"), ("1", "4"), ("1", "2")}),
+        ("0,5,3\n1,a b\n2\n", {"layout": "lists"}, {("0", "5"), ("0", "3"), ("1", "a b")}),
         ("0 5 3 8\n1 4\n2\n", {}, {("0", "5"), ("0", "3"), ("0", "8"), ("1", "4")}),
         ("user,item\nАнна,чай\n".encode("cp1251"), {"encoding": "cp1251"}, {("Анна", "чай")}),
         ("user,item\nZoë,€5 café\n".encode("cp1252"), {}, {("Zoë", "€5 café")}),
@@ -109,6 +110,11 @@ def test_refusals(read, text, message):
 )
 def test_pairs(read, content, text, settings, pairs):
     assert set(content(read(text, **settings))) == pairs
+
+
+def test_lists_with_two_separators(read):
+    with pytest.raises(DataError, match="',' or by ' '.*--separator"):
+        read("0\t5,3\n1\t4,2,6\n", layout="lists")
 
 
 def test_a_header_sorted_far_down(read):

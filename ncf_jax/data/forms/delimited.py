@@ -27,7 +27,7 @@ Lines = list[tuple[int, str]]
 def table(text: Text, config: ReadConfig, workspace: Workspace) -> Table:
     lines = first_lines(text)
     if config.layout == "lists" or (config.layout == "auto" and lists.are_lists(text.name, lines)):
-        return lists.table(text, _given(config.separator) if config.separator else SPACE)
+        return lists.table(text, _list_separator(text.name, lines, config))
     separator = separator_of(text.name, lines, config)
     found = grid.find(text.name, "line", grid.head(records(text, separator)), config)
 
@@ -105,6 +105,21 @@ def separator_of(name: str, lines: Lines, config: ReadConfig) -> str:
             "Say which with --separator."
         )
     return widest[0]
+
+
+def _list_separator(name: str, lines: Lines, config: ReadConfig) -> str:
+    """Lists have no even width to show their separator, so only one may stand in many lines."""
+    if config.separator is not None:
+        return _given(config.separator)
+    texts = [line.strip(BLANKS).replace("\t", SPACE) for _, line in lines]
+    counts = {each: sum(each in text for text in texts) for each in _SEPARATORS}
+    found = [each for each, count in counts.items() if count > max(counts.values()) / 2]
+    if len(found) > 1:
+        raise DataError(
+            f"{name}: the lists could be separated by {' or by '.join(map(repr, found))}. "
+            "Say which with --separator."
+        )
+    return found[0] if found else SPACE
 
 
 def _given(separator: str) -> str:
