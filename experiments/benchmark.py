@@ -82,7 +82,10 @@ def torch_turn(case: Case, store: str, variant: str) -> dict[str, Any]:
     arrays = data.pairs.users(), np.array(data.pairs.items), (len(data.users), len(data.items))
     if case.ranking:
         peer = Peer(*arrays, **MODEL)
-        return {"rate": len(data.users) / fastest_of_three(lambda: peer.top(10, int(variant))), "how": f"blocks of {variant}"}
+        return {
+            "rate": len(data.users) / fastest_of_three(lambda: peer.top(10, int(variant))),
+            "how": f"blocks of {variant}",
+        }
 
     peer, positives = Peer(*arrays, **MODEL, variant=variant), case.batch_size // (1 + NEGATIVES)
     steps = int(SECONDS_PER_TURN * 3 / fastest_of_three(lambda: peer.train(case.batch_size, 3)))
@@ -94,14 +97,21 @@ def torch_turn(case: Case, store: str, variant: str) -> dict[str, Any]:
 
 def turn(side: str, name: str, store: Path, variant: str) -> dict[str, Any]:
     command = [sys.executable, __file__, "--turn", side, name, str(store), variant]
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled")), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     return dict(json.loads(subprocess.check_output(command, env=os.environ | cache)))
 
 
 def compare(name: str, store: Path, rounds: int) -> dict[str, Any]:
     case = CASES[name]
     trials = {variant: turn("torch", name, store, variant)["rate"] for variant in case.variants}
-    print(f"{name}: PyTorch's trials", {variant: round(rate) for variant, rate in trials.items()}, file=sys.stderr)
+    print(
+        f"{name}: PyTorch's trials",
+        {variant: round(rate) for variant, rate in trials.items()},
+        file=sys.stderr,
+    )
     best = max(trials, key=trials.__getitem__)
     turns = [(turn("ncf", name, store, "auto"), turn("torch", name, store, best)) for _ in range(rounds)]
     row: dict[str, Any] = {"case": name, "unit": "users/s" if case.ranking else "samples/s"}
@@ -133,7 +143,9 @@ def main() -> None:
             real, store = label == "ml-1m" and arguments.ml_1m, Path(scratch, label)
             if not store.exists():
                 ncf.prepare(real or ncf.demo(*SIZES[label]), store)
-            rows.append({"data": label if real else f"synthetic, {label}"} | compare(name, store, arguments.rounds))
+            rows.append(
+                {"data": label if real else f"synthetic, {label}"} | compare(name, store, arguments.rounds)
+            )
     print_rows(rows)
 
 

@@ -10,7 +10,9 @@ import ncf_jax as ncf
 
 
 def make_parser(description: str | None, *, needs_ml_1m: bool = True) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     shared = os.getenv("NCF_SHARED")
     parser.add_argument(
         "--ml-1m",

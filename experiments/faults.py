@@ -40,7 +40,9 @@ def wait_for(process: subprocess.Popen[bytes], condition: Callable[[], bool]) ->
 def outcome(run: Path) -> object:
     """The bytes of every kept checkpoint's weights and optimizer state, and the log without its timings."""
     parts = sorted(run.glob("checkpoints/step-*/part-*"))
-    arrays = [jax.tree.map(lambda leaf: leaf.tobytes(), ocp.PyTreeCheckpointer().restore(part)) for part in parts]
+    arrays = [
+        jax.tree.map(lambda leaf: leaf.tobytes(), ocp.PyTreeCheckpointer().restore(part)) for part in parts
+    ]
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [line["epoch"] for line in lines] == list(range(1, EPOCHS + 1))
     return arrays, [(line["loss"], line["validation"]) for line in lines]
@@ -57,7 +59,9 @@ def stage(run: Path) -> str:
         return "before the run was written"
     if not (run / "metrics.jsonl").exists() or not any(run.glob("checkpoints/step-*")):
         return "before the first checkpoint"
-    return "after the last epoch" if (run / "metrics.jsonl").read_text().count("\n") == EPOCHS else "in training"
+    return (
+        "after the last epoch" if (run / "metrics.jsonl").read_text().count("\n") == EPOCHS else "in training"
+    )
 
 
 def timed(run: Path) -> tuple[float, float]:
@@ -84,7 +88,9 @@ def kill(run: Path, aim: int, spans: tuple[float, float], chance: random.Random)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

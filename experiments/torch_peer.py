@@ -51,7 +51,9 @@ class Peer:
         device: str = "cpu",
     ) -> None:
         self.device, self.num_items = device, shape[1]
-        self.users, self.items = (torch.as_tensor(each, dtype=torch.int64, device=device) for each in (users, items))
+        self.users, self.items = (
+            torch.as_tensor(each, dtype=torch.int64, device=device) for each in (users, items)
+        )
         self.keys = (self.users * self.num_items + self.items).sort().values
         self.is_seen = None
         if shape[0] * shape[1] <= 2**28:

@@ -10,9 +10,10 @@ from ncf_jax.errors import ConfigError, DataError, NcfError, NcfWarning, Storage
 from ncf_jax.version import __version__
 
 if TYPE_CHECKING:
-    from ncf_jax.api import load, prepare, read, train
+    from ncf_jax.api import compare, evaluate, load, prepare, profile, read, split, train
     from ncf_jax.data.demo import demo
     from ncf_jax.data.interactions import Interactions
+    from ncf_jax.data.splits import Split
     from ncf_jax.models.network import NeuMF
     from ncf_jax.recommender import Recommender
     from ncf_jax.results.evaluation import Evaluation
@@ -32,23 +33,29 @@ __all__ = [
     "NcfWarning",
     "NeuMF",
     "Recommender",
+    "Split",
     "StorageError",
     "TrainState",
     "TrainingError",
     "__version__",
+    "compare",
     "demo",
+    "evaluate",
     "load",
     "make_train_step",
     "prepare",
+    "profile",
     "read",
     "shard",
+    "split",
     "train",
 ]
 
 _HOMES = {
-    "api": ("load", "prepare", "read", "train"),
+    "api": ("compare", "evaluate", "load", "prepare", "profile", "read", "split", "train"),
     "data.demo": ("demo",),
     "data.interactions": ("Interactions",),
+    "data.splits": ("Split",),
     "models.network": ("NeuMF",),
     "recommender": ("Recommender",),
     "results.evaluation": ("Evaluation",),

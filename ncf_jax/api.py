@@ -2,24 +2,33 @@
 
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console
-from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.run import GROUPS
 from ncf_jax.config.settings import refuse_unknown
-from ncf_jax.config.training import DeviceConfig, ResourceConfig
-from ncf_jax.data import reading
+from ncf_jax.config.training import DeviceConfig, EvaluationConfig, ResourceConfig
+from ncf_jax.data import reading, splits
 from ncf_jax.data.interactions import Interactions
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError
 
 if TYPE_CHECKING:
     import flax.linen as nn
 
     from ncf_jax.recommender import Recommender
+    from ncf_jax.results.comparison import Comparison
+    from ncf_jax.results.evaluation import Evaluation
+    from ncf_jax.results.profile import Profile
+    from ncf_jax.training.job import Job
 
 
 def read(source: Any, **settings: Any) -> Interactions:
@@ -37,6 +46,14 @@ def prepare(
     """Like `read`, but in bounded memory and into a store, which later opens at once."""
     refuse_unknown(settings, ReadConfig)
     return reading.prepare(source, Path(out), ReadConfig(**settings), overwrite=overwrite)
+
+
+def split(data: Any, **settings: Any) -> Split:
+    """The split that `train` makes of this data with the same reading and splitting settings."""
+    refuse_unknown(settings, ReadConfig, SplitConfig)
+    interactions = reading.read(data, ReadConfig.pick(settings))
+    interactions.verify()
+    return splits.split(interactions, SplitConfig.pick(settings))
 
 
 def train(
@@ -59,6 +76,28 @@ def train(
         **settings: The flags of `ncf train`, such as `epochs=5` or `preset="paper"`. `model` also takes a
             Flax scorer, `optimizer` an optax optimizer and `loss` a function.
     """
+    with _job(data, out, settings, overwrite, quiet) as job:
+        job.train(on_epoch or (lambda epoch: None))
+        return load(job.run.path, model=job.custom.model, devices=job.devices.local)
+
+
+def profile(
+    data: Any = None, *, trace: str | PathLike[str] | None = None, quiet: bool = False, **settings: Any
+) -> "Profile":
+    """Measures where an epoch of `train(data, **settings)` would go, in a few seconds and keeping nothing.
+
+    `trace` names a folder for a trace of some steps, which XProf and Perfetto open.
+    """
+    from ncf_jax.training import profiling
+
+    with _job(data, None, settings, False, quiet) as job:
+        return profiling.measure(job, None if trace is None else Path(trace))
+
+
+@contextmanager
+def _job(
+    data: Any, out: str | PathLike[str] | None, settings: dict[str, Any], overwrite: bool, quiet: bool
+) -> Iterator["Job"]:
     from ncf_jax.parallel import processes
     from ncf_jax.training import launch, memory
     from ncf_jax.training.custom import Custom
@@ -70,10 +109,10 @@ def train(
     }
     devices = processes.start(DeviceConfig.pick(settings))
     with ExitStack() as stack, memory.explained(), console.silenced(quiet):
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ncf-")) if out is None else out)
-        with launch.job(path, data, settings, custom, devices, overwrite=overwrite) as job:
-            job.train(on_epoch or (lambda epoch: None))
-        return load(path, model=custom.model, devices=devices.local)
+        if out is None:
+            out = processes.exchange(stack.enter_context(tempfile.TemporaryDirectory(prefix="ncf-")))[0]
+        with launch.job(Path(out), data, settings, custom, devices, overwrite=overwrite) as job:
+            yield job
 
 
 def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settings: Any) -> "Recommender":
@@ -92,3 +131,67 @@ def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settin
     devices = processes.start(DeviceConfig(**settings))
     with memory.explained():
         return Recommender(Trained.load(Path(run), Custom.take_from({"model": model}).model, devices))
+
+
+def evaluate(
+    score: Callable[[NDArray[np.int64]], ArrayLike],
+    split: Split,
+    k: int = 10,
+    candidates: str | int = "auto",
+    *,
+    on: Literal["test", "validation"] = "test",
+) -> "Evaluation":
+    """Judges any scoring function as `Recommender.evaluate` judges a model.
+
+    `score` takes rows of `split.users`, and gives for each the scores of all of `split.items`.
+    """
+    from ncf_jax.ranking.exam import Exam
+    from ncf_jax.ranking.scoring import FunctionScoring, Popularity
+    from ncf_jax.serving.judging import judge
+
+    if not callable(score) or not isinstance(split, Split):
+        raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")
+    exam = Exam.of(split, on, EvaluationConfig(k=k, candidates=candidates))  # type: ignore[arg-type]
+    return judge(exam, FunctionScoring(score, len(split.items)), Popularity(len(split.items), split.train))
+
+
+def compare(
+    runs: Iterable[Any] | Mapping[str, Any],
+    k: int | None = None,
+    candidates: str | int | None = None,
+    *,
+    on: Literal["test", "validation"] = "test",
+    plot: str | PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> "Comparison":
+    """One table of several runs and popularity, each tested against the first.
+
+    Args:
+        runs: Run folders or models; or by name, and then also what `evaluate` gave.
+        k: With `candidates` and `on`, as for `Recommender.evaluate`.
+        plot: A .png, .svg or .pdf file for the learning curves.
+        overwrite: Replace that file if it exists.
+    """
+    from ncf_jax.results import comparison
+    from ncf_jax.results.evaluation import Evaluation
+
+    if not isinstance(runs, Mapping):
+        runs = [runs] if isinstance(runs, str | PathLike) else runs
+        runs = {
+            os.fspath(run) if isinstance(run, str | PathLike) else f"model {number}": run
+            for number, run in enumerate(runs, 1)
+        }
+    if not runs:
+        raise ConfigError("There is nothing to compare. Name one run or more.")
+    if plot is not None:
+        comparison.check_picture(Path(plot), overwrite=overwrite)
+    evaluations, histories = {}, {}
+    for name, run in runs.items():
+        if not isinstance(run, Evaluation):
+            model = load(run) if isinstance(run, str | PathLike) else run
+            run, histories[name] = model.evaluate(k, candidates, on=on), model.history
+        evaluations[name] = run
+        comparison.require_alike(evaluations)
+    if plot is not None:
+        comparison.plot_curves(histories, Path(plot))
+    return comparison.Comparison(evaluations)

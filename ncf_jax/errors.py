@@ -1,6 +1,7 @@
 """The errors and warnings that users see. Each names its cause and what to do next."""
 
 import warnings
+from importlib.util import find_spec
 
 
 class NcfError(Exception):
@@ -29,3 +30,8 @@ class NcfWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, NcfWarning, stacklevel=2)
+
+
+def require_extra(module: str, extra: str) -> None:
+    if not find_spec(module):
+        raise ConfigError(f"This needs {module}: install it, or ncf_jax with its extra [{extra}].")

@@ -10,7 +10,7 @@ from typing import Any, Literal, TextIO
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console
 from ncf_jax.config.data import ReadConfig
@@ -19,10 +19,12 @@ from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import item_files, reading
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.models.network import ITEMS
 from ncf_jax.parallel import processes
+from ncf_jax.ranking import labelled
 from ncf_jax.ranking.exam import Exam
 from ncf_jax.ranking.ranker import Ranker
 from ncf_jax.results import writing
@@ -54,6 +56,11 @@ class Recommender:
     @property
     def items(self) -> Vocabulary:
         return self._model.split.items
+
+    @property
+    def split(self) -> Split:
+        """The run's train, validation and test pairs."""
+        return self._model.split
 
     @property
     def config(self) -> dict[str, Any]:
@@ -90,9 +97,17 @@ class Recommender:
         given = {name: value for name, value in (("k", k), ("candidates", candidates)) if value is not None}
         config = EvaluationConfig.pick(vars(model.run.config.evaluation) | given)
         exam = (Exam.capped if quick else Exam.of)(model.split, on, config)
-        facts = {"data": model.run.data["source"], "checkpoint": model.choice.reason}
-        facts["split_fingerprint"] = model.run.data["split_fingerprint"]
-        return judge(exam, model.scoring, model.popularity, **facts)
+        return judge(exam, model.scoring, model.popularity, model.run.data["source"], model.choice.reason)
+
+    def evaluate_pairs(
+        self, users: Ids, items: Ids, labels: ArrayLike, threshold: float = 0.5
+    ) -> dict[str, float]:
+        """AUC, log loss, accuracy, precision, recall and F1 of pairs labelled 0 or 1.
+
+        All but AUC read the sigmoid of a score as a probability, which holds for the log loss, and for the
+        share of negatives that training had.
+        """
+        return labelled.metrics(self.score(users, items), labels, threshold)
 
     def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
         """The `k` best items of one, some or all users, with the columns user, item, rank and score (the logit).

@@ -20,7 +20,10 @@ def compiled_programs(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if os.getenv("PYTEST_XDIST_WORKER") else base) / "compiled"
     folder = os.getenv("JAX_COMPILATION_CACHE_DIR", folder)
-    for name, value in [("compilation_cache_dir", str(folder)), ("persistent_cache_min_compile_time_secs", 0)]:
+    for name, value in [
+        ("compilation_cache_dir", str(folder)),
+        ("persistent_cache_min_compile_time_secs", 0),
+    ]:
         jax.config.update(f"jax_{name}", value)
         os.environ[f"JAX_{name.upper()}"] = str(value)
 
@@ -72,7 +75,9 @@ def stored():
             for group, named in ocp.PyTreeCheckpointer().restore(path).items():
                 for name, values in named.items():
                     key = f"{group}/{name}"
-                    arrays[key] = np.concatenate([arrays[key], values]) if key in arrays else np.asarray(values)
+                    arrays[key] = (
+                        np.concatenate([arrays[key], values]) if key in arrays else np.asarray(values)
+                    )
         return arrays
 
     return read

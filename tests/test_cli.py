@@ -13,7 +13,12 @@ from ncf_jax.config.run import Config
 @pytest.fixture(scope="module")
 def orders(log, tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "orders.csv"
-    rows = zip(log.users.ids(log.pairs.users()), log.items.ids(log.pairs.items), log.pairs.times // 10**6, strict=True)
+    rows = zip(
+        log.users.ids(log.pairs.users()),
+        log.items.ids(log.pairs.items),
+        log.pairs.times // 10**6,
+        strict=True,
+    )
     path.write_text("customer,product,time\n" + "".join("{},{},{}\n".format(*row) for row in rows))
     return path
 
@@ -25,8 +30,10 @@ def test_from_a_file_to_recommendations_without_the_file(command, orders, tmp_pa
     flags = ["--factors", 8, "--layers", 16, 8, 4, "--batch-size", 500, "--epochs", 4, "--devices", 1]
     status, table, progress = command("train", store, "--out", run, *flags)
     assert status == 0
-    assert [line.split()[0] for line in table.splitlines()[2:4]] == ["model", "popularity"]
-    assert [line[:9] for line in progress.splitlines() if "samples/s" in line] == [f"epoch {n}/4" for n in (1, 2, 3, 4)]
+    assert [line.split()[0] for line in table.splitlines()[2:6]] == ["model", "95%", "to", "popularity"]
+    assert [line[:9] for line in progress.splitlines() if "samples/s" in line] == [
+        f"epoch {n}/4" for n in (1, 2, 3, 4)
+    ]
     store.rename(tmp_path / "gone")
 
     result = json.loads(command("evaluate", run, "--json", "-k", 5, "--candidates", 20, "--devices", 1)[1])
@@ -35,9 +42,23 @@ def test_from_a_file_to_recommendations_without_the_file(command, orders, tmp_pa
 
     (tmp_path / "block.txt").write_text("i1\ni2\n")
     (tmp_path / "items.csv").write_text("item_id,title\n" + "".join(f"i{n},Film {n}\n" for n in range(120)))
-    flags = ["--users", "u1", "u2", "-k", 3, "--block", tmp_path / "block.txt", "--titles", tmp_path / "items.csv", "--devices", 1]
+    flags = [
+        "--users",
+        "u1",
+        "u2",
+        "-k",
+        3,
+        "--block",
+        tmp_path / "block.txt",
+        "--titles",
+        tmp_path / "items.csv",
+        "--devices",
+        1,
+    ]
     rows = list(csv.DictReader(io.StringIO(command("recommend", run, *flags)[1])))
-    assert [row["item"] for row in rows] == ncf.load(run, devices=1).recommend(["u1", "u2"], 3, block=["i1", "i2"])["item"]
+    assert [row["item"] for row in rows] == ncf.load(run, devices=1).recommend(
+        ["u1", "u2"], 3, block=["i1", "i2"]
+    )["item"]
     assert [row["title"] for row in rows] == [f"Film {row['item'][1:]}" for row in rows]
     assert len(json.loads(command("recommend", run, *flags, "--json")[1])["recommendations"]) == 6
     assert json.loads(command("export", run, "--json")[1])["items"] == 120
@@ -100,7 +121,13 @@ def test_every_public_name_exists():
 
 def test_a_preset_only_sets_defaults_and_the_rate_follows_the_batch():
     paper = Config.resolve({"preset": "paper", "factors": 16}).flat()
-    assert [paper[name] for name in ("factors", "layers", "batch_size", "learning_rate", "tables")] == [16, (64, 32, 16, 8), 256, 0.001, "dense"]
+    assert [paper[name] for name in ("factors", "layers", "batch_size", "learning_rate", "tables")] == [
+        16,
+        (64, 32, 16, 8),
+        256,
+        0.001,
+        "dense",
+    ]
     larger = Config.resolve({"preset": "paper", "batch_size": 1024}).train
     assert (larger.learning_rate, larger.warmup > 0) == (0.002, True)
     chosen = Config.resolve({"preset": "paper", "batch_size": 1024, "learning_rate": 0.5}).train

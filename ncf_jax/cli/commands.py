@@ -44,6 +44,16 @@ def evaluate(**flags: Any) -> Result:
     return Result(evaluation.to_dict(), repr(evaluation))
 
 
+def compare(**flags: Any) -> Result:
+    table = api.compare(**flags)
+    return Result({"runs": list(table), "protocol": table.protocol}, repr(table))
+
+
+def profile(**flags: Any) -> Result:
+    measured = api.profile(**flags)
+    return Result(measured.to_dict(), f"\n{measured!r}")
+
+
 def recommend(as_json: bool, **flags: Any) -> Result:
     for name, target in (("users_file", "users"), ("allow", "allow"), ("block", "block")):
         if name in flags:

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python would complain on flushing at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     return 0
 
@@ -39,9 +39,17 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     from ncf_jax.cli import commands
 
     compiled.keep()
+    if "coordinator" in flags and sys.stdout is sys.__stdout__:
+        # Gloo reports each connection on the C library's stdout, where only results belong.
+        sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding)  # noqa: SIM115
+        _discard(1)
     result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
     if console.is_speaker() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text, flush=True)
+
+
+def _discard(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

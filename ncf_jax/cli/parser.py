@@ -1,5 +1,7 @@
 """The commands and their flags."""
 
+from typing import Any
+
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.serving import ListConfig
@@ -8,6 +10,8 @@ from ncf_jax.version import __version__
 
 DATA = "a file, a glob, a folder of parts or with a ready split, a store, or a MovieLens name such as ml-1m"
 RUN = "a folder that `ncf train` wrote"
+ON: dict[str, Any] = {"choices": ["test", "validation"], "help": "which held-out items (default: test)"}
+TRAINING = (ModelConfig, TrainConfig, EvaluationConfig, ReadConfig, SplitConfig, DeviceConfig, ResourceConfig)
 
 
 def build() -> Parser:
@@ -40,12 +44,11 @@ def build() -> Parser:
     )
     train.add_argument("--out", metavar="RUN", required=True, help="the run folder")
     train.add_argument("--overwrite", action="store_true", help="start anew where the folder holds a run")
-    train.add_settings(ModelConfig, TrainConfig, EvaluationConfig, ReadConfig, SplitConfig)
-    train.add_settings(DeviceConfig, ResourceConfig)
+    train.add_settings(*TRAINING)
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the popularity baseline")
     evaluate.add_argument("run", metavar="RUN", help=RUN)
-    evaluate.add_argument("--on", choices=["test", "validation"], help="which held-out items (default: test)")
+    evaluate.add_argument("--on", **ON)
     evaluate.add_argument("--quick", action="store_true", help="cap users and candidates, as validation does")
     evaluate.add_settings(EvaluationConfig, DeviceConfig, defaults=False)
 
@@ -71,6 +74,18 @@ def build() -> Parser:
         "--spreadsheet-safe", action="store_true", help="put ' before cells that a spreadsheet would run"
     )
     recommend.add_settings(ListConfig, DeviceConfig, ReadConfig)
+
+    compare = command("compare", "RUN...", "put runs and popularity in one table, with paired tests")
+    compare.add_argument("runs", metavar="RUN", nargs="+", help="the others are tested against the first")
+    compare.add_argument("--on", **ON)
+    compare.add_argument("--plot", metavar="FILE", help="draw the learning curves: .png, .svg or .pdf")
+    compare.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    compare.add_settings(EvaluationConfig, defaults=False)
+
+    profile = command("profile", "[DATA]", "measure where an epoch goes, and say what to change")
+    profile.add_argument("data", metavar="DATA", nargs="?", help=f"{DATA} (default: a demo set)")
+    profile.add_argument("--trace", metavar="FOLDER", help="write a trace for XProf or Perfetto")
+    profile.add_settings(*TRAINING)
 
     export = command("export", "RUN", "write ids, vectors and the scorer for NumPy, Faiss and jax.export")
     export.add_argument("run", metavar="RUN", help=RUN)

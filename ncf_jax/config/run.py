@@ -18,7 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "factors": 8,
         "layers": (64, 32, 16, 8),
-        "normalize_gmf": False,
+        "bound_gmf": False,
         "l2": 0.0,
         "learning_rate": 0.001,
         "schedule": "constant",

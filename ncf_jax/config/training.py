@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ncf_jax.config.settings import Settings, setting
-from ncf_jax.errors import ConfigError
+from ncf_jax.errors import ConfigError, require_extra
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class ModelConfig(Settings):
         (32, 16, 8), "MLP widths; the first is that of its two embeddings together", least=1
     )
     dropout: float = setting(0.0, "share of the MLP's hidden units dropped in training", least=0, below=1)
-    normalize_gmf: bool = setting(True, "fix the size of GMF's output weights, so that they cannot undo --l2")
+    bound_gmf: bool = setting(True, "keep GMF's output weights within 1, so that they cannot undo --l2")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,6 +48,9 @@ class TrainConfig(Settings):
         least=0,
         alone=5.0,
     )
+    balance_users: float = setting(
+        0.0, "divide each positive's weight by its user's count to this power; 1 makes users equal", least=0, below=2
+    )
     l2: float = setting(0.002, "penalty on the squares of the rows in use", least=0)
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
@@ -71,6 +74,9 @@ class TrainConfig(Settings):
     tables: Literal["auto", "dense", "sparse", "sharded"] = setting(
         "auto", "dense updates every row each step, the others only those in the batch"
     )
+    precision: Literal["float32", "bfloat16"] = setting(
+        "float32", "of the network's arithmetic in training; tables and optimizer state stay float32"
+    )
     init_from: str | None = setting(
         None, "start from this run's weights and settings, keeping its rows by id", metavar="RUN"
     )
@@ -93,7 +99,7 @@ class TrainConfig(Settings):
 
     @property
     def weighted(self) -> bool:
-        return bool(self.recency) or self.value_weights != "none"
+        return bool(self.recency or self.balance_users) or self.value_weights != "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,10 +147,16 @@ class DeviceConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceConfig(Settings):
-    """Memory and checkpoints"""
+    """Memory, checkpoints and logs"""
 
     data_memory: float | None = setting(
         None, "gigabytes of each device for training data; more is streamed", above=0, metavar="GB"
     )
     checkpoint_minutes: float = setting(10.0, "save this often within a long epoch", above=0)
     keep_checkpoints: int = setting(2, "how many of the latest to keep, beside the best", least=2)
+    tensorboard: bool = setting(False, "also log each epoch to RUN/tensorboard")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensorboard:
+            require_extra("tensorboardX", "tensorboard")

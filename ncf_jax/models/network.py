@@ -36,7 +36,7 @@ class NeuMF(nn.Module):
     factors: int = 8
     layers: Sequence[int] = (64, 32, 16, 8)
     dropout: float = 0.0
-    normalize_gmf: bool = False
+    bound_gmf: bool = False
     scorer: nn.Module | None = None
 
     @nn.compact
@@ -53,7 +53,7 @@ class NeuMF(nn.Module):
     def module(self) -> nn.Module:
         if self.scorer is not None:
             return self.scorer.clone()
-        return NeuMFScorer(self.factors, tuple(self.layers), self.dropout, self.normalize_gmf, parent=None)
+        return NeuMFScorer(self.factors, tuple(self.layers), self.dropout, self.bound_gmf, parent=None)
 
     @nn.nowrap
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -111,4 +111,4 @@ def build(config: ModelConfig, num_users: int, num_items: int, scorer: nn.Module
         scorer = MFScorer(config.factors)
     factors = 0 if config.model == "mlp" and scorer is None else config.factors
     layers = () if config.model == "gmf" else config.layers
-    return NeuMF(num_users, num_items, factors, layers, config.dropout, config.normalize_gmf, scorer)
+    return NeuMF(num_users, num_items, factors, layers, config.dropout, config.bound_gmf, scorer)

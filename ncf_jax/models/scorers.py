@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 
-def gmf_weights(stored: Array, normalize: bool) -> Array:
-    return stored / (stored**2).mean() ** 0.5 if normalize else stored
+def gmf_weights(stored: Array, bound: bool) -> Array:
+    return stored.clip(-1, 1) if bound else stored
 
 
 class NeuMFScorer(nn.Module):
@@ -24,14 +24,14 @@ class NeuMFScorer(nn.Module):
     Without `layers` this is their GMF, and with no `factors` their MLP. `layers[0]` is the width of the two
     MLP embeddings together.
 
-    `normalize_gmf` departs from the paper: it fixes the size of GMF's part of `h`, which could otherwise
+    `bound_gmf` departs from the paper: it keeps GMF's part of `h` within ±1, which could otherwise
     grow while the rows shrink, and so undo an L2 penalty on the rows.
     """
 
     factors: int
     layers: Sequence[int]
     dropout: float = 0.0
-    normalize_gmf: bool = False
+    bound_gmf: bool = False
 
     @property
     def user_width(self) -> int:
@@ -46,7 +46,7 @@ class NeuMFScorer(nn.Module):
         output = self.param("output", nn.initializers.lecun_uniform(), (features, 1))[:, 0]
         scores = self.param("bias", nn.initializers.zeros, ())
         if factors:
-            weights = gmf_weights(output[:factors], self.normalize_gmf)
+            weights = gmf_weights(output[:factors], self.bound_gmf)
             scores += items[:, :factors] @ (user[:factors] * weights)
         if self.layers:
             scores += self._mlp(user[factors:], items[:, factors:], train) @ output[factors:]
@@ -96,6 +96,6 @@ class DotProduct:
         if type(scorer) is MFScorer:
             return cls(lambda users: np.pad(users, [(0, 0), (0, 1)], constant_values=1), 0.0)
         if type(scorer) is NeuMFScorer and not scorer.layers:
-            weights = np.asarray(gmf_weights(network["output"][:, 0], scorer.normalize_gmf))
+            weights = np.asarray(gmf_weights(network["output"][:, 0], scorer.bound_gmf))
             return cls(lambda users: users * weights, float(network["bias"]))
         return None

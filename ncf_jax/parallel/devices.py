@@ -23,7 +23,9 @@ Average = Callable[[jax.Array, str], jax.Array]
 
 def request_virtual(count: int | None) -> None:
     """Asks for `count` CPU devices, unless JAX has started or the user has already chosen a number."""
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv(
+        "XLA_FLAGS", ""
+    )
     if count and 1 < count <= MOST_VIRTUAL_DEVICES and not chosen:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)

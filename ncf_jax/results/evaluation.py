@@ -3,12 +3,15 @@
 import html
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.errors import ConfigError
+from ncf_jax.results import statistics
 from ncf_jax.results.frame import Frame
 
 
@@ -43,8 +46,15 @@ class Evaluation(Mapping[str, float]):
         columns = {name: values.tolist() for name, values in self._values.items()}
         return Frame({"user": self._vocabulary.ids(self._users)} | columns)
 
+    def intervals(self, level: float = 0.95) -> dict[str, tuple[float, float]]:
+        """Bootstrap intervals over users. They say nothing of how another seed would have trained."""
+        if not 0 < level < 1:
+            raise ConfigError(f"level must lie between 0 and 1, not {level}.")
+        return {name: statistics.interval(values, level) for name, values in self._values.items()}
+
     def to_dict(self) -> dict[str, Any]:
-        return {"metrics": self.metrics, "popularity": self.popularity, "protocol": self.protocol}
+        figures = {"metrics": self.metrics, "intervals": self._intervals, "popularity": self.popularity}
+        return figures | {"protocol": self.protocol}
 
     def __repr__(self) -> str:
         return f"{self._table().to_text()}\n\n{describe(self.protocol)}"
@@ -52,16 +62,23 @@ class Evaluation(Mapping[str, float]):
     def _repr_html_(self) -> str:
         return f"{self._table()._repr_html_()}<pre>{html.escape(describe(self.protocol))}</pre>"
 
+    @cached_property
+    def _intervals(self) -> dict[str, tuple[float, float]]:
+        return self.intervals()
+
     def _table(self) -> Frame:
-        columns = {name: [value, self.popularity[name]] for name, value in self.metrics.items()}
-        return Frame({"": ["model", "popularity"]} | columns)
+        columns = {
+            name: [value, *self._intervals.get(name, (None, None)), self.popularity[name]]
+            for name, value in self.metrics.items()
+        }
+        return Frame({"": ["model", "  95% from", "  to", "popularity"]} | columns)
 
 
 def describe(protocol: Mapping[str, Any]) -> str:
     asked, having = protocol["users"], protocol["users_with_held_out_items"]
     users = f"{asked:,} users" if asked == having else f"a fixed sample of {asked:,} of {having:,} users"
     lines = {
-        "Data": f"{protocol['data']}; {protocol['split']}",
+        "Data": "; ".join(filter(None, [protocol["data"], protocol["split"]])),
         protocol["on"].capitalize(): f"{users}, ranked against {protocol['ranked_against']}",
         "Ties": protocol["ties"],
         "Model": protocol.get("checkpoint"),

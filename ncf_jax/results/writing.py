@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from ncf_jax import files
@@ -51,7 +52,9 @@ def write(frames: Iterable[Frame], path: Path, *, spreadsheet_safe: bool = False
 
 
 def write_csv(frames: Iterable[Frame], file: TextIO, *, spreadsheet_safe: bool = False) -> int:
-    writer, rows, example = csv.writer(file, lineterminator="\n"), 0, None
+    # The writer quotes a carriage return only if its lines end in one, so that is taken off afterwards.
+    writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")))
+    rows, example = 0, None
     for number, frame in enumerate(frames):
         columns = frame.to_dict()
         texts = {

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from ncf_jax.config.run import Config
 from ncf_jax.data import store
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import StorageError, warn
+from ncf_jax.runs import tensorboard
 from ncf_jax.runs.checkpoints import Checkpoints
 from ncf_jax.runs.progress import Epoch
 from ncf_jax.version import __version__
 
 FORMAT = 1
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
+TENSORBOARD = "tensorboard"
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,15 @@ class Run:
     def log(self, epoch: Epoch) -> None:
         with files.writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps(epoch) + "\n")
+        if (self.path / TENSORBOARD / tensorboard.EVENTS).exists() and find_spec("tensorboardX"):
+            tensorboard.append(self.path / TENSORBOARD, [epoch])
 
-    def rewrite_log(self, history: list[Epoch]) -> None:
+    def rewrite_log(self, history: list[Epoch], with_tensorboard: bool) -> None:
+        """A run that has a TensorBoard log keeps it up, asked or not."""
+        events = self.path / TENSORBOARD / tensorboard.EVENTS
+        if with_tensorboard or (events.exists() and find_spec("tensorboardX")):
+            files.discard(events)
+            tensorboard.append(events.parent, history)
         with files.atomic(self.path / METRICS) as partial:
             partial.write_text("".join(json.dumps(epoch) + "\n" for epoch in history))
 
@@ -100,7 +110,7 @@ def is_run(path: Path) -> bool:
 
 def clear(path: Path) -> None:
     """Removes a run's own files, but for the config that the next run replaces: until then it is that run."""
-    for name in (REFIT, CHECKPOINTS, METRICS, DATA):
+    for name in (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}"):
         files.discard(path / name)
 
 

@@ -126,7 +126,8 @@ class Job:
         )
         tables, devices = self.placement.tables.name, self.devices.local
         state = TrainState.create(self.net, optimizer, config.seed, tables=tables, devices=devices)
-        step = make_train_step(self.net, loss=self.custom.loss or config.loss, l2=config.l2)
+        loss = self.custom.loss or config.loss
+        step = make_train_step(self.net, loss=loss, l2=config.l2, precision=config.precision)
         return Trainer(step, state, train, config, plan), state
 
     def validator(self) -> Callable[[Params], dict[str, float]] | None:
@@ -161,7 +162,7 @@ class Job:
         self.save_config()
         with processes.together():
             if processes.is_first():
-                self.run.rewrite_log(before + progress.history)
+                self.run.rewrite_log(before + progress.history, self.resources.tensorboard)
                 checkpoints.prune(self.resources.keep_checkpoints, progress)
         if is_over(progress, count, patience):
             console.note(

@@ -23,6 +23,7 @@ class Objective:
     net: NeuMF
     loss: Loss
     l2: float
+    precision: str = "float32"
 
     def __call__(self, inputs: Params, batch: Batch, keys: Array | None) -> tuple[Array, Array]:
         """The weighted sum of the positives' losses, with the L2 penalty and without."""
@@ -30,11 +31,11 @@ class Objective:
         items = items.reshape(*batch.items.shape, -1)
         present = batch.items != PADDING
 
-        scores = self.net.score(inputs["network"], users, items, keys)
+        scores = self._score(inputs["network"], users, items, keys)
         scores = scores if batch.log_q is None else scores - batch.log_q
         negatives = jnp.where(present, scores, ABSENT)[:, 1:]
         if batch.shared is not None:
-            more = self.net.score(inputs["network"], users, shared, keys)
+            more = self._score(inputs["network"], users, shared, keys)
             more = more if batch.shared_log_q is None else more - batch.shared_log_q[None]
             is_the_positive = batch.shared[None] == batch.items[:, :1]
             negatives = jnp.hstack([negatives, jnp.where(is_the_positive, ABSENT, more)])
@@ -44,3 +45,7 @@ class Objective:
             return loss, loss
         squares = (users**2).sum(-1) + jnp.where(present, (items**2).sum(-1), 0).mean(-1)
         return loss + self.l2 * (batch.weights @ squares), loss
+
+    def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> Array:
+        network, users, items = jax.tree.map(lambda each: each.astype(self.precision), (network, users, items))
+        return self.net.score(network, users, items, keys).astype(jnp.float32)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.models.losses import LOSSES, Loss
 from ncf_jax.models.network import TABLES, NeuMF
+from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import AXIS, Average, mean
 from ncf_jax.parallel.tables import Route
 from ncf_jax.training.batch import Batch, check_rows
@@ -52,15 +53,19 @@ class TrainStep:
         params, opt_state = map_rows(lambda name, table, rows: touched[name].put(table, rows), whole, updated)
 
         slots = {name: touched[name].slots for name in TABLES}
-        return replace(
-            state, step=state.step + 1, params=params, opt_state=opt_state, slots=slots
-        ), loss * scale
+        state = replace(state, step=state.step + 1, params=params, opt_state=opt_state, slots=slots)
+        return state, loss * scale
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         return self._pmapped(state, batch)(state, batch)
 
     def lower(self, state: TrainState, batch: Batch) -> jax.stages.Lowered:
         return self._pmapped(state, batch).lower(state, batch)
+
+    def bytes_sent(self, state: TrainState, batch: Batch) -> int:
+        """What leaves each device in a step, read from the compiled program. The state may be mere shapes."""
+        program = self.lower(state, batch).compile().as_text() or ""
+        return traffic.bytes_sent(program, state.placement.devices.count)
 
     def _pmapped(self, state: TrainState, batch: Batch) -> Any:
         if (
@@ -92,7 +97,7 @@ def _dropout_keys(state: TrainState, batch: Batch) -> Array:
 
 
 def make_train_step(
-    net: NeuMF, *, loss: str | Loss = "log", l2: float = 0.0, average: Average = lax.pmean
+    net: NeuMF, *, loss: str | Loss = "log", l2: float = 0.0, precision: str = "float32", average: Average = lax.pmean
 ) -> TrainStep:
     """Makes `step(state, sharded_batch) -> (state, loss)`, run by `jax.pmap` with the state donated.
 
@@ -101,8 +106,11 @@ def make_train_step(
         loss: "log", "bpr", "softmax", or a function of one positive's score and its negatives' scores.
         l2: Penalty on the rows in use: `l2 * (|user|² + |item|²)`, averaged over the samples. The loss that
             the step returns leaves it out.
+        precision: "float32" or "bfloat16", for the scorer's arithmetic. The state and the loss stay float32.
         average: What averages gradients over the devices, called like `lax.pmean(flat_array, axis_name)`.
     """
     if not callable(loss) and loss not in LOSSES:
         raise ConfigError(f"loss must be a function or one of {', '.join(LOSSES)}, not {loss!r}.")
-    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2), average)
+    if precision not in ("float32", "bfloat16"):
+        raise ConfigError(f"precision must be float32 or bfloat16, not {precision!r}.")
+    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2, precision), average)

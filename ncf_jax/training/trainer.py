@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.training.batch import Batch
 from ncf_jax.training.loader import Loader
 from ncf_jax.training.plan import Plan
 from ncf_jax.training.sampler import Sampler, Window
@@ -60,12 +61,16 @@ class Trainer:
     def steps_from(self, step: int) -> int:
         return min(self.steps_per_call, self.plan.steps_per_window - step % self.plan.steps_per_window)
 
+    def draw(self, window: Window, seed: Array, step: Array) -> Batch:
+        """On a device: its part of the batches of one call."""
+        return self.sampler.draw(self.plan, window, seed, step, self.steps_per_call)
+
     def _steps(self, count: int) -> Array:
         return self._devices.put(np.full(self._devices.local, count, np.int32), axis=0)
 
     def _on_device(self, state: TrainState, window: Window, most: Array) -> tuple[TrainState, Array]:
         # Drawing for the whole call at once turns thousands of tiny operations into a few long ones.
-        batches = self.sampler.draw(self.plan, window, state.seed, state.step, self.steps_per_call)
+        batches = self.draw(window, state.seed, state.step)
 
         def one_step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
             state, loss = self.step.on_device(carry[0], jax.tree.map(lambda each: each[index], batches))

@@ -44,23 +44,23 @@ def inherited(earlier: dict[str, Run]) -> dict[str, Any]:
         }
     if len(earlier) == 2:
         gmf, mlp = (run.config.model for run in earlier.values())
-        return {"model": "neumf", "factors": gmf.factors, "layers": mlp.layers, "normalize_gmf": False}
+        return {"model": "neumf", "factors": gmf.factors, "layers": mlp.layers, "bound_gmf": False}
     return {}
 
 
 def require_fit(earlier: dict[str, Run], model: ModelConfig) -> None:
     for name, run in earlier.items():
         fields = {
-            "init_from": ("model", "factors", "layers", "normalize_gmf"),
+            "init_from": ("model", "factors", "layers", "bound_gmf"),
             "pretrained_gmf": ("factors",),
             "pretrained_mlp": ("layers",),
         }[name]
         kind = name.removeprefix("pretrained_")
         if name != "init_from" and (run.config.model.model != kind or run.custom.get("model")):
             raise ConfigError(f"{flag(name)} needs a run trained with --model {kind}, and {run.path} is not.")
-        if name != "init_from" and (model.model != "neumf" or model.normalize_gmf):
+        if name != "init_from" and (model.model != "neumf" or model.bound_gmf):
             raise ConfigError(
-                "Pre-trained runs are fused into a plain NeuMF. Leave out --model and --normalize-gmf."
+                "Pre-trained runs are fused into a plain NeuMF. Leave out --model and --bound-gmf."
             )
         for field in fields:
             if (old := getattr(run.config.model, field)) != getattr(model, field):
@@ -83,7 +83,10 @@ def without_leaks(split: Split, earlier: dict[str, Run]) -> Split:
             learnt[learnt] = np.any([getattr(old, each).contains(*known) for each in trained_on], axis=0)
             if learnt.any():
                 moved += int(learnt.sum())
-                changes: dict[str, Any] = {name: part.where(~learnt), "train": split.train.union(part.where(learnt))}
+                changes: dict[str, Any] = {
+                    name: part.where(~learnt),
+                    "train": split.train.union(part.where(learnt)),
+                }
                 split = dataclasses.replace(split, **changes)
     if not moved:
         return split
@@ -117,7 +120,11 @@ def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int
 
         networks.append(load_model(run, copy_rows))
 
-    network = networks[0] if len(networks) == 1 else _fused(networks[0], networks[1], earlier["pretrained_gmf"].config.model)
+    network = (
+        networks[0]
+        if len(networks) == 1
+        else _fused(networks[0], networks[1], earlier["pretrained_gmf"].config.model)
+    )
     params["network"] = jax.tree.map_with_path(
         lambda path, _: state.placement.devices.put(np.asarray(network[f"network.{leaf_name(path)}"])),
         params["network"],
@@ -127,7 +134,7 @@ def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int
 
 def _fused(gmf: dict[str, Any], mlp: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
     """The two output layers are joined with a weight of one half each."""
-    weights = gmf_weights(gmf["network.output"], config.normalize_gmf)
+    weights = gmf_weights(gmf["network.output"], config.bound_gmf)
     return mlp | {
         "network.output": np.vstack([weights, mlp["network.output"]]) / 2,
         "network.bias": np.float32((gmf["network.bias"] + mlp["network.bias"]) / 2),

@@ -13,7 +13,20 @@ import pytest
 
 import ncf_jax as ncf
 
-FLAGS = ["--factors", "8", "--layers", "16", "8", "4", "--batch-size", "500", "--epochs", "4", "--dropout", "0.2"]
+FLAGS = [
+    "--factors",
+    "8",
+    "--layers",
+    "16",
+    "8",
+    "4",
+    "--batch-size",
+    "500",
+    "--epochs",
+    "4",
+    "--dropout",
+    "0.2",
+]
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +52,20 @@ def launch():
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         for rank, arguments in enumerate(commands):
             who = ["--cluster", "slurm"] if launcher else ["--processes", count, "--process-id", rank]
-            command = [sys.executable, "-m", "ncf_jax", *arguments, "--devices", 2, "--coordinator", address, *who]
-            environment = os.environ | ({"SLURM_NTASKS": str(count), "SLURM_PROCID": str(rank)} if launcher else {})
+            command = [
+                sys.executable,
+                "-m",
+                "ncf_jax",
+                *arguments,
+                "--devices",
+                2,
+                "--coordinator",
+                address,
+                *who,
+            ]
+            environment = os.environ | (
+                {"SLURM_NTASKS": str(count), "SLURM_PROCID": str(rank)} if launcher else {}
+            )
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             started.append(subprocess.Popen(list(map(str, command)), text=True, env=environment, **pipes))
         return started[-len(commands) :]
@@ -87,7 +112,19 @@ def test_a_restart_after_one_was_killed_ends_at_the_same_weights(store, launch, 
 
 
 def test_sigterm_to_one_stops_and_saves_all(store, launch, tmp_path):
-    command = ["train", store, "--out", tmp_path, *FLAGS, "--tables", "sharded", "--epochs", 1000, "--patience", 0]
+    command = [
+        "train",
+        store,
+        "--out",
+        tmp_path,
+        *FLAGS,
+        "--tables",
+        "sharded",
+        "--epochs",
+        1000,
+        "--patience",
+        0,
+    ]
     first, second = launch(command, command)
     while first.poll() is None and not any(tmp_path.glob("checkpoints/step-*")):
         time.sleep(0.01)
@@ -114,5 +151,7 @@ def test_processes_that_differ_refuse_to_start(store, launch, tmp_path):
 
 
 def test_a_missing_peer_gives_a_clear_time_out(launch, tmp_path):
-    ((status, _, errors),) = results(launch(["train", "--out", tmp_path / "run", "--peer-timeout", 1], count=3))
+    ((status, _, errors),) = results(
+        launch(["train", "--out", tmp_path / "run", "--peer-timeout", 1], count=3)
+    )
     assert (status, "Missing: process 1, 2" in errors) == (2, True)

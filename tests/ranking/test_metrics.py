@@ -44,7 +44,12 @@ def by_item(request):
         placement = Placement(Devices(1 if request.param == "one device" else 3), KINDS["sharded"])
         items = placement.write(placement.zeros(8, 1), np.arange(8), scores[:, None])
         params = {"network": {}, "user_table": placement.zeros(3, 1), "item_table": items}
-        return ModelScoring(Ranker(lambda _, users, items: users + items[..., 0][None].reshape(-1, items.shape[-2]), 8, placement), params)
+        return ModelScoring(
+            Ranker(
+                lambda _, users, items: users + items[..., 0][None].reshape(-1, items.shape[-2]), 8, placement
+            ),
+            params,
+        )
 
     return make
 
@@ -83,7 +88,9 @@ def test_validation_does_not_hide_the_test_items(by_item):
 
 
 @pytest.mark.parametrize("candidates", ["all", "given", 1])
-@pytest.mark.parametrize("scores", [[1] * 8, [np.nan] * 8, [np.inf] * 8, [0, 0, 1, np.nan, 1, np.nan, 1, 1]], ids=str)
+@pytest.mark.parametrize(
+    "scores", [[1] * 8, [np.nan] * 8, [np.inf] * 8, [0, 0, 1, np.nan, 1, np.nan, 1, 1]], ids=str
+)
 def test_ties_and_nan_count_against_the_model(by_item, scores, candidates):
     assert grade(by_item(scores), 1, candidates).means["hr@1"] == 0
 
@@ -95,7 +102,9 @@ def test_nan_is_no_hit_even_in_a_list_that_holds_everything(by_item):
 
 @pytest.mark.parametrize("candidates", ["all", "given", 2])
 def test_popularity_is_the_train_count(candidates):
-    expected = grade(FunctionScoring(lambda users: np.tile([3, 2, 0, 1, 0, 0, 0, 0], (len(users), 1)), 8), 3, candidates)
+    expected = grade(
+        FunctionScoring(lambda users: np.tile([3, 2, 0, 1, 0, 0, 0, 0], (len(users), 1)), 8), 3, candidates
+    )
     found = grade(Popularity(8, SPLIT.train), 3, candidates)
     assert {name: list(values) for name, values in found.per_user.items()} == {
         name: list(values) for name, values in expected.per_user.items()

@@ -19,7 +19,13 @@ def dot(_, users, items):
 @pytest.mark.parametrize("k", [1, 7, 5000])
 @pytest.mark.parametrize(
     ("tables", "devices", "tile"),
-    [("dense", 1, (32, 4096)), ("dense", 1, (1, 1)), ("dense", 3, (5, 333)), ("sharded", 2, (64, 1024)), ("sharded", 8, (7, 100))],
+    [
+        ("dense", 1, (32, 4096)),
+        ("dense", 1, (1, 1)),
+        ("dense", 3, (5, 333)),
+        ("sharded", 2, (64, 1024)),
+        ("sharded", 8, (7, 100)),
+    ],
 )
 def test_lists_equal_brute_force_with_ties_for_any_tile_and_devices(monkeypatch, tables, devices, tile, k):
     monkeypatch.setattr(ranker, "_CELLS_PER_CALL", 4096)

@@ -28,7 +28,9 @@ def truncate(path):
 
 
 @pytest.mark.parametrize("damage", [flip, truncate, Path.unlink])
-def test_damage_to_any_file_gives_the_right_result_a_named_fallback_or_a_clear_error(trained, tmp_path, damage):
+def test_damage_to_any_file_gives_the_right_result_a_named_fallback_or_a_clear_error(
+    trained, tmp_path, damage
+):
     expected, outcomes = ncf.load(trained(), devices=1).score("u1", "i1"), set()
     for name in files.checksums(trained()):
         run = shutil.copytree(trained(), tmp_path / "run")
@@ -36,7 +38,10 @@ def test_damage_to_any_file_gives_the_right_result_a_named_fallback_or_a_clear_e
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                score, message = ncf.load(run, devices=1).score("u1", "i1"), "".join(str(each.message) for each in caught)
+                score, message = (
+                    ncf.load(run, devices=1).score("u1", "i1"),
+                    "".join(str(each.message) for each in caught),
+                )
                 outcome = "right" if score == expected else "fallback"
             except ncf.StorageError as error:
                 outcome, message = "error", str(error)
@@ -47,7 +52,14 @@ def test_damage_to_any_file_gives_the_right_result_a_named_fallback_or_a_clear_e
     assert outcomes == {"right", "fallback", "error"}
 
 
-@pytest.mark.parametrize("name", ["checkpoints/step-0000000144/part-00000/d/*", "checkpoints/step-0000000144/checkpoint.json", "data/train.items.npy"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "checkpoints/step-0000000144/part-00000/d/*",
+        "checkpoints/step-0000000144/checkpoint.json",
+        "data/train.items.npy",
+    ],
+)
 def test_training_again_mends_a_damaged_run(trained, log, small, stored, tmp_path, name):
     run = shutil.copytree(trained(), tmp_path / "run")
     flip(next(run.glob(name)))
@@ -55,7 +67,12 @@ def test_training_again_mends_a_damaged_run(trained, log, small, stored, tmp_pat
     with pytest.warns(ncf.NcfWarning, match="damaged"):
         ncf.train(log, run, **small)
     np.testing.assert_equal(stored(run), stored(trained()))
-    assert [json.loads(line)["epoch"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [1, 2, 3, 4]
+    assert [json.loads(line)["epoch"] for line in (run / "metrics.jsonl").read_text().splitlines()] == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_an_empty_step_and_another_runs_step_are_passed_over(trained, tmp_path):
@@ -70,7 +87,9 @@ def test_an_empty_step_and_another_runs_step_are_passed_over(trained, tmp_path):
 
 def test_a_newer_format_is_refused(trained, tmp_path):
     run = shutil.copytree(trained(), tmp_path / "run")
-    files.write_sealed(run / "config.json", files.read_sealed(run / "config.json", newest_format=1) | {"format": 99})
+    files.write_sealed(
+        run / "config.json", files.read_sealed(run / "config.json", newest_format=1) | {"format": 99}
+    )
     with pytest.raises(ncf.StorageError, match="format 99.*Upgrade"):
         ncf.load(run)
 
@@ -80,7 +99,9 @@ def test_a_disk_without_room_gives_a_clear_error_and_damages_nothing(trained, tm
     before = files.checksums(run / "checkpoints")
     limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)); from ncf_jax import __main__"
     arguments = [sys.executable, "-c", limited, "train", "--out", run, "--epochs", "6"]
-    result = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
+    result = subprocess.run(
+        arguments, capture_output=True, text=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    )
     assert result.returncode == 2
     assert "Free some space" in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr

@@ -28,7 +28,9 @@ def finished(trained, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, {"data_memory": 1e-5}, {"refit": True}], ids=str)
-def test_a_run_interrupted_within_every_epoch_ends_as_an_unbroken_one(log, small, stored, tmp_path, monkeypatch, settings):
+def test_a_run_interrupted_within_every_epoch_ends_as_an_unbroken_one(
+    log, small, stored, tmp_path, monkeypatch, settings
+):
     monkeypatch.setattr(trainer, "MOST_STEPS_PER_CALL", 5)
     settings = small | {"epochs": 2, "dropout": 0.1} | settings
     ncf.train(log, tmp_path / "whole", **settings)
@@ -62,11 +64,20 @@ def test_long_epochs_are_saved_on_the_way(log, small, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("devices", "tables"), [(1, "sparse"), (3, "sparse"), (3, "sharded")])
-def test_stopped_on_four_devices_and_finished_on_others(log, small, trained, stored, tmp_path, monkeypatch, devices, tables):
+def test_stopped_on_four_devices_and_finished_on_others(
+    log, small, trained, stored, tmp_path, monkeypatch, devices, tables
+):
     expected = stored(trained(dropout=0.2, tables="sparse"))
     monkeypatch.setattr(snapshots, "PART_ROWS", 64)
     with pytest.raises(SystemExit, match="143"):
-        ncf.train(log, tmp_path, **small | {"devices": 4}, dropout=0.2, tables="sharded", on_epoch=stop_after(2, signal.SIGTERM))
+        ncf.train(
+            log,
+            tmp_path,
+            **small | {"devices": 4},
+            dropout=0.2,
+            tables="sharded",
+            on_epoch=stop_after(2, signal.SIGTERM),
+        )
     assert len(ncf.load(tmp_path, devices=1).history) == 2
     ncf.train(out=tmp_path, devices=devices, tables=tables, quiet=True)
     assert [line["devices"] for line in lines_of(tmp_path)] == [4, 4, devices, devices]
@@ -106,7 +117,9 @@ def test_what_cannot_resume_is_refused_with_the_difference_and_changes_nothing(f
 def test_the_same_rows_in_another_order_and_form_resume(small, tmp_path):
     rows = [(f"u{user}", f"i{user * item % 11}") for user in range(1, 9) for item in range(6)]
     (tmp_path / "a.csv").write_text("user,item\n" + "".join(f"{user},{item}\n" for user, item in rows))
-    (tmp_path / "b.tsv").write_text("item\tuser\n" + "".join(f"{item}\t{user}\n" for user, item in rows[::-1]))
+    (tmp_path / "b.tsv").write_text(
+        "item\tuser\n" + "".join(f"{item}\t{user}\n" for user, item in rows[::-1])
+    )
     ncf.train(tmp_path / "a.csv", tmp_path / "run", **small | {"epochs": 1})
     assert len(ncf.train(tmp_path / "b.tsv", tmp_path / "run", **small | {"epochs": 2}).history) == 2
 

@@ -21,9 +21,11 @@ def numpy_scores(arrays, name):
     factors, output = 0 if name == "mlp" else 8, network["output"][:, 0]
     scores = np.full((len(users), len(items)), network["bias"])
     if factors:
-        scores += (users[:, :8] * output[:8] / np.sqrt(np.mean(output[:8] ** 2))) @ items[:, :8].T
+        scores += (users[:, :8] * output[:8].clip(-1, 1)) @ items[:, :8].T
     if name != "gmf":
-        hidden = np.concatenate(np.broadcast_arrays(users[:, None, factors:], items[None, :, factors:]), axis=2)
+        hidden = np.concatenate(
+            np.broadcast_arrays(users[:, None, factors:], items[None, :, factors:]), axis=2
+        )
         for depth in range(2):
             hidden = np.maximum(hidden @ network[f"kernel_{depth}"] + network[f"bias_{depth}"], 0)
         scores += hidden @ output[factors:]
@@ -46,7 +48,9 @@ def test_lists_and_scores_equal_brute_force(trained, stored, log, name, devices)
     run = trained(model=name, validation_share=0)
     scores, model = numpy_scores(stored(run), name), ncf.load(run, devices=devices)
     np.testing.assert_allclose(model.score("u7", log.items), scores[7], atol=1e-5)
-    np.testing.assert_allclose(model.score(["u9", "u2", "u9"], ["i4", "i0", "i4"]), scores[[9, 2, 9], [4, 0, 4]], atol=1e-5)
+    np.testing.assert_allclose(
+        model.score(["u9", "u2", "u9"], ["i4", "i0", "i4"]), scores[[9, 2, 9], [4, 0, 4]], atol=1e-5
+    )
 
     scores[log.pairs.users(), log.pairs.items] = -np.inf
     frame = model.recommend(k=6)
@@ -95,7 +99,9 @@ def test_a_twin_folded_in_from_a_history_gets_much_the_same_list(trained, log, d
     assert set(twins["source"]) == {"history"}
     lists = [set(zip(frame["user"], frame["item"], strict=True)) for frame in (twins, originals)]
     assert not lists[0] & set(zip(history.user, history.item, strict=True))
-    assert len({(user.removeprefix("twin of "), item) for user, item in lists[0]} & lists[1]) > 0.6 * len(originals)
+    assert len({(user.removeprefix("twin of "), item) for user, item in lists[0]} & lists[1]) > 0.6 * len(
+        originals
+    )
     alone = model.recommend(history=history[history.user == "twin of u77"])
     np.testing.assert_allclose(alone["score"], twins["score"][770:780], atol=1e-3)
 
@@ -106,7 +112,11 @@ def test_unknown_items_of_a_history_are_counted_and_known_users_keep_their_row(m
     with pytest.warns(ncf.NcfWarning) as caught:
         frame = model.recommend(k=3, history=history)
     assert "Skipped 2 interactions of the history, with 1 item" in str(caught[0].message)
-    assert dict(zip(frame["user"], frame["source"], strict=True)) == {"u1": "model", "new": "history", "lost": "popular"}
+    assert dict(zip(frame["user"], frame["source"], strict=True)) == {
+        "u1": "model",
+        "new": "history",
+        "lost": "popular",
+    }
     assert frame["item"][:3] == rest
 
 

@@ -23,7 +23,9 @@ def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):
     loader = Loader(train, num_items, config, plan, place)
     sampler = Sampler(num_items, config.negatives, config.shared_negatives, int(train.counts().max()), True)
     draw = place.pmap(
-        lambda window, step, _: sampler.draw(plan, window, jnp.uint32(0), step, plan.steps_per_window), (None, None, 0), 1
+        lambda window, step, _: sampler.draw(plan, window, jnp.uint32(0), step, plan.steps_per_window),
+        (None, None, 0),
+        1,
     )
     for epoch in range(epochs):
         steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch, plan.steps_per_window)
@@ -43,7 +45,9 @@ def test_the_shuffle_is_a_permutation(size):
 
 
 def test_the_shuffle_sends_any_position_anywhere_and_parts_neighbours():
-    orders = np.asarray(jax.vmap(lambda key: shuffle(jnp.arange(50), 50, key))(jnp.arange(20_000, dtype=jnp.uint32)))
+    orders = np.asarray(
+        jax.vmap(lambda key: shuffle(jnp.arange(50), 50, key))(jnp.arange(20_000, dtype=jnp.uint32))
+    )
     assert chisquare(np.bincount(orders[:, 0])).pvalue > 1e-3
     assert chisquare(np.bincount((orders[:, 1] - orders[:, 0]) % 50)[1:]).pvalue > 1e-3
 
@@ -108,7 +112,9 @@ def test_weights_follow_values_and_recency():
     train = Pairs(np.array([0, 4, 5]), np.arange(5, dtype=np.int32), times, values)
     (batch,) = epochs_of(train, 9, value_weights="log", recency=2)
     ages = np.array([0, 3, 0, 2, 0])
-    np.testing.assert_allclose(batch.weights[np.argsort(batch.items[:, 0])], np.log1p(values) / (1 + ages / 2), 1e-6)
+    np.testing.assert_allclose(
+        batch.weights[np.argsort(batch.items[:, 0])], np.log1p(values) / (1 + ages / 2), 1e-6
+    )
 
 
 def test_a_budget_below_one_history_is_refused(log):

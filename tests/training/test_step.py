@@ -51,7 +51,9 @@ def numpy_loss(params, batch, l2=0.0, kind="log"):
     if batch.log_q is not None:
         scores = scores - batch.log_q
     if batch.shared is not None:
-        shared = numpy_scores(params, batch.users, np.tile(batch.shared, (len(scores), 1))) - batch.shared_log_q
+        shared = (
+            numpy_scores(params, batch.users, np.tile(batch.shared, (len(scores), 1))) - batch.shared_log_q
+        )
         scores = np.hstack([scores, np.where(batch.shared == batch.items[:, :1], -np.inf, shared)])
     chances = 1 / (1 + np.exp(-scores))
     losses = {
@@ -59,7 +61,9 @@ def numpy_loss(params, batch, l2=0.0, kind="log"):
         "bpr": lambda: np.log1p(np.exp(scores[:, 1:] - scores[:, :1])).mean(1),
         "softmax": lambda: -np.log(np.exp(scores[:, 0]) / np.exp(scores).sum(1)),
     }[kind]()
-    squares = (params["user_table"][batch.users] ** 2).sum(1) + (params["item_table"][batch.items] ** 2).sum(2).mean(1)
+    squares = (params["user_table"][batch.users] ** 2).sum(1) + (params["item_table"][batch.items] ** 2).sum(
+        2
+    ).mean(1)
     return np.average(losses + l2 * squares, weights=batch.weights)
 
 
@@ -137,7 +141,9 @@ def test_adam_matches_numpy_on_all_rows_or_on_the_touched_ones(tables):
         for value, mean, square, gradient, at in zip(*map(jax.tree.leaves, trees), strict=True):
             mean[at] = 0.9 * mean[at] + 0.1 * gradient[at]
             square[at] = 0.999 * square[at] + 0.001 * gradient[at] ** 2
-            value[at] -= 0.01 * mean[at] / (1 - 0.9**count) / (np.sqrt(square[at] / (1 - 0.999**count)) + 1e-5)
+            value[at] -= (
+                0.01 * mean[at] / (1 - 0.9**count) / (np.sqrt(square[at] / (1 - 0.999**count)) + 1e-5)
+            )
     assert_close(logical(state), params, atol=1e-5)
 
 
@@ -172,7 +178,9 @@ def test_sharded_tables_are_exact_under_skew(skew):
 
 @pytest.mark.parametrize("devices", [1, 2, 8])
 def test_each_device_holds_its_share_of_sharded_tables(devices):
-    state = ncf.TrainState.create(NET.clone(num_users=800), optax.adam(0.1), tables="sharded", devices=devices)
+    state = ncf.TrainState.create(
+        NET.clone(num_users=800), optax.adam(0.1), tables="sharded", devices=devices
+    )
     for table in (state.params["user_table"], state.opt_state[0].mu["user_table"]):
         assert {shard.data.nbytes for shard in table.addressable_shards} == {800 * 7 * 4 // devices}
 
@@ -263,10 +271,16 @@ def test_dropout_draws_new_masks_for_each_position_and_step():
     class Dropped(nn.Module):
         @nn.compact
         def __call__(self, user, items, train):
-            return nn.Dropout(0.5, deterministic=not train)(user + 1).sum() * jnp.array([1.0, 0, 0])[: len(items)]
+            return (
+                nn.Dropout(0.5, deterministic=not train)(user + 1).sum()
+                * jnp.array([1.0, 0, 0])[: len(items)]
+            )
 
     net = ncf.NeuMF(16, 2, factors=40, scorer=Dropped())
-    state, step = ncf.TrainState.create(net, optax.sgd(1.0)), ncf.make_train_step(net, loss=lambda score, _: score)
+    state, step = (
+        ncf.TrainState.create(net, optax.sgd(1.0)),
+        ncf.make_train_step(net, loss=lambda score, _: score),
+    )
     masks = []
     for _ in range(2):
         before = logical(state, net)["user_table"]

@@ -24,7 +24,14 @@ def assert_same(first, second, atol):
         {"model": "gmf"},
         {"model": "mlp", "layers": (64, 32, 16), "epochs": 10},
         {"model": "mf", "loss": "bpr"},
-        {"model": "mf", "loss": "softmax", "negatives": 0, "shared_negatives": 32, "popularity_power": 0.5, "batch_size": 100},
+        {
+            "model": "mf",
+            "loss": "softmax",
+            "negatives": 0,
+            "shared_negatives": 32,
+            "popularity_power": 0.5,
+            "batch_size": 100,
+        },
         {"optimizer": "adagrad", "learning_rate": 0.2, "tables": "sparse"},
         {"data_memory": 1e-5},
     ],
@@ -72,7 +79,9 @@ def test_test_data_chooses_nothing(log, small, stored, tmp_path):
     histories = []
     for name, start in (("a", 0), ("b", 10)):
         (tmp_path / name).mkdir()
-        (tmp_path / name / "train.csv").write_text("user,item\n" + "".join(row for n, row in enumerate(rows) if n % 10))
+        (tmp_path / name / "train.csv").write_text(
+            "user,item\n" + "".join(row for n, row in enumerate(rows) if n % 10)
+        )
         (tmp_path / name / "test.csv").write_text("user,item\n" + "".join(rows[start::20]))
         model = ncf.train(tmp_path / name, tmp_path / f"run-{name}", **small)
         histories.append([epoch["validation"] for epoch in model.history])
@@ -110,7 +119,12 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_written(log, tmp_
 
 def test_exhausted_memory_is_explained(log, small, tmp_path):
     with pytest.raises(ncf.TrainingError, match="Memory ran out"):
-        ncf.train(log, tmp_path, on_epoch=lambda _: nn.zeros_init()(None, (2**23, 2**23)).block_until_ready(), **small)
+        ncf.train(
+            log,
+            tmp_path,
+            on_epoch=lambda _: nn.zeros_init()(None, (2**23, 2**23)).block_until_ready(),
+            **small,
+        )
     assert len(ncf.load(tmp_path, devices=1).history) == 1
 
 
@@ -143,7 +157,13 @@ def hinge(positive, negatives):
 
 @pytest.mark.parametrize("tables", ["dense", "sparse", "sharded"])
 def test_own_scorer_loss_and_optimizer_train_resume_and_recommend(log, small, stored, tmp_path, tables):
-    own = small | {"model": Gated(), "loss": hinge, "optimizer": optax.adamax(0.05), "tables": tables, "devices": 2}
+    own = small | {
+        "model": Gated(),
+        "loss": hinge,
+        "optimizer": optax.adamax(0.05),
+        "tables": tables,
+        "devices": 2,
+    }
     ncf.train(log, tmp_path / "whole", **own)
     ncf.train(log, tmp_path / "broken", **own | {"epochs": 2})
     ncf.train(log, tmp_path / "broken", **own)

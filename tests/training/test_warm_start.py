@@ -14,8 +14,14 @@ def tomorrow(log):
     """One user and one item are gone, and new ids sort both before and after the old ones."""
     users, items = log.users.ids(log.pairs.users()), log.items.ids(log.pairs.items)
     today = pd.DataFrame({"user": users, "item": items, "time": log.pairs.times // 10**6})
-    new = [(user, item, 1_800_000_000 + n) for user in ("a", "u3", "newcomer") for n, item in enumerate(["b", "novelty", "c"])]
-    return pd.concat([today[(today.user != "u0") & (today.item != "i0")], pd.DataFrame(new, columns=today.columns)])
+    new = [
+        (user, item, 1_800_000_000 + n)
+        for user in ("a", "u3", "newcomer")
+        for n, item in enumerate(["b", "novelty", "c"])
+    ]
+    return pd.concat(
+        [today[(today.user != "u0") & (today.item != "i0")], pd.DataFrame(new, columns=today.columns)]
+    )
 
 
 @pytest.mark.parametrize("tables", ["dense", "sharded"])

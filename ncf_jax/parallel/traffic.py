@@ -1,0 +1,69 @@
+"""What a compiled step sends between devices, and a program that sends just that."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ncf_jax.parallel.devices import AXIS, Devices
+
+_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?^}", re.MULTILINE | re.DOTALL)
+_RARE_BRANCH = re.compile(r"branch_computations={%\S+, %([^\s}]+)}")
+_COLLECTIVE = re.compile(
+    r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
+)
+_ARRAY = re.compile(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
+
+
+class Collective(NamedTuple):
+    kind: str
+    size: int  # bytes of its result on each device
+
+    def sent(self, devices: int) -> float:
+        """Bytes that leave each device, where a ring carries it out."""
+        others = devices - 1
+        shares = {"all-reduce": 2 * others / devices, "reduce-scatter": others, "collective-permute": 1}
+        return self.size * shares.get(self.kind, others / devices)
+
+
+def collectives(program: str) -> list[Collective]:
+    """Those in a program's optimised HLO, less the branch that sharded tables take when a bucket overflows."""
+    rare = set(_RARE_BRANCH.findall(program))
+    return [
+        Collective(kind, sum(_size(*array) for array in _ARRAY.findall(result)))
+        for computation in _COMPUTATION.finditer(program)
+        if computation[1] not in rare
+        for result, kind in _COLLECTIVE.findall(computation[0])
+    ]
+
+
+def bytes_sent(program: str, devices: int) -> int:
+    return round(sum(collective.sent(devices) for collective in collectives(program))) * (devices > 1)
+
+
+def _size(bits: str, shape: str) -> int:
+    return int(bits or 8) // 8 * math.prod(int(length) for length in shape.split(",") if length)
+
+
+def rehearsal(devices: Devices, exchanges: Sequence[Collective], steps: int) -> Callable[[], Array]:
+    """Makes those exchanges `steps` times, one after another and with no work between them."""
+
+    def exchange(collective: Collective, seed: Array) -> Array:
+        part = jnp.full(max(collective.size // 4 // devices.count, 1), seed)
+        whole = jnp.tile(part, devices.count)
+        if collective.kind == "all-gather":
+            return lax.all_gather(part, AXIS, tiled=True)
+        if collective.kind == "all-to-all":
+            return lax.all_to_all(whole, AXIS, 0, 0, tiled=True)
+        return lax.pmean(whole, AXIS)
+
+    def one_step(_: Array, seed: Array) -> Array:
+        for collective in exchanges:
+            seed += lax.optimization_barrier(exchange(collective, seed))[0]
+        return seed
+
+    program = devices.pmap(lambda seed: lax.fori_loop(0, steps, one_step, seed.astype(jnp.float32)), 0, 0)
+    return lambda: program(devices.anchor())
