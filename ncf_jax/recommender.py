@@ -26,7 +26,7 @@ from ncf_jax.models.network import ITEMS
 from ncf_jax.parallel import processes
 from ncf_jax.ranking import labelled
 from ncf_jax.ranking.exam import Exam
-from ncf_jax.ranking.ranker import Ranker
+from ncf_jax.ranking.ranker import Ranker, tile_for
 from ncf_jax.results import writing
 from ncf_jax.results.evaluation import Evaluation
 from ncf_jax.results.frame import Frame
@@ -189,7 +189,10 @@ class Recommender:
                 jnp.linalg.norm(rows[:, :width], axis=1, keepdims=True), 1e-12
             )
 
-        return Ranker(lambda _, some, others: unit(some) @ unit(others).T, len(self.items), model.placement)
+        def cosines(_: Any, some: Array, others: Array) -> Array:
+            return unit(some) @ unit(others).T
+
+        return Ranker(cosines, len(self.items), model.placement, tile_for(0, model.placement))
 
     def _frames(
         self,

@@ -48,10 +48,8 @@ class TrainConfig(Settings):
         least=0,
         alone=5.0,
     )
-    balance_users: float = setting(
-        0.0, "divide each positive's weight by its user's count to this power; 1 makes users equal", least=0, below=2
-    )
-    l2: float = setting(0.002, "penalty on the squares of the rows in use", least=0)
+    l2: float = setting(0.003, "penalty on the squares of the rows in use", least=0)
+    network_l2: float = setting(0.0, "penalty on the squares of the network's weights", least=0)
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
     )
@@ -99,7 +97,7 @@ class TrainConfig(Settings):
 
     @property
     def weighted(self) -> bool:
-        return bool(self.recency or self.balance_users) or self.value_weights != "none"
+        return bool(self.recency) or self.value_weights != "none"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,13 @@ class NeuMF(nn.Module):
         }
 
     @nn.nowrap
+    def hidden_units(self) -> int:
+        """How many numbers the scorer computes for one pair on the way to its score. A guess for the user's own."""
+        if self.scorer is None:
+            return sum(self.layers[1:])
+        return 0 if type(self.scorer) is MFScorer else 2 * self.shapes()[ITEMS][1]
+
+    @nn.nowrap
     def init_rows(self, key: Array, table: str, rows: Array | None = None) -> Array:
         """Rows from N(0, 0.01). Each follows from its own number, wherever it is made."""
         count, width = self.shapes()[table]

@@ -43,14 +43,20 @@ class NeuMFScorer(nn.Module):
     def __call__(self, user: Array, items: Array, train: bool = False) -> Array:
         factors = self.factors
         features = factors + (self.layers[-1] if self.layers else 0)
-        output = self.param("output", nn.initializers.lecun_uniform(), (features, 1))[:, 0]
+        output = self.param("output", self._init_output, (features, 1))[:, 0]
         scores = self.param("bias", nn.initializers.zeros, ())
         if factors:
             weights = gmf_weights(output[:factors], self.bound_gmf)
-            scores += items[:, :factors] @ (user[:factors] * weights)
+            scores += (user[:factors] * weights) @ items[:, :factors].T
         if self.layers:
             scores += self._mlp(user[factors:], items[:, factors:], train) @ output[factors:]
         return scores
+
+    @nn.nowrap
+    def _init_output(self, key: Array, shape: tuple[int, int]) -> Array:
+        # Under an L2 penalty, a factor whose weight starts small dies before it has learnt anything.
+        output = nn.initializers.lecun_uniform()(key, shape)
+        return output.at[: self.factors].set(1.0) if self.bound_gmf else output
 
     def _mlp(self, user: Array, items: Array, train: bool) -> Array:
         hidden = items
@@ -81,7 +87,7 @@ class MFScorer(nn.Module):
         return self.factors + 1
 
     def __call__(self, user: Array, items: Array) -> Array:
-        return items @ jnp.append(user, jnp.ones(1, user.dtype))
+        return jnp.append(user, jnp.ones(1, user.dtype)) @ items.T
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Average
-from ncf_jax.parallel.tables import PADDING, Route, SparseTables, T, Tables, Touched, leaders, sum_into
+from ncf_jax.parallel.tables import PADDING, Route, SparseTables, T, Tables, Touched, leaders, rows_of, sum_into
 
 
 def _swap(buckets: Array) -> Array:
@@ -53,7 +53,7 @@ class ShardedRoute(NamedTuple):
     asked: Array  # the rows of this device that the others want
 
     def gather(self, table: Array) -> Array:
-        return _swap(table.at[self.asked].get(mode="clip")).at[self.seats].get(mode="clip")
+        return rows_of(_swap(rows_of(table, self.asked)), self.seats)
 
     def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
         received = _swap(sum_into(len(self.asked), self.seats, gradients))

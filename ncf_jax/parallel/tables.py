@@ -19,6 +19,13 @@ T = TypeVar("T")
 PADDING = 2**31 - 1
 
 
+def rows_of(table: Array, ids: Array, mode: str = "clip") -> Array:
+    """`table[ids]`. XLA's CPU back end copies a row number by number, unless it comes in blocks of eight."""
+    blocks = table.reshape(len(table), -1, 8) if table.shape[-1] % 8 == 0 and table.ndim > 1 else table
+    rows = blocks.at[ids].get(mode=mode, fill_value=0, wrap_negative_indices=False)
+    return lax.optimization_barrier(rows).reshape(len(ids), *table.shape[1:])
+
+
 class Touched(NamedTuple):
     """The rows that this device must update, and their gradients averaged over the devices."""
 
@@ -27,10 +34,13 @@ class Touched(NamedTuple):
     slots: Array
 
     def take(self, table: Array) -> Array:
-        return table if self.rows is None else table.at[self.rows].get(mode="fill", fill_value=0)
+        return table if self.rows is None else rows_of(table, self.rows, "fill")
 
     def put(self, table: Array, values: Array) -> Array:
         return values if self.rows is None else table.at[self.rows].set(values, mode="drop")
+
+    def add(self, table: Array, values: Array) -> Array:
+        return table + values if self.rows is None else table.at[self.rows].add(values, mode="drop")
 
 
 class Route(Protocol):
@@ -65,7 +75,7 @@ class DenseRoute(NamedTuple):
     ids: Array
 
     def gather(self, table: Array) -> Array:
-        return table.at[self.ids].get(mode="clip")
+        return rows_of(table, self.ids)
 
     def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
         return Touched(None, mean(sum_into(len(table), self.ids, gradients), average), slots)

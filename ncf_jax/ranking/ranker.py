@@ -10,6 +10,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, everyones, mine
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, Route
@@ -18,8 +19,9 @@ from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists
 # Takes the network's weights, user rows `[n, width]` and item rows `[m, width]` or `[n, m, width]`.
 Score = Callable[[Any, Array, Array], Array]
 
-TILE_ON_CPU, TILE_ON_ACCELERATOR = (32, 2048), (256, 8192)  # users by items
-_PAIRS_PER_CALL, _MOST_USERS_PER_CALL = 1 << 27, 1024
+_PAIRS_PER_CALL, _PLACES_PER_CALL, _MOST_USERS_PER_CALL = 1 << 27, 1 << 17, 1024
+_LINE_CELLS_PER_DEVICE = 1 << 14
+_GROUP = 16
 _CELLS_PER_CALL, _CELLS_AT_ONCE = 1 << 18, 512
 
 
@@ -35,13 +37,19 @@ class Ranker:
     """Compiled programs for one model's shape. The weights come with each call, as training changes them."""
 
     def __init__(
-        self, score: Score, num_items: int, placement: Placement, tile: tuple[int, int] | None = None
+        self, score: Score, num_items: int, placement: Placement, tile: tuple[int, int]
     ) -> None:
         self.score, self.num_items, self.placement = score, num_items, placement
-        self.tile = tile or (TILE_ON_CPU if placement.devices.on_cpu else TILE_ON_ACCELERATOR)
-        users = min(_PAIRS_PER_CALL * placement.devices.count // num_items, _MOST_USERS_PER_CALL)
-        self.users_per_call = max(users // self.tile[0], 1) * self.tile[0]
+        self.tile = tile
         self._programs: dict[Any, Any] = {}
+
+    @classmethod
+    def of(cls, net: NeuMF, placement: Placement) -> "Ranker":
+        return cls(net.score, net.num_items, placement, tile_for(net.hidden_units(), placement))
+
+    def users_per_call(self, k: int) -> int:
+        users = min(_PAIRS_PER_CALL * self.placement.devices.count // self.num_items, _PLACES_PER_CALL // k)
+        return max(min(users, _MOST_USERS_PER_CALL) // self.tile[0], 1) * self.tile[0]
 
     def top(
         self,
@@ -60,17 +68,18 @@ class Ranker:
         scores of the hidden pairs are returned too, from the very arithmetic that scored their rivals.
         """
         k = min(k, self.num_items)
+        size = self.users_per_call(k)
         program = self._program(self._top, 4, k=k, judging=judging)
         capacity = max(_CELLS_PER_CALL, 1 << int(hidden.counts().max(initial=0)).bit_length())
         lists, hidden_scores = Lists.empty(len(users), k), np.empty(len(hidden) * judging, np.float32)
-        for first, stop in self._calls(hidden, capacity):
+        for first, stop in _calls(hidden, size, capacity):
             part = hidden.of_users(np.arange(first, stop))
             cells = Cells(
-                padded(part.offsets.astype(np.int32), self.users_per_call + 1, len(part)),
+                padded(part.offsets.astype(np.int32), size + 1, len(part)),
                 padded(part.users(), capacity + _CELLS_AT_ONCE, PADDING),
                 padded(part.items, capacity + _CELLS_AT_ONCE),
             )
-            rows = padded(users[first:stop], self.users_per_call)
+            rows = padded(users[first:stop], size)
             results = program(items, network, rows, np.int32(stop - first), cells, eligible)
             scores, best, of_cells = map(np.asarray, results)
             lists.scores[first:stop], lists.items[first:stop] = scores[: stop - first], best[: stop - first]
@@ -92,7 +101,8 @@ class Ranker:
         grid = np.full((len(owners), width), PADDING, np.int32)
         grid.flat[cells] = pairs.items
 
-        size = max(self.tile[0] * self.tile[1] // 4 // width, 1) * self.placement.devices.count
+        devices = self.placement.devices
+        size = _LINE_CELLS_PER_DEVICE * (1 if devices.on_cpu else 16) // width * devices.count
         program, scores = self._program(self._lines, 2), np.empty(grid.shape, np.float32)
         for start in range(0, len(grid), size):
             part = slice(start, start + size)
@@ -101,12 +111,6 @@ class Ranker:
             )
             scores[part] = np.asarray(result)[: len(grid[part])]
         return scores.ravel()[cells]
-
-    def _calls(self, hidden: Pairs, capacity: int) -> Iterator[tuple[int, int]]:
-        first = 0
-        while first < hidden.num_users:
-            fitting = int(np.searchsorted(hidden.offsets, hidden.offsets[first] + capacity, "right")) - 1
-            yield first, (first := min(first + self.users_per_call, fitting))
 
     def _program(self, method: Callable[..., Any], arguments: int, **static: Any) -> Any:
         """`method(item_table, network, *arguments)` under `pmap`, with all but the table the same everywhere."""
@@ -140,7 +144,7 @@ class Ranker:
         tables, height = self.placement.tables, self.tile[0]
         first, length = tables.share(self.num_items)
         tiles = -(-length // max(self.tile[1], 16 * k))
-        width = min(-(-length // tiles // GROUP) * GROUP + GROUP * (length % tiles > 0), len(table))
+        width = min(-(-length // (tiles * _GROUP)) * _GROUP, len(table))
 
         def one_tile(top: Array, tile: Array, carry: tuple[Lists, Array]) -> tuple[Lists, Array]:
             best, of_cells = carry
@@ -176,7 +180,7 @@ class Ranker:
 
             pieces = -(-(stop - start) // _CELLS_AT_ONCE)
             scores, of_cells = lax.fori_loop(0, pieces, hide, (scores, of_cells))
-            return merged(best, scores, ids), of_cells
+            return _merged(best, scores, ids), of_cells
 
         def one_strip(strip: Array, carry: tuple[Lists, Array]) -> tuple[Lists, Array]:
             lists, of_cells = carry
@@ -195,15 +199,36 @@ class Ranker:
         return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_cells
 
 
-GROUP = 32
+def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
+    """Users by items. On a CPU, a tile's activations should stay in the cache."""
+    height, width = (16, 4096) if hidden_units else (128, 131072)
+    if placement.devices.on_cpu:
+        return height, max(width * 64 // max(hidden_units, 64), 256)
+    return 256, max(2**20 // (8 + hidden_units), 256)
+
+
+def _calls(hidden: Pairs, most_users: int, most_pairs: int) -> Iterator[tuple[int, int]]:
+    first = 0
+    while first < hidden.num_users:
+        fitting = int(np.searchsorted(hidden.offsets, hidden.offsets[first] + most_pairs, "right")) - 1
+        yield first, (first := min(first + most_users, fitting))
 
 
 def _nothing(users: int, k: int) -> Lists:
     return Lists(jnp.full((users, k), NO_ITEM), jnp.full((users, k), -jnp.inf, jnp.float32))
 
 
-def merged(best: Lists, scores: Array, ids: Array) -> Lists:
-    k = best.items.shape[1]
-    scores, columns = lax.top_k(scores, min(k, scores.shape[1]))
+def _merged(best: Lists, scores: Array, ids: Array) -> Lists:
+    """The best of a list and of a tile's `scores`. Equal ones keep their order, as in `top_k`."""
+    (height, width), k = scores.shape, best.items.shape[1]
+    if width >= 4 * k * _GROUP:
+        # The best k lie in the k groups with the highest maxima, which are far cheaper to find.
+        scores = jnp.pad(scores, [(0, 0), (0, -width % _GROUP)], constant_values=-jnp.inf)
+        scores = scores.reshape(height, -1, _GROUP)
+        groups = jnp.sort(lax.top_k(scores.max(2), k)[1])
+        scores, places = lax.top_k(jnp.take_along_axis(scores, groups[..., None], 1).reshape(height, -1), k)
+        columns = jnp.take_along_axis(groups, places // _GROUP, 1) * _GROUP + places % _GROUP
+    else:
+        scores, columns = lax.top_k(scores, min(k, width))
     scores, order = lax.top_k(jnp.hstack([best.scores, scores]), k)
     return Lists(jnp.take_along_axis(jnp.hstack([best.items, ids[columns]]), order, 1), scores)

@@ -52,7 +52,8 @@ class Lister:
         ranker = (self.retriever or self.model).scoring.ranker
         longest = self.config.retrieve if self.retriever else self.config.k
         size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, _PAIRS_AT_ONCE // ranker.num_items)
-        size = max(size // ranker.users_per_call, 1) * ranker.users_per_call
+        per_call = ranker.users_per_call(min(longest, ranker.num_items))
+        size = max(size // per_call, 1) * per_call
         listed = np.zeros(ranker.num_items, np.int64)
         with console.progress("Recommending", max(len(audience), 1)) as advance:
             for first in range(0, max(len(audience), 1), size):

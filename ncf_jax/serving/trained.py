@@ -52,7 +52,7 @@ class Trained:
 
     @cached_property
     def scoring(self) -> ModelScoring:
-        return ModelScoring(Ranker(self.net.score, self.net.num_items, self.placement), self.params)
+        return ModelScoring(Ranker.of(self.net, self.placement), self.params)
 
     @cached_property
     def popularity(self) -> Popularity:

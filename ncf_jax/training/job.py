@@ -37,7 +37,7 @@ from ncf_jax.training.step import make_train_step
 from ncf_jax.training.trainer import Trainer
 
 # Updating a row through its id costs about as much as updating this many in a sweep over the table.
-ROWS_SWEPT_PER_ID = 2
+ROWS_SWEPT_PER_ID = 3
 # Replicated tables may take this share of a device's memory before `auto` shards them.
 MOST_REPLICATED = 0.6
 # The share of what the model leaves free that training data may take by default.
@@ -127,7 +127,7 @@ class Job:
         tables, devices = self.placement.tables.name, self.devices.local
         state = TrainState.create(self.net, optimizer, config.seed, tables=tables, devices=devices)
         loss = self.custom.loss or config.loss
-        step = make_train_step(self.net, loss=loss, l2=config.l2, precision=config.precision)
+        step = make_train_step(self.net, loss=loss, l2=config.l2, network_l2=config.network_l2, precision=config.precision)
         return Trainer(step, state, train, config, plan), state
 
     def validator(self) -> Callable[[Params], dict[str, float]] | None:
@@ -135,7 +135,7 @@ class Job:
             return None
         config = EvaluationConfig(k=self.run.config.evaluation.k, candidates=caps["candidates"])
         exam = Exam.of(self.split, "validation", config, caps["users"])
-        ranker = Ranker(self.net.score, self.net.num_items, self.placement)
+        ranker = Ranker.of(self.net, self.placement)
         console.note("Validation: {users:,} users, ranked against {ranked_against}".format(**exam.protocol()))
         return lambda params: exam.grade(ModelScoring(ranker, params))[0].means
 

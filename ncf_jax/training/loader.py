@@ -110,9 +110,6 @@ def host_window(
     if config.recency and part.times is not None:
         decay = 1 / (1 + _ages(part.times, members, part.offsets) / config.recency)
         weights = decay if weights is None else weights * decay
-    if config.balance_users:
-        share = part.counts()[members] ** -config.balance_users
-        weights = share if weights is None else weights * share
     if tickets is not None:
         running = np.concatenate([[0], np.cumsum(np.diff(tickets)[part.items], dtype=np.int64)])
         seen_tickets = running[1:] - running[part.offsets[members]]

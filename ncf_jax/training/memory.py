@@ -45,7 +45,7 @@ class Estimate:
         width = max(shape[1] for shape in net.shapes().values())
         rows = positives * (2 + config.negatives) + config.shared_negatives * place.devices.count
         scores = positives * (1 + config.negatives + config.shared_negatives)
-        activations = 3 * scores * (2 + sum(net.layers[1:]) * (net.scorer is None)) / place.devices.count
+        activations = 3 * scores * (2 + net.hidden_units()) / place.devices.count
         copies = 8 if place.tables.touched_only else 3 / place.devices.count
         spread = 1 if place.tables.axis is None else place.devices.count
         return cls(tables / spread, 4 * (copies * rows * width + activations))

@@ -118,6 +118,7 @@ def _bisect(
 
     def narrow(level: Array, position: Array) -> Array:
         further = position + (1 << (depth - 1 - level))
-        return jnp.where((further <= stop) & holds(further - 1), further, position)
+        # Probing no further than the range's end spares short histories the cache misses of long ones.
+        return jnp.where((further <= stop) & holds(jnp.minimum(further, stop) - 1), further, position)
 
     return lax.fori_loop(0, depth, narrow, jnp.zeros_like(like) + start)

@@ -46,11 +46,11 @@ class TrainStep:
         grads = jax.tree.map(lambda grad: grad * scale, grads)
 
         # The optimizer sees the touched rows as though they were the whole tables.
-        whole = (state.params, state.opt_state)
-        params, opt_state = map_rows(lambda name, table: touched[name].take(table), whole)
-        updates, opt_state = state.optimizer.update(grads, opt_state, params)
-        updated = (optax.apply_updates(params, updates), opt_state)
-        params, opt_state = map_rows(lambda name, table, rows: touched[name].put(table, rows), whole, updated)
+        seen = map_rows(lambda name, table: touched[name].take(table), (state.opt_state, state.params))
+        updates, rows = state.optimizer.update(grads, *seen)
+        opt_state = map_rows(lambda name, table, new: touched[name].put(table, new), state.opt_state, rows)
+        params = {name: touched[name].add(state.params[name], updates[name]) for name in TABLES}
+        params["network"] = optax.apply_updates(state.params["network"], updates["network"])
 
         slots = {name: touched[name].slots for name in TABLES}
         state = replace(state, step=state.step + 1, params=params, opt_state=opt_state, slots=slots)
@@ -97,7 +97,7 @@ def _dropout_keys(state: TrainState, batch: Batch) -> Array:
 
 
 def make_train_step(
-    net: NeuMF, *, loss: str | Loss = "log", l2: float = 0.0, precision: str = "float32", average: Average = lax.pmean
+    net: NeuMF, *, loss: str | Loss = "log", l2: float = 0.0, network_l2: float = 0.0, precision: str = "float32", average: Average = lax.pmean
 ) -> TrainStep:
     """Makes `step(state, sharded_batch) -> (state, loss)`, run by `jax.pmap` with the state donated.
 
@@ -106,6 +106,7 @@ def make_train_step(
         loss: "log", "bpr", "softmax", or a function of one positive's score and its negatives' scores.
         l2: Penalty on the rows in use: `l2 * (|user|² + |item|²)`, averaged over the samples. The loss that
             the step returns leaves it out.
+        network_l2: Penalty on the squares of the scorer's kernels, left out likewise.
         precision: "float32" or "bfloat16", for the scorer's arithmetic. The state and the loss stay float32.
         average: What averages gradients over the devices, called like `lax.pmean(flat_array, axis_name)`.
     """
@@ -113,4 +114,4 @@ def make_train_step(
         raise ConfigError(f"loss must be a function or one of {', '.join(LOSSES)}, not {loss!r}.")
     if precision not in ("float32", "bfloat16"):
         raise ConfigError(f"precision must be float32 or bfloat16, not {precision!r}.")
-    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2, precision), average)
+    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2, network_l2, precision), average)

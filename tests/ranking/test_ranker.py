@@ -9,14 +9,14 @@ from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.ranking import ranker
 from ncf_jax.ranking.ranker import Ranker
 
-USERS, ITEMS = 70, 3001
+USERS, ITEMS = 70, 1401
 
 
 def dot(_, users, items):
     return users @ items.T if items.ndim == 2 else jnp.einsum("nw,nmw->nm", users, items)
 
 
-@pytest.mark.parametrize("k", [1, 7, 5000])
+@pytest.mark.parametrize("k", [1, 7, 1500])
 @pytest.mark.parametrize(
     ("tables", "devices", "tile"),
     [
