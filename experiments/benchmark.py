@@ -1,152 +1,198 @@
-"""Times ncf_jax and a tuned PyTorch loop in turns, on the same model, data and batch size.
+"""Times ncf_jax, a tuned PyTorch loop and RecBole in turns, on the same model, data and batch size.
 
-    python experiments/benchmark.py [--ml-1m DATA] [--rounds 5] [CASE ...]
+    python experiments/benchmark.py ML-1M --out runs/benchmark [--rounds 5] [--only batch-256 top-10]
 
-Every turn is a fresh process. Sampling and shuffling count on both sides, and compiling on neither. A trial
-turn of each PyTorch variant picks the fastest, which then takes the turns. Without --ml-1m (or NCF_SHARED),
-a synthetic set of ML-1M's size stands in, and the table says so.
+Every turn is a fresh process. Sampling and shuffling count for all, and compiling for none. A trial turn of
+each PyTorch variant picks the fastest, which then takes the turns. Where its Adam follows another rule than
+ncf_jax's choice, ncf_jax also takes turns with that rule. The peers are installed into OUT.
 """
 
 import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from common import make_parser, print_rows
+from common import Row, make_parser, new_figure, print_rows, rate_of, run_measured, save_pairs, seconds_of
+from peers import python_of, run_peer
 
 import ncf_jax as ncf
 
-SIZES = {"ml-1m": (6040, 3706, 1_000_209), "2M x 200k": (2_000_000, 200_000, 4_000_000)}
-SECONDS_PER_TURN = 3.0
+OPTIMIZERS = ("fused Adam", "SparseAdam", "compiled, fused Adam", "compiled, SparseAdam")
+RULES = {"dense": "dense Adam", "sparse": "Adam on touched rows"}
 
 
 @dataclass(frozen=True)
 class Case:
-    data: str
     batch_size: int
-    variants: tuple[str, ...] = ("fused Adam", "SparseAdam")
+    generated: tuple[int, int, int] | None = None  # users, items and interactions, in place of ML-1M
+    factors: int = 8
+    layers: tuple[int, ...] = (64, 32, 16, 8)
     ranking: bool = False
+
+    def operations(self, items: int) -> float:
+        """Floating-point operations in the MLP's products for a sample, or for a user's list."""
+        half, deeper = self.layers[0] // 2 * self.layers[1], sum(a * b for a, b in pairwise(self.layers[1:]))
+        return 2 * deeper * items if self.ranking else 6 * (deeper + half + half / 5)
 
 
 CASES = {
-    "batch-256": Case("ml-1m", 256),
-    "batch-4096": Case("ml-1m", 4096),
-    "2m-users": Case("2M x 200k", 4096),
-    "top-10": Case("ml-1m", 4096, ("4", "16", "64", "256"), ranking=True),
+    "batch-256": Case(256),
+    "batch-4096": Case(4096),
+    "nvidia-shape": Case(2048, (138_493, 26_744, 277_000), 64, (256, 256, 128, 64)),
+    "2m-users": Case(4096, (2_000_000, 200_000, 3_000_000)),
+    "top-10": Case(4096, ranking=True),
 }
-MODEL: dict[str, Any] = {"factors": 8, "layers": (64, 32, 16, 8)}
 
 
-class EpochDone(Exception):
-    """Ends a run whose one epoch has been timed."""
+class Turn(NamedTuple):
+    rate: float
+    peak: float
+    how: str
 
 
-def fastest_of_three(work: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(3):
-        started = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - started)
-    return min(seconds)
-
-
-def ncf_turn(case: Case, store: str, tables: str) -> dict[str, Any]:
-    settings = dict[str, Any](MODEL, preset="paper", split="none", epochs=1, tables=tables, quiet=True)
-    if case.ranking:
-        model = ncf.train(store, f"{store}-run", batch_size=case.batch_size, **settings)
-        return {"rate": len(model.users) / fastest_of_three(model.recommend), "how": "lists with ids"}
-
-    def stop(epoch: dict[str, Any]) -> None:
-        raise EpochDone({"rate": epoch["samples"] / epoch["train_seconds"], "how": f"{epoch['tables']} Adam"})
-
-    try:
-        ncf.train(store, batch_size=case.batch_size, on_epoch=stop, **settings)
-    except EpochDone as done:
-        return dict(done.args[0])
-    raise AssertionError
-
-
-def torch_turn(case: Case, store: str, variant: str) -> dict[str, Any]:
-    from torch_peer import NEGATIVES, Peer
-
-    data = ncf.read(store)
-    arrays = data.pairs.users(), np.array(data.pairs.items), (len(data.users), len(data.items))
-    if case.ranking:
-        peer = Peer(*arrays, **MODEL)
-        return {
-            "rate": len(data.users) / fastest_of_three(lambda: peer.top(10, int(variant))),
-            "how": f"blocks of {variant}",
-        }
-
-    peer, positives = Peer(*arrays, **MODEL, variant=variant), case.batch_size // (1 + NEGATIVES)
-    steps = int(SECONDS_PER_TURN * 3 / fastest_of_three(lambda: peer.train(case.batch_size, 3)))
-    steps = min(max(steps, 3), len(data) // positives)
-    started = time.perf_counter()
-    peer.train(case.batch_size, steps)
-    return {"rate": steps * positives * (1 + NEGATIVES) / (time.perf_counter() - started), "how": variant}
-
-
-def turn(side: str, name: str, store: Path, variant: str) -> dict[str, Any]:
-    command = [sys.executable, __file__, "--turn", side, name, str(store), variant]
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+def own_turn(case: Case, store: str, tables: str) -> None:
+    """In a process of its own, which ends before anything is loaded back."""
+    settings: dict[str, Any] = {
+        "preset": "paper",
+        "split": "none",
+        "epochs": 1,
+        "tables": tables,
+        "quiet": True,
     }
-    return dict(json.loads(subprocess.check_output(command, env=os.environ | cache)))
+    settings |= {"factors": case.factors, "layers": case.layers, "batch_size": case.batch_size}
+    if case.ranking:
+        model = ncf.train(store, f"{store}-run", **settings)
+        print(
+            json.dumps(
+                [len(model.users) / min(seconds_of(model.recommend) for _ in range(3)), "lists of ids"]
+            )
+        )
+        return
+
+    def stop(epoch: Row) -> None:
+        print(json.dumps([rate_of([epoch]), RULES[epoch["tables"]]]))
+        sys.exit()
+
+    ncf.train(store, on_epoch=stop, **settings)
 
 
-def compare(name: str, store: Path, rounds: int) -> dict[str, Any]:
-    case = CASES[name]
-    trials = {variant: turn("torch", name, store, variant)["rate"] for variant in case.variants}
-    print(
-        f"{name}: PyTorch's trials",
-        {variant: round(rate) for variant, rate in trials.items()},
-        file=sys.stderr,
+def ncf_turn(name: str, store: Path, tables: str) -> Turn:
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled"))}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    output, _, peak = run_measured(
+        [sys.executable, __file__, store, "--turn", name, tables], env=os.environ | cache
     )
+    rate, how = json.loads(output)
+    return Turn(rate, peak, how)
+
+
+def torch_turn(case: Case, store: Path, variant: str) -> Turn:
+    request = {
+        "pairs": f"{store}.npz",
+        "factors": case.factors,
+        "layers": case.layers,
+        "batch_size": case.batch_size,
+    }
+    (rate,), peak = run_peer("torch", python_of("torch", store.parent), **request, variant=variant)
+    return Turn(rate, peak, f"blocks of {variant}" if case.ranking else variant)
+
+
+def recbole_turn(case: Case, store: Path) -> Turn:
+    settings = {
+        "mf_embedding_size": case.factors,
+        "mlp_embedding_size": case.layers[0] // 2,
+        "dropout_prob": 0,
+    }
+    request = settings | {"mlp_hidden_size": case.layers[1:], "train_batch_size": case.batch_size}
+    (rate,), peak = run_peer(
+        "recbole", python_of("recbole", store.parent), pairs=f"{store}.npz", settings=request
+    )
+    return Turn(rate, peak, RULES["dense"])
+
+
+def product_rate() -> float:
+    """Operations a second in a large float32 matrix product, on all cores."""
+    matrix = np.ones((2048, 2048), np.float32)
+    return 2 * 2048**3 / min(seconds_of(lambda: matrix @ matrix) for _ in range(3))
+
+
+def compare(name: str, store: Path, rounds: int) -> list[Row]:
+    case = CASES[name]
+    trials = {
+        each: torch_turn(case, store, each).rate
+        for each in (("4", "16", "64") if case.ranking else OPTIMIZERS)
+    }
+    print(f"{name}: PyTorch's trials", {each: round(rate) for each, rate in trials.items()}, file=sys.stderr)
     best = max(trials, key=trials.__getitem__)
-    turns = [(turn("ncf", name, store, "auto"), turn("torch", name, store, best)) for _ in range(rounds)]
-    row: dict[str, Any] = {"case": name, "unit": "users/s" if case.ranking else "samples/s"}
-    medians = []
-    for side, results in zip(("ncf_jax", "PyTorch"), zip(*turns, strict=True), strict=True):
-        rates = [result["rate"] for result in results]
-        medians.append(statistics.median(rates))
-        row[side] = f"{medians[-1]:,.0f} ({min(rates):,.0f} to {max(rates):,.0f}), {results[0]['how']}"
-    return row | {"ratio": f"{medians[0] / medians[1]:.1f}x"}
+    sides: dict[str, Callable[[], Turn]] = {
+        "ncf_jax": partial(ncf_turn, name, store, "auto"),
+        "PyTorch": partial(torch_turn, case, store, best),
+    }
+    turns = {side: [take()] for side, take in sides.items()}
+    alike = "sparse" if "SparseAdam" in best else "dense"
+    if not case.ranking and turns["ncf_jax"][0].how != RULES[alike]:
+        sides["ncf_jax, like for like"] = partial(ncf_turn, name, store, alike)
+    if name == "batch-256":
+        sides["RecBole"] = partial(recbole_turn, case, store)
+    products = []
+    for done in range(rounds):
+        for side, take in sides.items():
+            if len(turns.setdefault(side, [])) == done:
+                turns[side].append(take())
+        products.append(product_rate())
+
+    medians = {side: statistics.median(each.rate for each in taken) for side, taken in turns.items()}
+    share = case.operations(len(ncf.read(store).items)) / statistics.median(products)
+    return [
+        {"Case": name, "Tool": side, "How": taken[0].how, "Median": round(medians[side])}
+        | {"Range": f"{min(taken).rate:,.0f} to {max(taken).rate:,.0f}"}
+        | {"Times PyTorch": round(medians[side] / medians["PyTorch"], 2)}
+        | {
+            "Peak GB": f"{max(each.peak for each in taken):.1f}",
+            "Of the product rate": f"{medians[side] * share:.0%}",
+        }
+        for side, taken in turns.items()
+    ]
+
+
+def draw(rows: list[Row], path: Path) -> None:
+    ours = [row for row in rows if row["Tool"].startswith("ncf_jax")][::-1]
+    figure, axes = new_figure(height=3)
+    names = [row["Case"] + row["Tool"].removeprefix("ncf_jax") for row in ours]
+    axes.bar_label(axes.barh(names, [row["Times PyTorch"] for row in ours]), fmt="%.1fx", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xlabel="speed of ncf_jax, where the tuned PyTorch loop is 1")
+    figure.savefig(path)
 
 
 def main() -> None:
-    parser = make_parser(__doc__, needs_ml_1m=False)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser = make_parser(__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
+    parser.add_argument("--only", nargs="+", choices=list(CASES))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turn", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--turn", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.turn:
-        side, name, store, variant = arguments.turn
-        print(json.dumps((ncf_turn if side == "ncf" else torch_turn)(CASES[name], store, variant)))
-        return
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)}")
+        return own_turn(CASES[arguments.turn[0]], arguments.ml_1m, arguments.turn[1])
 
     rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.cases or CASES:
-            label = CASES[name].data
-            real, store = label == "ml-1m" and arguments.ml_1m, Path(scratch, label)
-            if not store.exists():
-                ncf.prepare(real or ncf.demo(*SIZES[label]), store)
-            rows.append(
-                {"data": label if real else f"synthetic, {label}"} | compare(name, store, arguments.rounds)
-            )
-    print_rows(rows)
+    for name in arguments.only or CASES:
+        generated = CASES[name].generated
+        store = arguments.out.resolve() / (name if generated else "ml-1m")
+        data = ncf.prepare(ncf.demo(*generated) if generated else arguments.ml_1m, store, overwrite=True)
+        save_pairs(Path(f"{store}.npz"), data)
+        rows += compare(name, store, arguments.rounds)
+    print("Samples a second, or for top-10 users a second.\n")
+    print_rows([row | {"Times PyTorch": f"{row['Times PyTorch']:.2f}"} for row in rows])
+    draw(rows, arguments.out / "benchmark.png")
 
 
 if __name__ == "__main__":

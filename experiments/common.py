@@ -1,28 +1,97 @@
-"""What the experiments share: where ML-1M is, and how a table is printed."""
+"""What the experiments share: where ML-1M is, and how things are timed, kept, printed and drawn."""
 
 import argparse
+import json
 import os
-from collections.abc import Sequence
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import ncf_jax as ncf
 
+Row = dict[str, Any]
 
-def make_parser(description: str | None, *, needs_ml_1m: bool = True) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    shared = os.getenv("NCF_SHARED")
-    parser.add_argument(
-        "--ml-1m",
-        metavar="FOLDER",
-        default=shared and str(Path(shared, "data", "ml-1m-he")),
-        required=needs_ml_1m and not shared,
-        help="He's split of MovieLens-1M (default: $NCF_SHARED/data/ml-1m-he)",
-    )
+
+def make_parser(description: str | None, *, ml_1m: bool = True) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    if ml_1m:
+        parser.add_argument("ml_1m", metavar="ML-1M", help="the folder of He et al.'s split of MovieLens-1M")
     return parser
 
 
-def print_rows(rows: Sequence[dict[str, Any]]) -> None:
-    print(ncf.Frame({name: [row[name] for row in rows] for name in rows[0]}).to_text(), flush=True)
+def print_rows(rows: Sequence[Row]) -> None:
+    print(markdown(rows), flush=True)
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [[_cell(row.get(name, "")) for name in names] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in [names, ["---"] * len(names), *cells])
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
+
+
+def kept(path: Path, compute: Callable[[], Any]) -> Any:
+    """Computes a JSON result only once, so that a study goes on where it was stopped."""
+    if not path.exists():
+        result, unfinished = compute(), path.with_name(f"{path.name}.unfinished")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(json.dumps(result))
+        unfinished.rename(path)
+    return json.loads(path.read_text())
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def rate_of(epochs: Sequence[Row]) -> float:
+    """Samples a second, from lines of `metrics.jsonl`."""
+    return float(statistics.median(epoch["samples"] / epoch["train_seconds"] for epoch in epochs))
+
+
+def ncf_command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "ncf_jax", *map(str, arguments)]
+
+
+def run_measured(command: Sequence[object], **options: Any) -> tuple[str, float, float]:
+    """A command's output, its wall seconds and its peak resident gigabytes."""
+    started = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options) as process:
+        output = process.stdout.read() if process.stdout else ""
+        peak = wait_for_peak(process)
+    if process.returncode:
+        sys.exit(f"This failed: {' '.join(map(str, command))}")
+    return output, time.perf_counter() - started, peak
+
+
+def wait_for_peak(process: subprocess.Popen[Any]) -> float:
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def save_pairs(path: Path, matrix_of: "ncf.Interactions | ncf.Split") -> None:
+    """The pairs to train on, in a form that a peer reads without ncf_jax."""
+    pairs = matrix_of.train if isinstance(matrix_of, ncf.Split) else matrix_of.pairs
+    np.savez(path, users=pairs.users(), items=pairs.items, shape=[len(matrix_of.users), len(matrix_of.items)])
+
+
+def new_figure(columns: int = 1, height: float = 3.8) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3 + 3.5 * columns, height), dpi=100, layout="constrained")
+    axes = figure.subplots(1, columns)
+    for each in np.atleast_1d(axes):
+        each.spines[["top", "right"]].set_visible(False)
+    return figure, axes

@@ -5,16 +5,12 @@
 Each log is a CSV in no order, with a text user id for every 10 rows and an item for every 100.
 """
 
-import argparse
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from common import make_parser, ncf_command, print_rows, run_measured
 from numpy.typing import NDArray
 
 ROWS_PER_BLOCK = 500_000
@@ -50,20 +46,8 @@ def generate(path: Path, rows: int) -> None:
     unfinished.rename(path)
 
 
-def measure(log: Path, store: Path) -> tuple[float, float]:
-    """The wall seconds and the peak resident gigabytes of the whole command."""
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "ncf_jax", "prepare", log, "--out", store])
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - started
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"ncf prepare failed on {log}.")
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = make_parser(__doc__, ml_1m=False)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000, 100_000_000])
     parser.add_argument("--logs", type=Path, help="a folder to keep the generated logs in, for the next time")
     parser.add_argument("--generate-only", action="store_true", help="write the logs and measure nothing")
@@ -78,12 +62,18 @@ def main() -> None:
             if not log.exists():
                 generate(log, rows)
             if not arguments.generate_only:
-                results.append((rows, log.stat().st_size / 1e9, *measure(log, store)))
+                _, seconds, peak = run_measured(ncf_command("prepare", log, "--out", store))
+                results.append(
+                    {
+                        "Rows": rows,
+                        "CSV, GB": log.stat().st_size / 1e9,
+                        "Seconds": seconds,
+                        "Peak resident, GB": peak,
+                    }
+                )
                 shutil.rmtree(store)
     if results:
-        print("| Rows | CSV, GB | Seconds | Times the first | Peak resident, GB |\n|---|---|---|---|---|")
-    for rows, size, seconds, peak in results:
-        print(f"| {rows:,} | {size:.2f} | {seconds:.1f} | {seconds / results[0][2]:.1f} | {peak:.2f} |")
+        print_rows([row | {"Times the first": row["Seconds"] / results[0]["Seconds"]} for row in results])
 
 
 if __name__ == "__main__":

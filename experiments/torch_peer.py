@@ -2,9 +2,12 @@
 
 All data is in device tensors, each side has one table, and an epoch's shuffle and negatives are drawn in
 a few large operations. The first MLP layer is split into a user half and an item half, as in ncf_jax, so
-that both do the same arithmetic.
+that both do the same arithmetic. As a program it takes a turn described in JSON, and needs no ncf_jax.
 """
 
+import json
+import sys
+import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -15,6 +18,7 @@ from torch.nn import functional
 
 NEGATIVES = 4
 VARIANTS = ("fused Adam", "SparseAdam", "compiled, fused Adam", "compiled, SparseAdam")
+SECONDS_PER_TURN = 3.0
 
 
 class Scorer(nn.Module):
@@ -118,3 +122,33 @@ class Peer:
         return torch.cat(
             [self.scorer(rows, items).masked_fill_(seen, -torch.inf).topk(k).indices for rows, seen in blocks]
         ).cpu()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def turn(
+    pairs: str, factors: int, layers: list[int], batch_size: int, variant: str, device: str = "cpu"
+) -> float:
+    """Samples a second; or, where the variant is a block size, users a second that get their top 10."""
+    torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which is JAX's default too
+    with np.load(pairs) as data:
+        users, items, shape = data["users"], data["items"], tuple(data["shape"].tolist())
+    if variant.isdecimal():
+        peer = Peer(users, items, shape, factors, layers, device=device)
+        return float(shape[0] / min(seconds_of(lambda: peer.top(10, int(variant))) for _ in range(3)))
+
+    peer, positives = (
+        Peer(users, items, shape, factors, layers, variant, device),
+        batch_size // (1 + NEGATIVES),
+    )
+    step = min(seconds_of(lambda: peer.train(batch_size, 3)) for _ in range(3)) / 3
+    steps = min(max(int(SECONDS_PER_TURN / step), 3), len(users) // positives)
+    return steps * positives * (1 + NEGATIVES) / seconds_of(lambda: peer.train(batch_size, steps))
+
+
+if __name__ == "__main__":
+    print(turn(**json.loads(sys.argv[1])))

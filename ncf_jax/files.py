@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any
 from ncf_jax.errors import StorageError
 
 PARTIAL = ".partial-"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DamagedError(StorageError):
@@ -67,9 +69,20 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        full = error.errno in _NO_ROOM
         remedy = "Free some space and run the same command again." if full else "Choose another place."
         raise StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
+
+
+def require_room(folder: Path, size: int) -> None:
+    """Raises what the system would if `size` bytes were written there, where it can tell beforehand."""
+    if hasattr(os, "posix_fallocate"):
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            try:
+                os.posix_fallocate(probe.fileno(), 0, size)
+            except OSError as error:
+                if error.errno in _NO_ROOM:
+                    raise
 
 
 def remove(path: Path) -> None:

@@ -18,6 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "factors": 8,
         "layers": (64, 32, 16, 8),
+        "dropout": 0.0,
         "bound_gmf": False,
         "l2": 0.0,
         "learning_rate": 0.001,

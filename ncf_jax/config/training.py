@@ -16,7 +16,7 @@ class ModelConfig(Settings):
     layers: tuple[int, ...] = setting(
         (32, 16, 8), "MLP widths; the first is that of its two embeddings together", least=1
     )
-    dropout: float = setting(0.0, "share of the MLP's hidden units dropped in training", least=0, below=1)
+    dropout: float = setting(0.5, "share of the MLP's hidden units dropped in training", least=0, below=1)
     bound_gmf: bool = setting(True, "keep GMF's output weights within 1, so that they cannot undo --l2")
 
     def __post_init__(self) -> None:
@@ -49,7 +49,6 @@ class TrainConfig(Settings):
         alone=5.0,
     )
     l2: float = setting(0.003, "penalty on the squares of the rows in use", least=0)
-    network_l2: float = setting(0.0, "penalty on the squares of the network's weights", least=0)
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
     )

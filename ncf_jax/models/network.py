@@ -11,7 +11,7 @@ from jax import Array
 
 from ncf_jax.config.training import ModelConfig
 from ncf_jax.errors import ConfigError
-from ncf_jax.models.randomness import mix, normal
+from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
 
 USERS, ITEMS = TABLES = ("user_table", "item_table")
@@ -75,8 +75,7 @@ class NeuMF(nn.Module):
         """Rows from N(0, 0.01). Each follows from its own number, wherever it is made."""
         count, width = self.shapes()[table]
         rows = jnp.arange(count) if rows is None else rows
-        words = jax.random.key_data(key)
-        return 0.01 * normal(mix(mix(words[0], words[1]), rows)[:, None], jnp.arange(width)[None])
+        return 0.01 * normal(mix(bits_of(key), rows)[:, None], jnp.arange(width)[None])
 
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:

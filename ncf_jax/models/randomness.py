@@ -8,7 +8,7 @@ same from one JAX release to the next.
 import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, lax, random
 
 _ROUNDS = 6
 
@@ -20,6 +20,17 @@ def mix(key: Array, number: Array | int) -> Array:
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
+
+
+def bits_of(key: Array) -> Array:
+    """A key for `mix`, from one of `jax.random`."""
+    words = random.key_data(key)
+    return mix(words[0], words[1])
+
+
+def dropout(values: Array, rate: float, key: Array) -> Array:
+    bits = mix(key, jnp.arange(values.size).reshape(values.shape))
+    return jnp.where(bits >= jnp.uint32(rate * 2**32), values / (1 - rate), 0)
 
 
 def _high(a: Array, b: Array) -> Array:

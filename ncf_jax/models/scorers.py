@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ncf_jax.models.randomness import bits_of, dropout, mix
+
 
 def gmf_weights(stored: Array, bound: bool) -> Array:
     return stored.clip(-1, 1) if bound else stored
@@ -60,6 +62,7 @@ class NeuMFScorer(nn.Module):
 
     def _mlp(self, user: Array, items: Array, train: bool) -> Array:
         hidden = items
+        key = bits_of(self.make_rng("dropout")) if train and self.dropout else None
         for depth, width in enumerate(self.layers[1:]):
             kernel = self.param(
                 f"kernel_{depth}", nn.initializers.glorot_uniform(), (self.layers[depth], width)
@@ -69,7 +72,8 @@ class NeuMFScorer(nn.Module):
                 # The same as a product with [user, item], but each half is computed only once.
                 bias, kernel = bias + user @ kernel[: len(user)], kernel[len(user) :]
             hidden = nn.relu(hidden @ kernel + bias[None])
-            hidden = nn.Dropout(self.dropout, deterministic=not train)(hidden)
+            if key is not None:
+                hidden = dropout(hidden, self.dropout, mix(key, depth))
         return hidden
 
 

@@ -32,6 +32,20 @@ def request_virtual(count: int | None) -> None:
 
 
 @dataclass(frozen=True)
+class Program:
+    """A function under `jax.pmap`, which is compiled at its first call."""
+
+    mapped: Any
+    outline: Any
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.outline.unflatten(self.mapped(*arguments))
+
+    def lower(self, *arguments: Any) -> jax.stages.Lowered:
+        return self.mapped.lower(*arguments)
+
+
+@dataclass(frozen=True)
 class Devices:
     """The first `local` devices of each process. Every array is local to its process, as `pmap` expects."""
 
@@ -70,14 +84,23 @@ class Devices:
         processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         return f"{self.count} {virtual}{kind} device{'s' * (self.count > 1)}{processes}"
 
-    def pmap(self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donate: bool = False) -> Any:
+    def pmap(
+        self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donate: bool = False
+    ) -> Program:
         """`jax.pmap`. An axis of None means the same on every device; `donate` gives up the first argument."""
         processes = range(jax.process_count())
         devices = [device for process in processes for device in jax.local_devices(process)[: self.local]]
-        donated = (0,) if donate else ()
-        return jax.pmap(
-            function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=donated
+        # With several processes `pmap` hashes its out_axes, so a tree with dicts in it goes through flat.
+        axes, outline = jax.tree.flatten(out_axes, is_leaf=lambda axis: axis is None)
+        mapped = jax.pmap(
+            lambda *arguments: tuple(outline.flatten_up_to(function(*arguments))),
+            AXIS,
+            in_axes=in_axes,
+            out_axes=tuple(axes),
+            devices=devices,
+            donate_argnums=(0,) if donate else (),
         )
+        return Program(mapped, outline)
 
     def put(self, tree: Any, axis: int | None = None) -> Any:
         """Places arrays just as `pmap` wants them, so that a call neither copies them nor compiles again."""

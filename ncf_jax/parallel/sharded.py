@@ -8,7 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Average
-from ncf_jax.parallel.tables import PADDING, Route, SparseTables, T, Tables, Touched, leaders, rows_of, sum_into
+from ncf_jax.parallel.tables import (
+    PADDING,
+    Route,
+    SparseTables,
+    T,
+    Tables,
+    Touched,
+    leaders,
+    rows_of,
+    sum_into,
+)
 
 
 def _swap(buckets: Array) -> Array:

@@ -36,9 +36,7 @@ class Cells(NamedTuple):
 class Ranker:
     """Compiled programs for one model's shape. The weights come with each call, as training changes them."""
 
-    def __init__(
-        self, score: Score, num_items: int, placement: Placement, tile: tuple[int, int]
-    ) -> None:
+    def __init__(self, score: Score, num_items: int, placement: Placement, tile: tuple[int, int]) -> None:
         self.score, self.num_items, self.placement = score, num_items, placement
         self.tile = tile
         self._programs: dict[Any, Any] = {}

@@ -33,7 +33,11 @@ class Comparison(Frame):
             {"run": [name for name, _, _ in rows]}
             | {metric: [means[metric] for _, means, _ in rows] for metric in first}
             | {"ndcg_difference": [None, *(float(each.mean()) for each in differences)]}
-            | {"low": [None, *lows], "high": [None, *highs], "p": [None, *map(statistics.p_value, differences)]}
+            | {
+                "low": [None, *lows],
+                "high": [None, *highs],
+                "p": [None, *map(statistics.p_value, differences)],
+            }
         )
 
     def __repr__(self) -> str:

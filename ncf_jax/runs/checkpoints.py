@@ -85,6 +85,8 @@ class Checkpoints:
         path = _part_path(self._staging(step), index)
         with files.writing(self.folder):
             path.parent.mkdir(parents=True, exist_ok=True)
+            # TensorStore answers a full disk with a traceback for each write that was under way.
+            files.require_room(path.parent, size_of(part) + (1 << 20))
             try:
                 _checkpointer().save(path.absolute(), part)
             except ValueError as error:  # how TensorStore reports the system's errors
@@ -153,6 +155,10 @@ class Checkpoints:
         if (manifest["run"], manifest["progress"]["step"]) != (self.run, step):
             raise files.DamagedError(f"{self.path(step)} belongs to another run or step")
         return manifest
+
+
+def size_of(part: Part) -> int:
+    return sum(values.nbytes for group in part.values() for values in group.values())
 
 
 def _part_path(checkpoint: Path, index: int) -> Path:

@@ -5,7 +5,13 @@ from ncf_jax.ranking.scoring import Popularity, Scoring
 from ncf_jax.results.evaluation import Evaluation
 
 
-def judge(exam: Exam, scoring: Scoring, popularity: Popularity, data: str | None = None, checkpoint: str | None = None) -> Evaluation:
+def judge(
+    exam: Exam,
+    scoring: Scoring,
+    popularity: Popularity,
+    data: str | None = None,
+    checkpoint: str | None = None,
+) -> Evaluation:
     model, baseline = exam.grade(scoring, popularity)
     protocol = {"data": data, "split_fingerprint": exam.split.fingerprint(), "checkpoint": checkpoint}
     protocol |= exam.protocol()

@@ -127,7 +127,7 @@ class Job:
         tables, devices = self.placement.tables.name, self.devices.local
         state = TrainState.create(self.net, optimizer, config.seed, tables=tables, devices=devices)
         loss = self.custom.loss or config.loss
-        step = make_train_step(self.net, loss=loss, l2=config.l2, network_l2=config.network_l2, precision=config.precision)
+        step = make_train_step(self.net, loss=loss, l2=config.l2, precision=config.precision)
         return Trainer(step, state, train, config, plan), state
 
     def validator(self) -> Callable[[Params], dict[str, float]] | None:

@@ -23,11 +23,10 @@ class Objective:
     net: NeuMF
     loss: Loss
     l2: float
-    network_l2: float = 0.0
     precision: str = "float32"
 
     def __call__(self, inputs: Params, batch: Batch, keys: Array | None) -> tuple[Array, Array]:
-        """The weighted sum of the positives' losses, with the L2 penalties and without."""
+        """The weighted sum of the positives' losses, with the L2 penalty and without."""
         users, (items, shared) = inputs[USERS], jnp.split(inputs[ITEMS], [batch.items.size])
         items = items.reshape(*batch.items.shape, -1)
         present = batch.items != PADDING
@@ -42,15 +41,13 @@ class Objective:
             negatives = jnp.hstack([negatives, jnp.where(is_the_positive, ABSENT, more)])
 
         loss = batch.weights @ jax.vmap(self.loss)(scores[:, 0], negatives)
-        total = loss
-        if self.l2:
-            squares = (users**2).sum(-1) + jnp.where(present, (items**2).sum(-1), 0).mean(-1)
-            total += self.l2 * (batch.weights @ squares)
-        if self.network_l2:
-            kernels = [leaf for leaf in jax.tree.leaves(inputs["network"]) if leaf.ndim > 1]
-            total += self.network_l2 * batch.weights.sum() * sum((kernel**2).sum() for kernel in kernels)
-        return total, loss
+        if not self.l2:
+            return loss, loss
+        squares = (users**2).sum(-1) + jnp.where(present, (items**2).sum(-1), 0).mean(-1)
+        return loss + self.l2 * (batch.weights @ squares), loss
 
     def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> Array:
-        network, users, items = jax.tree.map(lambda each: each.astype(self.precision), (network, users, items))
+        network, users, items = jax.tree.map(
+            lambda each: each.astype(self.precision), (network, users, items)
+        )
         return self.net.score(network, users, items, keys).astype(jnp.float32)

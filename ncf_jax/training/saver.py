@@ -12,7 +12,7 @@ import numpy as np
 from ncf_jax.errors import StorageError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
-from ncf_jax.runs.checkpoints import Checkpoints, Part
+from ncf_jax.runs.checkpoints import Checkpoints, size_of
 from ncf_jax.runs.progress import Progress
 from ncf_jax.training import snapshots
 from ncf_jax.training.state import TrainState
@@ -43,7 +43,7 @@ class Saver:
             if not all(np.isfinite(values).all() for values in part["params"].values()):
                 raise NotFiniteError
             if index % jax.process_count() == jax.process_index():
-                futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // _size(part), 1)])
+                futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // size_of(part), 1)])
                 self._submit(progress.step, partial(self._checkpoints.write_part, progress.step, index, part))
         if processes.is_first():
             self._submit(progress.step, partial(self._commit, copy.deepcopy(progress)))
@@ -76,7 +76,3 @@ class Saver:
         parts = snapshots.part_count(self._net)
         self._checkpoints.commit(progress, parts, snapshots.PART_ROWS, SECONDS_FOR_OTHER_PROCESSES)
         self._checkpoints.prune(self._keep, progress)
-
-
-def _size(part: Part) -> int:
-    return sum(values.nbytes for group in part.values() for values in group.values())

@@ -1,7 +1,7 @@
 """The train step: gather, score, loss, average, update."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.models.losses import LOSSES, Loss
 from ncf_jax.models.network import TABLES, NeuMF
 from ncf_jax.parallel import traffic
-from ncf_jax.parallel.devices import AXIS, Average, mean
+from ncf_jax.parallel.devices import AXIS, Average, Program, mean
 from ncf_jax.parallel.tables import Route
 from ncf_jax.training.batch import Batch, check_rows
 from ncf_jax.training.objective import Objective, rows_in
@@ -26,6 +26,7 @@ class TrainStep:
 
     objective: Objective
     average: Average
+    _programs: dict[Any, Program] = field(default_factory=dict, repr=False)
 
     def on_device(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         return state.placement.tables.visit(rows_in(batch), partial(self._update, state, batch))
@@ -67,7 +68,7 @@ class TrainStep:
         program = self.lower(state, batch).compile().as_text() or ""
         return traffic.bytes_sent(program, state.placement.devices.count)
 
-    def _pmapped(self, state: TrainState, batch: Batch) -> Any:
+    def _pmapped(self, state: TrainState, batch: Batch) -> Program:
         if (
             batch.weights is None
             or batch.items.ndim != 3
@@ -79,14 +80,10 @@ class TrainStep:
         check_rows("users", batch.users, self.objective.net.num_users)
         check_rows("items", batch.items, self.objective.net.num_items)
         check_rows("shared negatives", batch.shared, self.objective.net.num_items)
-        return state.placement.devices.pmap(
-            self._function, (state.axes(), 0), (state.axes(), None), donate=True
-        )
-
-    @cached_property
-    def _function(self) -> Any:
-        """JAX caches compiled code by the function's identity, and a bound method is new each time."""
-        return partial(self.on_device)
+        if (kind := jax.tree.structure(state)) not in self._programs:
+            devices, axes = state.placement.devices, state.axes()
+            self._programs[kind] = devices.pmap(self.on_device, (axes, 0), (axes, None), donate=True)
+        return self._programs[kind]
 
 
 def _dropout_keys(state: TrainState, batch: Batch) -> Array:
@@ -97,7 +94,12 @@ def _dropout_keys(state: TrainState, batch: Batch) -> Array:
 
 
 def make_train_step(
-    net: NeuMF, *, loss: str | Loss = "log", l2: float = 0.0, network_l2: float = 0.0, precision: str = "float32", average: Average = lax.pmean
+    net: NeuMF,
+    *,
+    loss: str | Loss = "log",
+    l2: float = 0.0,
+    precision: str = "float32",
+    average: Average = lax.pmean,
 ) -> TrainStep:
     """Makes `step(state, sharded_batch) -> (state, loss)`, run by `jax.pmap` with the state donated.
 
@@ -106,7 +108,6 @@ def make_train_step(
         loss: "log", "bpr", "softmax", or a function of one positive's score and its negatives' scores.
         l2: Penalty on the rows in use: `l2 * (|user|² + |item|²)`, averaged over the samples. The loss that
             the step returns leaves it out.
-        network_l2: Penalty on the squares of the scorer's kernels, left out likewise.
         precision: "float32" or "bfloat16", for the scorer's arithmetic. The state and the loss stay float32.
         average: What averages gradients over the devices, called like `lax.pmean(flat_array, axis_name)`.
     """
@@ -114,4 +115,4 @@ def make_train_step(
         raise ConfigError(f"loss must be a function or one of {', '.join(LOSSES)}, not {loss!r}.")
     if precision not in ("float32", "bfloat16"):
         raise ConfigError(f"precision must be float32 or bfloat16, not {precision!r}.")
-    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2, network_l2, precision), average)
+    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2, precision), average)

@@ -46,7 +46,10 @@ def by_item(request):
         params = {"network": {}, "user_table": placement.zeros(3, 1), "item_table": items}
         return ModelScoring(
             Ranker(
-                lambda _, users, items: users + items[..., 0][None].reshape(-1, items.shape[-2]), 8, placement
+                lambda _, users, items: users + items[..., 0][None].reshape(-1, items.shape[-2]),
+                8,
+                placement,
+                (16, 64),
             ),
             params,
         )

@@ -7,12 +7,12 @@ from scipy.stats import chisquare
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError
+from ncf_jax.models.randomness import below, shuffle
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.loader import Loader
 from ncf_jax.training.plan import Plan
-from ncf_jax.models.randomness import below, shuffle
 from ncf_jax.training.sampler import Sampler
 
 

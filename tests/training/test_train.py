@@ -185,3 +185,23 @@ def test_own_code_must_be_passed_again_and_must_be_the_same(trained, log, tmp_pa
         ncf.train(log, run, **own | {"optimizer": optax.adam(0.01)})
     with pytest.raises(ncf.ConfigError, match="own loss"):
         ncf.train(log, run, **own | {"loss": None})
+
+
+def test_bfloat16_trains_nearly_the_same_model_and_stores_float32(trained, stored):
+    exact, rough = stored(trained()), stored(trained(precision="bfloat16"))
+    assert {values.dtype for values in rough.values()} == {np.dtype("float32"), np.dtype("int32")}
+    assert 0 < np.abs(rough["params/item_table"] - exact["params/item_table"]).mean() < 0.01
+
+
+def test_tensorboard_logs_agree_with_the_metrics_after_a_resume(trained, tmp_path):
+    from tensorboardX.proto.event_pb2 import Event
+
+    run = shutil.copytree(trained(), tmp_path / "run")
+    ncf.train(out=run, epochs=5, tensorboard=True, devices=1, quiet=True)
+    history = ncf.train(out=run, epochs=6, devices=1, quiet=True).history
+    content, losses = next((run / "tensorboard").iterdir()).read_bytes(), []
+    while content:
+        size = int.from_bytes(content[:8], "little")
+        event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+        losses += [value.simple_value for value in event.summary.value if value.tag == "train/loss"]
+    assert losses == pytest.approx([epoch["loss"] for epoch in history])

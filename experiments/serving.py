@@ -1,0 +1,132 @@
+"""What serving costs and loses: memory, two stages, fold-in, and the next day's run.
+
+    python experiments/serving.py ML-1M --out runs/serving [--only memory two-stages speed fold-in next-day]
+
+Runs are kept, so the same command again does not train them twice.
+"""
+
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from common import Row, make_parser, ncf_command, print_rows, run_measured, seconds_of
+
+import ncf_jax as ncf
+
+RETRIEVE = (100, 300)
+QUICKLY: dict[str, Any] = {"epochs": 1, "split": "none"}
+TRAIN_LARGE = (
+    "import sys, ncf_jax as ncf\n"
+    "ncf.train(ncf.demo(100_000, 1_000_000, 2_000_000), sys.argv[1], model='gmf', epochs=1, split='none')"
+)
+
+
+def table_of(split: ncf.Split, *parts: str) -> pd.DataFrame:
+    tables = []
+    for pairs in (getattr(split, part) for part in parts):
+        columns = {"user": split.users.ids(pairs.users()), "item": split.items.ids(pairs.items)}
+        tables.append(pd.DataFrame(columns | {"time": pairs.times // 10**6}))
+    return pd.concat(tables, ignore_index=True)
+
+
+def scores_of(lists: ncf.Frame, split: ncf.Split) -> np.ndarray:
+    """What is not listed ranks last."""
+    scores = np.full((len(split.users), len(split.items)), -np.inf, np.float32)
+    scores[split.users.rows(lists["user"]), split.items.rows(lists["item"])] = lists["score"]
+    return scores
+
+
+def memory(data: str, out: Path) -> list[Row]:
+    run = out / "large-gmf"
+    run_measured([sys.executable, "-c", TRAIN_LARGE, run])
+    _, seconds, peak = run_measured(ncf_command("recommend", run, "--out", out / "lists.csv"))
+    held = (1_100_000 * 64 * 4 + sum(path.stat().st_size for path in (run / "data").iterdir())) / 1e9
+    return [{"Seconds": round(seconds), "Peak resident GB": peak, "Model and histories, GB": held}]
+
+
+def two_stages(data: str, out: Path) -> list[Row]:
+    """Lists leave out all that a run has seen, so these runs are never shown the test items."""
+    split = ncf.split(data)
+    log = table_of(split, "train", "validation")
+    model, retriever = (
+        ncf.train(log, out / f"staged-{name}", model=name, split="none") for name in ("neumf", "gmf")
+    )
+
+    def ndcg(**options: Any) -> float:
+        scores = scores_of(model.recommend(**options), split)
+        return ncf.evaluate(scores.__getitem__, split, candidates="all")["ndcg@10"]
+
+    exact, staged = ndcg(), {count: ndcg(retrieve_with=retriever, retrieve=count) for count in RETRIEVE}
+    return [
+        {"Retrieved": count, "Exact NDCG@10": f"{exact:.4f}", "In two stages": f"{value:.4f}"}
+        | {"Lost": f"{1 - value / exact:.1%}"}
+        for count, value in staged.items()
+    ]
+
+
+def speed(data: str, out: Path) -> list[Row]:
+    generated, rows = ncf.demo(20_000, 100_000, 400_000), []
+    retriever = ncf.train(generated, out / "wide-gmf", model="gmf", **QUICKLY)
+    for layers, count in (((32, 16, 8), 2048), ((256, 128, 64), 64)):
+        model = ncf.train(generated, out / f"wide-neumf-{layers[0]}", layers=layers, **QUICKLY)
+        users = list(model.users)[:2048]
+        ways = [partial(model.recommend, users[:count])]
+        ways += [partial(model.recommend, users, retrieve_with=retriever, retrieve=each) for each in RETRIEVE]
+        turns = [[seconds_of(way) for way in ways] for _ in range(4)][1:]  # the first compiles
+        exact, *staged = map(statistics.median, zip(*turns, strict=True))
+        row = {"Layers": " ".join(map(str, layers)), "Exact, users/s": round(count / exact)}
+        ratios = (f"{len(users) / seconds / (count / exact):.1f}x" for seconds in staged)
+        rows.append(row | {f"Retrieving {each}": ratio for each, ratio in zip(RETRIEVE, ratios, strict=True)})
+    return rows
+
+
+def fold_in(data: str, out: Path) -> list[Row]:
+    whole = ncf.train(data, out / "neumf")
+    split = whole.split
+    log, withheld = table_of(split, "train"), list(split.users)[::10]
+    without = ncf.train(log[~log.user.isin(withheld)], out / "withheld", split="none")
+    lists = without.recommend(history=log[log.user.isin(withheld)], k=len(split.items))
+    folded = ncf.evaluate(scores_of(lists, split).__getitem__, split)
+    trained, folded_in = (
+        each.per_user().to_pandas().set_index("user").loc[withheld, "hr@10"].mean()
+        for each in (whole.evaluate(), folded)
+    )
+    row = {"Users withheld": len(withheld), "HR@10 trained in": float(trained), "Folded in": float(folded_in)}
+    return [row | {"Share": f"{folded_in / trained:.1%}"}]
+
+
+def next_day(data: str, out: Path) -> list[Row]:
+    """Yesterday lacks 2% of the users, 1% of the items and the newest of everyone's rows: 5% in all."""
+    log = table_of(ncf.split(data), "train", "validation")
+    newness = log.groupby("user").time.rank(pct=True)
+    is_new = (log.user.astype(int) % 50 == 0) | (log.item.astype(int) % 100 == 0)
+    is_new |= newness > newness[~is_new].quantile(len(log) / 1.05 / (~is_new).sum())
+    ncf.train(log[~is_new], out / "yesterday")
+    runs = {"from scratch": ncf.train(log, out / "today")}
+    runs["--init-from"] = ncf.train(log, out / "next-day", init_from=out / "yesterday")
+    return [
+        {"Run": name, "New rows": f"{is_new.sum() / (~is_new).sum():.1%}", "Steps": model.history[-1]["step"]}
+        | {"Validation NDCG@10": f"{model.evaluate(on='validation')['ndcg@10']:.4f}"}
+        | {"Against 99 sampled": f"{model.evaluate(on='validation', candidates=99)['ndcg@10']:.4f}"}
+        for name, model in runs.items()
+    ]
+
+
+PARTS = {"memory": memory, "two-stages": two_stages, "speed": speed, "fold-in": fold_in, "next-day": next_day}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/serving"))
+    parser.add_argument("--only", nargs="+", choices=list(PARTS))
+    arguments = parser.parse_args()
+    for part in arguments.only or PARTS:
+        print_rows(PARTS[part](arguments.ml_1m, arguments.out))
+
+
+if __name__ == "__main__":
+    main()

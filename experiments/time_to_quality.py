@@ -1,0 +1,80 @@
+"""Seconds of a whole process, from the files of ML-1M to a model, and the test HR@10 of that model.
+
+    python experiments/time_to_quality.py ML-1M --out runs/benchmark [--recbole-seconds 600]
+
+Nobody trains on the validation items. ncf_jax runs its default preset for several lengths of schedule, after
+one run that fills its compilation cache. RecBole runs its defaults with 4 negatives, and is credited at each
+epoch with its best so far on validation. It and ALS are handed arrays, and their validation is not timed.
+"""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import baselines
+import numpy as np
+from common import Row, kept, make_parser, ncf_command, print_rows, run_measured, save_pairs
+from peers import python_of, run_peer
+
+import ncf_jax as ncf
+
+ALS = """
+import json, sys, numpy as np, scipy.sparse, baselines
+data = np.load(sys.argv[1])
+matrix = scipy.sparse.csr_matrix((np.ones(len(data["users"]), "f"), (data["users"], data["items"])), data["shape"])
+baselines.als(matrix, **json.loads(sys.argv[2]))
+"""
+
+
+def own_rows(data: str, out: Path) -> Iterator[Row]:
+    for epochs in (1, 2, 3, 4, 6, 12):
+        command = ncf_command(
+            "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--json", "--quiet"
+        )
+        run_measured(command) if epochs == 1 else None
+        output, seconds, _ = run_measured(command)
+        yield {
+            "Tool": f"ncf train --epochs {epochs}",
+            "Seconds": round(seconds),
+            "HR@10": json.loads(output)["metrics"]["hr@10"],
+        }
+
+
+def als_rows(split: ncf.Split, out: Path) -> Iterator[Row]:
+    setting = kept(out / "ALS-setting.json", lambda: baselines.tune("ALS", split))
+    command = [sys.executable, "-c", ALS, out / "train.npz", json.dumps(setting)]
+    _, seconds, _ = run_measured(command, cwd=Path(__file__).parent)
+    hits = ncf.evaluate(baselines.als(split.matrix(), **setting), split)["hr@10"]
+    yield {"Tool": "implicit's ALS", "Seconds": round(seconds), "HR@10": hits}
+
+
+def recbole_rows(split: ncf.Split, out: Path, budget: float) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        request = {"pairs": str(out / "train.npz"), "settings": {}, "scores": folder, "seconds": budget}
+        best = (0.0, 0.0)
+        for epoch, seconds in enumerate(run_peer("recbole", python_of("recbole", out), **request)[0], 1):
+            score = np.load(Path(folder, f"{epoch}.npy")).__getitem__
+            found = (
+                ncf.evaluate(score, split, on="validation")["ndcg@10"],
+                ncf.evaluate(score, split)["hr@10"],
+            )
+            best = max(best, found, key=lambda each: each[0])
+            yield {"Tool": f"RecBole, epoch {epoch}", "Seconds": round(seconds), "HR@10": best[1]}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
+    parser.add_argument("--recbole-seconds", type=float, default=600)
+    arguments = parser.parse_args()
+    split, out = ncf.split(arguments.ml_1m), arguments.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    save_pairs(out / "train.npz", split)
+    rows = [*own_rows(arguments.ml_1m, out), *als_rows(split, out)]
+    print_rows([*rows, *recbole_rows(split, out, arguments.recbole_seconds)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import ncf_jax as ncf
+
+
+def bytes_sent(tables, users, devices=8):
+    net = ncf.NeuMF(users, users // 10)
+    state = jax.eval_shape(
+        lambda: ncf.TrainState.create(net, optax.adam(0.1), tables=tables, devices=devices)
+    )
+    batch = ncf.shard(ncf.Batch(np.zeros(13_107, int), np.zeros((13_107, 5), int)), devices)
+    return ncf.make_train_step(net).bytes_sent(state, batch)
+
+
+def test_dense_tables_send_all_their_gradients_twice_round_the_ring():
+    assert bytes_sent("dense", 10**7) == pytest.approx(2 * 7 / 8 * 11e6 * 40 * 4, rel=1e-4)
+
+
+@pytest.mark.parametrize(("tables", "rows"), [("sparse", 2 * 13_112 * 6), ("sharded", 2 * 1.25 * 1639 * 6)])
+def test_touched_rows_send_the_same_whatever_the_size_of_the_tables(tables, rows):
+    sent = bytes_sent(tables, 10**7)
+    assert sent == bytes_sent(tables, 10**5)
+    assert sent == pytest.approx(7 / 8 * rows * 40 * 4, rel=0.05)
+    assert sent < 0.02 * 2 * 7 / 8 * 11e6 * 40 * 4
+
+
+def test_the_profile_has_every_part_and_writes_a_trace(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("ncf_jax.training.profiling.SECONDS_FOR_STEPS", 0)
+    flags = ["--factors", 8, "--devices", 2, "--tables", "sharded", "--candidates", 20, "--trace", tmp_path]
+    status, output, _ = command("profile", *flags, "--json")
+    profile = json.loads(output)
+    assert list(profile["seconds"]) == [
+        "waiting for data",
+        "sampling",
+        "compute",
+        "exchange",
+        "validation",
+        "saving",
+    ]
+    assert (status, profile["seconds"][profile["bottleneck"]]) == (0, max(profile["seconds"].values()))
+    assert profile["bytes_per_step"] == pytest.approx(1.25 * 819 * 6 * 24 * 4, rel=0.05)
+    assert list(tmp_path.rglob("perfetto_trace.json.gz"))

@@ -1,0 +1,25 @@
+"""What a release has written opens for ever. A new format adds a folder here, and none is ever changed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ncf_jax as ncf
+
+FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
+
+
+@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
+def test_an_old_run_recommends_the_same_and_trains_on_from_its_old_store(folder, tmp_path):
+    expected = json.loads((folder / "expected.json").read_text())
+    model = ncf.load(folder / "run", devices=1)
+    lists = model.recommend(k=3)
+    assert (lists["user"], lists["item"]) == (expected["user"], expected["item"])
+    assert lists["score"] == pytest.approx(expected["score"], abs=1e-5)
+
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    history = ncf.train(folder / "store", run, epochs=len(model.history) + 1, devices=1, quiet=True).history
+    assert history[:-1] == model.history
+    assert history[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-4)

@@ -1,0 +1,102 @@
+"""The README's examples, the notebook and the experiments that have a small size."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+import ncf_jax as ncf
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def experiment(script, *arguments):
+    command = [sys.executable, ROOT / "experiments" / script, *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture
+def orders(tmp_path, monkeypatch):
+    log = ncf.demo(200, 120, 4000)
+    rows = zip(
+        log.users.ids(log.pairs.users()),
+        log.items.ids(log.pairs.items),
+        log.pairs.times // 10**6,
+        strict=True,
+    )
+    (tmp_path / "orders.csv").write_text(
+        "user,item,time\n" + "".join("{},{},{}\n".format(*row) for row in rows)
+    )
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:The lists have collapsed")
+def test_the_readmes_commands_and_python(orders, command):
+    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("ncf ")]
+    assert len(lines) >= 4
+    for line in lines:
+        assert command(*shlex.split(line, comments=True)[1:])[0] == 0, line
+    names = {}
+    for block in blocks("python"):
+        exec(block, names)
+    assert len(names["model"].history) > 0
+    assert names["state"].step == 1
+
+
+def test_the_notebook():
+    matplotlib.use("agg")
+    names = {}
+    for cell in json.loads((ROOT / "experiments/quickstart.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    for result in (
+        names["model"].evaluate(),
+        names["mine"].evaluate(),
+        ncf.evaluate(names["score"], names["split"]),
+    ):
+        assert result["ndcg@10"] > 2 * result.popularity["ndcg@10"]
+
+
+def test_both_rings_train_what_pmean_does_and_send_what_theory_says():
+    rows = [
+        line.split(" | ")
+        for line in experiment("allreduce.py", "--devices", 3, "--steps", 2).splitlines()[2:5]
+    ]
+    assert [row[1] for row in rows] == ["pmean", "naive_ring", "ring"]
+    assert [float(row[2]) for row in rows] == pytest.approx([float(row[3]) for row in rows], rel=0.01)
+
+
+def test_tuning_resumes_and_ends_with_a_command_that_works(orders, command):
+    flags = [
+        "orders.csv",
+        "--out",
+        "a study",
+        "--set",
+        "model=mf",
+        "factors=8",
+        "negatives=2",
+        "epochs=2",
+        "devices=1",
+    ]
+    experiment("tune.py", *flags, "--trials", 1)
+    winner = experiment("tune.py", *flags, "--trials", 2)
+    assert Path("a study/study.log").read_text().count('"datetime_complete"') == 2
+    assert command(*shlex.split(winner)[1:])[0] == 0
+    assert ncf.load("a study/winner", devices=1).config["factors"] == 8
+
+
+def test_the_gpu_check_runs_small_on_a_cpu():
+    output = experiment("gpu.py", "--small")
+    assert "agree with the CPU" in output
+    assert "| ncf_jax, bfloat16" in output
+    assert ("| PyTorch" in output) == bool(find_spec("torch"))
