@@ -80,9 +80,8 @@ class NeuMF(nn.Module):
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:
         (_, user_width), (_, item_width) = self.shapes().values()
-        scores, variables = self.module().init_with_output(
-            key, jnp.zeros(user_width), jnp.zeros((3, item_width))
-        )
+        rows = jnp.zeros(user_width), jnp.zeros((3, item_width))
+        scores, variables = self.module().init_with_output(key, *rows, **self._mode(train=False))
         if others := sorted(set(variables) - {"params"}):
             raise ConfigError(
                 f"The scorer keeps mutable state ({', '.join(others)}), which would depend on how a batch is "
@@ -100,15 +99,17 @@ class NeuMF(nn.Module):
 
         With `keys`, one a user, the scorer runs as in training.
         """
-        scorer = self.module()
-        takes_train = "train" in inspect.signature(scorer.__call__).parameters
-        mode: dict[str, Any] = {"train": keys is not None} if takes_train else {}
+        scorer, mode = self.module(), self._mode(train=keys is not None)
 
         def one_user(user: Array, items: Array, key: Array | None) -> Any:
             rngs = None if key is None else {"dropout": key}
             return scorer.apply({"params": network}, user, items, rngs=rngs, **mode)
 
         return jax.vmap(one_user, (0, 0 if items.ndim == 3 else None, 0))(users, items, keys)
+
+    @nn.nowrap
+    def _mode(self, train: bool) -> dict[str, Any]:
+        return {"train": train} if "train" in inspect.signature(self.module().__call__).parameters else {}
 
 
 def build(config: ModelConfig, num_users: int, num_items: int, scorer: nn.Module | None = None) -> NeuMF:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +20,7 @@ from ncf_jax.parallel.tables import (
     rows_of,
     sum_into,
 )
+from ncf_jax.parallel.traffic import RARELY
 
 
 def _swap(buckets: Array) -> Array:
@@ -76,18 +78,21 @@ class ShardedTables(Tables):
     axis = 0
     touched_only = True
 
-    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route]], T]) -> T:
+    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
         queues = {name: Queue.of(each) for name, each in ids.items()}
 
-        def usual() -> T:
-            return body({name: queue.route(queue.usual_bucket()) for name, queue in queues.items()})
+        def usual(_: Array, carry: T) -> T:
+            return body({name: queue.route(queue.usual_bucket()) for name, queue in queues.items()}, carry)
 
-        def skewed() -> T:
-            return body({name: queue.route(len(queue.ids)) for name, queue in queues.items()})
+        @jax.named_scope(RARELY)
+        def skewed(_: Array, carry: T) -> T:
+            return body({name: queue.route(len(queue.ids)) for name, queue in queues.items()}, carry)
 
         # When a bucket overflows anywhere, all devices take this step with buckets that hold everything.
-        overflow = jnp.array([queue.turns.max() >= queue.usual_bucket() for queue in queues.values()]).any()
-        return lax.cond(lax.pmax(overflow.astype(jnp.int32), AXIS) > 0, skewed, usual)
+        overflows = jnp.array([queue.turns.max() >= queue.usual_bucket() for queue in queues.values()])
+        overflow = lax.pmax(overflows.any().astype(jnp.int32), AXIS)
+        # Loops of one turn or none update the tables in place, where `lax.cond` would copy them.
+        return lax.fori_loop(0, overflow, skewed, lax.fori_loop(overflow, 1, usual, carry))
 
     def held(self, count: int) -> Array:
         return self.ids(jnp.arange(self.share(count)[1]))

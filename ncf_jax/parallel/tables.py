@@ -97,9 +97,9 @@ class Tables:
     axis: ClassVar[int | None] = None  # the tables' axis in `pmap`
     touched_only: ClassVar[bool] = False
 
-    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route]], T]) -> T:
-        """Runs `body` with a route to each table for this device's `ids`."""
-        return body({name: DenseRoute(each) for name, each in ids.items()})
+    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
+        """`body(routes, carry)`, with a route to each table for this device's `ids`. It gives the next carry."""
+        return body({name: DenseRoute(each) for name, each in ids.items()}, carry)
 
     def held(self, count: int) -> Array:
         """Which of a table's `count` rows this device holds, in order. The last may lie beyond it."""
@@ -129,5 +129,5 @@ class SparseTables(Tables):
     name = "sparse"
     touched_only = True
 
-    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route]], T]) -> T:
-        return body({name: SparseRoute(each) for name, each in ids.items()})
+    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
+        return body({name: SparseRoute(each) for name, each in ids.items()}, carry)

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Devices
 
-_COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) \(.*?^}", re.MULTILINE | re.DOTALL)
-_RARE_BRANCH = re.compile(r"branch_computations={%\S+, %([^\s}]+)}")
+# The name of a scope whose exchanges are not those of a usual step.
+RARELY = "rarely_taken"
+
 _COLLECTIVE = re.compile(
     r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
 )
@@ -30,13 +31,12 @@ class Collective(NamedTuple):
 
 
 def collectives(program: str) -> list[Collective]:
-    """Those in a program's optimised HLO, less the branch that sharded tables take when a bucket overflows."""
-    rare = set(_RARE_BRANCH.findall(program))
+    """Those in a program's optimised HLO, less the rare ones."""
     return [
         Collective(kind, sum(_size(*array) for array in _ARRAY.findall(result)))
-        for computation in _COMPUTATION.finditer(program)
-        if computation[1] not in rare
-        for result, kind in _COLLECTIVE.findall(computation[0])
+        for line in program.splitlines()
+        if RARELY not in line
+        for result, kind in _COLLECTIVE.findall(line)
     ]
 
 

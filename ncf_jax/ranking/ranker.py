@@ -120,11 +120,12 @@ class Ranker:
         return self._programs[key]
 
     def _lines(self, table: Array, network: Any, users: Array, grid: Array) -> Array:
-        def score(routes: dict[str, Route]) -> Array:
+        def score(routes: dict[str, Route], _: Array) -> Array:
             rows = routes["items"].gather(table).reshape(*mine(grid).shape, -1)
-            return self.score(network, mine(users), rows)
+            return self.score(network, mine(users), rows).astype(jnp.float32)
 
-        return everyones(self.placement.tables.visit({"items": mine(grid).ravel()}, score))
+        ids, nothing = {"items": mine(grid).ravel()}, jnp.zeros(mine(grid).shape, jnp.float32)
+        return everyones(self.placement.tables.visit(ids, score, nothing))
 
     def _top(
         self,

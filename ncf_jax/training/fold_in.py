@@ -70,22 +70,18 @@ class FoldIn:
         members, keys = mine(jnp.arange(len(keys))), mine(keys)
         optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
 
-        def one_step(step: Array, carry: Any) -> Any:
+        def loss(shift: Array, items: Array, batch: Batch) -> Array:
+            users = jnp.repeat(self._rows(shift), POSITIVES, axis=0)
+            return self._objective({"network": network, USERS: users, ITEMS: items}, batch, None)[0]
+
+        def update(batch: Batch, routes: dict[str, Route], carry: Any) -> Any:
             shift, state = carry
-            batch = self._draw(window, members, mix(keys, step))
-
-            def gradient(routes: dict[str, Route]) -> Array:
-                inputs = {"network": network, ITEMS: routes[ITEMS].gather(table)}
-                return jax.grad(
-                    lambda shift: self._objective(
-                        inputs | {USERS: jnp.repeat(self._rows(shift), POSITIVES, axis=0)}, batch, None
-                    )[0]
-                )(shift)
-
-            updates, state = optimizer.update(
-                self._placement.tables.visit({ITEMS: batch.items.ravel()}, gradient), state
-            )
+            updates, state = optimizer.update(jax.grad(loss)(shift, routes[ITEMS].gather(table), batch), state)
             return shift + updates, state
+
+        def one_step(step: Array, carry: Any) -> Any:
+            batch = self._draw(window, members, mix(keys, step))
+            return self._placement.tables.visit({ITEMS: batch.items.ravel()}, partial(update, batch), carry)
 
         shift = jnp.zeros((len(members), len(self._start)))
         return everyones(self._rows(lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))[0]))

@@ -97,10 +97,10 @@ def _accumulates(state: Any) -> bool:
 
 def trial(optimizer: optax.GradientTransformation, tree: Callable[[int], Params]) -> list[Params]:
     """The updates of three steps at the parameters `tree(0)`, with the gradients `tree(1)` to `tree(3)`."""
-    params = tree(0)
+    params = jax.tree.map(jnp.asarray, tree(0))
     state, history = optimizer.init(params), []
     for moment in (1, 2, 3):
-        grads = jax.tree.map(lambda grad, moment=moment: grad * 10.0 ** (4 - 2 * moment), tree(moment))
+        grads = jax.tree.map(lambda grad, moment=moment: jnp.asarray(grad) * 10.0 ** (4 - 2 * moment), tree(moment))
         updates, state = optimizer.update(grads, state, params)
         history.append(updates)
     return history
