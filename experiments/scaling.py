@@ -141,17 +141,20 @@ def by_processes(data: str, out: Path) -> list[Row]:
 
 
 def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
-    """One epoch of the public step, with the shuffle and exact negatives drawn in NumPy."""
-    net = ncf.NeuMF(len(split.users), len(split.items), bound_gmf=True, **MODEL)
-    state, step = ncf.TrainState.create(net, optax.adam(0.01), devices=1), ncf.make_train_step(net, l2=0.003)
+    """One epoch of the public step, with the shuffle and exact negatives by popularity drawn in NumPy."""
+    net = ncf.NeuMF(len(split.users), len(split.items), dropout=0.5, bound_gmf=True, **MODEL)
+    state, step = ncf.TrainState.create(net, optax.adam(0.01), devices=1), ncf.make_train_step(net, l2=0.004)
     seen, users, items = split.matrix().toarray() > 0, split.train.users(), split.train.items
     random, positives = np.random.default_rng(0), batch_size // 5
     order = random.permutation(len(users))[: len(users) // positives * positives].reshape(-1, positives)
+    mass = (np.bincount(items, minlength=len(split.items)) + 1) ** 0.75
+    urn, log_q = np.repeat(np.arange(len(mass)), mass.round().astype(int)), np.log(mass / mass.mean())
     for number, chosen in enumerate(order):
-        negatives = random.integers(len(split.items), size=(positives, 4))
+        negatives = random.choice(urn, (positives, 4))
         while (wrong := seen[users[chosen, None], negatives]).any():
-            negatives[wrong] = random.integers(len(split.items), size=wrong.sum())
-        state, loss = step(state, ncf.shard(ncf.Batch(users[chosen], np.c_[items[chosen], negatives]), 1))
+            negatives[wrong] = random.choice(urn, wrong.sum())
+        drawn = np.c_[items[chosen], negatives]
+        state, loss = step(state, ncf.shard(ncf.Batch(users[chosen], drawn, log_q=log_q[drawn]), 1))
         if number == 0:  # it has paid for compiling
             loss.block_until_ready()
             started = time.perf_counter()
@@ -160,7 +163,7 @@ def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
 
 
 def feeding(data: str, out: Path) -> list[Row]:
-    ways: dict[str, dict[str, Any]] = {"preloaded": {}, "streamed in 8 windows": {"data_memory": 0.0021}}
+    ways: dict[str, dict[str, Any]] = {"preloaded": {}, "streamed in 8 windows": {"data_memory": 0.0032}}
     train, split = partial(ncf.train, data, devices=1), ncf.split(data)
     turns = [
         [

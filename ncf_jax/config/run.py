@@ -20,6 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layers": (64, 32, 16, 8),
         "dropout": 0.0,
         "bound_gmf": False,
+        "popularity_power": 0.0,
         "l2": 0.0,
         "learning_rate": 0.001,
         "schedule": "constant",

@@ -37,7 +37,7 @@ class TrainConfig(Settings):
     negatives: int = setting(4, "unseen items drawn for each positive", least=0)
     shared_negatives: int = setting(0, "further negatives that a whole batch shares", least=0)
     popularity_power: float = setting(
-        0.0, "draw negatives by their count in train to this power; 0 is uniform", least=0, below=4
+        0.75, "draw negatives by their count in train to this power; 0 is uniform", least=0, below=4
     )
     value_weights: Literal["none", "log", "linear"] = setting(
         "none", "weigh each positive by its value, such as a play count, or by log(1 + value)"
@@ -48,7 +48,7 @@ class TrainConfig(Settings):
         least=0,
         alone=5.0,
     )
-    l2: float = setting(0.003, "penalty on the squares of the rows in use", least=0)
+    l2: float = setting(0.004, "penalty on the squares of the rows in use", least=0)
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
     )

@@ -44,7 +44,7 @@ class FoldIn:
         self._tickets = ticket_starts(train, net.num_items, config.popularity_power)
         negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
         self._sampler = Sampler(
-            net.num_items, negatives, 0, net.num_items, corrected=config.loss == "softmax"
+            net.num_items, negatives, 0, net.num_items
         )
 
         trained = np.flatnonzero(train.counts())

@@ -104,7 +104,7 @@ def host_window(
 ) -> Window:
     """The window of the given users, in NumPy."""
     part = (train if config.weighted else train.bare()).of_users(users)
-    members, weights, seen_tickets = part.users(), None, None
+    members, weights, free_tickets = part.users(), None, None
     if config.value_weights != "none" and part.values is not None:
         weights = np.log1p(part.values) if config.value_weights == "log" else part.values
     if config.recency and part.times is not None:
@@ -112,7 +112,7 @@ def host_window(
         weights = decay if weights is None else weights * decay
     if tickets is not None:
         running = np.concatenate([[0], np.cumsum(np.diff(tickets)[part.items], dtype=np.int64)])
-        seen_tickets = running[1:] - running[part.offsets[members]]
+        free_tickets = tickets[part.items] - (running[:-1] - running[part.offsets[members]])
     return Window(
         users=padded(users.astype(np.int32), most_users),
         offsets=padded(part.offsets.astype(np.int32), most_users + 1, len(part)),
@@ -120,7 +120,7 @@ def host_window(
         items=padded(part.items, most_pairs),
         weights=None if weights is None else padded(weights.astype(np.float32), most_pairs),
         tickets=tickets,
-        seen_tickets=None if seen_tickets is None else padded(seen_tickets.astype(np.int32), most_pairs),
+        free_tickets=None if free_tickets is None else padded(free_tickets.astype(np.int32), most_pairs),
     )
 
 

@@ -26,7 +26,7 @@ class Window(NamedTuple):
     items: Any  # [pairs] rising within a member
     weights: Any  # [pairs]
     tickets: Any  # [items + 1]
-    seen_tickets: Any  # [pairs] how many tickets the member's items hold, up to and with this one
+    free_tickets: Any  # [pairs] how many tickets before this item's belong to items that the member lacks
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,6 @@ class Sampler:
     negatives: int
     shared: int
     longest_history: int
-    corrected: bool  # whether batches carry log Q
 
     def draw(self, plan: Plan, window: Window, seed: Array, first_step: Array, steps: int) -> Batch:
         """This device's part of `steps` batches of one window, stacked. Those beyond its end are padding."""
@@ -69,14 +68,16 @@ class Sampler:
         """Picks `r` below the number of tickets that the user's items do not hold, and finds the r-th such."""
         start, stop = (_at(window.offsets, member + end)[..., None] for end in (0, 1))
 
-        def held_before(position: Array) -> Array:
-            if window.seen_tickets is None:
-                return position - start
-            return jnp.where(position > start, _at(window.seen_tickets, position - 1), 0)
-
         def free_before(position: Array) -> Array:
-            item = _at(window.items, position)
-            return (item if window.tickets is None else _at(window.tickets, item)) - held_before(position)
+            if window.tickets is None:
+                return _at(window.items, position) - (position - start)
+            return _at(window.free_tickets, position)
+
+        def held_before(position: Array) -> Array:
+            if window.tickets is None:
+                return position - start
+            reached = _at(window.tickets, _at(window.items, position - 1) + 1)
+            return jnp.where(position > start, reached - free_before(position - 1), 0)
 
         free = self._ticket_count(window) - held_before(stop)
         rank = below(free, mix(key, jnp.arange(self.negatives))[None, None], pair[..., None])
@@ -100,7 +101,7 @@ class Sampler:
         )
 
     def log_q(self, window: Window, items: Array | None) -> Array | None:
-        if not self.corrected or window.tickets is None or items is None:
+        if window.tickets is None or items is None:
             return None
         share = jnp.diff(window.tickets).astype(jnp.float32) / window.tickets[-1].astype(jnp.float32)
         return _at(jnp.log(share * self.num_items), items)

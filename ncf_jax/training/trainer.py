@@ -34,7 +34,6 @@ class Trainer:
             config.negatives,
             config.shared_negatives,
             longest_history=int(train.counts().max()),
-            corrected=config.loss == "softmax",
         )
         samples = SAMPLES_PER_CALL_ON_CPU
         if not state.placement.devices.on_cpu:
