@@ -68,7 +68,7 @@ def main() -> None:
         return
 
     def run(script: str, request: Row, **environment: str) -> Any:
-        command = [
+        command: list[Any] = [
             sys.executable,
             ROOT / "experiments" / script,
             *["--part"] * (script == "gpu.py"),

@@ -61,7 +61,7 @@ def trained(data: str, run: Path, **settings: Any) -> Row:
 
 def paper_rows(data: str, out: Path, sizes: list[int]) -> Iterator[tuple[str, Row]]:
     for factors in sizes:
-        recipe = RECIPE | {"factors": factors, "layers": (4 * factors, 2 * factors, factors)}
+        recipe = RECIPE | {"factors": factors, "layers": (8 * factors, 4 * factors, 2 * factors, factors)}
         for name in ("GMF", "MLP", "NeuMF"):
             yield f"{name}, {factors}", trained(data, out / f"{name}-{factors}", model=name.lower(), **recipe)
         recipe |= {"pretrained_gmf": out / f"GMF-{factors}", "pretrained_mlp": out / f"MLP-{factors}"}

@@ -57,7 +57,7 @@ def run_trial(study: optuna.Study, data: str, fixed: dict[str, Any]) -> None:
             raise optuna.TrialPruned
 
     try:
-        ncf.train(data, on_epoch=report, quiet=True, **fixed | trial.params | {"refit": False})
+        ncf.train(data, None, on_epoch=report, quiet=True, **dict(fixed, **trial.params) | {"refit": False})
         state = study.tell(trial, max(scores)).state
     except (optuna.TrialPruned, ncf.TrainingError):
         state = study.tell(trial, state=TrialState.PRUNED).state

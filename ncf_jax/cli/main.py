@@ -41,7 +41,7 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     compiled.keep()
     if "coordinator" in flags and sys.stdout is sys.__stdout__:
         # Gloo reports each connection on the C library's stdout, where only results belong.
-        sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding)  # noqa: SIM115
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         _discard(1)
     result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
     if console.is_speaker() and (as_json or result.text):

@@ -91,6 +91,7 @@ class Devices:
         processes = range(jax.process_count())
         devices = [device for process in processes for device in jax.local_devices(process)[: self.local]]
         # With several processes `pmap` hashes its out_axes, so a tree with dicts in it goes through flat.
+        outline: Any
         axes, outline = jax.tree.flatten(out_axes, is_leaf=lambda axis: axis is None)
         mapped = jax.pmap(
             lambda *arguments: tuple(outline.flatten_up_to(function(*arguments))),

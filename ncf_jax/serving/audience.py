@@ -114,7 +114,8 @@ def _in_model_rows(history: Interactions, items: Vocabulary) -> Pairs:
         missing = np.flatnonzero(rows == UNKNOWN)
         warn(
             f"Skipped {counted(len(pairs) - len(known), 'interaction')} of the history, with "
-            f"{counted(len(missing), 'item')} that the model does not know, such as {history.items.ids(missing[:1])[0]!r}."
+            f"{counted(len(missing), 'item')} that the model does not know, "
+            f"such as {history.items.ids(missing[:1])[0]!r}."
         )
     # Both vocabularies order ids in the same way, so each user's items still rise.
     return Pairs(np.append(known.offsets, len(known)), rows[known.items], known.times, known.values)

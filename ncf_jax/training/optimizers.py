@@ -100,7 +100,9 @@ def trial(optimizer: optax.GradientTransformation, tree: Callable[[int], Params]
     params = jax.tree.map(jnp.asarray, tree(0))
     state, history = optimizer.init(params), []
     for moment in (1, 2, 3):
-        grads = jax.tree.map(lambda grad, moment=moment: jnp.asarray(grad) * 10.0 ** (4 - 2 * moment), tree(moment))
+        grads = jax.tree.map(
+            lambda grad, moment=moment: jnp.asarray(grad) * 10.0 ** (4 - 2 * moment), tree(moment)
+        )
         updates, state = optimizer.update(grads, state, params)
         history.append(updates)
     return history

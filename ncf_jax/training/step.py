@@ -29,10 +29,10 @@ class TrainStep:
     _programs: dict[Any, Program] = field(default_factory=dict, repr=False)
 
     def on_device(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
-        tables = state.placement.tables
-        return tables.visit(
-            rows_in(batch), lambda routes, carry: self._update(carry[0], batch, routes), (state, jnp.float32(0))
-        )
+        def update(routes: dict[str, Route], carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
+            return self._update(carry[0], batch, routes)
+
+        return state.placement.tables.visit(rows_in(batch), update, (state, jnp.float32(0)))
 
     def _update(self, state: TrainState, batch: Batch, routes: dict[str, Route]) -> tuple[TrainState, Array]:
         # Differentiating by the gathered rows, and not by the tables, keeps gradients the size of the batch.

@@ -97,7 +97,8 @@ def test_a_newer_format_is_refused(trained, tmp_path):
 def test_a_disk_without_room_gives_a_clear_error_and_damages_nothing(trained, tmp_path):
     run = shutil.copytree(trained(), tmp_path / "run")
     before = files.checksums(run / "checkpoints")
-    limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)); from ncf_jax import __main__"
+    limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))"
+    limited += "; from ncf_jax import __main__"
     arguments = [sys.executable, "-c", limited, "train", "--out", run, "--epochs", "6"]
     result = subprocess.run(
         arguments, capture_output=True, text=True, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}

@@ -209,14 +209,16 @@ results = []
 for folder in sys.argv[1:]:
     users, items = np.load(f"{folder}/user_vectors.npy"), np.load(f"{folder}/item_vectors.npy")
     ids, about = np.load(f"{folder}/item_ids.npy"), json.load(open(f"{folder}/export.json"))
-    scores = np.asarray(jax.export.deserialize(bytearray(open(f"{folder}/scorer.jaxexport", "rb").read())).call(users, items))
+    scorer = jax.export.deserialize(bytearray(open(f"{folder}/scorer.jaxexport", "rb").read()))
+    scores = np.asarray(scorer.call(users, items))
     lists = [(ids[np.argsort(-scores)[:, :5]], -np.sort(-scores)[:, :5])]
     if about["inner_product"]:
         index = faiss.IndexFlatIP(items.shape[1])
         index.add(items)
         products, rows = index.search(users, 5)
         lists.append((ids[rows], products + about["bias"]))
-    results.append([np.load(f"{folder}/user_ids.npy").tolist(), [[each.ravel().tolist() for each in pair] for pair in lists]])
+    flat = [[each.ravel().tolist() for each in pair] for pair in lists]
+    results.append([np.load(f"{folder}/user_ids.npy").tolist(), flat])
 assert "ncf_jax" not in sys.modules
 print(json.dumps(results))
 """
