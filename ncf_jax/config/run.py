@@ -29,7 +29,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "patience": 0,
         "tables": "dense",
     },
-    "best": {},
+    "best": {
+        "model": "mf",
+        "factors": 128,
+        "loss": "softmax",
+        "negatives": 8,
+        "l2": 0.03,
+        "batch_size": 16384,
+        "refit": "validation",
+    },
 }
 
 HIGHEST_RATE = 0.04
