@@ -2,7 +2,8 @@
 
     python experiments/baselines.py DATA
 
-The chosen setting is fitted again on train and validation, and only then meets the test items.
+The chosen setting is fitted again on train and validation, and only then meets the test items. Runs
+that are to stand beside them should be trained with --refit.
 """
 
 import itertools
@@ -41,7 +42,7 @@ def als(matrix: Any, factors: int, regularization: float, alpha: float) -> Score
 
 BASELINES: dict[str, tuple[Callable[..., Scorer], dict[str, Iterable[float]]]] = {
     "EASE": (ease, {"l2": (100, 300, 1000, 3000)}),
-    "ALS": (als, {"factors": (64,), "regularization": (10, 30, 60, 120), "alpha": (3, 6, 12, 24)}),
+    "ALS": (als, {"factors": (64, 192), "regularization": (30, 60, 120), "alpha": (3, 6, 12)}),
 }
 
 

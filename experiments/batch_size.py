@@ -2,7 +2,8 @@
 
     python experiments/batch_size.py ML-1M --out runs/batch-size
 
-The figures are those of validation. The same command again goes on where it was stopped.
+The figures are those of validation. The same command again goes on where it was stopped, so after
+changing the code choose a new --out.
 """
 
 from functools import partial

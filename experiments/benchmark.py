@@ -26,6 +26,7 @@ from peers import python_of, run_peer
 import ncf_jax as ncf
 
 OPTIMIZERS = ("fused Adam", "SparseAdam", "compiled, fused Adam", "compiled, SparseAdam")
+BLOCKS = ("blocks of 4", "blocks of 16", "blocks of 64", "compiled, blocks of 20")
 RULES = {"dense": "dense Adam", "sparse": "Adam on touched rows"}
 
 
@@ -102,7 +103,7 @@ def torch_turn(case: Case, store: Path, variant: str) -> Turn:
         "batch_size": case.batch_size,
     }
     (rate,), peak = run_peer("torch", python_of("torch", store.parent), **request, variant=variant)
-    return Turn(rate, peak, f"blocks of {variant}" if case.ranking else variant)
+    return Turn(rate, peak, variant)
 
 
 def recbole_turn(case: Case, store: Path) -> Turn:
@@ -126,10 +127,7 @@ def product_rate() -> float:
 
 def compare(name: str, store: Path, rounds: int) -> list[Row]:
     case = CASES[name]
-    trials = {
-        each: torch_turn(case, store, each).rate
-        for each in (("4", "16", "64") if case.ranking else OPTIMIZERS)
-    }
+    trials = {each: torch_turn(case, store, each).rate for each in (BLOCKS if case.ranking else OPTIMIZERS)}
     print(f"{name}: PyTorch's trials", {each: round(rate) for each, rate in trials.items()}, file=sys.stderr)
     best = max(trials, key=trials.__getitem__)
     sides: dict[str, Callable[[], Turn]] = {

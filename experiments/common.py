@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,14 @@ import numpy as np
 import ncf_jax as ncf
 
 Row = dict[str, Any]
+
+# A child inherits its parent's peak memory, so what is measured is started by a small process.
+_GO_BETWEEN = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
 
 
 def make_parser(description: str | None, *, ml_1m: bool = True) -> argparse.ArgumentParser:
@@ -67,18 +74,21 @@ def ncf_command(*arguments: object) -> list[str]:
 def run_measured(command: Sequence[object], **options: Any) -> tuple[str, float, float]:
     """A command's output, its wall seconds and its peak resident gigabytes."""
     started = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options) as process:
-        output = process.stdout.read() if process.stdout else ""
-        peak = wait_for_peak(process)
-    if process.returncode:
+    result = subprocess.run(
+        [sys.executable, "-c", _GO_BETWEEN, *map(str, command)],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+        **options,
+    )
+    if result.returncode:
         sys.exit(f"This failed: {' '.join(map(str, command))}")
-    return output, time.perf_counter() - started, peak
+    output, _, peak = result.stdout.rstrip().rpartition("\n")
+    return output, time.perf_counter() - started, gigabytes(int(peak))
 
 
-def wait_for_peak(process: subprocess.Popen[Any]) -> float:
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+def gigabytes(max_rss: int) -> float:
+    return max_rss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def save_pairs(path: Path, matrix_of: "ncf.Interactions | ncf.Split") -> None:

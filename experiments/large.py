@@ -6,13 +6,14 @@ It needs about 20 GB of disk. The same model and batch are timed on ML-1M before
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from common import make_parser, ncf_command, print_rows, rate_of, run_measured, wait_for_peak
+from common import gigabytes, make_parser, ncf_command, print_rows, rate_of, run_measured
 
 FLAGS = ["--preset", "paper", "--tables", "sparse", "--batch-size", 8192]
 GENERATE = "import sys, ncf_jax as ncf; ncf.prepare(ncf.demo(*map(int, sys.argv[2:])), sys.argv[1])"
@@ -49,7 +50,10 @@ def main() -> None:
                 sys.exit("Training ended before it could be killed.")
             time.sleep(0.2)
         process.kill()
-        first_peak, first_seconds = wait_for_peak(process), time.perf_counter() - started
+        first_peak, first_seconds = (
+            gigabytes(os.wait4(process.pid, 0)[2].ru_maxrss),
+            time.perf_counter() - started,
+        )
     table, seconds, peak = run_measured(command)
     print(table)
     rate, small_rate = rate_in(run), (before + on_ml_1m()) / 2

@@ -2,7 +2,8 @@
 
     python experiments/reproduce.py ML-1M --out runs/reproduce [--factors 8 16 32 64] [--only paper presets]
 
-The same command again goes on where it was stopped. Validation chooses every checkpoint.
+The same command again goes on where it was stopped, so after changing the code choose a new --out. Validation
+chooses every checkpoint.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ PUBLISHED = {
     "NeuMF, 32, pre-trained": (0.726, 0.445),
     "NeuMF, 64, pre-trained": (0.730, 0.447),
     "--preset paper": (0.688, 0.410),
-    "--preset best": (0.731, 0.453),
+    "--preset best": (0.7310, 0.4521),
 }
 RECIPE: dict[str, Any] = {"preset": "paper", "batch_size": 2048, "patience": 4}
 # Plain SGD, as in the paper. Gradients are means over a batch, so the rate grows with it.

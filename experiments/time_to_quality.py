@@ -2,15 +2,17 @@
 
     python experiments/time_to_quality.py ML-1M --out runs/benchmark [--recbole-seconds 600]
 
-Nobody trains on the validation items. ncf_jax runs its default preset for several lengths of schedule, after
-one run that fills its compilation cache. RecBole runs its defaults with 4 negatives, and is credited at each
-epoch with its best so far on validation. It and ALS are handed arrays, and their validation is not timed.
+Nobody trains on the validation items. ncf_jax runs its default preset for several lengths of schedule, with no
+compilation cache. RecBole runs its defaults with 4 negatives. It and ALS are handed arrays, and their validation
+is not timed. Within any budget of time, a tool's result is its row with the best validation.
 """
 
 import json
+import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import baselines
@@ -28,40 +30,40 @@ baselines.als(matrix, **json.loads(sys.argv[2]))
 """
 
 
+def row(tool: str, seconds: float, evaluate: Callable[..., ncf.Evaluation]) -> Row:
+    validation = evaluate(on="validation")["ndcg@10"]
+    return {
+        "Tool": tool,
+        "Seconds": round(seconds),
+        "Validation NDCG@10": validation,
+        "HR@10": evaluate()["hr@10"],
+    }
+
+
 def own_rows(data: str, out: Path) -> Iterator[Row]:
-    for epochs in (1, 2, 3, 4, 6, 12):
+    for epochs in (2, 4, 12):
         command = ncf_command(
-            "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--json", "--quiet"
+            "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--quiet"
         )
-        run_measured(command) if epochs == 1 else None
-        output, seconds, _ = run_measured(command)
-        yield {
-            "Tool": f"ncf train --epochs {epochs}",
-            "Seconds": round(seconds),
-            "HR@10": json.loads(output)["metrics"]["hr@10"],
-        }
+        _, seconds, _ = run_measured(command, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
+        yield row(f"ncf train --epochs {epochs}", seconds, ncf.load(out / "timed").evaluate)
 
 
 def als_rows(split: ncf.Split, out: Path) -> Iterator[Row]:
     setting = kept(out / "ALS-setting.json", lambda: baselines.tune("ALS", split))
     command = [sys.executable, "-c", ALS, out / "train.npz", json.dumps(setting)]
     _, seconds, _ = run_measured(command, cwd=Path(__file__).parent)
-    hits = ncf.evaluate(baselines.als(split.matrix(), **setting), split)["hr@10"]
-    yield {"Tool": "implicit's ALS", "Seconds": round(seconds), "HR@10": hits}
+    yield row(
+        "implicit's ALS", seconds, partial(ncf.evaluate, baselines.als(split.matrix(), **setting), split)
+    )
 
 
 def recbole_rows(split: ncf.Split, out: Path, budget: float) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         request = {"pairs": str(out / "train.npz"), "settings": {}, "scores": folder, "seconds": budget}
-        best = (0.0, 0.0)
         for epoch, seconds in enumerate(run_peer("recbole", python_of("recbole", out), **request)[0], 1):
             score = np.load(Path(folder, f"{epoch}.npy")).__getitem__
-            found = (
-                ncf.evaluate(score, split, on="validation")["ndcg@10"],
-                ncf.evaluate(score, split)["hr@10"],
-            )
-            best = max(best, found, key=lambda each: each[0])
-            yield {"Tool": f"RecBole, epoch {epoch}", "Seconds": round(seconds), "HR@10": best[1]}
+            yield row(f"RecBole, epoch {epoch}", seconds, partial(ncf.evaluate, score, split))
 
 
 def main() -> None:

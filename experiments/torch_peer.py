@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 NEGATIVES = 4
-VARIANTS = ("fused Adam", "SparseAdam", "compiled, fused Adam", "compiled, SparseAdam")
 SECONDS_PER_TURN = 3.0
 
 
@@ -51,7 +50,7 @@ class Peer:
         shape: tuple[int, int],
         factors: int,
         layers: Sequence[int],
-        variant: str = VARIANTS[0],
+        variant: str = "fused Adam",
         device: str = "cpu",
     ) -> None:
         self.device, self.num_items = device, shape[1]
@@ -75,8 +74,9 @@ class Peer:
         if sparse:
             self.optimizers.append(torch.optim.SparseAdam(self.tables.parameters(), lr=1e-3))
         self.loss: Callable[..., Tensor] = self._loss
+        self.score: Callable[..., Tensor] = self.scorer
         if "compiled" in variant:
-            self.loss = torch.compile(self._loss, dynamic=False)
+            self.loss, self.score = (torch.compile(each, dynamic=False) for each in (self.loss, self.score))
 
     def _loss(self, users: Tensor, items: Tensor, labels: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(self.scorer(users, items), labels)
@@ -120,7 +120,7 @@ class Peer:
         users, items = self.tables.parameters()
         blocks = zip(users.split(block), self.is_seen.view(len(users), -1).split(block), strict=True)
         return torch.cat(
-            [self.scorer(rows, items).masked_fill_(seen, -torch.inf).topk(k).indices for rows, seen in blocks]
+            [self.score(rows, items).masked_fill_(seen, -torch.inf).topk(k).indices for rows, seen in blocks]
         ).cpu()
 
 
@@ -133,13 +133,13 @@ def seconds_of(work: Callable[[], object]) -> float:
 def turn(
     pairs: str, factors: int, layers: list[int], batch_size: int, variant: str, device: str = "cpu"
 ) -> float:
-    """Samples a second; or, where the variant is a block size, users a second that get their top 10."""
+    """Samples a second; or, where the variant ends in a block size, users a second that get their top 10."""
     torch.set_float32_matmul_precision("high")  # TF32 on a GPU, which is JAX's default too
     with np.load(pairs) as data:
         users, items, shape = data["users"], data["items"], tuple(data["shape"].tolist())
-    if variant.isdecimal():
-        peer = Peer(users, items, shape, factors, layers, device=device)
-        return float(shape[0] / min(seconds_of(lambda: peer.top(10, int(variant))) for _ in range(3)))
+    if (block := variant.split()[-1]).isdecimal():
+        peer = Peer(users, items, shape, factors, layers, variant, device)
+        return float(shape[0] / min(seconds_of(lambda: peer.top(10, int(block))) for _ in range(3)))
 
     peer, positives = (
         Peer(users, items, shape, factors, layers, variant, device),

@@ -77,7 +77,12 @@ def train(
             Flax scorer, `optimizer` an optax optimizer and `loss` a function.
     """
     with _job(data, out, settings, overwrite, quiet) as job:
-        job.train(on_epoch or (lambda epoch: None))
+        try:
+            job.train(on_epoch or (lambda epoch: None))
+        except (KeyboardInterrupt, SystemExit):
+            again = "Run the same command again to go on" + ", but without --overwrite" * overwrite
+            console.note("Without out=, nothing is kept." if out is None else f"{again}.")
+            raise
         return load(job.run.path, model=job.custom.model, devices=job.devices.local)
 
 
@@ -161,22 +166,26 @@ def compare(
     candidates: str | int | None = None,
     *,
     on: Literal["test", "validation"] = "test",
+    quick: bool = False,
     plot: str | PathLike[str] | None = None,
     overwrite: bool = False,
+    **settings: Any,
 ) -> "Comparison":
     """One table of several runs and popularity, each tested against the first.
 
     Args:
         runs: Run folders or models; or by name, and then also what `evaluate` gave.
-        k: With `candidates` and `on`, as for `Recommender.evaluate`.
+        k: With `candidates`, `on` and `quick`, as for `Recommender.evaluate`.
         plot: A .png, .svg or .pdf file for the learning curves.
         overwrite: Replace that file if it exists.
+        **settings: As for `load`.
     """
     from ncf_jax.results import comparison
     from ncf_jax.results.evaluation import Evaluation
 
+    refuse_unknown(settings, DeviceConfig)
     if not isinstance(runs, Mapping):
-        runs = [runs] if isinstance(runs, str | PathLike) else runs
+        runs = [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else runs
         runs = {
             os.fspath(run) if isinstance(run, str | PathLike) else f"model {number}": run
             for number, run in enumerate(runs, 1)
@@ -188,10 +197,10 @@ def compare(
     evaluations, histories = {}, {}
     for name, run in runs.items():
         if not isinstance(run, Evaluation):
-            model = load(run) if isinstance(run, str | PathLike) else run
-            run, histories[name] = model.evaluate(k, candidates, on=on), model.history
+            model = load(run, **settings) if isinstance(run, str | PathLike) else run
+            run, histories[name] = model.evaluate(k, candidates, on=on, quick=quick), model.history
         evaluations[name] = run
         comparison.require_alike(evaluations)
-    if plot is not None:
+    if plot is not None and console.is_speaker():
         comparison.plot_curves(histories, Path(plot))
     return comparison.Comparison(evaluations)

@@ -22,6 +22,15 @@ class DamagedError(StorageError):
     """A stored file is missing or is not what was written."""
 
 
+def unreadable(path: Path, error: OSError) -> StorageError:
+    """A file that is there may be sound, whatever keeps it from being read now."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return DamagedError(f"{path} cannot be read ({error.strerror})")
+    return StorageError(
+        f"{path} cannot be read ({error.strerror}). Check the disk and your rights, and try again."
+    )
+
+
 def cache_folder() -> Path:
     if folder := os.environ.get("NCF_CACHE"):
         return Path(folder).expanduser()
@@ -129,7 +138,7 @@ def verify(folder: Path, expected: Mapping[str, str]) -> None:
         try:
             found = checksum(folder / name)
         except OSError as error:
-            raise DamagedError(f"{folder / name} cannot be read ({error.strerror})") from error
+            raise unreadable(folder / name, error) from error
         if found != digest:
             raise DamagedError(f"{folder / name} is damaged (its checksum does not match)")
 
@@ -150,7 +159,7 @@ def read_sealed(path: Path, *, newest_format: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
-        raise DamagedError(f"{path} cannot be read ({error.strerror})") from error
+        raise unreadable(path, error) from error
     except ValueError as error:
         raise DamagedError(f"{path} is damaged (it is not valid JSON)") from error
     if not isinstance(content, dict) or content.pop("checksum", None) != _digest(content):

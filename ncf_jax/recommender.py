@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,8 +21,8 @@ from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import item_files, reading
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
-from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
+from ncf_jax.errors import ConfigError, DataError, StorageError, warn
 from ncf_jax.models.network import ITEMS
 from ncf_jax.parallel import processes
 from ncf_jax.ranking import labelled
@@ -120,7 +121,7 @@ class Recommender:
             k: A list is shorter where fewer items are eligible.
             history: Interactions, in any form that `ncf.read` takes. Reading settings apply to it.
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
-            allow: Recommend only these items.
+            allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
             block: Never recommend these items.
             titles: An item file or a mapping, for a column `title`.
             retrieve_with: A GMF or MF run, or its model. Only its best `retrieve` items a user are ranked.
@@ -147,11 +148,17 @@ class Recommender:
                     Path(out), lists.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
                 )
         frames = self._frames(users, k, **options)
-        if not processes.is_first():
-            return sum(map(len, frames))
-        if isinstance(out, str | PathLike):
-            return writing.write(frames, Path(out), spreadsheet_safe=spreadsheet_safe)
-        return writing.write_csv(frames, out, spreadsheet_safe=spreadsheet_safe)
+        with processes.together():
+            if not processes.is_first():
+                return sum(map(len, frames))
+            try:
+                if isinstance(out, str | PathLike):
+                    return writing.write(frames, Path(out), spreadsheet_safe=spreadsheet_safe)
+                return writing.write_csv(frames, out, spreadsheet_safe=spreadsheet_safe)
+            except StorageError:
+                if jax.process_count() > 1:
+                    sum(map(len, frames))  # the others cannot hear of it until their exchanges are done
+                raise
 
     def score(self, users: Ids, items: Ids) -> NDArray[np.float32]:
         """The logit of each user with the item beside them. A single user, or item, goes with all the others."""
@@ -168,7 +175,7 @@ class Recommender:
             None, model.params[ITEMS], model.item_rows(rows), themselves, ListConfig(k=k).k
         )
         return lists.as_frame(
-            "item", self.items.ids(rows), nearest, self.items, _titles(titles), listed="similar"
+            "item", self.items.ids(rows), nearest, self.items, _titles(titles, self.items), listed="similar"
         )
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
@@ -200,8 +207,8 @@ class Recommender:
         k: int,
         *,
         history: Any = None,
-        allow: Ids | None = None,
-        block: Ids | None = None,
+        allow: lists.Listed = None,
+        block: lists.Listed = None,
         titles: Titles | None = None,
         retrieve_with: "str | PathLike[str] | Recommender | None" = None,
         quiet: bool = False,
@@ -215,19 +222,21 @@ class Recommender:
                 history.verify()
             elif ReadConfig.pick(settings) != ReadConfig():
                 raise ConfigError("The reading flags apply to --history, and none was given.")
+            if "retrieve" in settings and retrieve_with is None:
+                raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
             retriever = retrieve_with._model if isinstance(retrieve_with, Recommender) else None
             if isinstance(retrieve_with, str | PathLike):
                 retriever = Trained.load(Path(retrieve_with), None, model.placement.devices)
             eligible = lists.eligible_items(self.items, allow, block)
-            lister = lists.Lister(model, config, eligible, _titles(titles), retriever)
+            lister = lists.Lister(model, config, eligible, _titles(titles, self.items), retriever)
             yield from lister.frames(Audience.of(model, users, history))
 
 
-def _titles(titles: Titles | None) -> Mapping[str, str] | None:
-    if isinstance(titles, str | PathLike):
-        return item_files.read_titles(Path(titles))
-    return (
-        None
-        if titles is None
-        else dict(zip(as_text(list(titles), "The keys of titles"), titles.values(), strict=True))
-    )
+def _titles(titles: Titles | None, items: Vocabulary) -> Mapping[str, str] | None:
+    if titles is None:
+        return None
+    named = item_files.read_titles(Path(titles)) if isinstance(titles, str | PathLike) else dict(titles)
+    ids = as_text(list(named), "The keys of titles")
+    if (items.rows(ids) == UNKNOWN).all():
+        warn(f"None of the titles is for an item of this model, whose ids are such as {items[0]!r}.")
+    return dict(zip(ids, named.values(), strict=True))

@@ -73,6 +73,7 @@ def test_from_a_file_to_recommendations_without_the_file(command, orders, tmp_pa
         ("train --out run --model deep", "one of neumf, gmf, mlp, mf"),
         ("train --out run --layers 63 8", "must be even"),
         ("train --out run --batch-size 4", "at least 5"),
+        ("train --out run --optimizer sgd", "needs a --learning-rate"),
         ("train --out run --devices 9", "more than the 8 here"),
         ("train --out run --candidates given", "no given candidates"),
         ("train --out run --value-weights log", "--value-col"),

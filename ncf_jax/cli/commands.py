@@ -46,7 +46,9 @@ def evaluate(**flags: Any) -> Result:
 
 def compare(**flags: Any) -> Result:
     table = api.compare(**flags)
-    return Result({"runs": list(table), "protocol": table.protocol}, repr(table))
+    return Result(
+        {"runs": list(table), "checkpoints": table.checkpoints, "protocol": table.protocol}, repr(table)
+    )
 
 
 def profile(**flags: Any) -> Result:
@@ -55,9 +57,9 @@ def profile(**flags: Any) -> Result:
 
 
 def recommend(as_json: bool, **flags: Any) -> Result:
-    for name, target in (("users_file", "users"), ("allow", "allow"), ("block", "block")):
-        if name in flags:
-            flags[target] = read_ids(Path(flags.pop(name)))
+    if "users_file" in flags:
+        flags["users"] = read_ids(Path(flags.pop("users_file")))
+    flags |= {name: Path(flags[name]) for name in ("allow", "block") if name in flags}
     model = _load(flags)
     if "out" in flags:
         rows = model.recommend_to(**flags)

@@ -1,7 +1,5 @@
 """The commands and their flags."""
 
-from typing import Any
-
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.serving import ListConfig
@@ -10,7 +8,6 @@ from ncf_jax.version import __version__
 
 DATA = "a file, a glob, a folder of parts or with a ready split, a store, or a MovieLens name such as ml-1m"
 RUN = "a folder that `ncf train` wrote"
-ON: dict[str, Any] = {"choices": ["test", "validation"], "help": "which held-out items (default: test)"}
 TRAINING = (ModelConfig, TrainConfig, EvaluationConfig, ReadConfig, SplitConfig, DeviceConfig, ResourceConfig)
 
 
@@ -48,9 +45,7 @@ def build() -> Parser:
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the popularity baseline")
     evaluate.add_argument("run", metavar="RUN", help=RUN)
-    evaluate.add_argument("--on", **ON)
-    evaluate.add_argument("--quick", action="store_true", help="cap users and candidates, as validation does")
-    evaluate.add_settings(EvaluationConfig, DeviceConfig, defaults=False)
+    _add_protocol(evaluate)
 
     recommend = command("recommend", "RUN", "list the best items for users")
     recommend.add_argument("run", metavar="RUN", help=RUN)
@@ -77,10 +72,9 @@ def build() -> Parser:
 
     compare = command("compare", "RUN...", "put runs and popularity in one table, with paired tests")
     compare.add_argument("runs", metavar="RUN", nargs="+", help="the others are tested against the first")
-    compare.add_argument("--on", **ON)
     compare.add_argument("--plot", metavar="FILE", help="draw the learning curves: .png, .svg or .pdf")
     compare.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
-    compare.add_settings(EvaluationConfig, defaults=False)
+    _add_protocol(compare)
 
     profile = command("profile", "[DATA]", "measure where an epoch goes, and say what to change")
     profile.add_argument("data", metavar="DATA", nargs="?", help=f"{DATA} (default: a demo set)")
@@ -92,3 +86,9 @@ def build() -> Parser:
     export.add_argument("--out", metavar="FOLDER", help="the folder to write (default: RUN/export)")
     export.add_argument("--overwrite", action="store_true", help="replace an export that is there")
     return parser
+
+
+def _add_protocol(command: Parser) -> None:
+    command.add_argument("--on", choices=["test", "validation"], help="which held-out items (default: test)")
+    command.add_argument("--quick", action="store_true", help="cap users and candidates, as validation does")
+    command.add_settings(EvaluationConfig, DeviceConfig, defaults=False)

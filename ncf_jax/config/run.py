@@ -40,6 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+LIKE_ADAM = ("adam", "adamw", "rmsprop")  # whose steps are about as long as their rate
 HIGHEST_RATE = 0.04
 WARMUP_PER_DOUBLING = 0.02
 
@@ -64,6 +65,11 @@ class Config:
         config = cls.of({**defaults, **given})
         if "learning_rate" in given:
             return config
+        if config.train.optimizer not in (*LIKE_ADAM, defaults.get("optimizer")):
+            raise ConfigError(
+                f"--optimizer {config.train.optimizer} needs a --learning-rate. The default is Adam's, which "
+                "would teach it next to nothing."
+            )
         return cls.of({**defaults, **_rate_for(config.train, TrainConfig.pick(defaults)), **given})
 
     def flat(self) -> dict[str, Any]:

@@ -134,5 +134,5 @@ def _map(folder: Path, shapes: Mapping[str, Mapping[str, Any]]) -> dict[str, NDA
                 raise files.DamagedError(f"{path} is damaged (it has the wrong size)")
             named[name] = np.asarray(np.memmap(path, np.uint8, "r"))[arrays.HEADER_BYTES :].view(dtype)
         except OSError as error:
-            raise files.DamagedError(f"{path} cannot be read ({error.strerror})") from error
+            raise files.unreadable(path, error) from error
     return named

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -35,6 +36,13 @@ class Vocabulary:
         text = self.text.data
         return (str(text[start:stop], "utf-8") for start, stop in pairwise(self.offsets.data))
 
+    def __getitem__(self, row: int | slice) -> Any:
+        rows = range(len(self))[row]
+        return self.ids(rows) if isinstance(rows, range) else self.ids([rows])[0]
+
+    def __contains__(self, each: object) -> bool:
+        return bool(self.rows([str(each)])[0] != UNKNOWN)
+
     def __repr__(self) -> str:
         return f"<{len(self):,} ids>"
 
@@ -43,9 +51,9 @@ class Vocabulary:
         bounds = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
         return [str(text[start:stop], "utf-8") for start, stop in bounds]
 
-    def rows(self, ids: Iterable[str]) -> NDArray[np.int32]:
+    def rows(self, ids: Iterable[str | int]) -> NDArray[np.int32]:
         """The row of each id, or `UNKNOWN`."""
-        encoded = np.array([each.encode(errors="surrogatepass") for each in ids], object)
+        encoded = np.array([str(each).encode(errors="surrogatepass") for each in ids], object)
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         rows = np.full(len(encoded), UNKNOWN, np.int32)
         for length in np.unique(lengths).tolist():

@@ -66,8 +66,9 @@ def together() -> Iterator[None]:
     """Waits for all at the end of the block. If one met an error in it, all raise, and none is left hanging."""
     try:
         yield
-    except NcfError as error:
-        exchange([type(error).__name__, str(error)])
+    except Exception as error:
+        if not isinstance(error, jax.errors.JaxRuntimeError):  # after which no exchange can be trusted
+            exchange([type(error).__name__, str(error)])
         raise
     for process, failure in enumerate(exchange(None)):
         if failure:
@@ -94,6 +95,8 @@ def _join(config: DeviceConfig) -> None:
     assert processes is not None
     assert rank is not None
     roll_call(address, processes, rank, config.peer_timeout)
+    # That service would swallow SIGTERM wherever nobody polls it.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             address,
@@ -103,6 +106,7 @@ def _join(config: DeviceConfig) -> None:
             coordinator_bind_address=address,
             initialization_timeout=config.peer_timeout,
             heartbeat_timeout_seconds=config.peer_timeout,
+            shutdown_timeout_seconds=config.peer_timeout,
         )
     except RuntimeError as error:
         raise ConfigError(f"Cannot join the other processes: {error}") from error

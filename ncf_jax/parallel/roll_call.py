@@ -53,10 +53,8 @@ def _call(place: tuple[str, int], processes: int, deadline: float) -> str:
 
 def _answer(place: tuple[str, int], greeting: str, deadline: float) -> str:
     while time.monotonic() < deadline:
-        with (
-            suppress(TimeoutError, ConnectionError),
-            socket.create_connection(place, _left(deadline)) as peer,
-        ):
+        # A host that is still starting may have no name or no route yet.
+        with suppress(OSError), socket.create_connection(place, _left(deadline)) as peer:
             peer.sendall(greeting.encode())
             if verdict := peer.recv(4096).decode(errors="replace"):
                 return verdict if verdict.isprintable() else "Another program answers there"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -115,7 +116,9 @@ class Ranker:
         key, devices = (method.__name__, *static.values()), self.placement.devices
         if key not in self._programs:
             axes = (0, self.placement.tables.axis, None, *[None] * arguments)
-            program = devices.pmap(lambda _, *rest: method(*rest, **static), axes, None)
+            # A GPU would otherwise round the products' inputs to ten bits.
+            exact = jax.default_matmul_precision("highest")(partial(method, **static))
+            program = devices.pmap(lambda _, *rest: exact(*rest), axes, None)
             self._programs[key] = partial(program, devices.anchor())
         return self._programs[key]
 

@@ -23,7 +23,8 @@ class Comparison(Frame):
 
     def __init__(self, evaluations: Mapping[str, Evaluation]) -> None:
         first = next(iter(evaluations.values()))
-        self.protocol = first.protocol | {"checkpoint": None}
+        self.protocol = {name: fact for name, fact in first.protocol.items() if name != "checkpoint"}
+        self.checkpoints = {name: each.protocol["checkpoint"] for name, each in evaluations.items()}
         tested = f"ndcg@{first.protocol['k']}"
         rows = [(name, each.metrics, each._values[tested]) for name, each in evaluations.items()]
         rows.append(("popularity", first.popularity, first._popularity_values[tested]))
@@ -48,7 +49,8 @@ class Comparison(Frame):
 
     def _notes(self) -> str:
         tests = "Differences: from the first row, user by user, with a 95% interval and a randomisation test"
-        return f"{describe(self.protocol)}\n{tests}"
+        chosen = [f"{name}: {reason}" for name, reason in self.checkpoints.items() if reason]
+        return "\n".join([describe(self.protocol), tests, *chosen])
 
 
 def require_alike(evaluations: Mapping[str, Evaluation]) -> None:

@@ -21,7 +21,9 @@ class Frame:
     def columns(self) -> list[str]:
         return list(self._columns)
 
-    def __getitem__(self, name: str) -> list[Any]:
+    def __getitem__(self, name: str | slice) -> Any:
+        if isinstance(name, slice):
+            return Frame({each: values[name] for each, values in self._columns.items()})
         if name not in self._columns:
             raise KeyError(f"There is no column {name!r}. The columns are {', '.join(self._columns)}.")
         return self._columns[name]

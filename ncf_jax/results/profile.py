@@ -12,7 +12,7 @@ ADVICE = {
     "with a larger --batch-size make it faster, and on a GPU so may --precision bfloat16.",
     "exchange": "Raise --batch-size, so that the devices exchange less often, or use fewer devices.",
     "validation": "Validate against fewer items, as with --candidates 99.",
-    "saving": "Put the run folder on a faster disk, or use --optimizer adagrad, which has less state.",
+    "saving": "Put the run folder on a faster disk, or use --optimizer rmsprop, which has less state.",
 }
 
 

@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -26,6 +27,7 @@ from ncf_jax.runs.progress import Progress
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+SECONDS_FOR_OTHER_PROCESSES = 900
 _STEP = re.compile(r"step-(\d+)")
 
 # The groups "params" and "optimizer", each with arrays by name.
@@ -101,20 +103,19 @@ class Checkpoints:
         with files.atomic(path.with_suffix(".json")) as partial:
             partial.write_text(json.dumps(receipt))
 
-    def commit(self, progress: Progress, parts: int, part_rows: int, patience: float) -> None:
+    def commit(self, progress: Progress, parts: int, part_rows: int, abandoned: threading.Event) -> None:
         """Waits for every process's parts, and only then gives the checkpoint its name."""
-        staging, deadline = self._staging(progress.step), time.monotonic() + patience
+        staging, deadline = self._staging(progress.step), time.monotonic() + SECONDS_FOR_OTHER_PROCESSES
         checksums, contents = dict[str, str](), []
         with files.writing(self.folder):
             for index in range(parts):
                 receipt = _part_path(staging, index).with_suffix(".json")
                 while not receipt.exists():
-                    if time.monotonic() > deadline:
+                    if abandoned.wait(0.02) or time.monotonic() > deadline:
                         raise StorageError(
                             f"Another process did not write its part of {self.path(progress.step)}. "
                             "The run folder must lie on a file system that all processes share."
                         )
-                    time.sleep(0.02)
                 written = json.loads(receipt.read_text())
                 checksums |= {
                     f"{receipt.stem}/{name}": digest for name, digest in written["checksums"].items()

@@ -6,6 +6,7 @@ What this module has ever written must open for ever: add a format, and never ch
 import fcntl
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from ncf_jax.version import __version__
 FORMAT = 1
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD = "tensorboard"
+_CLEARED = (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class Run:
                 f"{error}. Put it back from a copy, or train anew: into another folder, or with --overwrite."
             ) from error
         config = Config.of(stored["settings"])
+        if unknown := stored["settings"].keys() - config.flat().keys():
+            raise StorageError(
+                f"{path} was written by ncf_jax {stored['ncf_jax']}, with a setting that this release lacks "
+                f"({min(unknown)}). Upgrade ncf_jax."
+            )
         return cls(path, stored["id"], config, stored["data"], stored["plan"], stored["custom"])
 
     def save(self) -> None:
@@ -105,12 +112,20 @@ def is_run(path: Path) -> bool:
     with suppress(OSError), (path / CONFIG).open("rb") as file:
         if file.read(13) == b'{\n  "ncf_jax"':
             return True
-    return os.path.isfile(path / DATA / store.SPLIT_MANIFEST)  # noqa: PTH113 - Path.is_file can raise
+    try:
+        return "arrays" in files.read_sealed(path / DATA / store.SPLIT_MANIFEST, newest_format=sys.maxsize)
+    except StorageError:
+        return False
+
+
+def holds(path: Path, other: Path) -> bool:
+    """Whether `other` lies among what `clear` removes."""
+    return any(other.resolve().is_relative_to(path.resolve() / name) for name in _CLEARED)
 
 
 def clear(path: Path) -> None:
     """Removes a run's own files, but for the config that the next run replaces: until then it is that run."""
-    for name in (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}"):
+    for name in _CLEARED:
         files.discard(path / name)
 
 

@@ -46,19 +46,20 @@ class Group(NamedTuple):
     ids: list[str]
     rows: NDArray[np.int32]  # in the model's table, or UNKNOWN
     history: Pairs  # what was given for them
+    liked: Pairs  # that part of it which passes the run's --min-value
     keys: NDArray[np.uint32]  # a hash of each id that has a history
 
     @property
     def sources(self) -> NDArray[np.str_]:
         return np.where(
-            self.rows != UNKNOWN, "model", np.where(self.history.counts() > 0, "history", "popular")
+            self.rows != UNKNOWN, "model", np.where(self.liked.counts() > 0, "history", "popular")
         )
 
     def vectors(self, model: Trained) -> NDArray[np.float32]:
         """A stranger's is arbitrary."""
         vectors = model.scoring.rows(np.maximum(self.rows, 0).astype(np.int64))
         if (new := np.flatnonzero(self.sources == "history")).size:
-            vectors[new] = model.fold_in(self.history.of_users(new), self.keys[new])
+            vectors[new] = model.fold_in(self.liked.of_users(new), self.keys[new])
         return vectors
 
     def seen(self, model: Trained) -> Pairs:
@@ -73,6 +74,7 @@ class Audience:
     rows: NDArray[np.int32]
     lines: NDArray[np.int32]  # each user's line of `histories`, whose last is empty
     histories: Pairs
+    liked: Pairs
     keys: NDArray[np.uint32]
     mixed: bool  # whether some lists may not come from a trained row
 
@@ -88,21 +90,27 @@ class Audience:
             histories = _in_model_rows(history, model.split.items)
             lines = history.users.rows(ids) % histories.num_users
             keys = np.append(id_hashes(history.users, 0).astype(np.uint32), keys)
-        strangers = np.flatnonzero((rows == UNKNOWN) & (histories.counts()[lines] == 0))
+        liked, least = histories, model.run.config.read.min_value
+        if least is not None and histories.values is not None:
+            liked = histories.where(histories.values >= np.float32(least))
+        strangers = np.flatnonzero((rows == UNKNOWN) & (liked.counts()[lines] == 0))
         if ids and len(strangers):
             warn(
                 f"Popular items go to {counted(len(strangers), 'user')} whom the model does not know and who "
                 f"came with no usable --history, such as {ids[strangers[0]]!r}."
             )
-        return cls(vocabulary, ids, rows, lines, histories, keys, history is not None or bool(len(strangers)))
+        return cls(
+            vocabulary, ids, rows, lines, histories, liked, keys, history is not None or bool(len(strangers))
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def group(self, part: slice) -> Group:
         ids = self.vocabulary.ids(self.rows[part]) if self.ids is None else self.ids[part]
+        lines = self.lines[part]
         return Group(
-            ids, self.rows[part], self.histories.of_users(self.lines[part]), self.keys[self.lines[part]]
+            ids, self.rows[part], self.histories.of_users(lines), self.liked.of_users(lines), self.keys[lines]
         )
 
 

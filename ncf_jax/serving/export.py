@@ -1,6 +1,7 @@
 """Ids, vectors and the scorer, in forms that need nothing of ncf_jax."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ from ncf_jax.serving.trained import Trained
 
 MANIFEST = "export.json"
 FILES = ("user_ids.npy", "user_vectors.npy", "item_ids.npy", "item_vectors.npy", "scorer.jaxexport", MANIFEST)
-_ROWS_AT_ONCE = 1 << 18
+_BYTES_AT_ONCE = 1 << 25
 
 
 def export(model: Trained, folder: Path, *, overwrite: bool) -> dict[str, object]:
@@ -29,26 +30,7 @@ def export(model: Trained, folder: Path, *, overwrite: bool) -> dict[str, object
     dot = model.dot_product
     with files.replacing(folder) as partial:
         partial.mkdir()
-        widths = []
-        for side, table, vocabulary in (
-            ("user", USERS, model.split.users),
-            ("item", ITEMS, model.split.items),
-        ):
-            np.save(partial / f"{side}_ids.npy", np.array(list(vocabulary)))
-            with (partial / f"{side}_vectors.npy").open("wb") as file:
-                for first in range(0, len(vocabulary), _ROWS_AT_ONCE):
-                    rows = np.arange(first, min(first + _ROWS_AT_ONCE, len(vocabulary)))
-                    vectors = model.placement.read(model.params[table], rows)
-                    vectors = dot.vectors(vectors) if dot and table == USERS else vectors
-                    if not first:
-                        widths.append(vectors.shape[1])
-                        header = {
-                            "descr": "<f4",
-                            "fortran_order": False,
-                            "shape": (len(vocabulary), widths[-1]),
-                        }
-                        np.lib.format.write_array_header_1_0(file, header)
-                    file.write(np.ascontiguousarray(vectors, "<f4").data)
+        widths = [_write_side(model, partial, "user", USERS), _write_side(model, partial, "item", ITEMS)]
         (partial / "scorer.jaxexport").write_bytes(_scorer(model, *widths))
         manifest = {
             "format": 1,
@@ -60,6 +42,34 @@ def export(model: Trained, folder: Path, *, overwrite: bool) -> dict[str, object
         }
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
+
+
+def _write_side(model: Trained, folder: Path, side: str, table: str) -> int:
+    """Gives the width of the vectors."""
+    vocabulary, dot = getattr(model.split, f"{side}s"), model.dot_product
+
+    def vectors(rows: np.ndarray) -> np.ndarray:
+        stored = model.placement.read(model.params[table], rows)
+        return (dot.vectors(stored) if dot and table == USERS else stored).astype("<f4")
+
+    text = f"<U{np.diff(vocabulary.offsets).max()}"
+    _write_rows(
+        folder / f"{side}_ids.npy", len(vocabulary), lambda rows: np.array(vocabulary.ids(rows), text)
+    )
+    return _write_rows(folder / f"{side}_vectors.npy", len(vocabulary), vectors)[1]
+
+
+def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndarray]) -> tuple[int, ...]:
+    """A .npy file, a block at a time. Gives its shape."""
+    example = block_of(np.arange(1))
+    shape, size = (count, *example.shape[1:]), max(_BYTES_AT_ONCE // example.nbytes, 1)
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": example.dtype.str, "fortran_order": False, "shape": shape}
+        )
+        for first in range(0, count, size):
+            file.write(block_of(np.arange(first, min(first + size, count))).tobytes())
+    return shape
 
 
 def _scorer(model: Trained, user_width: int, item_width: int) -> bytes:

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from ncf_jax import console
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.data.interactions import counted
+from ncf_jax.data.item_files import read_ids
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
@@ -18,6 +21,8 @@ from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists
 from ncf_jax.results.frame import Frame
 from ncf_jax.serving.audience import Audience, Group, Ids, as_text
 from ncf_jax.serving.trained import Trained
+
+Listed = Ids | PathLike[str] | None
 
 COLUMNS = ["user", "item", "rank", "score"]
 LONG_SECONDS = 60
@@ -137,11 +142,11 @@ def _shortened(scores: NDArray[np.float32]) -> NDArray[np.float64]:
     return scores.astype(np.float64).round(8)
 
 
-def eligible_items(items: Vocabulary, allow: Ids | None, block: Ids | None) -> NDArray[np.bool_]:
+def eligible_items(items: Vocabulary, allow: Listed, block: Listed) -> NDArray[np.bool_]:
     eligible = np.full(len(items), allow is None)
     for name, ids in (("allow", allow), ("block", block)):
         if ids is not None:
-            texts = as_text(ids, name)
+            texts = read_ids(Path(ids)) if isinstance(ids, PathLike) else as_text(ids, name)
             rows = items.rows(texts)
             eligible[rows[rows != UNKNOWN]] = name == "allow"
             if (unknown := np.flatnonzero(rows == UNKNOWN)).size:

@@ -102,17 +102,17 @@ class Epochs:
         except NotFiniteError:
             progress.history.pop()
             raise
-        self.log(epoch)
-        console.note(_line(label, epoch, self.count))
-        self.on_epoch(copy.deepcopy(epoch))
+        with processes.together():
+            if processes.is_first():
+                self.log(epoch)
+                console.note(_line(label, epoch, self.count))
+                self.on_epoch(copy.deepcopy(epoch))
 
     def _stop_if(self, stop: bool, received: list[int]) -> None:
         if stop:
             self.saver.save(self.state, self.progress)
             self.saver.wait()
-            console.note(
-                f"Stopped and saved at step {self.progress.step:,}. Run the same command again to go on."
-            )
+            console.note(f"Stopped and saved at step {self.progress.step:,}.")
             raise signals.ending(received)
 
     def _label(self) -> str:

@@ -174,13 +174,11 @@ class Job:
         trainer, state = self.trainer(train, plan)
         if checkpoint:
             state = snapshots.restore(state, checkpoint, self.net)
-        elif earlier := warm_start.sources(self.run.config.flat()):
+        elif earlier := warm_start.sources_of(self.run):
             state = warm_start.apply(state, self.split, earlier, self.net.factors)
         state = trainer.warm_up(state, trainer.loader.window(progress.step))
         saver = Saver(checkpoints, self.net, self.resources.keep_checkpoints, progress.step)
-        first = processes.is_first()
-        log, on_epoch = (self.run.log, on_epoch) if first else (_nothing, _nothing)
-        validate = None if refit else self.validator()
+        validate, log = None if refit else self.validator(), self.run.log
         Epochs(
             trainer, saver, state, progress, count, patience, self.resources, validate, log, on_epoch, refit
         ).run()
@@ -211,7 +209,3 @@ class Job:
         return memory.Estimate.of(
             self.net, self._optimizer(1), self.run.config.train, self._positives, placement
         )
-
-
-def _nothing(epoch: Epoch) -> None:
-    pass

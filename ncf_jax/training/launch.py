@@ -4,6 +4,7 @@ import dataclasses
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ def job(
                 held.enter_context(folder.claim(path))
         is_new = overwrite or not folder.is_run(path)
         with processes.together():
+            if overwrite and folder.is_run(path):
+                _require_other_data(path, source)
             if is_new:
                 (run, split), is_stored = _define(path, source, given, custom), False
             else:
@@ -68,12 +71,22 @@ def job(
         yield job
 
 
+def _require_other_data(path: Path, source: Any) -> None:
+    """A run that is overwritten may hold the only copy of its data."""
+    if source is None and not Run.open(path).data["synthetic"]:
+        raise ConfigError(
+            f"--overwrite removes the run in {path} with its data, so name the DATA to train on."
+        )
+    if isinstance(source, str | PathLike) and folder.holds(path, Path(source)):
+        raise ConfigError(f"--overwrite would remove {source} with the run. Move it away first.")
+
+
 def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom) -> tuple[Run, Split]:
     """A new run, not yet planned or written."""
     earlier = warm_start.sources(given)
     if any(run.path.resolve() == path.resolve() for run in earlier.values()):
         raise ConfigError("A run cannot start from itself. Choose another --out; the old run stays as it is.")
-    config = Config.resolve(given, warm_start.inherited(earlier))
+    config = Config.resolve(given, warm_start.inherited(earlier, given, filters=not _is_read(source)))
     warm_start.require_fit(earlier, config.model)
     if custom.optimizer and (ignored := sorted({"learning_rate", "schedule", "warmup"} & set(given))):
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
@@ -87,7 +100,7 @@ def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom) -> t
     net = network.build(config.model, len(split.users), len(split.items), custom.model)
     for run in earlier.values():
         custom.require_same(run.custom, net, ["model"])
-    plan = {}
+    plan = {"sources": warm_start.marks(earlier), "data_memory": given.get("data_memory")}
     if len(split.validation):
         exam = Exam.capped(split, "validation", config.evaluation)
         plan["validation"] = {"candidates": exam.candidates, "users": len(exam.users)}
@@ -103,17 +116,17 @@ def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tup
     # How the data is read may differ, as long as the same interactions come of it.
     reading_flags = {name: given[name] for name in ReadConfig.names() if name in given and source is not None}
     config = run.config.resumed_with({name: given[name] for name in given.keys() - reading_flags.keys()})
+    if given.get("data_memory") not in (None, run.plan["data_memory"]):
+        warn("--data-memory is ignored: a run keeps the windows that it started with.")
     net = network.build(config.model, run.data["users"], run.data["items"], custom.model)
     custom.require_same(run.custom, net, ["model", "optimizer", "loss"])
 
     data = None
     if source is not None:
-        if (
-            isinstance(source, str | Path)
-            and str(source) == run.data["source"]
-            and not store.is_store(Path(source))
-        ):
-            reading_flags = vars(config.read) | reading_flags
+        if not _is_read(source):
+            is_same = isinstance(source, str | Path) and str(source) == run.data["source"]
+            kept = ReadConfig.names() if is_same else warm_start.FILTERS
+            reading_flags = {name: getattr(config.read, name) for name in kept} | reading_flags
         data = _read(source, ReadConfig.pick(reading_flags))
         _require_same_data(run, data)
     try:
@@ -123,7 +136,7 @@ def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tup
             data = demo()
         if data is None or data.fingerprint() != run.data["fingerprint"]:
             raise
-        split = warm_start.without_leaks(splits.split(data, config.split), warm_start.sources(config.flat()))
+        split = warm_start.without_leaks(splits.split(data, config.split), warm_start.sources_of(run))
         if split.fingerprint() != run.data["split_fingerprint"]:
             raise DamagedError(
                 f"{error.__cause__}, and splitting the data again gives another split."
@@ -131,6 +144,12 @@ def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tup
         if run.checkpoints().steps():
             warn(f"{error.__cause__}. Writing it again from the data.")
     return dataclasses.replace(run, config=config), split, False
+
+
+def _is_read(source: Any) -> bool:
+    """Whether its reading flags were settled before it came here."""
+    is_store = isinstance(source, str | Path) and store.is_store(Path(source))
+    return is_store or source is None or isinstance(source, Interactions)
 
 
 def _read(source: Any, config: ReadConfig) -> Interactions:

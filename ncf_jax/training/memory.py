@@ -61,7 +61,7 @@ class Estimate:
         if self.model + data <= free:
             return words
         remedies = {
-            self.tables: "Use fewer --factors, --optimizer adagrad or sgd, or more devices"
+            self.tables: "Use fewer --factors, --optimizer rmsprop, or more devices"
             + (" with --tables sharded." if placement.tables.axis is None else "."),
             self.batch: "Lower --batch-size.",
             data: "Stream the data with a lower --data-memory, in a new run.",
@@ -81,10 +81,17 @@ def free_bytes(devices: Devices) -> float:
         free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
     else:
         free = psutil.virtual_memory().available
-        with suppress(OSError, ValueError):  # a container may be allowed less than its host has
-            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        free /= devices.local
+        free = min([free, *_group_limits()]) / devices.local
     return float(min(processes.exchange(free)))
+
+
+def _group_limits() -> Iterator[int]:
+    """A container or a batch job may be allowed less than its host has."""
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().split("::")[-1].strip().lstrip("/"))
+        for each in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                yield int(Path("/sys/fs/cgroup", each, "memory.max").read_text())
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Writes checkpoints in the background while training goes on."""
 
 import copy
+import threading
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,6 @@ from ncf_jax.training.state import TrainState
 
 # A model larger than this holds training up until all but so much of it is written.
 MOST_BYTES_WAITING = 1 << 30
-SECONDS_FOR_OTHER_PROCESSES = 900
 
 
 class NotFiniteError(Exception):
@@ -33,6 +33,7 @@ class Saver:
         self._checkpoints, self._net, self._keep, self._saved_step = checkpoints, net, keep, saved_step
         self._worker = ThreadPoolExecutor(1, "ncf-saver")
         self._tasks: list[Future[None]] = []
+        self._abandoned = threading.Event()
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the state is copied to the host. A failure to write shows at the next `wait`."""
@@ -51,9 +52,16 @@ class Saver:
 
     def wait(self) -> None:
         tasks, self._tasks = self._tasks, []
-        with processes.together():
-            for task in tasks:
-                task.result()
+        # The parts come first, since the commit would wait long for one that has failed elsewhere.
+        parts = len(tasks) - processes.is_first()
+        for group in (tasks[:parts], tasks[parts:]):
+            try:
+                with processes.together():
+                    for task in group:
+                        task.result()
+            except StorageError:
+                self._abandoned.set()
+                raise
 
     def close(self) -> None:
         self._worker.shutdown()
@@ -74,5 +82,5 @@ class Saver:
 
     def _commit(self, progress: Progress) -> None:
         parts = snapshots.part_count(self._net)
-        self._checkpoints.commit(progress, parts, snapshots.PART_ROWS, SECONDS_FOR_OTHER_PROCESSES)
+        self._checkpoints.commit(progress, parts, snapshots.PART_ROWS, self._abandoned)
         self._checkpoints.prune(self._keep, progress)

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.models.network import NeuMF
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.loader import Loader
 from ncf_jax.training.plan import Plan
@@ -38,7 +39,7 @@ class Trainer:
         samples = SAMPLES_PER_CALL_ON_CPU
         if not state.placement.devices.on_cpu:
             samples = SAMPLES_PER_CALL_ON_ACCELERATOR * state.placement.devices.count
-        most = min(max(samples // config.batch_size, 1), MOST_STEPS_PER_CALL)
+        most = min(max(int(samples / _work(step.objective.net, state, config, plan)), 1), MOST_STEPS_PER_CALL)
         self.steps_per_call = -(-plan.steps_per_window // -(-plan.steps_per_window // most))
 
         self._devices = state.placement.devices
@@ -78,3 +79,12 @@ class Trainer:
         # A loop with a run-time bound, so that a window's last and shorter call needs no second program.
         left = self.plan.steps_per_window - state.step % self.plan.steps_per_window
         return lax.fori_loop(0, jnp.minimum(most, left), one_step, (state, jnp.float32(0)))
+
+
+def _work(net: NeuMF, state: TrainState, config: TrainConfig, plan: Plan) -> float:
+    """Roughly what a step costs, in samples of a small NeuMF."""
+    network = net.hidden_units() / 64
+    own = (1 + config.negatives) * max(network, 1)
+    shared = config.shared_negatives * max(network, 1 / 32)
+    swept = 0 if state.placement.tables.touched_only else net.num_users + net.num_items
+    return plan.positives * (own + shared) + swept / 32

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from ncf_jax import console
+from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import ModelConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.errors import ConfigError, DataError, StorageError, warn
 from ncf_jax.models.network import ITEMS, USERS
 from ncf_jax.models.scorers import gmf_weights
 from ncf_jax.runs.choice import Choice, load_model
@@ -21,6 +23,8 @@ from ncf_jax.training.snapshots import leaf_name
 from ncf_jax.training.state import TrainState
 
 SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
+FILTERS = ("min_value", "min_per_user", "min_per_item")
+MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
 
 # Going on from a trained model takes a share of its epochs, at a share of its rate.
 EPOCHS_SHARE, RATE_SHARE, WARMUP = 0.25, 0.3, 0.1
@@ -30,11 +34,42 @@ def sources(settings: dict[str, Any]) -> dict[str, Run]:
     return {name: Run.open(Path(settings[name])) for name in SOURCES if settings.get(name)}
 
 
-def inherited(earlier: dict[str, Run]) -> dict[str, Any]:
-    """The settings that earlier runs hand down as defaults."""
+def marks(earlier: dict[str, Run]) -> dict[str, Any]:
+    """Where each earlier run lies and which model it holds, for the new run to keep."""
+    return {
+        name: {"path": str(run.path.resolve()), "model": f"{run.id} {load_model(run, _checkpoint_name)}"}
+        for name, run in earlier.items()
+    }
+
+
+def sources_of(run: Run) -> dict[str, Run]:
+    """What a run started from, as it was then: another model might have learnt this run's held-out pairs."""
+    stored = run.plan["sources"]
+    paths = {name: Path(mark["path"]) for name, mark in stored.items()}
+    earlier = sources(
+        {name: path if path.exists() else getattr(run.config.train, name) for name, path in paths.items()}
+    )
+    for name, mark in marks(earlier).items():
+        if mark["model"] != stored[name]["model"]:
+            raise StorageError(
+                f"{earlier[name].path} has changed since this run started from it. Put it back as it was, "
+                "or start anew with --overwrite."
+            )
+    return earlier
+
+
+def _checkpoint_name(choice: Choice) -> str:
+    return "/".join(choice.checkpoint.path.parts[-2:])
+
+
+def inherited(earlier: dict[str, Run], given: dict[str, Any], filters: bool) -> dict[str, Any]:
+    """The settings that earlier runs hand down as defaults. `filters` says whether the data is yet to be read."""
     if "init_from" in earlier:
         config = earlier["init_from"].config
-        settings = {**vars(config.model), **vars(config.train), **dict.fromkeys(SOURCES)}
+        if given.get("preset", config.train.preset) != config.train.preset:
+            raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
+        settings = {name: value for name, value in config.flat().items() if name not in ReadConfig.names()}
+        settings |= dict.fromkeys(SOURCES) | {name: getattr(config.read, name) for name in FILTERS if filters}
         if config.train.init_from:  # it has taken its share already
             return settings
         return settings | {
@@ -104,6 +139,9 @@ def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int
                 f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
             )
 
+        for noun, rows, now in (("users", places[USERS], split.users), ("items", places[ITEMS], split.items)):
+            _report(run, noun, int(np.count_nonzero(rows != UNKNOWN)), len(rows), len(now))
+
         def copy_rows(
             choice: Choice, places: Any = places, column: int = factors * (name == "pretrained_mlp")
         ) -> Any:
@@ -130,6 +168,15 @@ def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int
         params["network"],
     )
     return dataclasses.replace(state, params=params)
+
+
+def _report(run: Run, noun: str, kept: int, before: int, now: int) -> None:
+    console.note(f"From {run.path}: {kept:,} {noun} kept, {now - kept:,} new, {before - kept:,} dropped")
+    if before - kept > MOST_DROPPED * before:
+        warn(
+            f"This data lacks {before - kept:,} of the {before:,} {noun} of {run.path}, and the new model will "
+            "not know them. Give it the whole log, and not only what is new."
+        )
 
 
 def _fused(gmf: dict[str, Any], mlp: dict[str, Any], config: ModelConfig) -> dict[str, Any]:

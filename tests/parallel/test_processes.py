@@ -155,3 +155,25 @@ def test_a_missing_peer_gives_a_clear_time_out(launch, tmp_path):
         launch(["train", "--out", tmp_path / "run", "--peer-timeout", 1], count=3)
     )
     assert (status, "Missing: process 1, 2" in errors) == (2, True)
+
+
+def test_a_failure_to_write_in_one_ends_both(store, launch, tmp_path):
+    command = [
+        "train",
+        store,
+        "--out",
+        tmp_path,
+        *FLAGS,
+        "--tables",
+        "dense",
+        "--epochs",
+        1000,
+        "--patience",
+        0,
+    ]
+    processes = launch(command, command)
+    while processes[0].poll() is None and not any(tmp_path.glob("checkpoints/step-*")):
+        time.sleep(0.01)
+    (tmp_path / "link").symlink_to(tmp_path / "missing/metrics.jsonl")
+    (tmp_path / "link").replace(tmp_path / "metrics.jsonl")
+    assert [(status, "Cannot write" in errors) for status, _, errors in results(processes)] == [(2, True)] * 2

@@ -118,3 +118,25 @@ def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
 def test_loading_leaves_logging_to_the_user(trained):
     script = "import logging, sys, ncf_jax; ncf_jax.load(sys.argv[1]); print(logging.root.handlers)"
     assert subprocess.check_output([sys.executable, "-c", script, trained()], text=True) == "[]\n"
+
+
+def test_a_setting_from_a_later_release_is_refused(trained, tmp_path):
+    run = shutil.copytree(trained(), tmp_path / "run")
+    config = files.read_sealed(run / "config.json", newest_format=1)
+    files.write_sealed(run / "config.json", config | {"settings": config["settings"] | {"novelty": 1}})
+    with pytest.raises(ncf.StorageError, match="novelty.*Upgrade"):
+        ncf.load(run)
+
+
+def test_a_passing_read_error_is_not_taken_for_damage(trained, tmp_path, monkeypatch):
+    run, checksum = shutil.copytree(trained(), tmp_path / "run"), files.checksum
+
+    def failing(path):
+        if "checkpoints" in path.parts:
+            raise OSError(5, "Input/output error")
+        return checksum(path)
+
+    monkeypatch.setattr(files, "checksum", failing)
+    with pytest.raises(ncf.StorageError, match="Input/output error.*try again"):
+        ncf.train(out=run, epochs=5, devices=1)
+    assert not list(run.glob("checkpoints/damaged-*"))

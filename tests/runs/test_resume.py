@@ -122,6 +122,9 @@ def test_the_same_rows_in_another_order_and_form_resume(small, tmp_path):
     )
     ncf.train(tmp_path / "a.csv", tmp_path / "run", **small | {"epochs": 1})
     assert len(ncf.train(tmp_path / "b.tsv", tmp_path / "run", **small | {"epochs": 2}).history) == 2
+    for data in (None, shutil.copy(tmp_path / "a.csv", tmp_path / "run/data")):
+        with pytest.raises(ncf.ConfigError, match="--overwrite"):
+            ncf.train(data, tmp_path / "run", overwrite=True)
 
 
 def test_overwrite_starts_anew_and_spares_the_users_own_files(finished, log, small):
@@ -133,11 +136,14 @@ def test_overwrite_starts_anew_and_spares_the_users_own_files(finished, log, sma
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_folder_that_is_not_a_run_is_never_written_into(log, tmp_path, overwrite):
-    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "data").mkdir()
+    for name in ("config.json", "data/split.json"):
+        (tmp_path / name).write_text("{}")
+    before = files.checksums(tmp_path)
     for out in (tmp_path, tmp_path / "config.json"):
         with pytest.raises(ncf.StorageError, match="new or empty folder"):
             ncf.train(log, out, overwrite=overwrite)
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("config.json", "{}")]
+    assert files.checksums(tmp_path) == before
 
 
 def test_while_a_run_trains_it_can_be_read_but_not_written(log, small, tmp_path):

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -60,3 +62,25 @@ def test_starts_that_cannot_work_are_refused(trained, log):
         ncf.train(log, pretrained_gmf=trained(), pretrained_mlp=trained(model="mlp"))
     with pytest.raises(ncf.DataError, match="none of this data's items"):
         ncf.train(np.array([[1, 2], [1, 3], [2, 2]]), init_from=trained(), split="none", **FROZEN)
+
+
+def test_filters_and_protocol_are_inherited_and_dropped_users_are_reported(small, tomorrow, tmp_path):
+    rated = tomorrow.assign(rating=np.arange(len(tomorrow)) % 5 + 1)
+    old = ncf.train(rated, tmp_path, min_value=3, k=5, split="random", **small | {"epochs": 1})
+    with pytest.warns(ncf.NcfWarning, match="whole log"):
+        new = ncf.train(rated[:2000], init_from=tmp_path, **FROZEN)
+    assert [new.config[name] for name in ("min_value", "k", "split")] == [3, 5, "random"]
+
+    disliked = rated[(rated.user == "u5") & (rated.rating < 3)]
+    assert set(disliked.item) <= set(old.recommend("u5", 200)["item"])
+    with pytest.warns(ncf.NcfWarning, match="Popular items go to 1 user"):
+        lists = old.recommend(k=200, history=pd.concat([disliked, disliked.assign(user="new")]))
+    assert not set(disliked.item) & set(lists["item"])
+
+
+def test_a_refit_refuses_a_source_that_has_changed(trained, log, tmp_path):
+    old = shutil.copytree(trained(), tmp_path / "old")
+    ncf.train(log, tmp_path / "new", init_from=old, **FROZEN)
+    ncf.train(out=old, refit="all", devices=1, quiet=True)
+    with pytest.raises(ncf.StorageError, match="has changed"):
+        ncf.train(out=tmp_path / "new", refit=True, devices=1, quiet=True)
