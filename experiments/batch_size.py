@@ -1,4 +1,4 @@
-"""Quality against batch size on ML-1M: with the rule for the rate and warm-up, and with one rate for all.
+"""Quality against batch size on ML-1M: with the rule for the rate and warm-up, and for large batches without.
 
     python experiments/batch_size.py ML-1M --out runs/batch-size
 
@@ -35,19 +35,17 @@ def main() -> None:
 
     ruled = {size: result("rule", size) for size in SIZES}
     rate = ruled[8192]["rate"]
-    fixed = {
-        size: ruled[size] if size == 8192 else result("fixed", size, learning_rate=rate) for size in SIZES
-    }
+    fixed = {8192: ruled[8192]} | {size: result("fixed", size, learning_rate=rate) for size in SIZES[3:]}
     print_rows(
         [
             {"Batch": size, "Rate": f"{row['rate']:.4f}", "Warm-up": f"{row['warm-up']:.0%}"}
-            | {"HR@10": row["hr@10"], f"HR@10 at rate {rate:g}": fixed[size]["hr@10"]}
+            | {"HR@10": row["hr@10"], f"HR@10 at rate {rate:g}": fixed.get(size, {}).get("hr@10", "")}
             for size, row in ruled.items()
         ]
     )
     figure, axes = new_figure()
-    for label, rows in (("rate and warm-up by the rule", ruled), (f"rate {rate:g} for all", fixed)):
-        axes.semilogx(SIZES, [row["hr@10"] for row in rows.values()], "o-", label=label, base=2)
+    for label, rows in (("rate and warm-up by the rule", ruled), (f"rate {rate:g}, no warm-up", fixed)):
+        axes.semilogx(list(rows), [row["hr@10"] for row in rows.values()], "o-", label=label, base=2)
     axes.set_xticks(SIZES, [f"{size:,}" for size in SIZES])
     axes.set(xlabel="samples in a batch", ylabel="validation HR@10, ML-1M")
     axes.legend()

@@ -143,7 +143,7 @@ def by_processes(data: str, out: Path) -> list[Row]:
 def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
     """One epoch of the public step, with the shuffle and exact negatives by popularity drawn in NumPy."""
     net = ncf.NeuMF(len(split.users), len(split.items), dropout=0.5, bound_gmf=True, **MODEL)
-    state, step = ncf.TrainState.create(net, optax.adam(0.01), devices=1), ncf.make_train_step(net, l2=0.004)
+    state, step = ncf.TrainState.create(net, optax.adam(0.01), devices=1), ncf.make_train_step(net, l2=0.0035)
     seen, users, items = split.matrix().toarray() > 0, split.train.users(), split.train.items
     random, positives = np.random.default_rng(0), batch_size // 5
     order = random.permutation(len(users))[: len(users) // positives * positives].reshape(-1, positives)

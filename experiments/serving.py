@@ -107,7 +107,7 @@ def next_day(data: str, out: Path) -> list[Row]:
     is_new |= newness > newness[~is_new].quantile(len(log) / 1.05 / (~is_new).sum())
     ncf.train(log[~is_new], out / "yesterday")
     runs = {"from scratch": ncf.train(log, out / "today")}
-    runs["from scratch, a quarter"] = ncf.train(log, out / "today-briefly", epochs=3)
+    runs["from scratch, a quarter"] = ncf.train(log, out / "today-briefly", epochs=4)
     runs["--init-from"] = ncf.train(log, out / "next-day", init_from=out / "yesterday")
     return [
         {"Run": name, "New rows": f"{is_new.sum() / (~is_new).sum():.1%}", "Steps": model.history[-1]["step"]}

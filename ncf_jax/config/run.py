@@ -35,7 +35,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss": "softmax",
         "negatives": 8,
         "l2": 0.03,
+        "learning_rate": 0.01,
         "batch_size": 16384,
+        "epochs": 12,
         "refit": "validation",
     },
 }

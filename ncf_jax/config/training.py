@@ -48,17 +48,17 @@ class TrainConfig(Settings):
         least=0,
         alone=5.0,
     )
-    l2: float = setting(0.004, "penalty on the squares of the rows in use", least=0)
+    l2: float = setting(0.0035, "penalty on the squares of the rows in use", least=0)
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
     )
-    learning_rate: float = setting(0.01, "peak rate; unless given, it follows the batch size", above=0)
+    learning_rate: float = setting(0.007, "peak rate; unless given, it follows the batch size", above=0)
     schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)
     batch_size: int = setting(
         8192, "samples a step over all devices: positives and their own negatives", least=1
     )
-    epochs: int = setting(12, "most passes over the training set", least=1)
+    epochs: int = setting(16, "most passes over the training set", least=1)
     patience: int = setting(5, "stop after this many epochs with no gain on validation; 0: never", least=0)
     refit: Literal["none", "validation", "all"] = setting(
         "none",
