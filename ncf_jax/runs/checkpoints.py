@@ -95,6 +95,8 @@ class Checkpoints:
                 code = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))
                 number = int(code[1] or code[2]) if code else errno.EIO
                 raise OSError(number, os.strerror(number) if code else _first_line(error)) from error
+            for marker in path.glob("commit_success.txt"):
+                marker.write_text("")  # it would tell whoever gets the run where it was trained
             files.flush(path)
         receipt = {
             "checksums": files.checksums(path),
