@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import warnings
@@ -32,6 +33,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader has had enough, as `head` does. Python would complain on flushing at exit.
         _discard(sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except (RuntimeError, ValueError) as error:
+        if not re.search(r"Gloo|NCCL", str(error)):
+            raise
+        cause = str(error).partition("\n")[0]
+        print(
+            f"error: Lost another process ({cause}). Start all again: a run resumes.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # JAX would wait for that process before leaving
     return 0
 
 

@@ -104,7 +104,8 @@ def test_a_restart_after_one_was_killed_ends_at_the_same_weights(store, launch, 
     while first.poll() is None and not any(tmp_path.glob("checkpoints/step-*")):
         time.sleep(0.01)
     second.kill()
-    assert results([first])[0][0] != 0
+    ((status, _, errors),) = results([first])
+    assert (status, "Lost another process" in errors) == (1, True), errors
     first, second = results(launch(command, command))
     assert (first[0], second[0], "Resuming" in first[2]) == (0, 0, True), first[2]
     assert_same_weights(stored(tmp_path), stored(trained(dropout=0.2, tables="sparse")))
