@@ -109,10 +109,17 @@ def next_day(data: str, out: Path) -> list[Row]:
     runs = {"from scratch": ncf.train(log, out / "today")}
     runs["from scratch, a quarter"] = ncf.train(log, out / "today-briefly", epochs=4)
     runs["--init-from"] = ncf.train(log, out / "next-day", init_from=out / "yesterday")
+    # Validation pairs that yesterday's model had learnt are gone from its successor's, so all are cut alike.
+    users = runs["--init-from"].evaluate(on="validation").per_user()["user"]
+
+    def ndcg(model: ncf.Recommender, candidates: str | int) -> str:
+        each = model.evaluate(on="validation", candidates=candidates).per_user().to_pandas()
+        return f"{each[each.user.isin(users)]['ndcg@10'].mean():.4f}"
+
+    print(f"{is_new.sum() / (~is_new).sum():.1%} more rows; {len(users):,} validation users")
     return [
-        {"Run": name, "New rows": f"{is_new.sum() / (~is_new).sum():.1%}", "Steps": model.history[-1]["step"]}
-        | {"Validation NDCG@10": f"{model.evaluate(on='validation')['ndcg@10']:.4f}"}
-        | {"Against 99 sampled": f"{model.evaluate(on='validation', candidates=99)['ndcg@10']:.4f}"}
+        {"Run": name, "Steps": model.history[-1]["step"], "NDCG@10, all items": ndcg(model, "all")}
+        | {"Against 99 sampled": ndcg(model, 99)}
         for name, model in runs.items()
     ]
 

@@ -1,6 +1,7 @@
 """The README's examples, the notebook and the experiments that have a small size."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -8,7 +9,6 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import matplotlib
 import pytest
 
 import ncf_jax as ncf
@@ -54,17 +54,15 @@ def test_the_readmes_commands_and_python(orders, command):
 
 
 def test_the_notebook():
-    matplotlib.use("agg")
-    names = {}
-    for cell in json.loads((ROOT / "experiments/quickstart.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    for result in (
-        names["model"].evaluate(),
-        names["mine"].evaluate(),
-        ncf.evaluate(names["score"], names["split"]),
-    ):
-        assert result["ndcg@10"] > 2 * result.popularity["ndcg@10"]
+    cells = json.loads((ROOT / "experiments/quickstart.ipynb").read_text())["cells"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    code.append(
+        "for each in (model.evaluate(), mine.evaluate(), ncf.evaluate(score, split)):\n"
+        "    print(each['ndcg@10'] > 2 * each.popularity['ndcg@10'], each._repr_html_()[:7])"
+    )
+    environment = os.environ | {"MPLBACKEND": "agg", "XLA_FLAGS": ""}
+    output = subprocess.check_output([sys.executable, "-c", "\n".join(code)], env=environment, text=True)
+    assert output == "True <table>\n" * 3
 
 
 def test_both_rings_train_what_pmean_does_and_send_what_theory_says():

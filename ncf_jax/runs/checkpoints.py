@@ -13,8 +13,8 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -49,14 +49,12 @@ class Checkpoint:
             wanted = {group: dict.fromkeys(content[group], 0) for group in groups if group in content}
             path = _part_path(self.path, index)
             try:
-                yield (
-                    index * self.part_rows,
-                    _checkpointer().restore(
-                        path.absolute(), _orbax().args.PyTreeRestore(item=wanted, partial_restore=True)
-                    ),
-                )
+                with _orbax() as (orbax, checkpointer):
+                    request = orbax.args.PyTreeRestore(item=wanted, partial_restore=True)
+                    part = checkpointer.restore(path.absolute(), request)
             except (OSError, ValueError, KeyError) as error:
                 raise files.DamagedError(f"{path} cannot be read ({_first_line(error)})") from error
+            yield index * self.part_rows, part
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,8 @@ class Checkpoints:
             # TensorStore answers a full disk with a traceback for each write that was under way.
             files.require_room(path.parent, size_of(part) + (1 << 20))
             try:
-                _checkpointer().save(path.absolute(), part)
+                with _orbax() as (_, checkpointer):
+                    checkpointer.save(path.absolute(), part)
             except ValueError as error:  # how TensorStore reports the system's errors
                 code = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))
                 number = int(code[1] or code[2]) if code else errno.EIO
@@ -172,19 +171,18 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:200]
 
 
-@cache
-def _orbax() -> Any:
-    """Orbax, less the handler that importing it puts on the root logger, which would disable `basicConfig`."""
-    before = list(logging.root.handlers)
-    import orbax.checkpoint
+@contextmanager
+def _orbax() -> Iterator[tuple[Any, Any]]:
+    """Orbax, and a checkpointer for this process alone."""
+    # Where the root logger has no handler Orbax adds one, which would disable the user's `basicConfig`.
+    logging.root.addHandler(stand_in := logging.NullHandler())
+    try:
+        import orbax.checkpoint as orbax
 
-    logging.root.handlers[:] = before
-    return orbax.checkpoint
-
-
-def _checkpointer() -> Any:
-    orbax, me = _orbax(), jax.process_index()
-    alone = orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    # Trained weights hardly compress.
-    handler = orbax.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    return orbax.Checkpointer(handler, multiprocessing_options=alone)
+        me = jax.process_index()
+        alone = orbax.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        # Trained weights hardly compress.
+        handler = orbax.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+        yield orbax, orbax.Checkpointer(handler, multiprocessing_options=alone)
+    finally:
+        logging.root.removeHandler(stand_in)

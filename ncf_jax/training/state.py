@@ -48,7 +48,8 @@ class TrainState:
             raise ConfigError(f"tables must be one of {', '.join(KINDS)}, not {tables!r}.")
         kind, place = KINDS[tables], Devices.take(devices)
         placement = Placement(place, kind)
-        require_fit(optimizer, kind, net)
+        with jax.core.eval_context():  # the probe needs numbers, even where only shapes are asked for
+            require_fit(optimizer, kind, net)
 
         def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
             network_key, *table_keys = jax.random.split(jax.random.key(seed), 3)
