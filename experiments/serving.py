@@ -107,8 +107,8 @@ def next_day(data: str, out: Path) -> list[Row]:
     is_new |= newness > newness[~is_new].quantile(len(log) / 1.05 / (~is_new).sum())
     ncf.train(log[~is_new], out / "yesterday")
     runs = {"from scratch": ncf.train(log, out / "today")}
-    runs["from scratch, a quarter"] = ncf.train(log, out / "today-briefly", epochs=4)
     runs["--init-from"] = ncf.train(log, out / "next-day", init_from=out / "yesterday")
+    runs["from scratch, as briefly"] = ncf.train(log, out / "briefly", epochs=len(runs["--init-from"].history))
     # Validation pairs that yesterday's model had learnt are gone from its successor's, so all are cut alike.
     users = runs["--init-from"].evaluate(on="validation").per_user()["user"]
 

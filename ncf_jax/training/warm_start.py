@@ -26,8 +26,8 @@ SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
 FILTERS = ("min_value", "min_per_user", "min_per_item")
 MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
 
-# Going on from a trained model takes a share of its epochs, at a share of its rate.
-EPOCHS_SHARE, RATE_SHARE, WARMUP = 0.25, 0.3, 0.1
+# Going on from a trained model takes a share of the epochs that it took, and a warm-up.
+EPOCHS_SHARE, WARMUP = 0.25, 0.1
 
 
 def sources(settings: dict[str, Any]) -> dict[str, Run]:
@@ -72,9 +72,9 @@ def inherited(earlier: dict[str, Run], given: dict[str, Any], filters: bool) -> 
         settings |= dict.fromkeys(SOURCES) | {name: getattr(config.read, name) for name in FILTERS if filters}
         if config.train.init_from:  # it has taken its share already
             return settings
+        history = load_model(earlier["init_from"], lambda choice: choice.history)
         return settings | {
-            "epochs": max(int(config.train.epochs * EPOCHS_SHARE), 1),
-            "learning_rate": config.train.learning_rate * RATE_SHARE,
+            "epochs": max(int(sum("refit" not in epoch for epoch in history) * EPOCHS_SHARE), 1),
             "warmup": max(config.train.warmup, WARMUP),
         }
     if len(earlier) == 2:
