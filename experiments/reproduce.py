@@ -100,7 +100,7 @@ def draw(results: dict[str, Row], path: Path) -> None:
         each.set(xlabel=f"{FIGURES[column]} against 99 given negatives")
         each.grid(axis="y", alpha=0.3)
     axes[1].tick_params(labelleft=False)
-    axes[1].legend(loc="upper right")
+    axes[1].legend(loc="center right")
     figure.savefig(path)
 
 
