@@ -108,7 +108,9 @@ def next_day(data: str, out: Path) -> list[Row]:
     ncf.train(log[~is_new], out / "yesterday")
     runs = {"from scratch": ncf.train(log, out / "today")}
     runs["--init-from"] = ncf.train(log, out / "next-day", init_from=out / "yesterday")
-    runs["from scratch, as briefly"] = ncf.train(log, out / "briefly", epochs=len(runs["--init-from"].history))
+    runs["from scratch, as briefly"] = ncf.train(
+        log, out / "briefly", epochs=len(runs["--init-from"].history)
+    )
     # Validation pairs that yesterday's model had learnt are gone from its successor's, so all are cut alike.
     users = runs["--init-from"].evaluate(on="validation").per_user()["user"]
 

@@ -81,6 +81,11 @@ def results(processes):
     return [(process.returncode, *output) for process, output in zip(processes, outputs, strict=True)]
 
 
+def wait_for_a_checkpoint(process, run):
+    while process.poll() is None and not any(run.glob("checkpoints/step-*")):
+        time.sleep(0.01)
+
+
 def assert_same_weights(found, expected):
     assert found.keys() == expected.keys()
     for name in expected:
@@ -101,8 +106,7 @@ def test_two_processes_train_the_same_model_as_one(store, launch, trained, store
 def test_a_restart_after_one_was_killed_ends_at_the_same_weights(store, launch, trained, stored, tmp_path):
     command = ["train", store, "--out", tmp_path, *FLAGS, "--tables", "sharded"]
     first, second = launch(command, command)
-    while first.poll() is None and not any(tmp_path.glob("checkpoints/step-*")):
-        time.sleep(0.01)
+    wait_for_a_checkpoint(first, tmp_path)
     second.kill()
     ((status, _, errors),) = results([first])
     assert (status, "Lost another process" in errors) == (1, True), errors
@@ -127,8 +131,7 @@ def test_sigterm_to_one_stops_and_saves_all(store, launch, tmp_path):
         0,
     ]
     first, second = launch(command, command)
-    while first.poll() is None and not any(tmp_path.glob("checkpoints/step-*")):
-        time.sleep(0.01)
+    wait_for_a_checkpoint(first, tmp_path)
     second.terminate()
     first, second = results([first, second])
     assert (first[0], second[0], "Stopped and saved" in first[2]) == (143, 143, True), first[2]
@@ -173,8 +176,7 @@ def test_a_failure_to_write_in_one_ends_both(store, launch, tmp_path):
         0,
     ]
     processes = launch(command, command)
-    while processes[0].poll() is None and not any(tmp_path.glob("checkpoints/step-*")):
-        time.sleep(0.01)
+    wait_for_a_checkpoint(processes[0], tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "missing/metrics.jsonl")
     (tmp_path / "link").replace(tmp_path / "metrics.jsonl")
     assert [(status, "Cannot write" in errors) for status, _, errors in results(processes)] == [(2, True)] * 2
