@@ -103,8 +103,9 @@ class Sampler:
     def log_q(self, window: Window, items: Array | None) -> Array | None:
         if window.tickets is None or items is None:
             return None
-        share = jnp.diff(window.tickets).astype(jnp.float32) / window.tickets[-1].astype(jnp.float32)
-        return _at(jnp.log(share * self.num_items), items)
+        items = jnp.minimum(items, self.num_items - 1)  # for padding
+        held = _at(window.tickets, items + 1) - _at(window.tickets, items)
+        return jnp.log(held.astype(jnp.float32) / window.tickets[-1].astype(jnp.float32) * self.num_items)
 
 
 def _at(array: Array, index: Array) -> Array:

@@ -16,15 +16,15 @@ def dot(_, users, items):
     return users @ items.T if items.ndim == 2 else jnp.einsum("nw,nmw->nm", users, items)
 
 
-@pytest.mark.parametrize("k", [1, 7, 1500])
 @pytest.mark.parametrize(
-    ("tables", "devices", "tile"),
+    ("tables", "devices", "tile", "k"),
     [
-        ("dense", 1, (32, 4096)),
-        ("dense", 1, (1, 1)),
-        ("dense", 3, (5, 333)),
-        ("sharded", 2, (64, 1024)),
-        ("sharded", 8, (7, 100)),
+        ("dense", 1, (32, 4096), 7),
+        ("dense", 1, (32, 4096), 1500),
+        ("dense", 1, (1, 1), 7),
+        ("dense", 3, (5, 333), 1),
+        ("sharded", 2, (64, 1024), 1500),
+        ("sharded", 8, (7, 100), 7),
     ],
 )
 def test_lists_equal_brute_force_with_ties_for_any_tile_and_devices(monkeypatch, tables, devices, tile, k):

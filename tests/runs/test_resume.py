@@ -169,5 +169,6 @@ def test_a_reader_chooses_again_when_its_checkpoint_is_pruned(finished, monkeypa
         return load(checkpoint, *arguments)
 
     monkeypatch.setattr(snapshots, "load_params", pruned_first)
-    assert len(ncf.load(finished, devices=1).recommend("u1")) == 10
+    with pytest.warns(ncf.NcfWarning, match="is gone"):
+        assert len(ncf.load(finished, devices=1).recommend("u1")) == 10
     assert len(set(seen)) == 2

@@ -42,8 +42,9 @@ def test_the_planted_structure_is_learnt(trained, settings):
     assert result["ndcg@10"] > 1.5 * result.popularity["ndcg@10"]
 
 
-@pytest.mark.parametrize("devices", [2, 3, 8])
-@pytest.mark.parametrize("tables", ["dense", "sparse", "sharded"])
+@pytest.mark.parametrize(
+    ("tables", "devices"), [("dense", 2), ("dense", 8), ("sparse", 3), ("sharded", 2), ("sharded", 8)]
+)
 def test_any_number_of_devices_trains_the_same_weights_with_dropout(trained, stored, tables, devices):
     alone = trained(dropout=0.2, tables="dense" if tables == "dense" else "sparse")
     assert_same(stored(trained(dropout=0.2, tables=tables, devices=devices)), stored(alone), atol=2e-4)

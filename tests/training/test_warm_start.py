@@ -38,7 +38,7 @@ def test_known_rows_are_kept_by_id_and_the_old_run_is_untouched(trained, tomorro
 
 
 def test_pairs_that_the_old_run_learnt_are_not_held_out(trained, tomorrow, tmp_path):
-    new = ncf.train(tomorrow, tmp_path, init_from=trained(split="none"), **FROZEN)
+    new = ncf.train(tomorrow, tmp_path, init_from=trained(split="none"), split="last", **FROZEN)
     result, split = new.evaluate(), Run.open(tmp_path).split()
     assert result.per_user()["user"] == ["a", "u3", "newcomer"]
     assert "learnt earlier" in result.protocol["split"]
