@@ -44,7 +44,10 @@ PRESETS: dict[str, tuple[dict[str, Any], int]] = {
     "--preset paper": ({"preset": "paper"}, 1),
     "--preset fast": ({}, 1),
     "--preset best": ({"preset": "best"}, 3),
-    "--preset best --recency": ({"preset": "best", "recency": True}, 1),
+    "--preset best --recency": (
+        {"preset": "best", "recency": 3, "l2": 0.04, "learning_rate": 0.005, "epochs": 8},
+        1,
+    ),
 }
 FIGURES = ("HR@10", "NDCG@10", "HR@10, all items", "NDCG@10, all items")
 
