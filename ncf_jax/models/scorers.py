@@ -12,12 +12,28 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 
 from ncf_jax.models.randomness import bits_of, dropout, mix
 
 
 def gmf_weights(stored: Array, bound: bool) -> Array:
     return stored.clip(-1, 1) if bound else stored
+
+
+@custom_vmap
+def _affine(rows: Array, kernel: Array, bias: Array) -> Array:
+    return rows @ kernel + bias[None]
+
+
+@_affine.def_vmap
+def _affine_for_all_users(
+    users: int, batched: Sequence[bool], rows: Array, kernel: Array, bias: Array
+) -> tuple[Array, bool]:
+    """One flat product. Given `[users, n, width]`, XLA would transpose all activations for the kernel's gradient."""
+    products = rows.reshape(-1, rows.shape[-1]) @ kernel
+    products = products.reshape(users if batched[0] else 1, rows.shape[-2], kernel.shape[1])
+    return products + bias.reshape(-1, 1, kernel.shape[1]), True
 
 
 class NeuMFScorer(nn.Module):
@@ -47,11 +63,13 @@ class NeuMFScorer(nn.Module):
         features = factors + (self.layers[-1] if self.layers else 0)
         output = self.param("output", self._init_output, (features, 1))[:, 0]
         scores = self.param("bias", nn.initializers.zeros, ())
+        user_gmf, user_mlp = jnp.split(user, [factors])
+        items_gmf, items_mlp = jnp.split(items, [factors], axis=1)
         if factors:
             weights = gmf_weights(output[:factors], self.bound_gmf)
-            scores += (user[:factors] * weights) @ items[:, :factors].T
+            scores += (user_gmf * weights) @ items_gmf.T
         if self.layers:
-            scores += self._mlp(user[factors:], items[:, factors:], train) @ output[factors:]
+            scores += self._mlp(user_mlp, items_mlp, train) @ output[factors:]
         return scores
 
     @nn.nowrap
@@ -71,7 +89,7 @@ class NeuMFScorer(nn.Module):
             if depth == 0:
                 # The same as a product with [user, item], but each half is computed only once.
                 bias, kernel = bias + user @ kernel[: len(user)], kernel[len(user) :]
-            hidden = nn.relu(hidden @ kernel + bias[None])
+            hidden = nn.relu(_affine(hidden, kernel, bias))
             if key is not None:
                 hidden = dropout(hidden, self.dropout, mix(key, depth))
         return hidden
