@@ -16,6 +16,7 @@ from ncf_jax.errors import ConfigError
 
 AXIS = "devices"
 MOST_VIRTUAL_DEVICES = 64
+MOST_NUMBERS_PACKED = 2**24
 
 # Takes an array and the axis name, like `lax.pmean`.
 Average = Callable[[jax.Array, str], jax.Array]
@@ -116,9 +117,11 @@ class Devices:
 
 
 def mean(tree: Any, average: Average = lax.pmean) -> Any:
-    """The mean of a tree over the devices, packed into one exchange."""
+    """The mean of a tree over the devices, packed into one exchange unless the copy would be large."""
     if lax.axis_size(AXIS) == 1:
         return tree
+    if sum(leaf.size for leaf in jax.tree.leaves(tree)) > MOST_NUMBERS_PACKED:
+        return jax.tree.map(lambda leaf: average(leaf.ravel(), AXIS).reshape(leaf.shape), tree)
     flat, unravel = ravel_pytree(tree)
     return unravel(average(flat, AXIS))
 

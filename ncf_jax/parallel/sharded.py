@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ncf_jax.parallel.devices import AXIS, Average
+from ncf_jax.parallel.devices import AXIS, Average, mean
 from ncf_jax.parallel.tables import (
     PADDING,
     Route,
@@ -16,6 +16,7 @@ from ncf_jax.parallel.tables import (
     T,
     Tables,
     Touched,
+    U,
     leaders,
     rows_of,
     sum_into,
@@ -67,10 +68,10 @@ class ShardedRoute(NamedTuple):
     def gather(self, table: Array) -> Array:
         return rows_of(_swap(rows_of(table, self.asked)), self.seats)
 
-    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
+    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
         received = _swap(sum_into(len(self.asked), self.seats, gradients))
         leader, rows, slots = leaders(self.asked, slots)
-        return Touched(rows, sum_into(len(rows), leader, received) / lax.axis_size(AXIS), slots)
+        return Touched(rows, sum_into(len(rows), leader, received), slots)
 
 
 class ShardedTables(Tables):
@@ -93,6 +94,10 @@ class ShardedTables(Tables):
         overflow = lax.pmax(overflows.any().astype(jnp.int32), AXIS)
         # Loops of one turn or none update the tables in place, where `lax.cond` would copy them.
         return lax.fori_loop(0, overflow, skewed, lax.fori_loop(overflow, 1, usual, carry))
+
+    def average(self, sums: T, rest: U, average: Average) -> tuple[T, U]:
+        # A row's owner has been sent every device's gradient already.
+        return jax.tree.map(lambda each: each / lax.axis_size(AXIS), sums), mean(rest, average)
 
     def held(self, count: int) -> Array:
         return self.ids(jnp.arange(self.share(count)[1]))

@@ -14,6 +14,7 @@ from jax import Array, lax
 from ncf_jax.parallel.devices import AXIS, Average, everyones, mean, mine
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 # An id beyond every table. Scatters drop it, so it touches no row.
 PADDING = 2**31 - 1
@@ -27,7 +28,7 @@ def rows_of(table: Array, ids: Array, mode: str = "clip") -> Array:
 
 
 class Touched(NamedTuple):
-    """The rows that this device must update, and their gradients averaged over the devices."""
+    """The rows that this device must update, and its part of the sums that `Tables.average` completes."""
 
     rows: Array | None  # distinct, or PADDING; None stands for the whole table
     gradients: Array
@@ -47,7 +48,7 @@ class Route(Protocol):
     def gather(self, table: Array) -> Array:
         """The row of each id. That of PADDING is arbitrary."""
 
-    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
+    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
         """Sums the gradients of repeated ids. `slots` is scratch space, one integer a row."""
 
 
@@ -77,16 +78,16 @@ class DenseRoute(NamedTuple):
     def gather(self, table: Array) -> Array:
         return rows_of(table, self.ids)
 
-    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
-        return Touched(None, mean(sum_into(len(table), self.ids, gradients), average), slots)
+    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
+        return Touched(None, sum_into(len(table), self.ids, gradients), slots)
 
 
 class SparseRoute(DenseRoute):
-    def reduce(self, table: Array, gradients: Array, slots: Array, average: Average) -> Touched:
+    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
         leader, rows, slots = leaders(everyones(self.ids), slots)
         # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
         # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
-        return Touched(rows, mean(sum_into(len(rows), mine(leader), gradients), average), slots)
+        return Touched(rows, sum_into(len(rows), mine(leader), gradients), slots)
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ class Tables:
     def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
         """`body(routes, carry)`, with a route to each table for this device's `ids`. It gives the next carry."""
         return body({name: DenseRoute(each) for name, each in ids.items()}, carry)
+
+    def average(self, sums: T, rest: U, average: Average) -> tuple[T, U]:
+        """The means over the devices of the touched rows' gradients and of `rest`."""
+        return mean((sums, rest), average)
 
     def held(self, count: int) -> Array:
         """Which of a table's `count` rows this device holds, in order. The last may lie beyond it."""

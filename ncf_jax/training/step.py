@@ -13,7 +13,7 @@ from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.models.losses import LOSSES, Loss
 from ncf_jax.models.network import TABLES, NeuMF
 from ncf_jax.parallel import traffic
-from ncf_jax.parallel.devices import AXIS, Average, Program, mean
+from ncf_jax.parallel.devices import AXIS, Average, Program
 from ncf_jax.parallel.tables import Route
 from ncf_jax.training.batch import Batch, check_rows
 from ncf_jax.training.objective import Objective, rows_in
@@ -39,15 +39,15 @@ class TrainStep:
         inputs = state.params | {name: routes[name].gather(state.params[name]) for name in TABLES}
         grads, loss = jax.grad(self.objective, has_aux=True)(inputs, batch, _dropout_keys(state, batch))
 
-        network, loss, weight = mean((grads["network"], loss, batch.weights.sum()), self.average)
         touched = {
-            name: routes[name].reduce(state.params[name], grads[name], state.slots[name], self.average)
-            for name in TABLES
+            name: routes[name].reduce(state.params[name], grads[name], state.slots[name]) for name in TABLES
         }
+        sums = {name: touched[name].gradients for name in TABLES}
+        rest = (grads["network"], loss, batch.weights.sum())
+        sums, (network, loss, weight) = state.placement.tables.average(sums, rest, self.average)
         # Dividing only now, by the weight over all devices, is what makes uneven shards count rightly.
         scale = jnp.where(weight > 0, 1 / weight, 0)
-        grads = {"network": network} | {name: touched[name].gradients for name in TABLES}
-        grads = jax.tree.map(lambda grad: grad * scale, grads)
+        grads = jax.tree.map(lambda grad: grad * scale, {"network": network} | sums)
 
         # The optimizer sees the touched rows as though they were the whole tables.
         seen = map_rows(lambda name, table: touched[name].take(table), (state.opt_state, state.params))

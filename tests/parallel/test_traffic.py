@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -27,6 +28,23 @@ def test_touched_rows_send_the_same_whatever_the_size_of_the_tables(tables, rows
     assert sent == bytes_sent(tables, 10**5)
     assert sent == pytest.approx(7 / 8 * rows * 40 * 4, rel=0.05)
     assert sent < 0.02 * 2 * 7 / 8 * 11e6 * 40 * 4
+
+
+@pytest.mark.parametrize("tables", ["dense", "sparse"])
+def test_a_step_has_one_all_reduce_unless_it_is_large_and_trains_the_same_either_way(tables, monkeypatch):
+    net = ncf.NeuMF(30, 20)
+    batch = ncf.shard(ncf.Batch(np.arange(9), np.arange(18).reshape(9, 2)), 2)
+
+    def stepped():
+        step = ncf.make_train_step(net)
+        state = ncf.TrainState.create(net, optax.sgd(1.0), tables=tables, devices=2)
+        return step.lower(state, batch).as_text().count("stablehlo.all_reduce"), step(state, batch)[0].params
+
+    packed_count, packed = stepped()
+    monkeypatch.setattr("ncf_jax.parallel.devices.MOST_NUMBERS_PACKED", 100)
+    apart_count, apart = stepped()
+    assert packed_count == 1 < apart_count
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-7), packed, apart)
 
 
 def test_the_profile_has_every_part_and_writes_a_trace(command, tmp_path, monkeypatch):
