@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -90,53 +91,33 @@ def links(data: str, out: Path) -> list[Row]:
     return rows
 
 
-def pinned_rate(data: str, processes: int, batch_size: int) -> float:
+def pinned_rate(data: str, processes: int, batch_size: int, launcher: Sequence[str] = ()) -> float:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         together = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", processes]
     with tempfile.TemporaryDirectory() as run:
-        flags = [
-            "train",
-            data,
-            "--out",
-            run,
-            "--batch-size",
-            batch_size,
-            "--epochs",
-            2,
-            "--split",
-            "none",
-            "--quiet",
-        ]
-        started = [
-            subprocess.Popen(
-                [
-                    "taskset",
-                    "-c",
-                    str(core),
-                    *ncf_command(*flags, *[*together, "--process-id", rank] * (processes > 1)),
-                ],
-                stdout=subprocess.DEVNULL,
-            )
-            for rank, core in enumerate(sorted(os.sched_getaffinity(0))[:processes])
-        ]
+        flags = ["--out", run, "--batch-size", batch_size, "--epochs", 5, "--split", "none", "--quiet"]
+        started = []
+        for rank, core in enumerate(sorted(os.sched_getaffinity(0))[:processes]):
+            command = ncf_command("train", data, *flags, *[*together, "--process-id", rank] * (processes > 1))
+            pinned = [*launcher, "taskset", "-c", str(core), *command]
+            started.append(subprocess.Popen(pinned, stdout=subprocess.DEVNULL))
         if any([process.wait() for process in started]):  # noqa: C419 - waits for all
             raise SystemExit("Training failed.")
         return rate_of([json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()])
 
 
 def by_processes(data: str, out: Path) -> list[Row]:
-    rows = []
-    for batch_size in (BATCH, 8192):
-        turns = [[pinned_rate(data, processes, batch_size) for processes in (1, 2)] for _ in range(3)]
-        one, two = map(statistics.median, zip(*turns, strict=True))
-        rows.append(
-            {
-                "Batch": batch_size,
-                "One, M samples/s": one / 1e6,
-                "Two": two / 1e6,
-                "Ratio": f"{two / one:.2f}",
-            }
-        )
+    ways = {"1": (1, ()), "2": (2, ()), "2, under chrt --batch 0": (2, ("chrt", "--batch", "0"))}
+    rows: list[Row] = []
+    for size in (BATCH, 8192):
+        turns = [
+            [pinned_rate(data, count, size, launcher) for count, launcher in ways.values()] for _ in range(3)
+        ]
+        rates = list(map(statistics.median, zip(*turns, strict=True)))
+        rows += [
+            {"Batch": size, "Processes": way, "M samples/s": rate / 1e6, "Ratio": f"{rate / rates[0]:.2f}"}
+            for way, rate in zip(ways, rates, strict=True)
+        ]
     return rows
 
 
@@ -167,7 +148,7 @@ def feeding(data: str, out: Path) -> list[Row]:
     train, split = partial(ncf.train, data, devices=1), ncf.split(data)
     turns = [
         [
-            *(rate_of(train(epochs=2, **settings).history) for settings in ways.values()),
+            *(rate_of(train(epochs=5, **settings).history) for settings in ways.values()),
             host_fed_rate(split, 8192),
         ]
         for _ in range(3)

@@ -41,7 +41,7 @@ def row(tool: str, seconds: float, evaluate: Callable[..., ncf.Evaluation]) -> R
 
 
 def own_rows(data: str, out: Path) -> Iterator[Row]:
-    for epochs in (2, 4, 16):
+    for epochs in (2, 4, 8, 16, 32):
         command = ncf_command(
             "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--quiet"
         )

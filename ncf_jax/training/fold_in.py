@@ -43,7 +43,7 @@ class FoldIn:
         self._objective = Objective(net, LOSSES[config.loss], config.l2)
         self._tickets = ticket_starts(train, net.num_items, config.popularity_power)
         negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
-        self._sampler = Sampler(net.num_items, negatives, 0, net.num_items)
+        self._sampler = Sampler(net.num_items, negatives, 0)
 
         trained = np.flatnonzero(train.counts())
         rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])

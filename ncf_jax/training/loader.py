@@ -12,9 +12,7 @@ from ncf_jax.errors import DataError
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import padded
 from ncf_jax.training.plan import Plan
-from ncf_jax.training.sampler import Window
-
-_TICKETS = 2**30
+from ncf_jax.training.sampler import TICKETS, Window
 
 
 def bytes_per_pair(train: Pairs, config: TrainConfig) -> float:
@@ -120,8 +118,15 @@ def host_window(
         items=padded(part.items, most_pairs),
         weights=None if weights is None else padded(weights.astype(np.float32), most_pairs),
         tickets=tickets,
+        signposts=None if tickets is None else _signposts(tickets),
         free_tickets=None if free_tickets is None else padded(free_tickets.astype(np.int32), most_pairs),
     )
+
+
+def _signposts(tickets: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Two to four an item."""
+    stride = max(TICKETS >> (2 * len(tickets)).bit_length(), 1)
+    return np.searchsorted(tickets[1:], np.arange(0, TICKETS + 1, stride, np.int32), "right").astype(np.int32)
 
 
 def _ages(
@@ -141,5 +146,5 @@ def ticket_starts(train: Pairs, num_items: int, power: float) -> NDArray[np.int3
     if not power:
         return None
     mass = (np.bincount(train.items, minlength=num_items) + 1.0) ** power
-    held = 1 + (mass * ((_TICKETS - num_items) / mass.sum())).astype(np.int64)
+    held = 1 + (mass * ((TICKETS - num_items) / mass.sum())).astype(np.int64)
     return np.concatenate([[0], np.cumsum(held)]).astype(np.int32)

@@ -13,6 +13,8 @@ from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.plan import Plan
 
+TICKETS = 2**30  # at most
+
 
 class Window(NamedTuple):
     """Whole users with their histories, in device memory, padded to a shape that all windows share.
@@ -26,6 +28,7 @@ class Window(NamedTuple):
     items: Any  # [pairs] rising within a member
     weights: Any  # [pairs]
     tickets: Any  # [items + 1]
+    signposts: Any  # the holders of evenly spaced tickets from 0 to TICKETS, which shorten the search for one
     free_tickets: Any  # [pairs] how many tickets before this item's belong to items that the member lacks
 
 
@@ -34,7 +37,6 @@ class Sampler:
     num_items: int
     negatives: int
     shared: int
-    longest_history: int
 
     def draw(self, plan: Plan, window: Window, seed: Array, first_step: Array, steps: int) -> Batch:
         """This device's part of `steps` batches of one window, stacked. Those beyond its end are padding."""
@@ -81,9 +83,7 @@ class Sampler:
 
         free = self._ticket_count(window) - held_before(stop)
         rank = below(free, mix(key, jnp.arange(self.negatives))[None, None], pair[..., None])
-        passed = _bisect(
-            lambda position: free_before(position) <= rank, start, stop, self.longest_history, rank
-        )
+        passed = _bisect(lambda position: free_before(position) <= rank, start + jnp.zeros_like(rank), stop)
         return jnp.where(free > 0, self._holder(window, rank + held_before(passed)), PADDING)
 
     def _anything(self, window: Window, key: Array, step: Array) -> Array:
@@ -96,9 +96,9 @@ class Sampler:
     def _holder(self, window: Window, ticket: Array) -> Array:
         if (tickets := window.tickets) is None:
             return ticket
-        return _bisect(
-            lambda item: _at(tickets, item + 1) <= ticket, 0, self.num_items, self.num_items, ticket
-        )
+        post = lax.div(ticket, TICKETS // (len(window.signposts) - 1))
+        start, stop = (_at(window.signposts, post + end) for end in (0, 1))
+        return _bisect(lambda item: _at(tickets, item + 1) <= ticket, start, stop)
 
     def log_q(self, window: Window, items: Array | None) -> Array | None:
         if window.tickets is None or items is None:
@@ -112,15 +112,13 @@ def _at(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def _bisect(
-    holds: Callable[[Array], Array], start: Array | int, stop: Array | int, longest: int, like: Array
-) -> Array:
-    """The first position in `[start, stop]` from which on `holds` is false, for ranges of up to `longest`."""
-    depth = longest.bit_length()
+def _bisect(holds: Callable[[Array], Array], start: Array, stop: Array) -> Array:
+    """The first position in `[start, stop]` from which on `holds` is false."""
+    depth = 32 - lax.clz(jnp.max(stop - start, initial=0))
 
     def narrow(level: Array, position: Array) -> Array:
         further = position + (1 << (depth - 1 - level))
         # Probing no further than the range's end spares short histories the cache misses of long ones.
         return jnp.where((further <= stop) & holds(jnp.minimum(further, stop) - 1), further, position)
 
-    return lax.fori_loop(0, depth, narrow, jnp.zeros_like(like) + start)
+    return lax.fori_loop(0, depth, narrow, start)

@@ -15,8 +15,9 @@ from ncf_jax.training.sampler import Sampler, Window
 from ncf_jax.training.state import TrainState
 from ncf_jax.training.step import TrainStep
 
-# A call should dwarf the millisecond that it costs, yet end soon enough for a signal to be answered.
-SAMPLES_PER_CALL_ON_CPU = 2**18
+# A call should dwarf its own cost, yet end soon enough for a signal to be answered. On a CPU that cost is
+# mostly the page faults of fresh scratch memory.
+SAMPLES_PER_CALL_ON_CPU = 2**20
 SAMPLES_PER_CALL_ON_ACCELERATOR = 2**23
 MOST_STEPS_PER_CALL = 1024
 
@@ -30,12 +31,7 @@ class Trainer:
         self.plan, self.step = plan, step
         self.samples_per_epoch = len(train) * (1 + config.negatives)
         self.loader = Loader(train, step.objective.net.num_items, config, plan, state.placement.devices)
-        self.sampler = Sampler(
-            step.objective.net.num_items,
-            config.negatives,
-            config.shared_negatives,
-            longest_history=int(train.counts().max()),
-        )
+        self.sampler = Sampler(step.objective.net.num_items, config.negatives, config.shared_negatives)
         samples = SAMPLES_PER_CALL_ON_CPU
         if not state.placement.devices.on_cpu:
             samples = SAMPLES_PER_CALL_ON_ACCELERATOR * state.placement.devices.count

@@ -21,7 +21,7 @@ def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):
     config, place = TrainConfig(**settings), Devices(devices)
     plan = Plan.make(train, config, fitting)
     loader = Loader(train, num_items, config, plan, place)
-    sampler = Sampler(num_items, config.negatives, config.shared_negatives, int(train.counts().max()))
+    sampler = Sampler(num_items, config.negatives, config.shared_negatives)
     draw = place.pmap(
         lambda window, step, _: sampler.draw(plan, window, jnp.uint32(0), step, plan.steps_per_window),
         (None, None, 0),
