@@ -28,12 +28,15 @@ def _affine(rows: Array, kernel: Array, bias: Array) -> Array:
 
 @_affine.def_vmap
 def _affine_for_all_users(
-    users: int, batched: Sequence[bool], rows: Array, kernel: Array, bias: Array
+    _: int, batched: Sequence[bool], rows: Array, kernel: Array, bias: Array
 ) -> tuple[Array, bool]:
     """One flat product. Given `[users, n, width]`, XLA would transpose all activations for the kernel's gradient."""
-    products = rows.reshape(-1, rows.shape[-1]) @ kernel
-    products = products.reshape(users if batched[0] else 1, rows.shape[-2], kernel.shape[1])
-    return products + bias.reshape(-1, 1, kernel.shape[1]), True
+    rows = rows if batched[0] else rows[None]
+    if batched[1]:  # several models at once, as under `vmap(net.init)`
+        products = rows @ kernel
+    else:
+        products = (rows.reshape(-1, len(kernel)) @ kernel).reshape(*rows.shape[:2], kernel.shape[1])
+    return products + bias.reshape(-1, 1, kernel.shape[-1]), True
 
 
 class NeuMFScorer(nn.Module):

@@ -16,7 +16,7 @@ from ncf_jax.errors import ConfigError
 
 AXIS = "devices"
 MOST_VIRTUAL_DEVICES = 64
-MOST_NUMBERS_PACKED = 2**24
+LARGEST_PACKED = 2**23
 
 # Takes an array and the axis name, like `lax.pmean`.
 Average = Callable[[jax.Array, str], jax.Array]
@@ -117,13 +117,16 @@ class Devices:
 
 
 def mean(tree: Any, average: Average = lax.pmean) -> Any:
-    """The mean of a tree over the devices, packed into one exchange unless the copy would be large."""
+    """The mean of a tree over the devices. Its leaves share one exchange, but for those too large to copy."""
     if lax.axis_size(AXIS) == 1:
         return tree
-    if sum(leaf.size for leaf in jax.tree.leaves(tree)) > MOST_NUMBERS_PACKED:
-        return jax.tree.map(lambda leaf: average(leaf.ravel(), AXIS).reshape(leaf.shape), tree)
-    flat, unravel = ravel_pytree(tree)
-    return unravel(average(flat, AXIS))
+    outline: Any
+    leaves, outline = jax.tree.flatten(tree)
+    flat, unravel = ravel_pytree([leaf if leaf.size <= LARGEST_PACKED else None for leaf in leaves])
+    return outline.unflatten(
+        average(leaf.ravel(), AXIS).reshape(leaf.shape) if packed is None else packed
+        for leaf, packed in zip(leaves, unravel(average(flat, AXIS)), strict=True)
+    )
 
 
 def mine(whole: jax.Array) -> jax.Array:

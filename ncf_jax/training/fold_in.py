@@ -19,7 +19,7 @@ from ncf_jax.parallel.devices import everyones, mine
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, Route
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.loader import host_window, ticket_starts
+from ncf_jax.training.loader import deal_tickets, host_window
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler, Window
 
@@ -41,7 +41,7 @@ class FoldIn:
     ) -> None:
         self._params, self._config, self._placement = params, config, placement
         self._objective = Objective(net, LOSSES[config.loss], config.l2)
-        self._tickets = ticket_starts(train, net.num_items, config.popularity_power)
+        self._tickets = deal_tickets(train, net.num_items, config.popularity_power)
         negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
         self._sampler = Sampler(net.num_items, negatives, 0)
 

@@ -12,7 +12,7 @@ from ncf_jax.errors import DataError
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import padded
 from ncf_jax.training.plan import Plan
-from ncf_jax.training.sampler import TICKETS, Window
+from ncf_jax.training.sampler import TICKETS, Tickets, Window
 
 
 def bytes_per_pair(train: Pairs, config: TrainConfig) -> float:
@@ -40,7 +40,7 @@ class Loader:
         self, train: Pairs, num_items: int, config: TrainConfig, plan: Plan, devices: Devices
     ) -> None:
         self._train, self._config, self._plan, self._devices = train, config, plan, devices
-        self._tickets = ticket_starts(train, num_items, config.popularity_power)
+        self._tickets = deal_tickets(train, num_items, config.popularity_power)
         self._counts = train.counts()
         self._active = np.flatnonzero(self._counts)
         self._loads: dict[int, Future[Window]] = {}
@@ -96,7 +96,7 @@ def host_window(
     train: Pairs,
     users: NDArray[np.int64],
     config: TrainConfig,
-    tickets: NDArray[np.int32] | None,
+    tickets: Tickets | None,
     most_users: int,
     most_pairs: int,
 ) -> Window:
@@ -109,8 +109,8 @@ def host_window(
         decay = 1 / (1 + _ages(part.times, members, part.offsets) / config.recency)
         weights = decay if weights is None else weights * decay
     if tickets is not None:
-        running = np.concatenate([[0], np.cumsum(np.diff(tickets)[part.items], dtype=np.int64)])
-        free_tickets = tickets[part.items] - (running[:-1] - running[part.offsets[members]])
+        running = np.concatenate([[0], np.cumsum(np.diff(tickets.starts)[part.items], dtype=np.int64)])
+        free_tickets = tickets.starts[part.items] - (running[:-1] - running[part.offsets[members]])
     return Window(
         users=padded(users.astype(np.int32), most_users),
         offsets=padded(part.offsets.astype(np.int32), most_users + 1, len(part)),
@@ -118,15 +118,8 @@ def host_window(
         items=padded(part.items, most_pairs),
         weights=None if weights is None else padded(weights.astype(np.float32), most_pairs),
         tickets=tickets,
-        signposts=None if tickets is None else _signposts(tickets),
         free_tickets=None if free_tickets is None else padded(free_tickets.astype(np.int32), most_pairs),
     )
-
-
-def _signposts(tickets: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Two to four an item."""
-    stride = max(TICKETS >> (2 * len(tickets)).bit_length(), 1)
-    return np.searchsorted(tickets[1:], np.arange(0, TICKETS + 1, stride, np.int32), "right").astype(np.int32)
 
 
 def _ages(
@@ -141,10 +134,13 @@ def _ages(
     return ages
 
 
-def ticket_starts(train: Pairs, num_items: int, power: float) -> NDArray[np.int32] | None:
-    """Where each item's tickets start. Whole numbers keep the draw exact, and every item has at least one."""
+def deal_tickets(train: Pairs, num_items: int, power: float) -> Tickets | None:
+    """Each item's share. Whole numbers keep the draw exact, and every item has at least one."""
     if not power:
         return None
     mass = (np.bincount(train.items, minlength=num_items) + 1.0) ** power
     held = 1 + (mass * ((TICKETS - num_items) / mass.sum())).astype(np.int64)
-    return np.concatenate([[0], np.cumsum(held)]).astype(np.int32)
+    starts = np.concatenate([[0], np.cumsum(held)]).astype(np.int32)
+    stride = max(TICKETS >> (2 * num_items).bit_length(), 1)  # two to four signposts an item
+    signposts = np.searchsorted(starts[1:], np.arange(0, TICKETS + 1, stride, dtype=np.int32), "right")
+    return Tickets(starts, signposts.astype(np.int32))

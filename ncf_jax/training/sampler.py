@@ -16,10 +16,15 @@ from ncf_jax.training.plan import Plan
 TICKETS = 2**30  # at most
 
 
+class Tickets(NamedTuple):
+    starts: Any  # [items + 1]
+    signposts: Any  # the holders of evenly spaced tickets from 0 to TICKETS, which shorten the search for one
+
+
 class Window(NamedTuple):
     """Whole users with their histories, in device memory, padded to a shape that all windows share.
 
-    Negatives are drawn as tickets. Each item holds one, or with `tickets` the range `tickets[i : i + 2]`.
+    Negatives are drawn as tickets. Each item holds one, or with `tickets` the range `starts[i : i + 2]`.
     """
 
     users: Any  # [members] each member's row in the user table
@@ -27,8 +32,7 @@ class Window(NamedTuple):
     members: Any  # [pairs] whose each pair is
     items: Any  # [pairs] rising within a member
     weights: Any  # [pairs]
-    tickets: Any  # [items + 1]
-    signposts: Any  # the holders of evenly spaced tickets from 0 to TICKETS, which shorten the search for one
+    tickets: Tickets | None
     free_tickets: Any  # [pairs] how many tickets before this item's belong to items that the member lacks
 
 
@@ -78,7 +82,7 @@ class Sampler:
         def held_before(position: Array) -> Array:
             if window.tickets is None:
                 return position - start
-            reached = _at(window.tickets, _at(window.items, position - 1) + 1)
+            reached = _at(window.tickets.starts, _at(window.items, position - 1) + 1)
             return jnp.where(position > start, reached - free_before(position - 1), 0)
 
         free = self._ticket_count(window) - held_before(stop)
@@ -91,21 +95,22 @@ class Sampler:
         return self._holder(window, tickets)
 
     def _ticket_count(self, window: Window) -> Array:
-        return jnp.int32(self.num_items) if window.tickets is None else window.tickets[-1]
+        return jnp.int32(self.num_items) if window.tickets is None else window.tickets.starts[-1]
 
     def _holder(self, window: Window, ticket: Array) -> Array:
         if (tickets := window.tickets) is None:
             return ticket
-        post = lax.div(ticket, TICKETS // (len(window.signposts) - 1))
-        start, stop = (_at(window.signposts, post + end) for end in (0, 1))
-        return _bisect(lambda item: _at(tickets, item + 1) <= ticket, start, stop)
+        post = lax.div(ticket, TICKETS // (len(tickets.signposts) - 1))
+        start, stop = (_at(tickets.signposts, post + end) for end in (0, 1))
+        return _bisect(lambda item: _at(tickets.starts, item + 1) <= ticket, start, stop)
 
     def log_q(self, window: Window, items: Array | None) -> Array | None:
         if window.tickets is None or items is None:
             return None
         items = jnp.minimum(items, self.num_items - 1)  # for padding
-        held = _at(window.tickets, items + 1) - _at(window.tickets, items)
-        return jnp.log(held.astype(jnp.float32) / window.tickets[-1].astype(jnp.float32) * self.num_items)
+        starts = window.tickets.starts
+        held = _at(starts, items + 1) - _at(starts, items)
+        return jnp.log(held.astype(jnp.float32) / starts[-1].astype(jnp.float32) * self.num_items)
 
 
 def _at(array: Array, index: Array) -> Array:

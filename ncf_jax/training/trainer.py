@@ -17,9 +17,9 @@ from ncf_jax.training.step import TrainStep
 
 # A call should dwarf its own cost, yet end soon enough for a signal to be answered. On a CPU that cost is
 # mostly the page faults of fresh scratch memory.
-SAMPLES_PER_CALL_ON_CPU = 2**20
-SAMPLES_PER_CALL_ON_ACCELERATOR = 2**23
-MOST_STEPS_PER_CALL = 1024
+WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
+# A call's batches are all in memory at once.
+MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
 
 
 class Trainer:
@@ -32,16 +32,16 @@ class Trainer:
         self.samples_per_epoch = len(train) * (1 + config.negatives)
         self.loader = Loader(train, step.objective.net.num_items, config, plan, state.placement.devices)
         self.sampler = Sampler(step.objective.net.num_items, config.negatives, config.shared_negatives)
-        samples = SAMPLES_PER_CALL_ON_CPU
-        if not state.placement.devices.on_cpu:
-            samples = SAMPLES_PER_CALL_ON_ACCELERATOR * state.placement.devices.count
-        most = min(max(int(samples / _work(step.objective.net, state, config, plan)), 1), MOST_STEPS_PER_CALL)
+        self._devices = devices = state.placement.devices
+        work = WORK_PER_CALL_ON_CPU if devices.on_cpu else WORK_PER_CALL_ON_ACCELERATOR * devices.count
+        fitting = MOST_SAMPLES_PER_DEVICE * devices.count // (plan.positives * (1 + config.negatives))
+        affordable = int(work / _work(step.objective.net, state, config, plan))
+        most = max(min(affordable, fitting, MOST_STEPS_PER_CALL), 1)
         self.steps_per_call = -(-plan.steps_per_window // -(-plan.steps_per_window // most))
 
-        self._devices = state.placement.devices
         self._full_call = self._steps(self.steps_per_call)
         axes = state.axes()
-        self._call = state.placement.devices.pmap(self._on_device, (axes, None, 0), (axes, None), donate=True)
+        self._call = devices.pmap(self._on_device, (axes, None, 0), (axes, None), donate=True)
 
     def advance(self, state: TrainState, window: Window) -> tuple[TrainState, Array]:
         """Takes `steps_per_call` steps, or those that are left of the window, and gives the sum of their losses."""

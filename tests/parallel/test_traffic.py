@@ -41,7 +41,7 @@ def test_a_step_has_one_all_reduce_unless_it_is_large_and_trains_the_same_either
         return step.lower(state, batch).as_text().count("stablehlo.all_reduce"), step(state, batch)[0].params
 
     packed_count, packed = stepped()
-    monkeypatch.setattr("ncf_jax.parallel.devices.MOST_NUMBERS_PACKED", 100)
+    monkeypatch.setattr("ncf_jax.parallel.devices.LARGEST_PACKED", 100)
     apart_count, apart = stepped()
     assert packed_count == 1 < apart_count
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-7), packed, apart)

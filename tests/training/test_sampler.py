@@ -11,9 +11,9 @@ from ncf_jax.models.randomness import below, shuffle
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.loader import Loader
+from ncf_jax.training.loader import Loader, deal_tickets
 from ncf_jax.training.plan import Plan
-from ncf_jax.training.sampler import Sampler
+from ncf_jax.training.sampler import Sampler, Window
 
 
 def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):
@@ -105,6 +105,16 @@ def test_a_user_who_has_seen_everything_gets_no_negative(power):
     assert sorted(batch.items[batch.users == 0, 0]) == [0, 1, 2]
     assert (batch.items[batch.users == 0, 1:] == PADDING).all()
     assert set(batch.items[batch.users == 1, 1:].ravel()) <= {0, 2}
+
+
+@pytest.mark.parametrize("num_items", [1, 7, 100_000])
+def test_the_first_and_last_ticket_of_every_item_lead_to_it(num_items):
+    items = np.random.default_rng(0).zipf(1.3, 200_000) % num_items
+    tickets = deal_tickets(Pairs(np.arange(len(items) + 1), items), num_items, 1.0)
+    window = Window(*[None] * 5, jax.device_put(tickets), None)
+    edges = jnp.stack([tickets.starts[:-1], tickets.starts[1:] - 1])
+    holders = Sampler(num_items, 1, 0)._holder(window, edges)
+    np.testing.assert_array_equal(holders, [np.arange(num_items)] * 2)
 
 
 def test_weights_follow_values_and_recency():

@@ -96,6 +96,16 @@ def test_rows_start_from_the_papers_normal_distribution():
     np.testing.assert_allclose(np.corrcoef(rows.T), np.eye(14), atol=0.07)
 
 
+def test_an_ensemble_under_vmap_has_the_gradients_of_its_members():
+    users, keys = np.arange(3), jax.random.split(jax.random.key(0), 2)
+
+    def gradients(key):
+        return jax.grad(lambda params: NET.apply(params, users, users).sum())(NET.init(key, users, users))
+
+    together = jax.jit(jax.vmap(gradients))(keys)
+    assert_close(jax.tree.map(lambda leaf: leaf[1], together), jax.jit(gradients)(keys[1]), atol=1e-6)
+
+
 def test_the_model_is_the_papers():
     users, items, _ = batch_of(0)[:3]
     variables = jax.tree.map(lambda leaf: 3 * leaf + 0.1, NET.init(jax.random.key(1), users, items))
