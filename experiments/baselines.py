@@ -30,12 +30,12 @@ def ease(matrix: Any, l2: float) -> Scorer:
     return lambda users: matrix[users] @ weights
 
 
-def als(matrix: Any, factors: int, regularization: float, alpha: float) -> Scorer:
+def als(matrix: Any, factors: int, regularization: float, alpha: float, iterations: int = 15) -> Scorer:
     from implicit.cpu.als import AlternatingLeastSquares
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):  # it has threads of its own
-        model = AlternatingLeastSquares(factors, regularization, alpha, random_state=0)
+        model = AlternatingLeastSquares(factors, regularization, alpha, iterations=iterations, random_state=0)
         model.fit(matrix, show_progress=False)
     return lambda users: model.user_factors[users] @ model.item_factors.T
 
@@ -46,8 +46,9 @@ BASELINES: dict[str, tuple[Callable[..., Scorer], dict[str, Iterable[float]]]] =
 }
 
 
-def tune(name: str, split: ncf.Split) -> dict[str, float]:
+def tune(name: str, split: ncf.Split, **fixed: float) -> dict[str, float]:
     fit, grid = BASELINES[name]
+    grid = grid | {key: [value] for key, value in fixed.items()}
 
     def quality(setting: dict[str, float]) -> float:
         ndcg = ncf.evaluate(fit(split.matrix(), **setting), split, on="validation")["ndcg@10"]

@@ -2,9 +2,9 @@
 
     python experiments/benchmark.py ML-1M --out runs/benchmark [--rounds 5] [--only batch-256 top-10]
 
-Every turn is a fresh process. Sampling and shuffling count for all, and compiling for none. A trial turn of
-each PyTorch variant picks the fastest, which then takes the turns. Where its Adam follows another rule than
-ncf_jax's choice, ncf_jax also takes turns with that rule. The peers are installed into OUT.
+Every turn is a fresh process. Sampling and shuffling count for all, and compiling for none. Each PyTorch
+variant has a trial turn and the best two have three; the fastest then takes the turns. Where its Adam follows
+another rule than ncf_jax's choice, ncf_jax also takes turns with that rule. The peers are installed into OUT.
 """
 
 import argparse
@@ -20,7 +20,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from common import Row, make_parser, new_figure, print_rows, rate_of, run_measured, save_pairs, seconds_of
+from common import (
+    NVIDIA_FACTORS,
+    NVIDIA_LAYERS,
+    NVIDIA_ROWS,
+    Row,
+    make_parser,
+    markdown,
+    new_figure,
+    print_rows,
+    rate_of,
+    run_measured,
+    save_pairs,
+    seconds_of,
+)
 from peers import python_of, run_peer
 
 import ncf_jax as ncf
@@ -47,7 +60,7 @@ class Case:
 CASES = {
     "batch-256": Case(256),
     "batch-4096": Case(4096),
-    "nvidia-shape": Case(2048, (138_493, 26_744, 277_000), 64, (256, 256, 128, 64)),
+    "nvidia-shape": Case(2048, (*NVIDIA_ROWS, 277_000), NVIDIA_FACTORS, NVIDIA_LAYERS),
     "2m-users": Case(4096, (2_000_000, 200_000, 3_000_000)),
     "top-10": Case(4096, ranking=True),
 }
@@ -125,11 +138,19 @@ def product_rate() -> float:
     return 2 * 2048**3 / min(seconds_of(lambda: matrix @ matrix) for _ in range(3))
 
 
-def compare(name: str, store: Path, rounds: int) -> list[Row]:
+def fastest_variant(name: str, store: Path) -> str:
     case = CASES[name]
-    trials = {each: torch_turn(case, store, each).rate for each in (BLOCKS if case.ranking else OPTIMIZERS)}
-    print(f"{name}: PyTorch's trials", {each: round(rate) for each, rate in trials.items()}, file=sys.stderr)
-    best = max(trials, key=trials.__getitem__)
+    trials = {each: [torch_turn(case, store, each).rate] for each in (BLOCKS if case.ranking else OPTIMIZERS)}
+    finalists = sorted(trials, key=trials.__getitem__)[-2:]
+    for each in 2 * finalists:
+        trials[each].append(torch_turn(case, store, each).rate)
+    for each, rates in trials.items():
+        print(f"{name}: PyTorch's trials with {each}:", *map(round, rates), file=sys.stderr)
+    return max(finalists, key=lambda each: statistics.median(trials[each]))
+
+
+def compare(name: str, store: Path, rounds: int) -> list[Row]:
+    case, best = CASES[name], fastest_variant(name, store)
     sides: dict[str, Callable[[], Turn]] = {
         "ncf_jax": partial(ncf_turn, name, store, "auto"),
         "PyTorch": partial(torch_turn, case, store, best),
@@ -187,7 +208,8 @@ def main() -> None:
         store = arguments.out.resolve() / (name if generated else "ml-1m")
         data = ncf.prepare(ncf.demo(*generated) if generated else arguments.ml_1m, store, overwrite=True)
         save_pairs(Path(f"{store}.npz"), data)
-        rows += compare(name, store, arguments.rounds)
+        rows += (found := compare(name, store, arguments.rounds))
+        print(markdown(found), file=sys.stderr)
     print("Samples a second, or for top-10 users a second.\n")
     print_rows([row | {"Times PyTorch": f"{row['Times PyTorch']:.2f}"} for row in rows])
     draw(rows, arguments.out / "benchmark.png")

@@ -15,6 +15,8 @@ import numpy as np
 import ncf_jax as ncf
 
 Row = dict[str, Any]
+# NVIDIA's NCF: the users and items of MovieLens-20M, and its model.
+NVIDIA_ROWS, NVIDIA_FACTORS, NVIDIA_LAYERS = (138_493, 26_744), 64, (256, 256, 128, 64)
 
 # A child inherits its parent's peak memory, so what is measured is started by a small process.
 _GO_BETWEEN = """
@@ -65,6 +67,10 @@ def seconds_of(work: Callable[[], object]) -> float:
 def rate_of(epochs: Sequence[Row]) -> float:
     """Samples a second, from lines of `metrics.jsonl`."""
     return float(statistics.median(epoch["samples"] / epoch["train_seconds"] for epoch in epochs))
+
+
+def history_of(run: str | Path) -> list[Row]:
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
 def ncf_command(*arguments: object) -> list[str]:

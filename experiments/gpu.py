@@ -21,38 +21,54 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))
 
-from common import Row, make_parser, print_rows, rate_of, save_pairs  # noqa: E402
+from common import (  # noqa: E402
+    NVIDIA_FACTORS,
+    NVIDIA_LAYERS,
+    NVIDIA_ROWS,
+    Row,
+    make_parser,
+    print_rows,
+    rate_of,
+    save_pairs,
+)
 
 import ncf_jax as ncf  # noqa: E402
 
 SECONDS = 460
+PEERS = (
+    "bfloat16, fused Adam",
+    "float32, fused Adam",
+    "bfloat16, compiled, fused Adam",
+    "float32, compiled, fused Adam",
+    "float32, SparseAdam",
+)
 SHAPES: dict[bool, tuple[tuple[int, int, int], dict[str, Any]]] = {
     False: (
-        (138_493, 26_744, 20_000_000),
-        {"factors": 64, "layers": (256, 256, 128, 64), "batch_size": 2**20},
+        (*NVIDIA_ROWS, 20_000_000),
+        {"factors": NVIDIA_FACTORS, "layers": NVIDIA_LAYERS, "batch_size": 2**20},
     ),
     True: ((300, 200, 6000), {"factors": 8, "layers": (16, 8), "batch_size": 2000}),
 }
 
 
-def check(kinds: list[str]) -> list[list[float]]:
-    """Scores after a short run with each kind of table, at full precision."""
+def check(kinds: list[str]) -> Row:
+    """Scores after a short run with each kind of table, at full precision, and where they were computed."""
+    import jax
+
     data, scores = ncf.demo(200, 120, 4000), []
     for tables in kinds:
         model = ncf.train(data, factors=8, batch_size=500, epochs=2, split="none", tables=tables, quiet=True)
         scores.append(model.score(list(data.users)[:120], data.items).tolist())
-    return scores
+    return {"scores": scores, "backend": jax.default_backend(), "card": jax.devices()[0].device_kind}
 
 
 def rate(store: str, settings: dict[str, Any]) -> None:
-    import jax
-
     epochs = []
 
     def note(epoch: Row) -> None:
         epochs.append(epoch)
         if len(epochs) == 4:
-            print(json.dumps([rate_of(epochs[1:]), jax.devices()[0].device_kind, jax.default_backend()]))
+            print(rate_of(epochs[1:]))
             sys.exit()
 
     ncf.train(store, preset="paper", split="none", devices=1, on_epoch=note, quiet=True, **settings)
@@ -82,29 +98,27 @@ def main() -> None:
 
     kinds = {"kinds": ["sparse"] if arguments.small else ["dense", "sparse", "sharded"]}
     found = run("gpu.py", kinds, JAX_DEFAULT_MATMUL_PRECISION="highest")
+    if found and found["backend"] != "gpu" and not arguments.small:
+        sys.exit("JAX finds no GPU. Install the extra cuda12 or cuda13, or try the script with --small.")
     expected = run("gpu.py", kinds, JAX_PLATFORMS="cpu")
-    if not (found and expected and np.allclose(found, expected, atol=2e-3)):
-        sys.exit("The scores do not agree with the CPU's.")
-    print(f"Scores agree with the CPU's to {np.abs(np.subtract(found, expected)).max():.0e}.", flush=True)
+    if not (found and expected):
+        sys.exit("The check against the CPU did not finish.")
+    difference = np.abs(np.subtract(found["scores"], expected["scores"])).max()
+    if not difference <= 2e-3:
+        sys.exit(f"The scores differ from the CPU's by {difference:.0e}.")
+    print(f"On {found['card']}, scores agree with the CPU's to {difference:.0e}.", flush=True)
 
     sizes, shape = SHAPES[arguments.small]
-    rows, backend = [], "cpu"
+    rows, device = [], "cuda" if found["backend"] == "gpu" else "cpu"
     with tempfile.TemporaryDirectory() as scratch:
         store, pairs = str(Path(scratch, "store")), str(Path(scratch, "pairs.npz"))
         save_pairs(Path(pairs), ncf.prepare(ncf.demo(*sizes), store))
         for precision in ("float32", "bfloat16")[arguments.small :]:
             if result := run("gpu.py", {"store": store, "settings": shape | {"precision": precision}}):
-                rows.append({"Tool": f"ncf_jax, {precision}, dense Adam", "Samples/s": round(result[0])})
-                _, card, backend = result
-                print(f"Timed on {card}.", flush=True)
-        for variant in ("fused Adam", "compiled, fused Adam", "SparseAdam")[: 1 if arguments.small else 3]:
-            request = shape | {
-                "pairs": pairs,
-                "variant": variant,
-                "device": "cuda" if backend == "gpu" else "cpu",
-            }
-            if result := run("torch_peer.py", request):
-                rows.append({"Tool": f"PyTorch, float32, {variant}", "Samples/s": round(result)})
+                rows.append({"Tool": f"ncf_jax, {precision}, dense Adam", "Samples/s": round(result)})
+        for variant in PEERS[: 1 if arguments.small else None]:
+            if result := run("torch_peer.py", shape | {"pairs": pairs, "variant": variant, "device": device}):
+                rows.append({"Tool": f"PyTorch, {variant}", "Samples/s": round(result)})
     print_rows(rows)
 
 

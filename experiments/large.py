@@ -5,7 +5,6 @@
 It needs about 20 GB of disk. The same model and batch are timed on ML-1M before and after.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -13,14 +12,10 @@ import sys
 import time
 from pathlib import Path
 
-from common import gigabytes, make_parser, ncf_command, print_rows, rate_of, run_measured
+from common import gigabytes, history_of, make_parser, ncf_command, print_rows, rate_of, run_measured
 
 FLAGS = ["--preset", "paper", "--tables", "sparse", "--batch-size", 8192]
 GENERATE = "import sys, ncf_jax as ncf; ncf.prepare(ncf.demo(*map(int, sys.argv[2:])), sys.argv[1])"
-
-
-def rate_in(run: Path) -> float:
-    return rate_of([json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()])
 
 
 def main() -> None:
@@ -39,7 +34,7 @@ def main() -> None:
         run_measured(
             ncf_command("train", arguments.ml_1m, "--out", small, "--overwrite", "--epochs", 3, *FLAGS)
         )
-        return rate_in(small)
+        return rate_of(history_of(small))
 
     before = on_ml_1m()
     command = ncf_command("train", store, "--out", run, "--epochs", 1, "--data-memory", users * 2e-8, *FLAGS)
@@ -54,9 +49,11 @@ def main() -> None:
             gigabytes(os.wait4(process.pid, 0)[2].ru_maxrss),
             time.perf_counter() - started,
         )
+    if (run / "metrics.jsonl").exists() and history_of(run):
+        sys.exit("The epoch had ended before the kill. Lower --kill-after.")
     table, seconds, peak = run_measured(command)
     print(table)
-    rate, small_rate = rate_in(run), (before + on_ml_1m()) / 2
+    rate, small_rate = rate_of(history_of(run)), (before + on_ml_1m()) / 2
     row = {"Seconds until the kill": round(first_seconds), "After it": round(seconds)}
     figures = {"Peak GB": max(first_peak, peak), "M samples/s": rate / 1e6, "On ML-1M": small_rate / 1e6}
     print_rows([row | figures | {"Ratio": f"{rate / small_rate:.2f}"}])

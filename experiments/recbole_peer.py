@@ -1,7 +1,8 @@
 """RecBole's NeuMF through RecBole's own loader and trainer. It takes a turn described in JSON.
 
 Without `scores` it prints samples a second. With it, it trains for `seconds`, and after each epoch writes all
-users' scores of all items into that folder and prints how long the process has run, that writing left out.
+users' scores of all items into that folder and prints the seconds since before RecBole was imported, that
+writing left out.
 """
 
 import itertools
@@ -15,20 +16,23 @@ from typing import Any
 
 import numpy as np
 
-STARTED = time.perf_counter()
 STEPS_PER_TURN = 1000
 
 
-def build(pairs: str, settings: dict[str, Any]) -> tuple[Any, Any, Any]:
-    from recbole.config import Config
-    from recbole.data import create_dataset, data_preparation
-    from recbole.model.general_recommender import NeuMF
-    from recbole.trainer import Trainer
-
+def write_log(pairs: str) -> None:
     Path("log").mkdir()
     with np.load(pairs) as data:
         rows = np.c_[data["users"], data["items"]]
     np.savetxt("log/log.inter", rows, "%d", "\t", header="user_id:token\titem_id:token", comments="")
+
+
+def build(settings: dict[str, Any]) -> tuple[Any, Any, Any]:
+    from recbole.config import Config
+    from recbole.data import create_dataset, data_preparation
+    from recbole.model.general_recommender import NeuMF
+    from recbole.trainer import Trainer
+    from recbole.utils import init_seed
+
     settings |= {
         "data_path": ".",
         "use_gpu": False,
@@ -36,6 +40,7 @@ def build(pairs: str, settings: dict[str, Any]) -> tuple[Any, Any, Any]:
         "eval_args": {"split": {"RS": [1, 0, 0]}, "order": "RO", "group_by": None, "mode": "full"},
     }
     config = Config("NeuMF", "log", config_dict=settings)
+    init_seed(config["seed"], config["reproducibility"])
     dataset = create_dataset(config)
     loader = data_preparation(config, dataset)[0]
     return Trainer(config, NeuMF(config, loader._dataset)), loader, dataset
@@ -57,7 +62,9 @@ def all_scores(model: Any, dataset: Any, shape: tuple[int, int]) -> np.ndarray:
 
 
 def turn(pairs: str, settings: dict[str, Any], scores: str | None = None, seconds: float = 0) -> None:
-    trainer, loader, dataset = build(pairs, settings)
+    write_log(pairs)
+    started = time.perf_counter()
+    trainer, loader, dataset = build(settings)
     if scores is None:
         batches = iter(loader)
         trainer._train_epoch(itertools.islice(batches, 50), 0)
@@ -72,7 +79,7 @@ def turn(pairs: str, settings: dict[str, Any], scores: str | None = None, second
         np.save(
             Path(scores, f"{epoch}.npy"), all_scores(trainer.model, dataset, tuple(np.load(pairs)["shape"]))
         )
-        print(elapsed := paused - STARTED - left_out, flush=True)
+        print(elapsed := paused - started - left_out, flush=True)
         left_out += time.perf_counter() - paused
         if elapsed > seconds:
             return

@@ -44,7 +44,7 @@ PRESETS: dict[str, tuple[dict[str, Any], int]] = {
     "--preset paper": ({"preset": "paper"}, 1),
     "--preset fast": ({}, 1),
     "--preset best": ({"preset": "best"}, 3),
-    "--preset best --recency": (
+    "--preset best, tuned with --recency": (
         {"preset": "best", "recency": 3, "l2": 0.04, "learning_rate": 0.005, "epochs": 8},
         1,
     ),

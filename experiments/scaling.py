@@ -4,28 +4,30 @@
 
 devices    samples/s, bytes sent and memory, by device count and kind of table, with a plot
 links      bytes sent at 10M users, read from compiled programs, and what they imply for 8 to 64 GPUs
-processes  two processes on a core each against one on one core (Linux)
+processes  two processes on a core each against one on one core, also under `chrt --batch 0` (Linux)
 feeding    the same training fed batch by batch from the host, preloaded, and streamed
 
 On a CPU the devices are virtual and share its cores, so their samples/s show overhead and never a speed-up.
 """
 
-import json
 import os
+import shutil
 import socket
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from common import Row, make_parser, ncf_command, new_figure, print_rows, rate_of
+from common import Row, history_of, make_parser, ncf_command, new_figure, print_rows, rate_of
 
 import ncf_jax as ncf
 
@@ -91,11 +93,11 @@ def links(data: str, out: Path) -> list[Row]:
     return rows
 
 
-def pinned_rate(data: str, processes: int, batch_size: int, launcher: Sequence[str] = ()) -> float:
+def pinned_rate(data: str, processes: int, batch_size: int, launcher: Sequence[str]) -> float:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         together = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", processes]
     with tempfile.TemporaryDirectory() as run:
-        flags = ["--out", run, "--batch-size", batch_size, "--epochs", 5, "--split", "none", "--quiet"]
+        flags = ["--out", run, "--batch-size", batch_size, "--epochs", 4, "--split", "none", "--quiet"]
         started = []
         for rank, core in enumerate(sorted(os.sched_getaffinity(0))[:processes]):
             command = ncf_command("train", data, *flags, *[*together, "--process-id", rank] * (processes > 1))
@@ -103,21 +105,23 @@ def pinned_rate(data: str, processes: int, batch_size: int, launcher: Sequence[s
             started.append(subprocess.Popen(pinned, stdout=subprocess.DEVNULL))
         if any([process.wait() for process in started]):  # noqa: C419 - waits for all
             raise SystemExit("Training failed.")
-        return rate_of([json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()])
+        return rate_of(history_of(run))
 
 
 def by_processes(data: str, out: Path) -> list[Row]:
-    ways = {"1": (1, ()), "2": (2, ()), "2, under chrt --batch 0": (2, ("chrt", "--batch", "0"))}
-    rows: list[Row] = []
-    for size in (BATCH, 8192):
-        turns = [
-            [pinned_rate(data, count, size, launcher) for count, launcher in ways.values()] for _ in range(3)
-        ]
-        rates = list(map(statistics.median, zip(*turns, strict=True)))
-        rows += [
-            {"Batch": size, "Processes": way, "M samples/s": rate / 1e6, "Ratio": f"{rate / rates[0]:.2f}"}
-            for way, rate in zip(ways, rates, strict=True)
-        ]
+    if not (shutil.which("taskset") and shutil.which("chrt") and len(os.sched_getaffinity(0)) > 1):
+        sys.exit("This needs two cores, and taskset and chrt from util-linux.")
+    rows = []
+    for size, launcher in product((BATCH, 8192), ((), ("chrt", "--batch", "0"))):
+        turns = [[pinned_rate(data, count, size, launcher) for count in (1, 2)] for _ in range(3)]
+        one, two = map(statistics.median, zip(*turns, strict=True))
+        row: Row = {
+            "Batch": size,
+            "Under": " ".join(launcher),
+            "One, M samples/s": one / 1e6,
+            "Two": two / 1e6,
+        }
+        rows.append(row | {"Ratio": f"{two / one:.2f}"})
     return rows
 
 
@@ -176,13 +180,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/scaling"))
     parser.add_argument("--only", nargs="+", choices=list(PARTS))
     arguments = parser.parse_args()
-    parts = arguments.only or list(PARTS)
-    jax.config.update("jax_num_cpu_devices", 64 if "links" in parts else 8 if "devices" in parts else 1)
+    part, *others = parts = arguments.only or list(PARTS)
+    if others:  # a process each, since the number of devices is fixed when JAX starts
+        command = [sys.executable, __file__, arguments.ml_1m, "--out", arguments.out, "--only"]
+        sys.exit(max(abs(subprocess.call([*command, each])) for each in parts))
+    if part == "links":
+        jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", {"links": 64, "devices": 8}.get(part, 1))
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as store:
         ncf.prepare(arguments.ml_1m, store)
-        for part in parts:
-            print_rows(PARTS[part](store, arguments.out))
+        print_rows(PARTS[part](store, arguments.out))
 
 
 if __name__ == "__main__":

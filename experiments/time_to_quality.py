@@ -3,8 +3,9 @@
     python experiments/time_to_quality.py ML-1M --out runs/benchmark [--recbole-seconds 600]
 
 Nobody trains on the validation items. ncf_jax runs its default preset for several lengths of schedule, with no
-compilation cache. RecBole runs its defaults with 4 negatives. It and ALS are handed arrays, and their validation
-is not timed. Within any budget of time, a tool's result is its row with the best validation.
+compilation cache, and ALS in several sizes, each tuned beforehand. RecBole runs its defaults with 4 negatives.
+It and ALS are handed arrays, and their validation is not timed. Within any budget of time, a tool's result is its
+row with the best validation.
 """
 
 import json
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import baselines
@@ -22,6 +24,8 @@ from peers import python_of, run_peer
 
 import ncf_jax as ncf
 
+TARGETS = (0.68, 0.71)
+ALS_SIZES = ((32, 3), (64, 3), (64, 8), (192, 15))  # factors and iterations
 ALS = """
 import json, sys, numpy as np, scipy.sparse, baselines
 data = np.load(sys.argv[1])
@@ -30,11 +34,12 @@ baselines.als(matrix, **json.loads(sys.argv[2]))
 """
 
 
-def row(tool: str, seconds: float, evaluate: Callable[..., ncf.Evaluation]) -> Row:
+def row(tool: str, how: str, seconds: float, evaluate: Callable[..., ncf.Evaluation]) -> Row:
     validation = evaluate(on="validation")["ndcg@10"]
     return {
         "Tool": tool,
-        "Seconds": round(seconds),
+        "How": how,
+        "Seconds": seconds,
         "Validation NDCG@10": validation,
         "HR@10": evaluate()["hr@10"],
     }
@@ -46,16 +51,17 @@ def own_rows(data: str, out: Path) -> Iterator[Row]:
             "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--quiet"
         )
         _, seconds, _ = run_measured(command, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
-        yield row(f"ncf train --epochs {epochs}", seconds, ncf.load(out / "timed").evaluate)
+        yield row("ncf_jax", f"--epochs {epochs}", seconds, ncf.load(out / "timed").evaluate)
 
 
 def als_rows(split: ncf.Split, out: Path) -> Iterator[Row]:
-    setting = kept(out / "ALS-setting.json", lambda: baselines.tune("ALS", split))
-    command = [sys.executable, "-c", ALS, out / "train.npz", json.dumps(setting)]
-    _, seconds, _ = run_measured(command, cwd=Path(__file__).parent)
-    yield row(
-        "implicit's ALS", seconds, partial(ncf.evaluate, baselines.als(split.matrix(), **setting), split)
-    )
+    for factors, iterations in ALS_SIZES:
+        tune = partial(baselines.tune, "ALS", split, factors=factors, iterations=iterations)
+        setting = kept(out / f"ALS-{factors}-{iterations}.json", tune)
+        command = [sys.executable, "-c", ALS, out / "train.npz", json.dumps(setting)]
+        _, seconds, _ = run_measured(command, cwd=Path(__file__).parent)
+        evaluate = partial(ncf.evaluate, baselines.als(split.matrix(), **setting), split)
+        yield row("implicit's ALS", f"{factors} factors, {iterations} iterations", seconds, evaluate)
 
 
 def recbole_rows(split: ncf.Split, out: Path, budget: float) -> Iterator[Row]:
@@ -63,7 +69,16 @@ def recbole_rows(split: ncf.Split, out: Path, budget: float) -> Iterator[Row]:
         request = {"pairs": str(out / "train.npz"), "settings": {}, "scores": folder, "seconds": budget}
         for epoch, seconds in enumerate(run_peer("recbole", python_of("recbole", out), **request)[0], 1):
             score = np.load(Path(folder, f"{epoch}.npy")).__getitem__
-            yield row(f"RecBole, epoch {epoch}", seconds, partial(ncf.evaluate, score, split))
+            yield row("RecBole", f"epoch {epoch}", seconds, partial(ncf.evaluate, score, split))
+
+
+def seconds_to(target: float, rows: list[Row]) -> str:
+    """The least time within which the row with the best validation has this HR@10."""
+    for budget in sorted(each["Seconds"] for each in rows):
+        within = [each for each in rows if each["Seconds"] <= budget]
+        if max(within, key=itemgetter("Validation NDCG@10"))["HR@10"] >= target:
+            return f"{budget:.1f}"
+    return f"not within {budget:.0f}"
 
 
 def main() -> None:
@@ -74,8 +89,17 @@ def main() -> None:
     split, out = ncf.split(arguments.ml_1m), arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     save_pairs(out / "train.npz", split)
-    rows = [*own_rows(arguments.ml_1m, out), *als_rows(split, out)]
-    print_rows([*rows, *recbole_rows(split, out, arguments.recbole_seconds)])
+    summary = []
+    for tool in (
+        own_rows(arguments.ml_1m, out),
+        als_rows(split, out),
+        recbole_rows(split, out, arguments.recbole_seconds),
+    ):
+        print_rows(rows := list(tool))
+        summary.append(
+            {"Tool": rows[0]["Tool"]} | {f"Seconds to {each}": seconds_to(each, rows) for each in TARGETS}
+        )
+    print_rows(summary)
 
 
 if __name__ == "__main__":

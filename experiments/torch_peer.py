@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -53,7 +54,7 @@ class Peer:
         variant: str = "fused Adam",
         device: str = "cpu",
     ) -> None:
-        self.device, self.num_items = device, shape[1]
+        self.device, self.num_items, self.bfloat16 = device, shape[1], "bfloat16" in variant
         self.users, self.items = (
             torch.as_tensor(each, dtype=torch.int64, device=device) for each in (users, items)
         )
@@ -79,7 +80,8 @@ class Peer:
             self.loss, self.score = (torch.compile(each, dynamic=False) for each in (self.loss, self.score))
 
     def _loss(self, users: Tensor, items: Tensor, labels: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(self.scorer(users, items), labels)
+        with torch.autocast(self.device, torch.bfloat16) if self.bfloat16 else nullcontext():
+            return functional.binary_cross_entropy_with_logits(self.scorer(users, items), labels)
 
     def _seen(self, keys: Tensor) -> Tensor:
         if self.is_seen is not None:
