@@ -65,6 +65,18 @@ def test_the_notebook():
     assert output == "True <table>\n" * 3
 
 
+def test_a_frame_is_read_in_a_notebook_without_ipywidgets():
+    # What DuckDB takes for Jupyter: no script, and an IPython whose config names a kernel.
+    code = """if True:
+        import sys, types, pandas, ncf_jax as ncf
+        sys.modules["ipywidgets"] = None
+        sys.modules["IPython"] = ipython = types.ModuleType("IPython")
+        ipython.get_ipython = lambda: types.SimpleNamespace(config={"IPKernelApp": {}})
+        print(list(ncf.read(pandas.DataFrame({"user": ["a", "b"], "item": ["x", "y"]})).users))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['a', 'b']\n"
+
+
 def test_both_rings_train_what_pmean_does_and_send_what_theory_says():
     rows = [
         line.split(" | ")

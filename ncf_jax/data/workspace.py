@@ -97,7 +97,10 @@ class Workspace:
                 "temp_directory": str(self.folder / "spill"),
             }
             self._connection = duckdb.connect(config=settings)
-            self._connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            self._connection.execute("SET TimeZone = 'UTC'")
+            # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses even to turn it off.
+            if self._connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
+                self._connection.execute("SET enable_progress_bar = false")
         return self._connection
 
     @contextmanager
