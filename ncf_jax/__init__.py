@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from ncf_jax.data.demo import demo
     from ncf_jax.data.interactions import Interactions
     from ncf_jax.data.splits import Split
+    from ncf_jax.evaluation.result import Evaluation
+    from ncf_jax.frame import Frame
     from ncf_jax.models.network import NeuMF
     from ncf_jax.recommender import Recommender
-    from ncf_jax.results.evaluation import Evaluation
-    from ncf_jax.results.frame import Frame
     from ncf_jax.training.batch import Batch, shard
     from ncf_jax.training.state import TrainState
     from ncf_jax.training.step import make_train_step
@@ -58,8 +58,8 @@ _HOMES = {
     "data.splits": ("Split",),
     "models.network": ("NeuMF",),
     "recommender": ("Recommender",),
-    "results.evaluation": ("Evaluation",),
-    "results.frame": ("Frame",),
+    "evaluation.result": ("Evaluation",),
+    "frame": ("Frame",),
     "training.batch": ("Batch", "shard"),
     "training.state": ("TrainState",),
     "training.step": ("make_train_step",),

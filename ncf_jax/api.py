@@ -16,19 +16,20 @@ from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.run import GROUPS
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import DeviceConfig, EvaluationConfig, ResourceConfig
-from ncf_jax.data import reading, splits
+from ncf_jax.data import splits
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
+from ncf_jax.readers import reading
 
 if TYPE_CHECKING:
     import flax.linen as nn
 
+    from ncf_jax.evaluation.comparison import Comparison
+    from ncf_jax.evaluation.result import Evaluation
     from ncf_jax.recommender import Recommender
-    from ncf_jax.results.comparison import Comparison
-    from ncf_jax.results.evaluation import Evaluation
-    from ncf_jax.results.profile import Profile
-    from ncf_jax.training.job import Job
+    from ncf_jax.runs.job import Job
+    from ncf_jax.runs.profile import Profile
 
 
 def read(source: Any, **settings: Any) -> Interactions:
@@ -93,7 +94,7 @@ def profile(
 
     `trace` names a folder for a trace of some steps, which XProf and Perfetto open.
     """
-    from ncf_jax.training import profiling
+    from ncf_jax.runs import profiling
 
     with _job(data, None, settings, False, quiet) as job:
         return profiling.measure(job, None if trace is None else Path(trace))
@@ -104,8 +105,8 @@ def _job(
     data: Any, out: str | PathLike[str] | None, settings: dict[str, Any], overwrite: bool, quiet: bool
 ) -> Iterator["Job"]:
     from ncf_jax.parallel import processes
-    from ncf_jax.training import launch, memory
-    from ncf_jax.training.custom import Custom
+    from ncf_jax.runs import launch, memory
+    from ncf_jax.runs.custom import Custom
 
     custom = Custom.take_from(settings)
     refuse_unknown(settings, *GROUPS, DeviceConfig, ResourceConfig)
@@ -128,9 +129,9 @@ def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settin
     """
     from ncf_jax.parallel import processes
     from ncf_jax.recommender import Recommender
+    from ncf_jax.runs import memory
+    from ncf_jax.runs.custom import Custom
     from ncf_jax.serving.trained import Trained
-    from ncf_jax.training import memory
-    from ncf_jax.training.custom import Custom
 
     refuse_unknown(settings, DeviceConfig)
     devices = processes.start(DeviceConfig(**settings))
@@ -150,9 +151,9 @@ def evaluate(
 
     `score` takes rows of `split.users`, and gives for each the scores of all of `split.items`.
     """
-    from ncf_jax.ranking.exam import Exam
-    from ncf_jax.ranking.scoring import FunctionScoring, Popularity
-    from ncf_jax.serving.judging import judge
+    from ncf_jax.evaluation.evaluator import Exam
+    from ncf_jax.evaluation.judging import judge
+    from ncf_jax.evaluation.scoring import FunctionScoring, Popularity
 
     if not callable(score) or not isinstance(split, Split):
         raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")
@@ -180,8 +181,8 @@ def compare(
         overwrite: Replace that file if it exists.
         **settings: As for `load`.
     """
-    from ncf_jax.results import comparison
-    from ncf_jax.results.evaluation import Evaluation
+    from ncf_jax.evaluation import comparison
+    from ncf_jax.evaluation.result import Evaluation
 
     refuse_unknown(settings, DeviceConfig)
     if not isinstance(runs, Mapping):

@@ -18,22 +18,22 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
-from ncf_jax.data import item_files, reading
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
+from ncf_jax.evaluation import labelled
+from ncf_jax.evaluation.evaluator import Exam
+from ncf_jax.evaluation.judging import judge
+from ncf_jax.evaluation.result import Evaluation
+from ncf_jax.frame import Frame
 from ncf_jax.models.network import ITEMS
 from ncf_jax.parallel import processes
-from ncf_jax.ranking import labelled
-from ncf_jax.ranking.exam import Exam
-from ncf_jax.ranking.ranker import Ranker, tile_for
-from ncf_jax.results import writing
-from ncf_jax.results.evaluation import Evaluation
-from ncf_jax.results.frame import Frame
+from ncf_jax.readers import item_files, reading
 from ncf_jax.serving import export, lists
+from ncf_jax.serving import writers as writing
 from ncf_jax.serving.audience import Audience, Ids, as_text, known_rows
-from ncf_jax.serving.judging import judge
+from ncf_jax.serving.ranker import Ranker, tile_for
 from ncf_jax.serving.trained import Trained
 
 Titles = str | PathLike[str] | Mapping[Any, str]

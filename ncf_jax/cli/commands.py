@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ncf_jax import api
 from ncf_jax.config.training import DeviceConfig
-from ncf_jax.data.item_files import read_ids
+from ncf_jax.readers.item_files import read_ids
 
 if TYPE_CHECKING:
     from ncf_jax.recommender import Recommender

@@ -1,1 +1,1 @@
-"""Reading, ids, splits and the prepared store. Nothing here imports JAX."""
+"""The data model: interactions, ids, splits and the store. It knows nothing of file formats or of JAX."""

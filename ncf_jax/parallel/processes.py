@@ -17,7 +17,7 @@ from ncf_jax import console, errors
 from ncf_jax.config.training import DeviceConfig
 from ncf_jax.errors import ConfigError, NcfError
 from ncf_jax.parallel.devices import Devices, request_virtual
-from ncf_jax.parallel.roll_call import roll_call
+from ncf_jax.parallel.rendezvous import roll_call
 
 # Where each launcher says how many processes there are, and which one this is.
 _LAUNCHERS = {

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from ncf_jax import console
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.data.interactions import counted
-from ncf_jax.data.item_files import read_ids
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
+from ncf_jax.frame import Frame
 from ncf_jax.models.network import ITEMS
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists
-from ncf_jax.results.frame import Frame
+from ncf_jax.readers.item_files import read_ids
 from ncf_jax.serving.audience import Audience, Group, Ids, as_text
+from ncf_jax.serving.ranked import LOWEST, NO_ITEM, Lists
 from ncf_jax.serving.trained import Trained
 
 Listed = Ids | PathLike[str] | None

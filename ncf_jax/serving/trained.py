@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
+from ncf_jax.evaluation.scoring import ModelScoring, Popularity
 from ncf_jax.models import network
 from ncf_jax.models.network import ITEMS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct
@@ -17,13 +18,12 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.ranking.ranker import Ranker
-from ncf_jax.ranking.scoring import ModelScoring, Popularity
+from ncf_jax.runs import snapshots
 from ncf_jax.runs.choice import Choice, load_model
+from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
-from ncf_jax.training import snapshots
-from ncf_jax.training.custom import Custom
-from ncf_jax.training.fold_in import FoldIn
+from ncf_jax.serving.fold_in import FoldIn
+from ncf_jax.serving.ranker import Ranker
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ncf_jax.config.data import ReadConfig
-from ncf_jax.data import reading
+from ncf_jax.readers import reading
 
 
 @pytest.fixture(autouse=True)

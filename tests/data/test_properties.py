@@ -16,8 +16,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from ncf_jax.data import numbering, pairs
+from ncf_jax.data import pairs
 from ncf_jax.errors import DataError
+from ncf_jax.readers import numbering
 
 SEEDS = range(int(os.environ.get("NCF_TEST_SEEDS", "50")))
 IDS = [

@@ -7,10 +7,11 @@ import pytest
 
 from ncf_jax import files
 from ncf_jax.config.data import ReadConfig, SplitConfig
-from ncf_jax.data import numbering, reading, store
+from ncf_jax.data import store
 from ncf_jax.data.demo import demo
 from ncf_jax.data.splits import split
 from ncf_jax.errors import ConfigError, DataError, StorageError
+from ncf_jax.readers import numbering, reading
 
 LOG = "user,item,rating,time\nZoë,7,4,1704153600\nZoë,007,5,1704153601\nb,7,1,1704153602\n"
 

@@ -10,7 +10,8 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax import files
-from ncf_jax.training import snapshots, trainer
+from ncf_jax.runs import snapshots
+from ncf_jax.training import trainer
 
 
 def stop_after(epoch, number=signal.SIGINT):

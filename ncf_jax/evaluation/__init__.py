@@ -1,0 +1,1 @@
+"""Protocols, candidates, metrics, statistics and comparisons."""

@@ -1,0 +1,157 @@
+"""An evaluation protocol: which users are asked, and what their held-out items compete with."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax import console
+from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.evaluation import metrics
+from ncf_jax.evaluation.candidates import sample_unseen, sample_users
+from ncf_jax.evaluation.scoring import Rows, Scoring
+from ncf_jax.serving.ranked import NO_ITEM, Lists
+
+Part = Literal["validation", "test"]
+
+# Caps for validation and the closing table.
+MOST_USERS, FEWEST_USERS = 10_000, 2_000
+MOST_PAIRS, STAND_IN_CANDIDATES = 1 << 25, 999
+
+_USERS_AT_ONCE = 2048
+
+
+class Block(NamedTuple):
+    users: Rows
+    targets: Pairs
+    scored: Pairs  # the targets with their candidates, or with the other items that the catalogue leaves out
+    is_target: NDArray[np.bool_]
+
+
+class Grades(NamedTuple):
+    per_user: dict[str, NDArray[np.float64]]
+    means: dict[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Exam:
+    split: Split
+    part: Part
+    k: int
+    candidates: str | int
+    users: Rows
+    _kept: dict[int, Block] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, split: Split, part: Part, config: EvaluationConfig, most_users: int | None = None) -> "Exam":
+        if part not in ("validation", "test"):
+            raise ConfigError(f"Evaluation is on 'test' or 'validation', not {part!r}.")
+        users = np.flatnonzero(getattr(split, part).counts())
+        if not len(users):
+            raise DataError(f"There is no {part} data ({split.description}). Train with another --split.")
+        return cls(
+            split, part, config.k, resolve_candidates(split, part, config), sample_users(users, most_users)
+        )
+
+    @classmethod
+    def capped(cls, split: Split, part: Part, config: EvaluationConfig) -> "Exam":
+        """With fewer users and then fewer candidates, until it costs little beside an epoch."""
+        candidates = resolve_candidates(split, part, config)
+        having = int(np.count_nonzero(getattr(split, part).counts()))
+        affordable = max(MOST_PAIRS, len(split.train)) // len(split.items)
+        if candidates == "all" and affordable >= min(having, FEWEST_USERS):
+            return cls.of(split, part, config, min(affordable, MOST_USERS))
+        if candidates == "all":
+            return cls.of(
+                split, part, EvaluationConfig(k=config.k, candidates=STAND_IN_CANDIDATES), 2 * FEWEST_USERS
+            )
+        return cls.of(split, part, config, MOST_USERS)
+
+    def protocol(self) -> dict[str, Any]:
+        earlier = "train and validation" if self.part == "test" else "train"
+        against = {
+            "all": f"the whole catalogue less each user's {earlier} items",
+            "given": "the given negatives",
+        }
+        return {
+            "split": self.split.description,
+            "on": self.part,
+            "k": self.k,
+            "candidates": self.candidates,
+            "ranked_against": against.get(str(self.candidates), f"{self.candidates} sampled unseen items"),
+            "users": len(self.users),
+            "users_with_held_out_items": int(np.count_nonzero(getattr(self.split, self.part).counts())),
+            "ties": "count against the model",
+        }
+
+    def grade(self, *scorings: Scoring) -> list[Grades]:
+        num_items = len(self.split.items)
+        k = min(self.k, num_items)
+        results: list[list[dict[str, NDArray[np.float64]]]] = [[] for _ in scorings]
+        listed = np.zeros((len(scorings), num_items), bool)
+        with console.progress(f"Ranking {self.part} items", len(self.users)) as advance:
+            for first in range(0, len(self.users), _USERS_AT_ONCE):
+                block = self._block(first)
+                for scoring, result, seen in zip(scorings, results, listed, strict=True):
+                    items, hits = self._rank(block, scoring, k)
+                    result.append(metrics.per_user(hits, block.targets.counts(), self.k))
+                    seen[items[items != NO_ITEM]] = True
+                advance(first + len(block.users), "")
+
+        grades = []
+        for result, seen in zip(results, listed, strict=True):
+            per_user = {name: np.concatenate([block[name] for block in result]) for name in result[0]}
+            means = {name: float(values.mean()) for name, values in per_user.items()}
+            if self.candidates == "all":
+                means[f"coverage@{self.k}"] = float(seen.mean())
+            grades.append(Grades(per_user, means))
+        return grades
+
+    def _rank(self, block: Block, scoring: Scoring, k: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        if self.candidates == "all":
+            rivals, scores = scoring.rivals(block.users, block.scored, k)
+        else:
+            scores = scoring.pairs(block.users, block.scored)
+            rivals = Lists.best_of(
+                block.scored.where(~block.is_target), scores[~block.is_target], k, nan=np.inf
+            )
+        return metrics.interleave(Lists.best_of(block.targets, scores[block.is_target], k), rivals)
+
+    def _block(self, first: int) -> Block:
+        """Blocks of a capped exam are kept, since it is taken after every epoch."""
+        if first not in self._kept:
+            block = self._build(self.users[first : first + _USERS_AT_ONCE])
+            if len(self.users) > MOST_USERS:
+                return block
+            self._kept[first] = block
+        return self._kept[first]
+
+    def _build(self, users: Rows) -> Block:
+        split = self.split
+        targets = getattr(split, self.part).bare().of_users(users)
+        # Validation is not told the test items, not even to leave them out.
+        earlier = (split.train, split.validation) if self.part == "test" else (split.train,)
+        if self.candidates == "given":
+            assert split.candidates is not None
+            scored = targets.union(split.candidates.of_users(users))
+        else:
+            scored = targets.union(*(part.bare().of_users(users) for part in earlier))
+        if isinstance(self.candidates, int):
+            sampled = sample_unseen(users, scored, len(split.items), self.candidates, self.part == "test")
+            scored = targets.union(sampled)
+        return Block(users, targets, scored, targets.contains(scored.users(), scored.items))
+
+
+def resolve_candidates(split: Split, part: Part, config: EvaluationConfig) -> str | int:
+    """Given negatives belong to the test items, so validation samples as many of its own."""
+    if config.candidates not in ("auto", "given"):
+        return config.candidates
+    if split.candidates is not None:
+        return "given" if part == "test" else max(int(split.candidates.counts().max()), 1)
+    if config.candidates == "given":
+        raise ConfigError("This data comes with no given candidates. Use --candidates all, or a number.")
+    return "all"

@@ -1,1 +1,0 @@
-"""Top-K lists and metrics."""

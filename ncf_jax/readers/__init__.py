@@ -1,0 +1,1 @@
+"""Reads files and frames into `Interactions`. Nothing here imports JAX."""

@@ -1,0 +1,148 @@
+"""Any text file as UTF-8, checked from end to end."""
+
+import codecs
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.readers import limits
+from ncf_jax.readers.formats.table import File
+from ncf_jax.readers.workspace import Workspace
+
+BLOCK_BYTES = 1 << 20
+# The mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+@dataclass(frozen=True)
+class Text:
+    """A valid UTF-8 file with no overlong line, and the encoding that it came in."""
+
+    name: str
+    path: Path
+    encoding: str
+    # Up to the last one that is not empty.
+    lines: int
+    has_quotes: bool
+
+    def numbered_lines(self) -> Iterator[tuple[int, str]]:
+        with self.path.open(encoding="utf-8-sig") as file:
+            yield from enumerate((line.rstrip("\n") for line in file), 1)
+
+    def form(self, kind: str) -> str:
+        return kind if self.encoding == "utf-8" else f"{kind}, in {self.encoding}"
+
+
+def as_text(file: File, encoding: str | None, workspace: Workspace) -> Text:
+    with file.path.open("rb") as stream:
+        start = stream.read(4096)
+    encoding = _known(encoding) if encoding else _evident(file.name, start)
+    if encoding in (None, "utf-8"):
+        try:
+            return _surveyed(file.name, file.path, "utf-8")
+        except UnicodeDecodeError:
+            encoding = encoding or ("cp1252" if _is_western(file.path) else "utf-8")
+    assert encoding is not None
+    return _surveyed(file.name, _transcoded(file, encoding, workspace.new_path()), encoding)
+
+
+def _known(encoding: str) -> str:
+    try:
+        "".encode(encoding), b"\0\0\0\0".decode(encoding)
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError):
+        raise ConfigError(
+            f"--encoding {encoding!r} is unknown. Use a name such as utf-8 or cp1251."
+        ) from None
+
+
+def _evident(name: str, start: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) / 5 > 4 * min(even, odd):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    controls = len(re.findall(rb"[\x02-\x08\x0e-\x19]|\x00+", start))
+    if controls > 4 + len(start) / 25 or start.count(0) > len(start) / 2:
+        raise DataError(
+            f"{name} is not text, or is damaged. Export the data as CSV, JSON Lines, Parquet or xlsx; "
+            "or if it is text, name its --encoding."
+        )
+    return None
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        while block := stream.read(BLOCK_BYTES):
+            yield block
+
+
+def _is_western(path: Path) -> bool:
+    """Whether bytes beyond ASCII stand mostly alone, as accents do, and are not UTF-8 with a fault in it."""
+    alone = in_runs = in_utf8 = 0
+    for block in _blocks(path):
+        for run in () if block.isascii() else re.findall(rb"[\x80-\xff]+", block):
+            in_utf8 += "\ufffd" not in run.decode(errors="replace")
+            alone += len(run) if len(run) <= 2 else 0
+            in_runs += len(run) if len(run) > 2 else 0
+    return alone > in_runs and in_utf8 <= alone // 100
+
+
+def _transcoded(file: File, encoding: str, copy: Path) -> Path:
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    try:
+        with copy.open("wb") as stream:
+            for block in _blocks(file.path):
+                text = decoder.decode(block)
+                line += text.count("\n")
+                stream.write(text.encode())
+            stream.write(decoder.decode(b"", final=True).encode())
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+        raise DataError(
+            f"{file.name}, line {line}: the text is not valid {encoding}. "
+            "Name its encoding with --encoding (such as cp1251, gbk or shift_jis), or mend the line."
+        ) from None
+    return copy
+
+
+def _surveyed(name: str, path: Path, encoding: str) -> Text:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    breaks = unbroken = 0
+    has_quotes, block = False, b""
+    # JSON may be all on one line, and has limits of its own.
+    longest = math.inf if is_json(path) else limits.LINE_BYTES
+    for block in _blocks(path):
+        if not block.isascii() or decoder.getstate()[0]:
+            decoder.decode(block)
+        ending = b"\n" if b"\n" in block else b"\r"
+        if unbroken + (block.find(ending) if ending in block else len(block)) > longest:
+            raise DataError(
+                f"{name}, line {breaks + 1}: longer than the limit of {limits.LINE_BYTES:,} bytes. "
+                "Check that this is the right file, and that it has a line for each row."
+            )
+        unbroken = len(block) - 1 - block.rfind(ending) if ending in block else unbroken + len(block)
+        breaks += block.count(ending)
+        has_quotes = has_quotes or b'"' in block
+        limits.check_rows(name, breaks - 1)
+    decoder.decode(b"", final=True)
+    last_breaks = block[len(block.rstrip(b"\r\n")) :]
+    lines = breaks + 1 - (last_breaks.count(b"\n") or len(last_breaks))
+    return Text(name, path, encoding, lines, has_quotes)
+
+
+def is_json(path: Path) -> bool:
+    start = next(_blocks(path), b"").decode("utf-8-sig", "ignore")
+    comments = r"(?:\s*+(?://|```).*+)*+\s*+"
+    return bool(re.match(comments + r"""(\{\s*["'}]|\[\s*([\[{\]"]|-?\d+\s*,))""", start))

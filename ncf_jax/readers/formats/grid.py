@@ -1,0 +1,238 @@
+"""Finds the table among the rows of a text file or a sheet: its header, its width, and what is not data."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data.interactions import counted
+from ncf_jax.errors import DataError
+from ncf_jax.readers import limits
+from ncf_jax.readers.formats.names import ROLES, called, named_for
+from ncf_jax.readers.formats.table import (
+    BLANKS,
+    MISSING,
+    SAMPLE_ROWS,
+    EmptyError,
+    Row,
+    is_date,
+    is_number,
+    shown,
+)
+
+ROWS_ABOVE_HEADER = 50
+TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+# The rules of a drawn table, a code fence, and the last line that a database shell prints.
+_DECORATION = re.compile(
+    r"[-+=|: ]*[-=]{3}[-+=|: ]*|```\w*|\(\d+ rows?( affected)?\)|\d+ rows? in set.*|\x1a"
+)
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    unit: str
+    header: list[str] | None
+    width: int
+    # The number of the first row of data.
+    start: int
+    sample: list[list[str]]
+    # Whether the sample held only rows of data, as a strict reader needs.
+    regular: bool
+    notes: tuple[str, ...]
+
+    def body(self, records: Iterable[Row], skipped: Counter[str]) -> Iterator[Row]:
+        """The rows of data, all of one width. Any other row is either counted in `skipped` or an error."""
+        total, totals_are_ids = None, False
+        for number, cells in records:
+            if number < self.start:
+                continue
+            first = cells[0].strip(BLANKS)
+            if len(cells) != self.width or not first[:1].isalnum():
+                if reason := _not_data(cells, self.width):
+                    skipped[reason] += 1
+                    continue
+                cells = self._fitted(number, cells)
+            if total:
+                yield total
+                total, totals_are_ids = None, True
+            if not totals_are_ids and TOTAL.fullmatch(first):
+                total = number, cells
+            else:
+                yield number, cells
+        if total:
+            skipped["totals"] += 1
+
+    def _fitted(self, number: int, cells: list[str]) -> list[str]:
+        if len(cells) >= self.width and not any(cell.strip(BLANKS) for cell in cells[self.width :]):
+            return cells[: self.width]
+        if TOTAL.fullmatch(cells[0].strip(BLANKS)):
+            return [cells[0], *[""] * (self.width - 1)]
+        remedy = (
+            "Put quotes around a field that holds the separator" if len(cells) > self.width else "Mend it"
+        )
+        lists = "" if self.header else " If each line is a user and then their items, add --layout lists."
+        raise DataError(
+            f"{self.name}, {self.unit} {number}: {counted(len(cells), 'field')} where the table has "
+            f"{self.width} (it starts with {shown(cells[0])}). {remedy}, or remove the {self.unit}.{lists}"
+        )
+
+
+def head(records: Iterable[Row]) -> list[Row]:
+    trimmed = ((number, [_trimmed(cell) for cell in cells]) for number, cells in records)
+    return list(islice((row for row in trimmed if any(row[1])), SAMPLE_ROWS))
+
+
+def header_score(cells: list[str], config: ReadConfig) -> int:
+    """For how many roles a row has a column name."""
+    cells = cells[: limits.COLUMNS]
+    given = {role: getattr(config, f"{role}_col") for role in ROLES}
+    return sum(
+        bool(isinstance(name, str) and not name.isdigit() and called(name, cells))
+        or bool(named_for(role, cells))
+        for role, name in given.items()
+    )
+
+
+def find(name: str, unit: str, first_rows: list[Row], config: ReadConfig) -> Grid:
+    rows = [row for row in first_rows if not _is_decoration(row[1])]
+    if not rows:
+        raise EmptyError(name)
+    widths = Counter(len(cells) for _, cells in rows)
+    usual = max(widths, key=lambda width: (width > 1, widths[width]))
+    if usual == 1:
+        raise DataError(
+            f"{name} has a single column, starting with {shown(rows[0][1][0])}, and needs one of users and "
+            "one of items. If its fields have an unusual separator, give that with --separator."
+        )
+
+    limits.check_columns(name, usual)
+
+    scores = [header_score(cells, config) for _, cells in rows[:ROWS_ABOVE_HEADER]]
+    if max(scores) >= 2 and config.layout != "no-header":
+        at, has_header = scores.index(max(scores)), True
+        top = _start_of_data_above(rows, at)
+    else:
+        at = top = _end_of_titles(rows, usual)
+        has_header = config.layout == "header" or (
+            config.layout == "auto" and _is_header(name, unit, rows[at:], any(scores[at : at + 1]))
+        )
+    below = rows[top:at] + rows[at + has_header :]
+    if not below:
+        raise EmptyError(name)
+    header = _aligned(rows[at][1], [cells for _, cells in below]) if has_header else None
+    width = len(header) if header else usual
+    if header and header == [str(column) for column in range(width)]:
+        header = None
+
+    sample = [cells[:width] for _, cells in below if len(cells) >= width and not _not_data(cells, width)]
+    regular = top == at and len(rows) == len(first_rows) and [cells for _, cells in below] == sample
+    notes = (f"passed over {counted(top, unit)} above the table",) if top else ()
+    grid = Grid(name, unit, header, width, below[0][0], sample, regular, notes)
+    if not list(grid.body(below, Counter())):
+        raise EmptyError(name)
+    return grid if sample else Grid(name, unit, header, width, grid.start, [[""] * width], False, notes)
+
+
+def _trimmed(cell: str) -> str:
+    return cell.strip(BLANKS)
+
+
+def _is_decoration(cells: list[str]) -> bool:
+    filled = [cell for cell in map(_trimmed, cells) if cell]
+    return bool(filled) and all(len(cell) < 1000 and _DECORATION.fullmatch(cell) for cell in filled)
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    """`#1` is an id where it starts a row of the right width."""
+    first = _trimmed(cells[0])
+    return first.startswith(("#", "//", "%")) and (len(cells) != width or first in ("#", "//", "%"))
+
+
+def _not_data(cells: list[str], width: int) -> str | None:
+    if not any(map(_trimmed, cells)):
+        return "blank"
+    is_footer = len(cells) != width and _is_decoration([" ".join(cells)])
+    return "comment or rule" if is_footer or _is_decoration(cells) or _is_comment(cells, width) else None
+
+
+def _start_of_data_above(rows: list[Row], header: int) -> int:
+    """`sort` leaves a header among its rows. They stand right above it, and look like those below."""
+    below = rows[header + 1][1] if header + 1 < len(rows) else rows[header - 1][1]
+    figures = [column for column, cell in enumerate(below) if _is_figure(cell)]
+    top = header
+    while top and rows[top - 1][0] == rows[top][0] - 1:
+        cells = rows[top - 1][1]
+        if len(cells) != len(below) or _is_title(cells, len(below)):
+            break
+        if not all(_is_figure(cells[column]) or not cells[column] for column in figures):
+            break
+        top -= 1
+    return top if len(figures) >= 2 or header - top >= 3 else header
+
+
+def _end_of_titles(rows: list[Row], width: int) -> int:
+    """Rows of another width are titles only if a blank line parts them from the table."""
+    first = next(index for index, (_, cells) in enumerate(rows) if len(cells) == width)
+    start = first if 0 < first <= ROWS_ABOVE_HEADER and rows[first][0] > rows[first - 1][0] + 1 else 0
+    return next((index for index in range(start, len(rows)) if not _is_title(rows[index][1], width)), 0)
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    filled = [cell for cell in cells if cell]
+    return (
+        _is_comment(cells, width) or cells[0].startswith("# ") or len(filled) < 2 or filled[0].endswith(":")
+    )
+
+
+def _is_header(name: str, unit: str, rows: list[Row], has_usual_name: bool) -> bool:
+    """Decides for a first row that is not plainly a header, by how it compares with the rows below."""
+    (number, first), below = rows[0], [cells for _, cells in rows[1:] if len(cells) == len(rows[0][1])]
+    columns = [[cells[column] for cells in below if cells[column]] for column in range(len(first))]
+    named = [(cell, column) for cell, column in zip(first, columns, strict=True) if cell and column]
+    # What pandas writes above a frame without names.
+    if first == [str(column) for column in range(len(first))]:
+        return any(all(not cell.isdigit() or len(cell) > 8 for cell in column) for _, column in named)
+
+    words_above_figures = any(
+        not _is_figure(cell) and cell.lower() not in MISSING and all(map(_is_figure, column))
+        for cell, column in named
+    )
+    if any(map(_is_figure, first)) or any(cell in column and first not in below for cell, column in named):
+        return has_usual_name and words_above_figures
+    if words_above_figures or has_usual_name:
+        return True
+    if not below or first in below or any(_is_like(cell, column) for cell, column in named):
+        return False
+    raise DataError(
+        f"{name}, {unit} {number}: {', '.join(map(shown, first[:4]))} could be the names of the columns or a "
+        "row of data. Say which with --layout header or --layout no-header."
+    )
+
+
+def _is_figure(cell: str) -> bool:
+    return is_number(cell) or is_date(cell)
+
+
+def _is_like(cell: str, column: list[str]) -> bool:
+    """Whether a cell is a code of the same kind as those below it, as `u17` is above `u4`."""
+    return (
+        any(map(str.isdigit, cell)) and sum(any(map(str.isdigit, each)) for each in column) > len(column) / 2
+    )
+
+
+def _aligned(header: list[str], below: list[list[str]]) -> list[str]:
+    """The header with a name above each field, where a writer is known to put one too few or too many."""
+    usual = Counter(map(len, below)).most_common(1)[0][0]
+    if len(header) == usual + 1 and header[0] in ("#", "//", "%"):
+        return header[1:]
+    # R gives its row numbers no name.
+    if len(header) == usual - 1 > 1 and all(
+        cells[0] == str(n) and cells[-1] for n, cells in enumerate(below, 1)
+    ):
+        return ["", *header]
+    while len(header) > usual and not header[-1]:
+        header = header[:-1]
+    return header

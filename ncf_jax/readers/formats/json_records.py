@@ -1,0 +1,160 @@
+"""JSON Lines, a JSON array of records, or one object around them. Numbers keep the text they came in."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from ncf_jax.errors import DataError
+from ncf_jax.readers import limits
+from ncf_jax.readers.formats.encodings import BLOCK_BYTES, Text
+from ncf_jax.readers.formats.names import named_for
+from ncf_jax.readers.formats.table import SAMPLE_ROWS, EmptyError, Row, Table, cell_text
+
+# Python writes a frame's gaps as NaN.
+_CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=_CONSTANTS.get, strict=False)
+_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1e]++|(?://|```)[^\n]*+)*+")
+_ARRAY_OF_RECORDS = re.compile(r"\[\s*+[\[{\]]")
+
+Records = Callable[[], Iterator[tuple[int, Any]]]
+
+
+def table(text: Text) -> Table:
+    first = list(islice(_values(text), 2))
+    inner = _unwrapped(first[0][1]) if len(first) == 1 else None
+    if inner is None:
+        return of_records(text.name, text.form("JSON"), "line", lambda: _values(text))
+    return of_records(text.name, text.form("JSON"), "record", lambda: enumerate(inner, 1))
+
+
+def of_records(name: str, form: str, unit: str, records: Records) -> Table:
+    """A table of dictionaries, whose keys are the header, or of sequences, which have none."""
+    first = [record for _, record in islice(records(), 5 * SAMPLE_ROWS)]
+    if not first or not first[0]:
+        raise EmptyError(name)
+    keys = [key for record in first if isinstance(record, dict) for key in _flat(record)]
+    header = list(dict.fromkeys(keys)) if isinstance(first[0], dict) else None
+    if header and len(first) == 5 * SAMPLE_ROWS:
+        header += _late_fields(header, records)
+    width = len(first[0]) if isinstance(first[0], list | tuple) else 2
+    limits.check_columns(name, len(header) if header else width)
+
+    def rows(skipped: Counter[str]) -> Iterator[Row]:
+        for number, record in records():
+            if header and isinstance(record, dict):
+                yield number, list(map(cell_text, map(_flat(record).get, header)))
+            elif not header and isinstance(record, list | tuple) and len(record) == width:
+                yield number, list(map(cell_text, record))
+            else:
+                wanted = "an object with named fields" if header else f"a list of {width} fields"
+                raise DataError(f"{name}, {unit} {number}: this record is not {wanted}. Mend or remove it.")
+
+    sample = [cells for _, cells in islice(rows(Counter()), SAMPLE_ROWS)]
+    names = header and [key.encode(errors="replace").decode() for key in header]
+    return Table(name=name, form=form, header=names, sample=sample, rows=rows, unit=unit)
+
+
+def _late_fields(header: list[str], records: Records) -> list[str]:
+    """A time or a value that the first records lack, as when a log began without labels."""
+    lacking = [role for role in ("time", "value") if not named_for(role, header)]
+    keys: set[Any] = set()
+    for _, record in records() if lacking else ():
+        if isinstance(record, dict) and len(keys) < limits.COLUMNS:
+            keys.update(record)
+    return sorted(key for key in map(str, keys) if any(named_for(role, [key]) for role in lacking))
+
+
+def _flat(record: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested objects as `outer.inner`."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, dict) and prefix.count(".") < 8:
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _unwrapped(document: Any) -> list[Any] | None:
+    """The records in a file's only object, in the shapes that web services and pandas write."""
+    if not isinstance(document, dict) or not document:
+        return None
+    members = list(document.values())
+    if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        names = list(map(str, document["columns"]))
+        return [
+            dict(zip(names, row, strict=True)) if isinstance(row, list) and len(row) == len(names) else None
+            for row in document["data"]
+        ]
+    holders = [each for each in members if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(holders) == 1:
+        return holders[0]
+    if all(isinstance(each, list) and len(each) == len(members[0]) for each in members):
+        return [dict(zip(document, row, strict=True)) for row in zip(*members, strict=True)]
+    if all(isinstance(each, dict) and each.keys() == members[0].keys() for each in members):
+        if all(key.isdigit() for key in document):
+            return members
+        return [{name: column[key] for name, column in document.items()} for key in members[0]]
+    return None
+
+
+def _values(text: Text) -> Iterator[tuple[int, Any]]:
+    """Each value at the top of the file or of its outer array, with its line, holding few at a time."""
+    with text.path.open(encoding="utf-8") as file:
+        buffer, position, line = "", 0, 1
+        in_array, ended, limit = False, False, limits.JSON_OBJECT_BYTES
+        wanted = BLOCK_BYTES
+        while True:
+            if not ended and len(buffer) - position < wanted:
+                more = file.read(2 * wanted)
+                buffer, position, ended = buffer[position:] + more, 0, not more
+            between = _BETWEEN.match(buffer, position)
+            assert between is not None
+            line += buffer.count("\n", position, between.end())
+            position = between.end()
+            if position == len(buffer):
+                if ended:
+                    break
+            elif buffer[position] == "]" if in_array else _ARRAY_OF_RECORDS.match(buffer, position):
+                position, in_array, limit = position + 1, not in_array, limits.LINE_BYTES
+            else:
+                try:
+                    value, end = _DECODER.raw_decode(buffer, position)
+                except (json.JSONDecodeError, RecursionError) as error:
+                    held = len(buffer) - position
+                    if not ended and held < limit and _may_go_on(error, buffer):
+                        wanted = held + 1
+                        continue
+                    raise _invalid(
+                        text.name, line, error, position, limit if held >= limit else None
+                    ) from None
+                yield line, value
+                line += buffer.count("\n", position, end)
+                position, wanted, limit = end, BLOCK_BYTES, limits.LINE_BYTES
+    if in_array:
+        raise DataError(f"{text.name}, line {line}: the JSON array is incomplete. Export it again.")
+
+
+def _may_go_on(error: Exception, buffer: str) -> bool:
+    """Whether the fault may only be that the rest of the value has not been read yet."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
+    )
+
+
+def _invalid(name: str, line: int, error: Exception, start: int, limit: int | None) -> DataError:
+    if not isinstance(error, json.JSONDecodeError):
+        return DataError(f"{name}, line {line}: the JSON is nested too deeply. Export flat records.")
+    if limit and _may_go_on(error, error.doc):
+        return DataError(
+            f"{name}, line {line}: a JSON value is longer than the limit of {limit:,} bytes. "
+            "Export JSON Lines, with a record on each line."
+        )
+    last = line + error.doc.count("\n", start, error.pos)
+    place = f"line {line}" if last == line else f"lines {line} to {last}"
+    return DataError(
+        f"{name}, {place}: not valid JSON ({error.msg.removesuffix(' at')}). Mend or remove the record."
+    )

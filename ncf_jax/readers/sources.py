@@ -1,0 +1,175 @@
+"""From a path, a glob, a folder or an archive to the files that hold the log, and the part each one is."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Report, counted
+from ncf_jax.errors import DataError
+from ncf_jax.readers import limits, movielens
+from ncf_jax.readers.formats import packing, workbooks
+from ncf_jax.readers.formats.table import File, shown
+from ncf_jax.readers.workspace import Workspace
+
+# Beside the parts of a ready split: its given negatives. A log that is not split has the part None.
+CANDIDATES = 3
+
+_PART_WORDS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | dict.fromkeys(
+    ("valid", "validation", "val", "dev"), VALIDATION
+)
+_PART = re.compile(rf"(.*?)(?<![a-z0-9])({'|'.join(_PART_WORDS)})(?![a-z0-9])(.*)", re.DOTALL)
+_NOT_DATA = re.compile(
+    r"(.*/)?(\.|__macosx/|_success|_metadata|_common_metadata|_committed|_started|_temporary/|~\$).*"
+    r"|(.*/)?(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*|.*\.(md|pdf|crc|md5|sha256|py|ipynb|sh)",
+    re.DOTALL,
+)
+# The log among the other tables of a published data set, from the surest name down.
+_MAIN_FILES = (r"u\.data", r"(ratings|interactions)\..*", r".*\.inter", r"user_artists\.dat")
+
+
+def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iterator[tuple[int | None, File]]:
+    """Each file with its part, train first, unpacked only when its turn comes."""
+    if len(paths) == 1 and os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises on bad names
+        names = {path.relative_to(paths[0]).as_posix(): path for path in _below(Path(paths[0]))}
+        chosen = _choose(paths[0], sorted(names), report, by_name=True)
+    else:
+        found = [path for pattern in paths for path in _matches(pattern)]
+        names = {str(path): path for path in found}
+        chosen = (
+            _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, str(found[0]))]
+        )
+    for part, name in chosen:
+        yield from _opened(part, File(printable(names[name]), names[name]), workspace, report, depth=0)
+
+
+def printable(path: str | Path) -> str:
+    """A name that can be stored and shown even if its bytes are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _below(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        with packing.readable(printable(error.filename)):
+            raise error
+
+    return [Path(parent, name) for parent, _, names in os.walk(folder, onerror=refuse) for name in names]
+
+
+def _matches(pattern: str) -> list[Path]:
+    if os.path.exists(pattern):  # noqa: PTH110 - Path.exists raises on bad names
+        matches = [pattern]
+    elif re.match(r"[a-z][a-z0-9+]+://", pattern):
+        raise DataError(f"{pattern} is an address, and only local data is read. Download it first.")
+    elif not (matches := [] if "\0" in pattern else glob.glob(pattern, recursive=True)):  # noqa: PTH207
+        fault = "matches no file" if re.search(r"[*?]", pattern) else "does not exist"
+        known = f", or name one of {', '.join(movielens.CHECKSUMS)}"
+        hint = known if re.fullmatch(r"(?i)(ml[-_\d]|movielens)[-\w]*", pattern) else ""
+        raise DataError(f"{printable(pattern) or 'An empty path'} {fault}. Check the path{hint}.")
+    paths = [each for path in map(Path, matches) for each in (_below(path) if path.is_dir() else [path])]
+    if matches != [pattern] or paths != [Path(pattern)]:
+        paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name.lower())]
+    if not paths:
+        raise DataError(f"{printable(pattern)} holds no data files. Check the path.")
+    return paths
+
+
+def _opened(
+    part: int | None, file: File, workspace: Workspace, report: Report, depth: int
+) -> Iterator[tuple[int | None, File]]:
+    file = packing.unpacked(file, workspace)
+    if not packing.is_zip(file) or workbooks.is_workbook(file):
+        yield part, file
+        return
+    sizes = packing.members(file)
+    if (
+        "content.xml" in sizes
+        or "[Content_Types].xml" in sizes
+        or any(name.endswith(".npy") for name in sizes)
+    ):
+        raise DataError(
+            f"{file.name} is a document or a saved array. Export the data as CSV, Parquet or xlsx."
+        )
+    if depth:
+        raise DataError(f"{file.name} is an archive within an archive. Unpack it first.")
+    chosen = _choose(file.name, sorted(sizes), report, by_name=True)
+    limits.check_unpacked(file.name, file.path.stat().st_size, sum(sizes[name] for _, name in chosen))
+    for inner_part, name in chosen:
+        member = packing.extracted(file, name, workspace)
+        yield from _opened(inner_part if part is None else part, member, workspace, report, depth + 1)
+
+
+def _choose(
+    where: str, names: list[str], report: Report, by_name: bool = False
+) -> list[tuple[int | None, str]]:
+    """A ready split; or else, `by_name`, the one file that is the log; or else all files, as its pieces."""
+    if by_name:
+        names = [name for name in names if not _NOT_DATA.fullmatch(name.lower())]
+    if not names:
+        raise DataError(f"{where} is empty: it holds no data files. Check the path.")
+    chosen = _ready_split(where, names) or [(None, name) for name in (by_name and _main_file(names)) or names]
+    if by_name and chosen[0][0] is None and len({_kind(name) for _, name in chosen}) > 1:
+        raise DataError(
+            f"{where} holds files of different kinds: {_listed(names)}. "
+            "Give the path of the log, or a glob of its parts in quotes (after unpacking an archive)."
+        )
+    taken = [name for _, name in chosen]
+    if others := sorted(set(names) - set(taken)):
+        report.notes.append(f"read {_listed(taken)}, and not {_listed(others)}")
+    elif len(taken) > 1 and chosen[0][0] is None:
+        report.notes.append(f"read {counted(len(taken), 'file')} as one log")
+    return chosen
+
+
+def _ready_split(where: str, names: list[str]) -> list[tuple[int | None, str]]:
+    shared = len(os.path.commonprefix(names).rpartition("/")[0])  # noqa: RUF071 - cut at a slash
+    parts: dict[int, list[str]] = defaultdict(list)
+    prefixes = set()
+    for name in names:
+        if found := _PART.fullmatch(name[shared:].lower()):
+            is_negatives = bool(re.match(r"[._-]neg(ative)?s?\b", found[3]))
+            if not is_negatives or _PART_WORDS[found[2]] == TEST:
+                parts[CANDIDATES if is_negatives else _PART_WORDS[found[2]]].append(name)
+                prefixes.add(found[1])
+    if CANDIDATES in parts and not (TRAIN in parts and TEST in parts):
+        raise DataError(
+            f"{where} has test negatives but no {'test' if TRAIN in parts else 'train'} file. "
+            "A ready split needs both: put the missing one beside the others."
+        )
+    if TRAIN not in parts or not (TEST in parts or VALIDATION in parts):
+        return []
+    if len(prefixes) > 1 or any(len(set(map(_without_numbers, each))) > 1 for each in parts.values()):
+        listed = _listed([name for each in parts.values() for name in each])
+        raise DataError(
+            f"{where} holds more than one ready split: {listed}. "
+            "Give a glob in quotes that matches the files of one, such as 'data/ml-1m.*'."
+        )
+    return [(part, name) for part in sorted(parts) for name in parts[part]]
+
+
+def _main_file(names: list[str]) -> list[str]:
+    def matching(test: Callable[[str], object]) -> list[str]:
+        return [name for name in names if test(PurePosixPath(name).name.lower())]
+
+    for pattern in _MAIN_FILES:
+        if found := matching(re.compile(pattern).fullmatch):
+            # `ratings-2.csv` beside `ratings.csv` is more of the same log.
+            stem = PurePosixPath(found[0]).name.lower().split(".")[0]
+            return matching(re.compile(rf"{pattern}|{re.escape(stem)}[-_ (]*\d.*").fullmatch)
+    return []
+
+
+def _kind(name: str) -> str:
+    suffix = PurePosixPath(re.sub(r"\.(gz|bz2|xz|zip)$", "", name.lower())).suffix
+    return "" if suffix[1:].isdigit() else suffix
+
+
+def _without_numbers(name: str) -> str:
+    return "" if "/part-" in name else re.sub(r"\d+", "", name)
+
+
+def _listed(names: list[str]) -> str:
+    listed = ", ".join(shown(printable(name)) for name in names[:5])
+    return listed + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -1,1 +1,0 @@
-"""What users get back: frames of rows, their files, and evaluations. Nothing here imports JAX."""

@@ -1,0 +1,188 @@
+"""Starting from earlier runs: yesterday's model, or a GMF and an MLP fused as in the paper."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ncf_jax import console
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.settings import flag
+from ncf_jax.config.training import ModelConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
+from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.errors import ConfigError, DataError, StorageError, warn
+from ncf_jax.models.network import ITEMS, USERS
+from ncf_jax.models.scorers import gmf_weights
+from ncf_jax.runs.choice import Choice, load_model
+from ncf_jax.runs.folder import Run
+from ncf_jax.runs.snapshots import leaf_name
+from ncf_jax.training.state import TrainState
+
+SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
+FILTERS = ("min_value", "min_per_user", "min_per_item")
+MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
+
+# Going on from a trained model takes a share of the epochs that it took, and a warm-up.
+EPOCHS_SHARE, WARMUP = 0.25, 0.1
+
+
+def sources(settings: dict[str, Any]) -> dict[str, Run]:
+    return {name: Run.open(Path(settings[name])) for name in SOURCES if settings.get(name)}
+
+
+def marks(earlier: dict[str, Run]) -> dict[str, Any]:
+    """Where each earlier run lies and which model it holds, for the new run to keep."""
+    return {
+        name: {"path": str(run.path.resolve()), "model": f"{run.id} {load_model(run, _checkpoint_name)}"}
+        for name, run in earlier.items()
+    }
+
+
+def sources_of(run: Run) -> dict[str, Run]:
+    """What a run started from, as it was then: another model might have learnt this run's held-out pairs."""
+    stored = run.plan["sources"]
+    paths = {name: Path(mark["path"]) for name, mark in stored.items()}
+    earlier = sources(
+        {name: path if path.exists() else getattr(run.config.train, name) for name, path in paths.items()}
+    )
+    for name, mark in marks(earlier).items():
+        if mark["model"] != stored[name]["model"]:
+            raise StorageError(
+                f"{earlier[name].path} has changed since this run started from it. Put it back as it was, "
+                "or start anew with --overwrite."
+            )
+    return earlier
+
+
+def _checkpoint_name(choice: Choice) -> str:
+    return "/".join(choice.checkpoint.path.parts[-2:])
+
+
+def inherited(earlier: dict[str, Run], given: dict[str, Any], filters: bool) -> dict[str, Any]:
+    """The settings that earlier runs hand down as defaults. `filters` says whether the data is yet to be read."""
+    if "init_from" in earlier:
+        config = earlier["init_from"].config
+        if given.get("preset", config.train.preset) != config.train.preset:
+            raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
+        settings = {name: value for name, value in config.flat().items() if name not in ReadConfig.names()}
+        settings |= dict.fromkeys(SOURCES) | {name: getattr(config.read, name) for name in FILTERS if filters}
+        if config.train.init_from:  # it has taken its share already
+            return settings
+        history = load_model(earlier["init_from"], lambda choice: choice.history)
+        return settings | {
+            "epochs": max(int(sum("refit" not in epoch for epoch in history) * EPOCHS_SHARE), 1),
+            "warmup": max(config.train.warmup, WARMUP),
+        }
+    if len(earlier) == 2:
+        gmf, mlp = (run.config.model for run in earlier.values())
+        return {"model": "neumf", "factors": gmf.factors, "layers": mlp.layers, "bound_gmf": False}
+    return {}
+
+
+def require_fit(earlier: dict[str, Run], model: ModelConfig) -> None:
+    for name, run in earlier.items():
+        fields = {
+            "init_from": ("model", "factors", "layers", "bound_gmf"),
+            "pretrained_gmf": ("factors",),
+            "pretrained_mlp": ("layers",),
+        }[name]
+        kind = name.removeprefix("pretrained_")
+        if name != "init_from" and (run.config.model.model != kind or run.custom.get("model")):
+            raise ConfigError(f"{flag(name)} needs a run trained with --model {kind}, and {run.path} is not.")
+        if name != "init_from" and (model.model != "neumf" or model.bound_gmf):
+            raise ConfigError(
+                "Pre-trained runs are fused into a plain NeuMF. Leave out --model and --bound-gmf."
+            )
+        for field in fields:
+            if (old := getattr(run.config.model, field)) != getattr(model, field):
+                raise ConfigError(
+                    f"{run.path} has {flag(field)} {old}, and its weights fit no other. Leave it out."
+                )
+
+
+def without_leaks(split: Split, earlier: dict[str, Run]) -> Split:
+    """Moves into train the held-out pairs that an earlier run has learnt."""
+    moved = 0
+    for run in earlier.values():
+        old, trained_on = run.split(), load_model(run, lambda choice: choice.trained_on)
+        users, items = old.users.rows(split.users), old.items.rows(split.items)
+        for name in ("validation", "test"):
+            part: Pairs = getattr(split, name)
+            pair_users, pair_items = users[part.users()], items[part.items]
+            learnt = (pair_users != UNKNOWN) & (pair_items != UNKNOWN)
+            known = pair_users[learnt], pair_items[learnt]
+            learnt[learnt] = np.any([getattr(old, each).contains(*known) for each in trained_on], axis=0)
+            if learnt.any():
+                moved += int(learnt.sum())
+                changes: dict[str, Any] = {
+                    name: part.where(~learnt),
+                    "train": split.train.union(part.where(learnt)),
+                }
+                split = dataclasses.replace(split, **changes)
+    if not moved:
+        return split
+    return dataclasses.replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
+
+
+def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int) -> TrainState:
+    """Consumes a fresh state. Rows of ids that the earlier runs did not know stay as they are."""
+    params, networks = dict(state.params), []
+    for name, run in earlier.items():
+        old = run.split()
+        places = {USERS: split.users.rows(old.users), ITEMS: split.items.rows(old.items)}
+        if (places[ITEMS] == UNKNOWN).all():
+            raise DataError(
+                f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
+            )
+
+        for noun, rows, now in (("users", places[USERS], split.users), ("items", places[ITEMS], split.items)):
+            _report(run, noun, int(np.count_nonzero(rows != UNKNOWN)), len(rows), len(now))
+
+        def copy_rows(
+            choice: Choice, places: Any = places, column: int = factors * (name == "pretrained_mlp")
+        ) -> Any:
+            network = {}
+            for first, part in choice.checkpoint.parts("params"):
+                for key, values in part["params"].items():
+                    if key not in places:
+                        network[key] = values
+                        continue
+                    rows = places[key][first : first + len(values)]
+                    kept = rows != UNKNOWN
+                    params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
+            return network
+
+        networks.append(load_model(run, copy_rows))
+
+    network = (
+        networks[0]
+        if len(networks) == 1
+        else _fused(networks[0], networks[1], earlier["pretrained_gmf"].config.model)
+    )
+    params["network"] = jax.tree.map_with_path(
+        lambda path, _: state.placement.devices.put(np.asarray(network[f"network.{leaf_name(path)}"])),
+        params["network"],
+    )
+    return dataclasses.replace(state, params=params)
+
+
+def _report(run: Run, noun: str, kept: int, before: int, now: int) -> None:
+    console.note(f"From {run.path}: {kept:,} {noun} kept, {now - kept:,} new, {before - kept:,} dropped")
+    if before - kept > MOST_DROPPED * before:
+        warn(
+            f"This data lacks {before - kept:,} of the {before:,} {noun} of {run.path}, and the new model will "
+            "not know them. Give it the whole log, and not only what is new."
+        )
+
+
+def _fused(gmf: dict[str, Any], mlp: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """The two output layers are joined with a weight of one half each."""
+    weights = gmf_weights(gmf["network.output"], config.bound_gmf)
+    return mlp | {
+        "network.output": np.vstack([weights, mlp["network.output"]]) / 2,
+        "network.bias": np.float32((gmf["network.bias"] + mlp["network.bias"]) / 2),
+    }
