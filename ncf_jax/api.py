@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console
 from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
 from ncf_jax.config.settings import refuse_unknown
-from ncf_jax.config.training import DeviceConfig, EvaluationConfig, ResourceConfig
+from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import splits
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
@@ -202,6 +203,6 @@ def compare(
             run, histories[name] = model.evaluate(k, candidates, on=on, quick=quick), model.history
         evaluations[name] = run
         comparison.require_alike(evaluations)
-    if plot is not None and console.is_speaker():
+    if plot is not None and console.is_primary():
         comparison.plot_curves(histories, Path(plot))
     return comparison.Comparison(evaluations)

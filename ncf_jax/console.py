@@ -10,7 +10,7 @@ from importlib.util import find_spec
 SECONDS_BETWEEN_LINES = 30.0
 
 _quiet = ContextVar("quiet", default=False)
-_speaker = True
+_primary = True
 
 # Takes the amount done so far and a short remark, such as a rate.
 Advance = Callable[[float, str], None]
@@ -26,17 +26,17 @@ def silenced(quiet: bool = True) -> Iterator[None]:
         _quiet.reset(token)
 
 
-def leave_speaking_to_another_process() -> None:
-    global _speaker
-    _speaker = False
+def mark_secondary() -> None:
+    global _primary
+    _primary = False
 
 
-def is_speaker() -> bool:
-    return _speaker
+def is_primary() -> bool:
+    return _primary
 
 
 def note(text: str) -> None:
-    if _speaker and not _quiet.get():
+    if _primary and not _quiet.get():
         print(text, file=sys.stderr, flush=True)
 
 
@@ -49,7 +49,7 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
     """Shows how far a job is and the time left. Off a terminal, short jobs print nothing."""
-    if _quiet.get() or not _speaker or not sys.stderr.isatty() or not find_spec("rich"):
+    if _quiet.get() or not _primary or not sys.stderr.isatty() or not find_spec("rich"):
         yield _plain_lines(label, total, done)
         return
 

@@ -4,15 +4,16 @@ import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ncf_jax.errors import StorageError
+from ncf_jax.errors import ConfigError, StorageError
 
 PARTIAL = ".partial-"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -29,6 +30,43 @@ def unreadable(path: Path, error: OSError) -> StorageError:
     return StorageError(
         f"{path} cannot be read ({error.strerror}). Check the disk and your rights, and try again."
     )
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """The path of a run or an output as the user gave it, with `~` expanded. A URL is refused."""
+    # `Path` has already turned gs://bucket into gs:/bucket, so one slash is enough.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(path)):
+        raise ConfigError(
+            f"{path} is a URL, and only local paths can be used here. "
+            "Choose a local folder and copy it afterwards, or mount the bucket."
+        )
+    try:
+        return Path(path).expanduser()
+    except RuntimeError as error:
+        raise ConfigError(f"There is no home folder for the ~ in {path}. Give the full path.") from error
+
+
+def run_path(path: str | os.PathLike[str]) -> Path:
+    """Like `local_path`, for a folder that checkpoints will be written to."""
+    folder = local_path(path)
+    # TensorStore, which writes Orbax's arrays, takes a backslash for a separator on every system.
+    if "\\" in folder.resolve().as_posix():
+        raise ConfigError(
+            f"Checkpoints cannot be stored in {folder.resolve()}, because its path holds a backslash. "
+            "Choose another folder, with / between the names."
+        )
+    return folder
+
+
+def refresh(path: Path) -> None:
+    """Makes what another host has just written at `path` visible on this one.
+
+    NFS remembers for up to a minute that a name was missing, unless the folder that holds it is listed.
+    """
+    path = path.absolute()
+    for folder in [*reversed(path.parents), path]:
+        with suppress(OSError), os.scandir(folder) as entries:
+            next(entries, None)
 
 
 def cache_folder() -> Path:

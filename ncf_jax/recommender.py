@@ -149,7 +149,7 @@ class Recommender:
                 )
         frames = self._frames(users, k, **options)
         with processes.together():
-            if not processes.is_first():
+            if not processes.is_primary():
                 return sum(map(len, frames))
             try:
                 if isinstance(out, str | PathLike):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ncf_jax import api
-from ncf_jax.config.training import DeviceConfig
+from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.readers.item_files import read_ids
 
 if TYPE_CHECKING:

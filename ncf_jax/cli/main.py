@@ -55,7 +55,7 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         _discard(1)
     result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
-    if console.is_speaker() and (as_json or result.text):
+    if console.is_primary() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text, flush=True)
 
 
@@ -64,5 +64,5 @@ def _discard(descriptor: int) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if not compiled.mend(str(message)) and console.is_speaker():
+    if not compiled.mend(str(message)) and console.is_primary():
         print(f"warning: {message}", file=sys.stderr, flush=True)

@@ -2,8 +2,9 @@
 
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.serving import ListConfig
-from ncf_jax.config.training import DeviceConfig, EvaluationConfig, ModelConfig, ResourceConfig, TrainConfig
+from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.version import __version__
 
 DATA = "a file, a glob, a folder of parts or with a ready split, a store, or a MovieLens name such as ml-1m"

@@ -14,10 +14,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ncf_jax import console, errors
-from ncf_jax.config.training import DeviceConfig
+from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.errors import ConfigError, NcfError
 from ncf_jax.parallel.devices import Devices, request_virtual
-from ncf_jax.parallel.rendezvous import roll_call
+from ncf_jax.parallel.rendezvous import rendezvous
 
 # Where each launcher says how many processes there are, and which one this is.
 _LAUNCHERS = {
@@ -31,15 +31,15 @@ def start(config: DeviceConfig) -> Devices:
     request_virtual(config.devices)
     if config.coordinator and not jax.distributed.is_initialized():
         _join(config)
-    if not is_first():
-        console.leave_speaking_to_another_process()
+    if not is_primary():
+        console.mark_secondary()
     with together():
         devices = Devices.take(config.devices)
     require_same({"--devices": devices.local})
     return devices
 
 
-def is_first() -> bool:
+def is_primary() -> bool:
     """Whether this is the process that prints and writes."""
     return jax.process_index() == 0
 
@@ -94,7 +94,7 @@ def _join(config: DeviceConfig) -> None:
     assert address is not None
     assert processes is not None
     assert rank is not None
-    roll_call(address, processes, rank, config.peer_timeout)
+    rendezvous(address, processes, rank, config.peer_timeout)
     # That service would swallow SIGTERM wherever nobody polls it.
     jax.config.update("jax_enable_preemption_service", False)
     try:

@@ -12,7 +12,7 @@ from ncf_jax.errors import ConfigError
 _ALL_HERE = "all here"
 
 
-def roll_call(address: str, processes: int, rank: int, timeout: float) -> None:
+def rendezvous(address: str, processes: int, rank: int, timeout: float) -> None:
     host, _, port = address.rpartition(":")
     place, deadline = (host.strip("[]"), int(port)), time.monotonic() + timeout
     try:

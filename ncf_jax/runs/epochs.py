@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ncf_jax import console
-from ncf_jax.config.training import ResourceConfig
+from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.errors import TrainingError
 from ncf_jax.models.network import Params
 from ncf_jax.parallel import processes
@@ -103,7 +103,7 @@ class Epochs:
             progress.history.pop()
             raise
         with processes.together():
-            if processes.is_first():
+            if processes.is_primary():
                 self.log(epoch)
                 console.note(_line(label, epoch, self.count))
                 self.on_epoch(copy.deepcopy(epoch))

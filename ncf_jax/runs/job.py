@@ -9,8 +9,9 @@ from typing import Any
 import optax
 
 from ncf_jax import console
+from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW
-from ncf_jax.config.training import EvaluationConfig, ResourceConfig
+from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
@@ -103,7 +104,7 @@ class Job:
 
     def save_config(self) -> None:
         with processes.together():
-            if processes.is_first():
+            if processes.is_primary():
                 self.run.save()
 
     def train(self, on_epoch: Callable[[Epoch], object]) -> None:
@@ -146,10 +147,10 @@ class Job:
         checkpoints = self.run.checkpoints(refit=refit)
         checkpoint = None
         with processes.together():
-            if processes.is_first():
+            if processes.is_primary():
                 checkpoint = choice.latest(checkpoints)
         with processes.together():
-            if not processes.is_first() and checkpoints.steps():
+            if not processes.is_primary() and checkpoints.steps():
                 checkpoint = checkpoints.open(checkpoints.steps()[0])
         progress = checkpoint.progress if checkpoint else Progress()
         processes.require_same({"step to resume from": progress.step})
@@ -161,7 +162,7 @@ class Job:
         plan = self.plan(phase, train)
         self.save_config()
         with processes.together():
-            if processes.is_first():
+            if processes.is_primary():
                 self.run.rewrite_log(before + progress.history, self.resources.tensorboard)
                 checkpoints.prune(self.resources.keep_checkpoints, progress)
         if is_over(progress, count, patience):

@@ -10,9 +10,9 @@ from typing import Any
 
 from ncf_jax import console
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW, Config
 from ncf_jax.config.settings import flag
-from ncf_jax.config.training import ResourceConfig
 from ncf_jax.data import splits, store
 from ncf_jax.data.demo import demo
 from ncf_jax.data.interactions import Interactions
@@ -39,7 +39,7 @@ def job(
     resources = ResourceConfig.pick(given)
     with ExitStack() as held:
         with processes.together():
-            if processes.is_first():
+            if processes.is_primary():
                 held.enter_context(folder.claim(path))
         is_new = overwrite or not folder.is_run(path)
         with processes.together():
@@ -60,10 +60,10 @@ def job(
         console.note(split.describe())
         job.plan("search", split.train)
         with processes.together():
-            if processes.is_first() and is_new:
+            if processes.is_primary() and is_new:
                 folder.clear(path)
                 job.run.save()
-            if processes.is_first() and not is_stored:
+            if processes.is_primary() and not is_stored:
                 job.run.save_split(split)
         if not is_stored:
             # From here on the data is read from the run's files, and need not stay in memory.

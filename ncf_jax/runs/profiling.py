@@ -43,7 +43,7 @@ def measure(job: Job, trace: Path | None) -> Profile:
     calls = _repeated(advance, SECONDS_FOR_STEPS)
     training = plan.steps_per_epoch * statistics.median(seconds / steps for seconds, steps in calls)
     if trace:
-        with files.writing(trace), jax.profiler.trace(trace, create_perfetto_trace=processes.is_first()):
+        with files.writing(trace), jax.profiler.trace(trace, create_perfetto_trace=processes.is_primary()):
             advance()
 
     draw = devices.pmap(

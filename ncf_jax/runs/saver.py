@@ -46,14 +46,14 @@ class Saver:
             if index % jax.process_count() == jax.process_index():
                 futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // size_of(part), 1)])
                 self._submit(progress.step, partial(self._checkpoints.write_part, progress.step, index, part))
-        if processes.is_first():
+        if processes.is_primary():
             self._submit(progress.step, partial(self._commit, copy.deepcopy(progress)))
         self._saved_step = progress.step
 
     def wait(self) -> None:
         tasks, self._tasks = self._tasks, []
         # The parts come first, since the commit would wait long for one that has failed elsewhere.
-        parts = len(tasks) - processes.is_first()
+        parts = len(tasks) - processes.is_primary()
         for group in (tasks[:parts], tasks[parts:]):
             try:
                 with processes.together():
