@@ -44,13 +44,20 @@ def pieces(
         report.last_time = iso_time(max(extremes))
 
 
+def within(pairs: Pairs, among: Mask, num_items: int, config: ReadConfig) -> Mask:
+    """Marks the pairs that are in the k-core of those marked in `among`."""
+    users, items, _ = _core(pairs.bare().where(among), num_items, config)
+    return among & users[pairs.users()] & items[pairs.items]
+
+
 def _core(pairs: Pairs, num_items: int, config: ReadConfig) -> tuple[Mask, Mask, NDArray[np.int64]]:
     """Drops whoever has too few until no one has. Returns who is left, and each user's count."""
     users, items = np.ones(pairs.num_users, bool), np.ones(num_items, bool)
     while True:
         per_user, per_item = np.zeros(len(users), np.int64), np.zeros(len(items), np.int64)
         for rows, span, keep in _surviving(pairs, users, items):
-            per_user[rows] = np.add.reduceat(keep, pairs.offsets[rows] - span.start, dtype=np.int64)
+            kept_before = np.concatenate([[0], np.cumsum(keep)])
+            per_user[rows] = np.diff(kept_before[pairs.offsets[rows.start : rows.stop + 1] - span.start])
             per_item += np.bincount(pairs.items[span][keep], minlength=len(items))
         enough = per_user >= config.min_per_user, per_item >= config.min_per_item
         if np.array_equal(enough[0], users) and np.array_equal(enough[1], items):

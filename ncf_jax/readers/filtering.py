@@ -17,9 +17,10 @@ class Kept:
 
     has_times: bool
     has_values: bool
+    has_negatives: bool
 
 
-def keep(staging: Staging, source: str) -> Kept:
+def keep(staging: Staging, source: str, keep_negatives: bool) -> Kept:
     workspace, report = staging.workspace, staging.report
     for fault, rows in workspace.query(
         f"SELECT fault, count(*) FROM staged WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY ALL"
@@ -42,7 +43,10 @@ def keep(staging: Staging, source: str) -> Kept:
     workspace.query(f"CREATE VIEW timed AS {timed}")
 
     reason, are_labels = _reason_to_leave_out(staging, source, has_values=value is not None)
-    workspace.query(f"CREATE VIEW judged AS SELECT *, {reason} AS reason FROM timed")
+    positive = f"({reason}) IS NULL"
+    if keep_negatives:
+        reason, are_labels = "NULL::VARCHAR", False
+    workspace.query(f"CREATE VIEW judged AS SELECT *, {reason} AS reason, {positive} AS positive FROM timed")
     groups = workspace.query(
         "SELECT reason, count(*), count(time), count(value), min(time), max(time), count_if(value <= 0) "
         f"FROM judged WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY reason NULLS FIRST"
@@ -53,7 +57,9 @@ def keep(staging: Staging, source: str) -> Kept:
         raise _nothing_left(staging, source)
 
     _, rows, with_time, with_value, first, last, not_positive = groups[0]
-    kept = Kept(has_times=with_time > 0, has_values=with_value > 0 and not are_labels)
+    kept = Kept(
+        has_times=with_time > 0, has_values=with_value > 0 and not are_labels, has_negatives=keep_negatives
+    )
     if kept.has_times and reading.are_dates:
         report.first_time, report.last_time = iso_time(first), iso_time(last)
     if kept.has_times and with_time < rows:
@@ -65,7 +71,7 @@ def keep(staging: Staging, source: str) -> Kept:
             f"{counted(not_positive, 'row')} with a value of 0 or less, kept as positive (see --min-value)"
         )
     workspace.query(
-        f"CREATE VIEW kept AS SELECT user, item, part, coalesce(time, {(first or 0) - 1}) AS time, "
+        f"CREATE VIEW kept AS SELECT user, item, part, positive, coalesce(time, {(first or 0) - 1}) AS time, "
         "coalesce(value, 1)::FLOAT AS value FROM judged WHERE reason IS NULL"
     )
     return kept

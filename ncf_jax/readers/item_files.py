@@ -25,12 +25,12 @@ def read_ids(path: str | Path) -> list[str]:
     return list(dict.fromkeys(filter(None, ids)))
 
 
-def read_titles(path: str | Path) -> dict[str, str]:
+def read_titles(path: str | Path, encoding: str | None = None) -> dict[str, str]:
     """Each item's title: from the columns with usual names or, without a header, from the first two."""
     with workspace.opened() as scratch:
         file = _opened(path, scratch)
         try:
-            rows = iter(_rows(file, scratch))
+            rows = iter(_rows(file, encoding, scratch))
             first_rows = grid.head(rows)
             item, title, start = _columns(file.name, first_rows)
             titles: dict[str, str] = {}
@@ -51,15 +51,15 @@ def _opened(path: str | Path, scratch: workspace.Workspace) -> File:
     return packing.unpacked(file, scratch)
 
 
-def _rows(file: File, scratch: workspace.Workspace) -> Iterable[Row]:
+def _rows(file: File, encoding: str | None, scratch: workspace.Workspace) -> Iterable[Row]:
     """Every row of the file, with any header among them."""
     if packing.start_of(file).startswith(b"PAR1"):
-        return enumerate(typed.parquet_rows(file, scratch))
+        return enumerate(typed.parquet_rows(file, encoding, scratch))
     if packing.is_zip(file):
         if not workbooks.is_workbook(file):
             raise DataError(f"{file.name} is an archive. Unpack it, and give the file with the titles.")
         return workbooks.records(max(workbooks.load(file, None).values(), key=len, default=[]))
-    text = as_text(file, None, scratch)
+    text = as_text(file, encoding, scratch)
     if is_json(text.path):
         table = json_records.table(text)
         assert table.rows is not None

@@ -33,6 +33,7 @@ def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> It
     has_candidates = any(part == CANDIDATES for part, _, _ in staging.tables)
     groups = ["pairs", "candidates"] if has_candidates else ["pairs"]
     carried = ["time"] * kept.has_times + ["value"] * kept.has_values + ["part"] * is_ready
+    carried += ["positive"] * kept.has_negatives
     columns = ", ".join(["item_row", *carried])
     report.parts = dict.fromkeys(PARTS, 0) if is_ready else None
     # A ready split's negatives belong to the catalogue, but only those of users who have a test item.
@@ -65,7 +66,7 @@ def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> It
             yield f"{group}.offsets", ends[group] + np.searchsorted(keys, user_keys).astype(np.int64)
             yield f"{group}.items", keys.astype(np.int32)
             ends[group] += len(keys)
-        names = {"time": "pairs.times", "value": "pairs.values", "part": "parts"}
+        names = {"time": "pairs.times", "value": "pairs.values", "part": "parts", "positive": "positive"}
         yield from ((names[column], array) for column, array in merged["pairs"].items())
     report.notes += odd_ids.notes(workspace, "user", odd_users, is_whole=len(ranges) == 1)
 
@@ -149,7 +150,7 @@ def _merged(rows: Rows, report: Report) -> Rows:
     if len(starts) == len(rows["key"]):
         return rows
     return {
-        name: (np.maximum if name == "value" else np.minimum).reduceat(column, starts)
+        name: (np.maximum if name in ("value", "positive") else np.minimum).reduceat(column, starts)
         for name, column in rows.items()
     }
 

@@ -50,7 +50,12 @@ def frame_table(source: Any, config: ReadConfig, workspace: Workspace) -> Table:
 
 
 def pieces(
-    tables: Tables, source: str, config: ReadConfig, workspace: Workspace, report: Report
+    tables: Tables,
+    source: str,
+    config: ReadConfig,
+    workspace: Workspace,
+    report: Report,
+    keep_negatives: bool,
 ) -> arrays.Pieces:
     """The arrays of `Interactions`, piece by piece. `report` is complete after the last."""
     times.check_format(config.time_format)
@@ -59,7 +64,7 @@ def pieces(
         with console.progress("Reading", 1) as advance:
             is_ready = _stage(tables, staging)
             advance(0.4, "")
-            kept = filtering.keep(staging, source)
+            kept = filtering.keep(staging, source, keep_negatives)
             whole = numbering.pieces(staging, kept, is_ready, advance)
             if config.min_per_user == config.min_per_item == 1:
                 yield from whole

@@ -1,17 +1,21 @@
 """From any source to `Interactions`, in memory or in a store."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data import arrays, store
 from ncf_jax.data.interactions import Interactions, Report, assemble, flat
 from ncf_jax.errors import ConfigError
-from ncf_jax.readers import movielens
+from ncf_jax.readers import cores, movielens
 
 
 def read(source: Any, config: ReadConfig) -> Interactions:
@@ -20,6 +24,22 @@ def read(source: Any, config: ReadConfig) -> Interactions:
         return data
     with _parsed(source, config) as (name, pieces, report):
         return assemble(arrays.joined(pieces), name, config, report)
+
+
+def read_history(source: Any, config: ReadConfig) -> tuple[Interactions, NDArray[np.bool_]]:
+    """Every pair of a source with its value, and a mask of the pairs that `read` keeps as positives.
+
+    Rows that are labelled 0 or fall below `config.min_value` stay, because the user has seen those items.
+    """
+    if (data := _already_read(source, config)) is not None:
+        return data, np.ones(len(data), bool)
+    unfiltered = dataclasses.replace(config, min_per_user=1, min_per_item=1)
+    with _parsed(source, unfiltered, keep_negatives=True) as (name, pieces, report):
+        named = arrays.joined(pieces)
+    data, positive = assemble(named, name, config, report), named["positive"]
+    if config != unfiltered:
+        positive = cores.within(data.pairs, positive, len(data.items), config)
+    return data, positive
 
 
 def prepare(source: Any, out: Path, config: ReadConfig, *, overwrite: bool = False) -> Interactions:
@@ -58,7 +78,7 @@ def _paths(source: Any) -> list[str]:
 
 @contextmanager
 def _parsed(
-    source: Any, config: ReadConfig, beside: Path | None = None
+    source: Any, config: ReadConfig, beside: Path | None = None, keep_negatives: bool = False
 ) -> Iterator[tuple[str, arrays.Pieces, Report]]:
     # Opening a store needs none of the parsers.
     from ncf_jax.readers import parsing, sources, workspace
@@ -74,4 +94,4 @@ def _parsed(
         else:
             table = parsing.frame_table(source, config, scratch)
             name, tables = table.name, iter([(None, table)])
-        yield name, parsing.pieces(tables, name, config, scratch, report), report
+        yield name, parsing.pieces(tables, name, config, scratch, report, keep_negatives), report
