@@ -130,14 +130,13 @@ def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settin
     """
     from ncf_jax.parallel import processes
     from ncf_jax.recommender import Recommender
-    from ncf_jax.runs import memory
+    from ncf_jax.runs import loading, memory
     from ncf_jax.runs.custom import Custom
-    from ncf_jax.serving.trained import Trained
 
     refuse_unknown(settings, DeviceConfig)
     devices = processes.start(DeviceConfig(**settings))
     with memory.explained():
-        return Recommender(Trained.load(Path(run), Custom.take_from({"model": model}).model, devices))
+        return Recommender(*loading.load(Path(run), Custom.take_from({"model": model}).model, devices))
 
 
 def evaluate(
@@ -148,18 +147,20 @@ def evaluate(
     *,
     on: Literal["test", "validation"] = "test",
 ) -> "Evaluation":
-    """Judges any scoring function as `Recommender.evaluate` judges a model.
+    """Evaluates any scoring function under the same protocols as `Recommender.evaluate`.
 
     `score` takes rows of `split.users`, and gives for each the scores of all of `split.items`.
     """
-    from ncf_jax.evaluation.evaluator import Exam
-    from ncf_jax.evaluation.judging import judge
-    from ncf_jax.evaluation.scoring import FunctionScoring, Popularity
+    from ncf_jax.evaluation.evaluator import Evaluator
+    from ncf_jax.evaluation.scoring import FunctionScoring
+    from ncf_jax.serving.lists import Popularity
 
     if not callable(score) or not isinstance(split, Split):
         raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")
-    exam = Exam.of(split, on, EvaluationConfig(k=k, candidates=candidates))  # type: ignore[arg-type]
-    return judge(exam, FunctionScoring(score, len(split.items)), Popularity(len(split.items), split.train))
+    evaluator = Evaluator.of(split, on, EvaluationConfig(k=k, candidates=candidates))  # type: ignore[arg-type]
+    return evaluator.evaluate(
+        FunctionScoring(score, len(split.items)), Popularity(len(split.items), split.train)
+    )
 
 
 def compare(

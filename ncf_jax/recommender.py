@@ -2,15 +2,12 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console
@@ -18,23 +15,19 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
-from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
-from ncf_jax.evaluation import labelled
-from ncf_jax.evaluation.evaluator import Exam
-from ncf_jax.evaluation.judging import judge
+from ncf_jax.evaluation import metrics
+from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.frame import Frame
-from ncf_jax.models.network import ITEMS
 from ncf_jax.parallel import processes
 from ncf_jax.readers import item_files, reading
-from ncf_jax.serving import export, lists
-from ncf_jax.serving import writers as writing
-from ncf_jax.serving.audience import Audience, Ids, as_text, known_rows
-from ncf_jax.serving.ranker import Ranker, tile_for
-from ncf_jax.serving.trained import Trained
+from ncf_jax.runs import loading
+from ncf_jax.serving import export, recommendations, writers
+from ncf_jax.serving.model import Model
+from ncf_jax.serving.query import Ids, Query, as_text, known_rows
 
 Titles = str | PathLike[str] | Mapping[Any, str]
 
@@ -42,12 +35,13 @@ Titles = str | PathLike[str] | Mapping[Any, str]
 class Recommender:
     """What `ncf.train` and `ncf.load` give. Ids go in and come out as the data had them, as text."""
 
-    def __init__(self, trained: Trained) -> None:
-        self._model = trained
+    def __init__(self, model: Model, run: loading.RunInfo) -> None:
+        self._model, self._run = model, run
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
-        return f"<Recommender of {self._model.run.path}: {sizes}; {self._model.choice.reason}>"
+        origin = f" of {self._run.path}" if self._run.path else ""
+        return f"<Recommender{origin}: {'; '.join(filter(None, [sizes, self._run.checkpoint]))}>"
 
     @property
     def users(self) -> Vocabulary:
@@ -66,12 +60,12 @@ class Recommender:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting of the run, by name."""
-        return self._model.run.config.flat()
+        return self._run.config.flat()
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`, one an epoch."""
-        return copy.deepcopy(self._model.choice.history)
+        return copy.deepcopy(self._run.history)
 
     def evaluate(
         self,
@@ -90,15 +84,15 @@ class Recommender:
             quick: Cap the users and candidates as validation does. The protocol says where that applied.
         """
         model = self._model
-        if on in model.choice.trained_on[1:]:
+        if on in model.trained_on[1:]:
             raise DataError(
                 f"This model was refit on the {on} data, so it cannot be evaluated there. "
                 "Its validation metrics from before the refit are in metrics.jsonl."
             )
         given = {name: value for name, value in (("k", k), ("candidates", candidates)) if value is not None}
-        config = EvaluationConfig.pick(vars(model.run.config.evaluation) | given)
-        exam = (Exam.capped if quick else Exam.of)(model.split, on, config)
-        return judge(exam, model.scoring, model.popularity, model.run.data["source"], model.choice.reason)
+        config = EvaluationConfig.pick(vars(self._run.config.evaluation) | given)
+        evaluator = (Evaluator.capped if quick else Evaluator.of)(model.split, on, config)
+        return evaluator.evaluate(model, model.popularity, self._run.source, self._run.checkpoint)
 
     def evaluate_pairs(
         self, users: Ids, items: Ids, labels: ArrayLike, threshold: float = 0.5
@@ -108,7 +102,7 @@ class Recommender:
         All but AUC read the sigmoid of a score as a probability, which holds for the log loss, and for the
         share of negatives that training had.
         """
-        return labelled.metrics(self.score(users, items), labels, threshold)
+        return metrics.of_labelled_pairs(self.score(users, items), labels, threshold)
 
     def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
         """The `k` best items of one, some or all users, with the columns user, item, rank and score (the logit).
@@ -144,8 +138,8 @@ class Recommender:
         """
         if isinstance(out, str | PathLike):
             with processes.together():
-                writing.check_destination(
-                    Path(out), lists.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
+                writers.check_destination(
+                    Path(out), recommendations.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
                 )
         frames = self._frames(users, k, **options)
         with processes.together():
@@ -153,8 +147,8 @@ class Recommender:
                 return sum(map(len, frames))
             try:
                 if isinstance(out, str | PathLike):
-                    return writing.write(frames, Path(out), spreadsheet_safe=spreadsheet_safe)
-                return writing.write_csv(frames, out, spreadsheet_safe=spreadsheet_safe)
+                    return writers.write(frames, Path(out), spreadsheet_safe=spreadsheet_safe)
+                return writers.write_csv(frames, out, spreadsheet_safe=spreadsheet_safe)
             except StorageError:
                 if jax.process_count() > 1:
                     sum(map(len, frames))  # the others cannot hear of it until their exchanges are done
@@ -165,41 +159,23 @@ class Recommender:
         user_rows, item_rows = known_rows(self.users, users, "user"), known_rows(self.items, items, "item")
         if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
             raise ConfigError(f"{len(user_rows)} users cannot be paired with {len(item_rows)} items.")
-        return self._model.scoring.listed(*np.broadcast_arrays(user_rows, item_rows))
+        return self._model.scores(*np.broadcast_arrays(user_rows, item_rows))
 
     def similar_items(self, items: Ids, k: int = 10, *, titles: Titles | None = None) -> Frame:
         """Each item's nearest others by the cosine of their GMF or MF embeddings, or else of their whole rows."""
-        model, rows = self._model, known_rows(self.items, items, "item")
-        themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
-        nearest, _ = self._cosines.top(
-            None, model.params[ITEMS], model.item_rows(rows), themselves, ListConfig(k=k).k
-        )
-        return lists.as_frame(
+        rows = known_rows(self.items, items, "item")
+        nearest = self._model.similar_items(rows, ListConfig(k=k).k)
+        return recommendations.as_frame(
             "item", self.items.ids(rows), nearest, self.items, _titles(titles, self.items), listed="similar"
         )
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
         """Writes a folder of ids, vectors and the scorer as StableHLO, and gives what its `export.json` says."""
-        return export.export(self._model, Path(out), overwrite=overwrite)
+        return export.export(self._model, Path(out), self._run.checkpoint, overwrite=overwrite)
 
     @property
     def _has_test(self) -> bool:
-        return len(self._model.split.test) > 0 and "test" not in self._model.choice.trained_on
-
-    @cached_property
-    def _cosines(self) -> Ranker:
-        model = self._model
-        width = None if model.run.custom.get("model") else model.net.factors or None
-
-        def unit(rows: Array) -> Array:
-            return rows[:, :width] / jnp.maximum(
-                jnp.linalg.norm(rows[:, :width], axis=1, keepdims=True), 1e-12
-            )
-
-        def cosines(_: Any, some: Array, others: Array) -> Array:
-            return unit(some) @ unit(others).T
-
-        return Ranker(cosines, len(self.items), model.placement, tile_for(0, model.placement))
+        return len(self._model.split.test) > 0 and "test" not in self._model.trained_on
 
     def _frames(
         self,
@@ -207,8 +183,8 @@ class Recommender:
         k: int,
         *,
         history: Any = None,
-        allow: lists.Listed = None,
-        block: lists.Listed = None,
+        allow: recommendations.Listed = None,
+        block: recommendations.Listed = None,
         titles: Titles | None = None,
         retrieve_with: "str | PathLike[str] | Recommender | None" = None,
         quiet: bool = False,
@@ -226,10 +202,10 @@ class Recommender:
                 raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
             retriever = retrieve_with._model if isinstance(retrieve_with, Recommender) else None
             if isinstance(retrieve_with, str | PathLike):
-                retriever = Trained.load(Path(retrieve_with), None, model.placement.devices)
-            eligible = lists.eligible_items(self.items, allow, block)
-            lister = lists.Lister(model, config, eligible, _titles(titles, self.items), retriever)
-            yield from lister.frames(Audience.of(model, users, history))
+                retriever, _ = loading.load(Path(retrieve_with), None, model.placement.devices)
+            eligible = recommendations.eligible_items(self.items, allow, block)
+            lister = recommendations.Lister(model, config, eligible, _titles(titles, self.items), retriever)
+            yield from lister.frames(Query.of(model, users, history, self._run.config.read.min_value))
 
 
 def _titles(titles: Titles | None, items: Vocabulary) -> Mapping[str, str] | None:

@@ -13,14 +13,15 @@ from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import metrics
 from ncf_jax.evaluation.candidates import sample_unseen, sample_users
-from ncf_jax.evaluation.scoring import Rows, Scoring
-from ncf_jax.serving.ranked import NO_ITEM, Lists
+from ncf_jax.evaluation.result import Evaluation
+from ncf_jax.evaluation.scoring import Scoring
+from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity, Rows
 
 Part = Literal["validation", "test"]
 
 # Caps for validation and the closing table.
 MOST_USERS, FEWEST_USERS = 10_000, 2_000
-MOST_PAIRS, STAND_IN_CANDIDATES = 1 << 25, 999
+MOST_PAIRS, SAMPLED_CANDIDATES = 1 << 25, 999
 
 _USERS_AT_ONCE = 2048
 
@@ -32,13 +33,15 @@ class Block(NamedTuple):
     is_target: NDArray[np.bool_]
 
 
-class Grades(NamedTuple):
+class Figures(NamedTuple):
     per_user: dict[str, NDArray[np.float64]]
     means: dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
-class Exam:
+class Evaluator:
+    """Ranks the held-out items of `users` in one `part` of a split, among their `candidates`."""
+
     split: Split
     part: Part
     k: int
@@ -47,7 +50,9 @@ class Exam:
     _kept: dict[int, Block] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, split: Split, part: Part, config: EvaluationConfig, most_users: int | None = None) -> "Exam":
+    def of(
+        cls, split: Split, part: Part, config: EvaluationConfig, most_users: int | None = None
+    ) -> "Evaluator":
         if part not in ("validation", "test"):
             raise ConfigError(f"Evaluation is on 'test' or 'validation', not {part!r}.")
         users = np.flatnonzero(getattr(split, part).counts())
@@ -58,7 +63,7 @@ class Exam:
         )
 
     @classmethod
-    def capped(cls, split: Split, part: Part, config: EvaluationConfig) -> "Exam":
+    def capped(cls, split: Split, part: Part, config: EvaluationConfig) -> "Evaluator":
         """With fewer users and then fewer candidates, until it costs little beside an epoch."""
         candidates = resolve_candidates(split, part, config)
         having = int(np.count_nonzero(getattr(split, part).counts()))
@@ -67,14 +72,18 @@ class Exam:
             return cls.of(split, part, config, min(affordable, MOST_USERS))
         if candidates == "all":
             return cls.of(
-                split, part, EvaluationConfig(k=config.k, candidates=STAND_IN_CANDIDATES), 2 * FEWEST_USERS
+                split, part, EvaluationConfig(k=config.k, candidates=SAMPLED_CANDIDATES), 2 * FEWEST_USERS
             )
         return cls.of(split, part, config, MOST_USERS)
 
+    @property
+    def history(self) -> tuple[str, ...]:
+        """The parts that count as known. Validation is not told the test items, not even to leave them out."""
+        return ("train", "validation") if self.part == "test" else ("train",)
+
     def protocol(self) -> dict[str, Any]:
-        earlier = "train and validation" if self.part == "test" else "train"
         against = {
-            "all": f"the whole catalogue less each user's {earlier} items",
+            "all": f"the whole catalogue less each user's {' and '.join(self.history)} items",
             "given": "the given negatives",
         }
         return {
@@ -88,7 +97,22 @@ class Exam:
             "ties": "count against the model",
         }
 
-    def grade(self, *scorings: Scoring) -> list[Grades]:
+    def metrics(self, model: Scoring) -> dict[str, float]:
+        """The means alone, for validation."""
+        return self._figures(model)[0].means
+
+    def evaluate(
+        self, model: Scoring, popularity: Popularity, data: str | None = None, checkpoint: str | None = None
+    ) -> Evaluation:
+        """The whole result, beside that of popularity. `data` and `checkpoint` are named in the protocol."""
+        own, baseline = self._figures(model, popularity)
+        protocol = {"data": data, "split_fingerprint": self.split.fingerprint(), "checkpoint": checkpoint}
+        protocol |= self.protocol()
+        return Evaluation(
+            own.means, baseline.means, protocol, self.split.users, self.users, own.per_user, baseline.per_user
+        )
+
+    def _figures(self, *scorings: Scoring) -> list[Figures]:
         num_items = len(self.split.items)
         k = min(self.k, num_items)
         results: list[list[dict[str, NDArray[np.float64]]]] = [[] for _ in scorings]
@@ -102,27 +126,28 @@ class Exam:
                     seen[items[items != NO_ITEM]] = True
                 advance(first + len(block.users), "")
 
-        grades = []
+        figures = []
         for result, seen in zip(results, listed, strict=True):
             per_user = {name: np.concatenate([block[name] for block in result]) for name in result[0]}
             means = {name: float(values.mean()) for name, values in per_user.items()}
             if self.candidates == "all":
                 means[f"coverage@{self.k}"] = float(seen.mean())
-            grades.append(Grades(per_user, means))
-        return grades
+            figures.append(Figures(per_user, means))
+        return figures
 
     def _rank(self, block: Block, scoring: Scoring, k: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        users = scoring.user_vectors(block.users, self.history)
         if self.candidates == "all":
-            rivals, scores = scoring.rivals(block.users, block.scored, k)
+            competitors, scores = scoring.competitors(users, block.scored, k)
         else:
-            scores = scoring.pairs(block.users, block.scored)
-            rivals = Lists.best_of(
+            scores = scoring.pair_scores(users, block.scored)
+            competitors = Lists.best_of(
                 block.scored.where(~block.is_target), scores[~block.is_target], k, nan=np.inf
             )
-        return metrics.interleave(Lists.best_of(block.targets, scores[block.is_target], k), rivals)
+        return metrics.interleave(Lists.best_of(block.targets, scores[block.is_target], k), competitors)
 
     def _block(self, first: int) -> Block:
-        """Blocks of a capped exam are kept, since it is taken after every epoch."""
+        """Blocks of a capped evaluator are kept, since it runs after every epoch."""
         if first not in self._kept:
             block = self._build(self.users[first : first + _USERS_AT_ONCE])
             if len(self.users) > MOST_USERS:
@@ -133,13 +158,11 @@ class Exam:
     def _build(self, users: Rows) -> Block:
         split = self.split
         targets = getattr(split, self.part).bare().of_users(users)
-        # Validation is not told the test items, not even to leave them out.
-        earlier = (split.train, split.validation) if self.part == "test" else (split.train,)
         if self.candidates == "given":
             assert split.candidates is not None
             scored = targets.union(split.candidates.of_users(users))
         else:
-            scored = targets.union(*(part.bare().of_users(users) for part in earlier))
+            scored = targets.union(*(getattr(split, part).bare().of_users(users) for part in self.history))
         if isinstance(self.candidates, int):
             sampled = sample_unseen(users, scored, len(split.items), self.candidates, self.part == "test")
             scored = targets.union(sampled)

@@ -1,21 +1,24 @@
-"""Ranking metrics for each user."""
+"""Ranking metrics for each user, and metrics of pairs that are labelled 0 or 1."""
+
+import math
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from ncf_jax.serving.ranked import LOWEST, Lists
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.serving.lists import LOWEST, Lists
 
 
-def interleave(targets: Lists, rivals: Lists) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-    """The lists that the held-out items and their rivals make together, and where the hits are.
+def interleave(targets: Lists, competitors: Lists) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    """The lists that the held-out items and their competitors make together, and where the hits are.
 
-    A rival wins a tie, and a held-out item without a usable score is never a hit.
+    A competitor wins a tie, and a held-out item without a usable score is never a hit.
     """
-    k = rivals.items.shape[1]
-    scores = np.hstack([rivals.scores, targets.scores])
+    k = competitors.items.shape[1]
+    scores = np.hstack([competitors.scores, targets.scores])
     order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
     hits = (order >= k) & (np.take_along_axis(scores, order, 1) > LOWEST)
-    return np.take_along_axis(np.hstack([rivals.items, targets.items]), order, 1), hits
+    return np.take_along_axis(np.hstack([competitors.items, targets.items]), order, 1), hits
 
 
 def per_user(
@@ -34,4 +37,30 @@ def per_user(
         f"precision@{k}": found / k,
         f"mrr@{k}": (hits / ranks).max(1),
         f"map@{k}": (hits * np.cumsum(hits, 1) / ranks).sum(1) / possible,
+    }
+
+
+def of_labelled_pairs(logits: NDArray[np.floating], labels: ArrayLike, threshold: float) -> dict[str, float]:
+    """A pair is predicted as 1 where the sigmoid of its logit reaches `threshold`. Ties count half in AUC."""
+    labels, logits = np.asarray(labels), logits.astype(np.float64)
+    if labels.shape != logits.shape:
+        raise DataError(f"{len(logits)} pairs need as many labels, not an array of shape {labels.shape}.")
+    if set(labels.tolist()) != {0, 1}:
+        raise DataError("The labels must be 0 and 1, with at least one of each.")
+    if not 0 < threshold < 1:
+        raise ConfigError(f"threshold must lie between 0 and 1, not {threshold}.")
+
+    labels = labels.astype(bool)
+    logits = np.where(np.isnan(logits), np.where(labels, -np.inf, np.inf), logits)  # against the model
+    positives, negatives = logits[labels], np.sort(logits[~labels])
+    beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    predicted = logits >= math.log(threshold / (1 - threshold))
+    found = np.count_nonzero(predicted & labels)
+    return {
+        "auc": float(beaten.mean() / 2 / len(negatives)),
+        "log_loss": float(np.logaddexp(0, np.where(labels, -logits, logits)).mean()),
+        "accuracy": float((predicted == labels).mean()),
+        "precision": float(found / max(predicted.sum(), 1)),
+        "recall": float(found / len(positives)),
+        "f1": float(2 * found / (predicted.sum() + len(positives))),
     }

@@ -15,8 +15,7 @@ from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
-from ncf_jax.evaluation.evaluator import Exam
-from ncf_jax.evaluation.scoring import ModelScoring
+from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models import network
 from ncf_jax.models.network import NeuMF, Params
 from ncf_jax.parallel import processes
@@ -29,7 +28,7 @@ from ncf_jax.runs.epochs import Epochs, is_over
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.progress import Epoch, Progress
 from ncf_jax.runs.saver import Saver
-from ncf_jax.serving.ranker import Ranker
+from ncf_jax.serving.model import Model
 from ncf_jax.training import optimizers
 from ncf_jax.training.loader import bytes_per_pair
 from ncf_jax.training.plan import Plan, positives_per_batch
@@ -135,10 +134,13 @@ class Job:
         if not (caps := self.run.plan.get("validation")):
             return None
         config = EvaluationConfig(k=self.run.config.evaluation.k, candidates=caps["candidates"])
-        exam = Exam.of(self.split, "validation", config, caps["users"])
-        ranker = Ranker.of(self.net, self.placement)
-        console.note("Validation: {users:,} users, ranked against {ranked_against}".format(**exam.protocol()))
-        return lambda params: exam.grade(ModelScoring(ranker, params))[0].means
+        evaluator = Evaluator.of(self.split, "validation", config, caps["users"])
+        console.note(
+            "Validation: {users:,} users, ranked against {ranked_against}".format(**evaluator.protocol())
+        )
+        return lambda params: evaluator.metrics(
+            Model(self.net, params, self.placement, self.split, self.run.config.train)
+        )
 
     def _phase(
         self, phase: str, train: Pairs, count: int, patience: int, before: list[Epoch], on_epoch: Any

@@ -18,7 +18,7 @@ from ncf_jax.data.demo import demo
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.evaluation.evaluator import Exam, resolve_candidates
+from ncf_jax.evaluation.evaluator import Evaluator, resolve_candidates
 from ncf_jax.files import DamagedError
 from ncf_jax.models import network
 from ncf_jax.parallel import processes
@@ -102,8 +102,8 @@ def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom) -> t
         custom.require_same(run.custom, net, ["model"])
     plan = {"sources": warm_start.marks(earlier), "data_memory": given.get("data_memory")}
     if len(split.validation):
-        exam = Exam.capped(split, "validation", config.evaluation)
-        plan["validation"] = {"candidates": exam.candidates, "users": len(exam.users)}
+        evaluator = Evaluator.capped(split, "validation", config.evaluation)
+        plan["validation"] = {"candidates": evaluator.candidates, "users": len(evaluator.users)}
     facts = _facts(data) | {"split_fingerprint": split.fingerprint()}
     return Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net)), split
 

@@ -9,15 +9,14 @@ import numpy as np
 
 from ncf_jax import files
 from ncf_jax.errors import ConfigError, StorageError
-from ncf_jax.models.network import ITEMS, USERS
-from ncf_jax.serving.trained import Trained
+from ncf_jax.serving.model import Model
 
 MANIFEST = "export.json"
 FILES = ("user_ids.npy", "user_vectors.npy", "item_ids.npy", "item_vectors.npy", "scorer.jaxexport", MANIFEST)
 _BYTES_AT_ONCE = 1 << 25
 
 
-def export(model: Trained, folder: Path, *, overwrite: bool) -> dict[str, object]:
+def export(model: Model, folder: Path, checkpoint: str | None, *, overwrite: bool) -> dict[str, object]:
     if jax.process_count() > 1:
         raise ConfigError("Export from a single process.")
     with files.writing(folder):
@@ -30,11 +29,11 @@ def export(model: Trained, folder: Path, *, overwrite: bool) -> dict[str, object
     dot = model.dot_product
     with files.replacing(folder) as partial:
         partial.mkdir()
-        widths = [_write_side(model, partial, "user", USERS), _write_side(model, partial, "item", ITEMS)]
+        widths = [_write_side(model, partial, "user"), _write_side(model, partial, "item")]
         (partial / "scorer.jaxexport").write_bytes(_scorer(model, *widths))
         manifest = {
             "format": 1,
-            "checkpoint": model.choice.reason,
+            "checkpoint": checkpoint,
             "users": len(model.split.users),
             "items": len(model.split.items),
             "inner_product": dot is not None,
@@ -44,13 +43,13 @@ def export(model: Trained, folder: Path, *, overwrite: bool) -> dict[str, object
     return manifest
 
 
-def _write_side(model: Trained, folder: Path, side: str, table: str) -> int:
+def _write_side(model: Model, folder: Path, side: str) -> int:
     """Gives the width of the vectors."""
     vocabulary, dot = getattr(model.split, f"{side}s"), model.dot_product
 
     def vectors(rows: np.ndarray) -> np.ndarray:
-        stored = model.placement.read(model.params[table], rows)
-        return (dot.vectors(stored) if dot and table == USERS else stored).astype("<f4")
+        stored = model.user_vectors(rows) if side == "user" else model.item_vectors(rows)
+        return (dot.vectors(stored) if dot and side == "user" else stored).astype("<f4")
 
     text = f"<U{np.diff(vocabulary.offsets).max()}"
     _write_rows(
@@ -72,12 +71,12 @@ def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndar
     return shape
 
 
-def _scorer(model: Trained, user_width: int, item_width: int) -> bytes:
+def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
     """StableHLO from `[n, user_width]` and `[m, item_width]`, as exported, to the logits `[n, m]`."""
-    dot, network = model.dot_product, jax.device_get(model.params["network"])
+    dot, scorer = model.dot_product, model.scorer()
 
     def score(users: jax.Array, items: jax.Array) -> jax.Array:
-        return users @ items.T + dot.bias if dot else model.net.score(network, users, items)
+        return users @ items.T + dot.bias if dot else scorer(users, items)
 
     sizes = zip(jax.export.symbolic_shape("n, m"), (user_width, item_width), strict=True)
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in sizes]

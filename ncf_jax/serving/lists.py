@@ -1,161 +1,71 @@
-"""Top-K lists for an audience, a block of users at a time."""
+"""Ranked lists, and the two ways to make them on the host: from scored pairs, and by popularity."""
 
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax import console
-from ncf_jax.config.serving import ListConfig
-from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
-from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.frame import Frame
-from ncf_jax.models.network import ITEMS
-from ncf_jax.readers.item_files import read_ids
-from ncf_jax.serving.audience import Audience, Group, Ids, as_text
-from ncf_jax.serving.ranked import LOWEST, NO_ITEM, Lists
-from ncf_jax.serving.trained import Trained
 
-Listed = Ids | PathLike[str] | None
+Rows = NDArray[Any]  # whole numbers: the rows of some users or items
 
-COLUMNS = ["user", "item", "rank", "score"]
-LONG_SECONDS = 60
-_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
+NO_ITEM = -1
+# Stands for NaN and minus infinity, which leaves minus infinity itself to mean that there is no item.
+LOWEST = float(np.finfo(np.float32).min)
 
 
-@dataclass(frozen=True)
-class Lister:
-    model: Trained
-    config: ListConfig
-    eligible: NDArray[np.bool_]
-    titles: Mapping[str, str] | None
-    retriever: Trained | None
+class Lists(NamedTuple):
+    """`[users, k]` each, best first. A short list ends in `NO_ITEM`, with the score minus infinity."""
 
-    def __post_init__(self) -> None:
-        if self.retriever is None:
-            return
-        path, ours, theirs = self.retriever.run.path, self.model.split, self.retriever.split
-        if self.retriever.dot_product is None:
-            raise ConfigError(
-                f"--retrieve-with needs a run trained with --model gmf or mf, and {path} is not."
-            )
-        if not (_same(ours.users, theirs.users) and _same(ours.items, theirs.items)):
-            raise DataError(f"{path} has other users or items than this run. Train both on the same data.")
-        if self.config.retrieve < self.config.k:
-            raise ConfigError(
-                f"--retrieve {self.config.retrieve} is fewer than the {self.config.k} items asked for. Raise it."
-            )
+    items: Any
+    scores: Any
 
-    def frames(self, audience: Audience) -> Iterator[Frame]:
-        """At least one, so that a file gets its header."""
-        ranker = (self.retriever or self.model).scoring.ranker
-        longest = self.config.retrieve if self.retriever else self.config.k
-        size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, _PAIRS_AT_ONCE // ranker.num_items)
-        per_call = ranker.users_per_call(min(longest, ranker.num_items))
-        size = max(size // per_call, 1) * per_call
-        listed = np.zeros(ranker.num_items, np.int64)
-        with console.progress("Recommending", max(len(audience), 1)) as advance:
-            for first in range(0, max(len(audience), 1), size):
-                started, group = time.monotonic(), audience.group(slice(first, first + size))
-                lists = self._lists(group)
-                if first == size:  # the first block has paid for compiling
-                    self._forecast((time.monotonic() - started) * (len(audience) - 2 * size) / size)
-                personal = lists.items[group.sources != "popular"]
-                np.add.at(listed, personal[personal != NO_ITEM], 1)
-                sources = group.sources if audience.mixed else None
-                yield as_frame("user", group.ids, lists, self.model.split.items, self.titles, sources)
-                advance(first + len(group.ids), f"{first + len(group.ids):,} users")
-        self._check_variety(listed)
+    @classmethod
+    def empty(cls, users: int, k: int, dtype: Any = np.float32) -> "Lists":
+        return cls(np.full((users, k), NO_ITEM, np.int32), np.full((users, k), -np.inf, dtype))
 
-    def _lists(self, group: Group) -> Lists:
-        model = self.model
-        hidden = Pairs.of([], [], len(group.ids)) if self.config.keep_seen else group.seen(model)
-        if self.retriever is None:
-            lists = self._top(model, group, hidden, self.config.k)
-        else:
-            found = self._top(self.retriever, group, hidden, self.config.retrieve).pairs()
-            scores = model.scoring.ranker.pairs(
-                model.params["network"], model.params[ITEMS], group.vectors(model), found
-            )
-            lists = Lists.best_of(found, scores, min(self.config.k, model.net.num_items))
-        if (strangers := np.flatnonzero(group.sources == "popular")).size:
-            popular = model.popularity.top(hidden.of_users(strangers), lists.items.shape[1], self.eligible)
-            lists.items[strangers], lists.scores[strangers] = popular.items, LOWEST
+    @classmethod
+    def best_of(cls, pairs: Pairs, scores: NDArray[np.floating], k: int, nan: float = LOWEST) -> "Lists":
+        """Each user's best `k` pairs. Equal scores go to the lower row, and NaN counts as `nan`."""
+        counts = pairs.counts()
+        grid = cls.empty(pairs.num_users, max(int(counts.max(initial=0)), k), scores.dtype)
+        filled = np.arange(grid.items.shape[1]) < counts[:, None]
+        grid.items[filled] = pairs.items
+        grid.scores[filled] = np.where(np.isnan(scores), nan, np.maximum(scores, LOWEST))
+        order = np.argsort(-grid.scores, axis=1, kind="stable")[:, :k]
+        return cls(*(np.take_along_axis(each, order, 1) for each in grid))
+
+    def pairs(self) -> Pairs:
+        users, _ = present = np.nonzero(self.items != NO_ITEM)
+        return Pairs.of(users, self.items[present], len(self.items))
+
+
+class Popularity:
+    """Scores an item by how many users had it in training."""
+
+    def __init__(self, num_items: int, *trained_on: Pairs) -> None:
+        self.counts = np.sum([np.bincount(part.items, minlength=num_items) for part in trained_on], 0, float)
+        self.order = np.argsort(-self.counts, kind="stable")
+
+    def user_vectors(self, rows: Rows, history: Sequence[str]) -> Rows:
+        return rows
+
+    def pair_scores(self, users: Rows, pairs: Pairs) -> NDArray[np.float64]:
+        return self.counts[pairs.items]
+
+    def competitors(self, users: Rows, excluded: Pairs, k: int) -> tuple[Lists, NDArray[np.float64]]:
+        return self.top_k(excluded, k), self.pair_scores(users, excluded)
+
+    def top_k(self, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None) -> Lists:
+        order = self.order if eligible is None else self.order[eligible[self.order]]
+        reach = np.minimum(excluded.counts() + k, len(order))
+        lines = np.repeat(np.arange(excluded.num_users), reach)
+        items = order[np.arange(len(lines)) - np.repeat(np.cumsum(reach) - reach, reach)]
+        kept = ~excluded.contains(lines, items)
+        lines, items = lines[kept], items[kept]
+        ranks = np.arange(len(lines)) - np.searchsorted(lines, lines)
+        lists, listed = Lists.empty(excluded.num_users, k, float), ranks < k
+        lists.items[lines[listed], ranks[listed]] = items[listed]
+        lists.scores[lines[listed], ranks[listed]] = self.counts[items[listed]]
         return lists
-
-    def _top(self, model: Trained, group: Group, hidden: Pairs, k: int) -> Lists:
-        network, items = model.params["network"], model.params[ITEMS]
-        return model.scoring.ranker.top(
-            network, items, group.vectors(model), hidden, k, eligible=self.eligible
-        )[0]
-
-    def _forecast(self, seconds: float) -> None:
-        if seconds > LONG_SECONDS:
-            hint = " To rank only what a GMF or MF run retrieves, use --retrieve-with RUN."
-            exact = self.retriever is None and self.model.dot_product is None
-            console.note(f"This will take about {console.duration(seconds)}.{hint * exact}")
-
-    def _check_variety(self, listed: NDArray[np.int64]) -> None:
-        few = 2 * self.config.k
-        if listed.sum() >= 20 * self.config.k and self.eligible.sum() >= 5 * few:
-            share = np.sort(listed)[-few:].sum() / listed.sum()
-            if share > 0.8:
-                warn(
-                    f"The lists have collapsed: {few} items fill {share:.0%} of them. The model may have learnt "
-                    "only what is popular. Try more --epochs or a lower --l2."
-                )
-
-
-def as_frame(
-    owner: str,
-    ids: list[str],
-    lists: Lists,
-    items: Vocabulary,
-    titles: Mapping[str, str] | None,
-    sources: NDArray[np.str_] | None = None,
-    listed: str = "item",
-) -> Frame:
-    """A score that is no number is None."""
-    lines, ranks = present = np.nonzero(lists.items != NO_ITEM)
-    scores = lists.scores[present]
-    columns = {
-        owner: [ids[line] for line in lines.tolist()],
-        listed: items.ids(lists.items[present]),
-        "rank": (ranks + 1).tolist(),
-        "score": np.where(np.abs(scores) < -LOWEST, _shortened(scores), None).tolist(),  # type: ignore[call-overload]
-    }
-    if sources is not None:
-        columns["source"] = sources[lines].tolist()
-    if titles is not None:
-        columns["title"] = [titles.get(item) for item in columns[listed]]
-    return Frame(columns)
-
-
-def _shortened(scores: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Without the long tail of digits that widening a float32 would show."""
-    return scores.astype(np.float64).round(8)
-
-
-def eligible_items(items: Vocabulary, allow: Listed, block: Listed) -> NDArray[np.bool_]:
-    eligible = np.full(len(items), allow is None)
-    for name, ids in (("allow", allow), ("block", block)):
-        if ids is not None:
-            texts = read_ids(Path(ids)) if isinstance(ids, PathLike) else as_text(ids, name)
-            rows = items.rows(texts)
-            eligible[rows[rows != UNKNOWN]] = name == "allow"
-            if (unknown := np.flatnonzero(rows == UNKNOWN)).size:
-                warn(
-                    f"Skipped {counted(len(unknown), 'item')} of the {name} list that the model does not know, "
-                    f"such as {texts[unknown[0]]!r}."
-                )
-    return eligible
-
-
-def _same(first: Vocabulary, second: Vocabulary) -> bool:
-    return np.array_equal(first.offsets, second.offsets) and np.array_equal(first.text, second.text)

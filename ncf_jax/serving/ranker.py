@@ -1,7 +1,7 @@
 """Scores on the devices: the exact top K of a whole catalogue, or given pairs. Memory is bounded in both."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, everyones, mine
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, Route
-from ncf_jax.serving.ranked import LOWEST, NO_ITEM, Lists
+from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 
 # Takes the network's weights, user rows `[n, width]` and item rows `[m, width]` or `[n, m, width]`.
 Score = Callable[[Any, Array, Array], Array]
@@ -23,6 +23,7 @@ Score = Callable[[Any, Array, Array], Array]
 _PAIRS_PER_CALL, _PLACES_PER_CALL, _MOST_USERS_PER_CALL = 1 << 27, 1 << 17, 1024
 _LINE_CELLS_PER_DEVICE = 1 << 14
 _GROUP = 16
+_RANKERS_KEPT = 4
 _CELLS_PER_CALL, _CELLS_AT_ONCE = 1 << 18, 512
 
 
@@ -42,37 +43,53 @@ class Ranker:
         self.tile = tile
         self._programs: dict[Any, Any] = {}
 
-    @classmethod
-    def of(cls, net: NeuMF, placement: Placement) -> "Ranker":
-        return cls(net.score, net.num_items, placement, tile_for(net.hidden_units(), placement))
+    @staticmethod
+    def of(net: NeuMF, placement: Placement) -> "Ranker":
+        """The same ranker for the same model, so that nothing is compiled twice."""
+        return _of_net(_Key(net), placement)
+
+    @staticmethod
+    @lru_cache(_RANKERS_KEPT)
+    def of_cosines(width: int | None, num_items: int, placement: Placement) -> "Ranker":
+        """Ranks items by the cosine of the first `width` numbers of their vectors."""
+
+        def unit(vectors: Array) -> Array:
+            vectors = vectors[:, :width]
+            return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+        def cosines(_: Any, some: Array, others: Array) -> Array:
+            return unit(some) @ unit(others).T
+
+        return Ranker(cosines, num_items, placement, tile_for(0, placement))
 
     def users_per_call(self, k: int) -> int:
+        k = min(k, self.num_items)
         users = min(_PAIRS_PER_CALL * self.placement.devices.count // self.num_items, _PLACES_PER_CALL // k)
         return max(min(users, _MOST_USERS_PER_CALL) // self.tile[0], 1) * self.tile[0]
 
-    def top(
+    def top_k(
         self,
         network: Any,
         items: Array,
         users: NDArray[np.float32],
-        hidden: Pairs,
+        excluded: Pairs,
         k: int,
         *,
         eligible: NDArray[np.bool_] | None = None,
-        judging: bool = False,
+        evaluating: bool = False,
     ) -> tuple[Lists, NDArray[np.float32]]:
-        """The best `k` items that are `eligible` and not `hidden`, for each of the given user rows.
+        """The best `k` items that are `eligible` and not `excluded`, for each of the given user rows.
 
-        Equal scores go to the lower row, and NaN comes last. When `judging`, NaN comes first, and the
-        scores of the hidden pairs are returned too, from the very arithmetic that scored their rivals.
+        Equal scores go to the lower row, and NaN comes last. When `evaluating`, NaN comes first, and the
+        scores of the excluded pairs are returned too, from the very arithmetic that scored their competitors.
         """
         k = min(k, self.num_items)
         size = self.users_per_call(k)
-        program = self._program(self._top, 4, k=k, judging=judging)
-        capacity = max(_CELLS_PER_CALL, 1 << int(hidden.counts().max(initial=0)).bit_length())
-        lists, hidden_scores = Lists.empty(len(users), k), np.empty(len(hidden) * judging, np.float32)
-        for first, stop in _calls(hidden, size, capacity):
-            part = hidden.of_users(np.arange(first, stop))
+        program = self._program(self._top, 4, k=k, evaluating=evaluating)
+        capacity = max(_CELLS_PER_CALL, 1 << int(excluded.counts().max(initial=0)).bit_length())
+        lists, excluded_scores = Lists.empty(len(users), k), np.empty(len(excluded) * evaluating, np.float32)
+        for first, stop in _calls(excluded, size, capacity):
+            part = excluded.of_users(np.arange(first, stop))
             cells = Cells(
                 padded(part.offsets.astype(np.int32), size + 1, len(part)),
                 padded(part.users(), capacity + _CELLS_AT_ONCE, PADDING),
@@ -82,11 +99,11 @@ class Ranker:
             results = program(items, network, rows, np.int32(stop - first), cells, eligible)
             scores, best, of_cells = map(np.asarray, results)
             lists.scores[first:stop], lists.items[first:stop] = scores[: stop - first], best[: stop - first]
-            if judging:
-                hidden_scores[hidden.offsets[first] : hidden.offsets[stop]] = of_cells[: len(part)]
-        return lists, hidden_scores
+            if evaluating:
+                excluded_scores[excluded.offsets[first] : excluded.offsets[stop]] = of_cells[: len(part)]
+        return lists, excluded_scores
 
-    def pairs(
+    def pair_scores(
         self, network: Any, items: Array, users: NDArray[np.float32], pairs: Pairs
     ) -> NDArray[np.float32]:
         """The score of each pair, whose users number the given user rows."""
@@ -140,7 +157,7 @@ class Ranker:
         eligible: Array | None,
         *,
         k: int,
-        judging: bool,
+        evaluating: bool,
     ) -> tuple[Array, Array, Array]:
         """Each device walks its share of the catalogue tile by tile, and the devices' lists are merged."""
         tables, height = self.placement.tables, self.tile[0]
@@ -161,7 +178,7 @@ class Ranker:
 
             rows = lax.dynamic_slice_in_dim(users, top, height)
             raw = self.score(network, rows, lax.dynamic_slice_in_dim(table, left, width))
-            scores = jnp.where(jnp.isnan(raw), jnp.inf if judging else LOWEST, jnp.maximum(raw, LOWEST))
+            scores = jnp.where(jnp.isnan(raw), jnp.inf if evaluating else LOWEST, jnp.maximum(raw, LOWEST))
             scores = jnp.where(live[None], scores, -jnp.inf)
 
             start, stop = cells.offsets[top], cells.offsets[top + height]
@@ -175,7 +192,7 @@ class Ranker:
                     (row < height) & (place >= wanted) & (place < jnp.minimum(left + width, first + length))
                 )
                 row, column = jnp.where(here, row, height), place - left
-                if judging:
+                if evaluating:
                     spots = jnp.where(here, at + jnp.arange(_CELLS_AT_ONCE), PADDING)
                     of_cells = of_cells.at[spots].set(raw.at[row, column].get(mode="clip"), mode="drop")
                 return scores.at[row, column].set(-jnp.inf, mode="drop"), of_cells
@@ -193,12 +210,35 @@ class Ranker:
             )
             return Lists(*updated), of_cells
 
-        start = (_nothing(len(users), k), jnp.zeros(len(cells.items) if judging else 1))
+        start = (_nothing(len(users), k), jnp.zeros(len(cells.items) if evaluating else 1))
         (items, scores), of_cells = lax.fori_loop(0, -(-count // height), one_strip, start)
         if lax.axis_size(AXIS) > 1:
             falling, items = lax.sort((-everyones(scores, 1), everyones(items, 1)), num_keys=2)
             scores, items, of_cells = -falling[:, :k], items[:, :k], lax.psum(of_cells, AXIS)
         return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_cells
+
+
+class _Key:
+    """A model as a cache's key. One with an unhashable field, such as a list, equals only itself."""
+
+    def __init__(self, net: NeuMF) -> None:
+        self.net = net
+        try:
+            hash(net)
+            self._value: Any = net
+        except TypeError:
+            self._value = id(net)
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self._value == other._value
+
+
+@lru_cache(_RANKERS_KEPT)
+def _of_net(key: _Key, placement: Placement) -> Ranker:
+    return Ranker(key.net.score, key.net.num_items, placement, tile_for(key.net.hidden_units(), placement))
 
 
 def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
@@ -209,10 +249,10 @@ def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
     return 256, max(2**20 // (8 + hidden_units), 256)
 
 
-def _calls(hidden: Pairs, most_users: int, most_pairs: int) -> Iterator[tuple[int, int]]:
+def _calls(excluded: Pairs, most_users: int, most_pairs: int) -> Iterator[tuple[int, int]]:
     first = 0
-    while first < hidden.num_users:
-        fitting = int(np.searchsorted(hidden.offsets, hidden.offsets[first] + most_pairs, "right")) - 1
+    while first < excluded.num_users:
+        fitting = int(np.searchsorted(excluded.offsets, excluded.offsets[first] + most_pairs, "right")) - 1
         yield first, (first := min(first + most_users, fitting))
 
 

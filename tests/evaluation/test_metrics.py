@@ -1,19 +1,22 @@
+import flax.linen as nn
 import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.evaluation import evaluator as exam
+from ncf_jax.evaluation import evaluator
 from ncf_jax.evaluation.candidates import sample_unseen
-from ncf_jax.evaluation.evaluator import Exam
-from ncf_jax.evaluation.scoring import FunctionScoring, ModelScoring, Popularity
+from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.evaluation.scoring import FunctionScoring
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.serving.ranker import Ranker
+from ncf_jax.serving.lists import Popularity
+from ncf_jax.serving.model import Model
 
 
 def pairs(*lists):
@@ -33,6 +36,11 @@ SPLIT = Split(
 )
 
 
+class ItemScore(nn.Module):
+    def __call__(self, user, items):
+        return items[:, 0]
+
+
 @pytest.fixture(params=["function", "one device", "three devices"])
 def by_item(request):
     """Makes a scoring in which every user gives the items the same scores."""
@@ -44,26 +52,18 @@ def by_item(request):
         placement = Placement(Devices(1 if request.param == "one device" else 3), KINDS["sharded"])
         items = placement.write(placement.zeros(8, 1), np.arange(8), scores[:, None])
         params = {"network": {}, "user_table": placement.zeros(3, 1), "item_table": items}
-        return ModelScoring(
-            Ranker(
-                lambda _, users, items: users + items[..., 0][None].reshape(-1, items.shape[-2]),
-                8,
-                placement,
-                (16, 64),
-            ),
-            params,
-        )
+        return Model(NeuMF(3, 8, 1, scorer=ItemScore()), params, placement, SPLIT, TrainConfig())
 
     return make
 
 
-def grade(scoring, k, candidates, part="test"):
-    return Exam.of(SPLIT, part, EvaluationConfig(k=k, candidates=candidates)).grade(scoring)[0]
+def figures_of(scoring, k, candidates, part="test"):
+    return Evaluator.of(SPLIT, part, EvaluationConfig(k=k, candidates=candidates))._figures(scoring)[0]
 
 
 def test_a_hand_worked_case(by_item):
     # User a's list is 2 [3] 4, and user b's is [2] 3 [4] with two more items held out.
-    grades = grade(by_item([8, 7, 6, 5, 4, 3, 2, 1]), 3, "all")
+    figures = figures_of(by_item([8, 7, 6, 5, 4, 3, 2, 1]), 3, "all")
     second = 1 / np.log2(3)
     expected = {
         "hr@3": [1, 1],
@@ -74,20 +74,20 @@ def test_a_hand_worked_case(by_item):
         "map@3": [1 / 2, (1 + 2 / 3) / 3],
     }
     for name, values in expected.items():
-        np.testing.assert_allclose(grades.per_user[name], values)
-        assert grades.means[name] == pytest.approx(np.mean(values))
-    assert grades.means["coverage@3"] == 3 / 8
+        np.testing.assert_allclose(figures.per_user[name], values)
+        assert figures.means[name] == pytest.approx(np.mean(values))
+    assert figures.means["coverage@3"] == 3 / 8
 
 
-def test_given_candidates_are_the_only_rivals(by_item):
+def test_given_candidates_are_the_only_competitors(by_item):
     # User a's list is 6 [3] 7, and user b's is [2] [6] 3.
-    grades = grade(by_item([9, 9, 9, 5, 1, 9, 6, 0]), 3, "given")
-    np.testing.assert_allclose(grades.per_user["mrr@3"], [1 / 2, 1])
-    np.testing.assert_allclose(grades.per_user["map@3"], [1 / 2, 2 / 3])
+    figures = figures_of(by_item([9, 9, 9, 5, 1, 9, 6, 0]), 3, "given")
+    np.testing.assert_allclose(figures.per_user["mrr@3"], [1 / 2, 1])
+    np.testing.assert_allclose(figures.per_user["map@3"], [1 / 2, 2 / 3])
 
 
-def test_validation_does_not_hide_the_test_items(by_item):
-    assert grade(by_item([0, 5, 0, 9, 0, 0, 0, 0]), 2, "all", "validation").per_user["mrr@2"][0] == 1 / 2
+def test_validation_does_not_exclude_the_test_items(by_item):
+    assert figures_of(by_item([0, 5, 0, 9, 0, 0, 0, 0]), 2, "all", "validation").per_user["mrr@2"][0] == 1 / 2
 
 
 @pytest.mark.parametrize("candidates", ["all", "given", 1])
@@ -95,20 +95,20 @@ def test_validation_does_not_hide_the_test_items(by_item):
     "scores", [[1] * 8, [np.nan] * 8, [np.inf] * 8, [0, 0, 1, np.nan, 1, np.nan, 1, 1]], ids=str
 )
 def test_ties_and_nan_count_against_the_model(by_item, scores, candidates):
-    assert grade(by_item(scores), 1, candidates).means["hr@1"] == 0
+    assert figures_of(by_item(scores), 1, candidates).means["hr@1"] == 0
 
 
 def test_nan_is_no_hit_even_in_a_list_that_holds_everything(by_item):
-    assert grade(by_item([np.nan] * 8), 20, "all").means["hr@20"] == 0
-    assert grade(by_item([1] * 8), 20, "all").means["precision@20"] == pytest.approx((1 + 4) / 2 / 20)
+    assert figures_of(by_item([np.nan] * 8), 20, "all").means["hr@20"] == 0
+    assert figures_of(by_item([1] * 8), 20, "all").means["precision@20"] == pytest.approx((1 + 4) / 2 / 20)
 
 
 @pytest.mark.parametrize("candidates", ["all", "given", 2])
 def test_popularity_is_the_train_count(candidates):
-    expected = grade(
+    expected = figures_of(
         FunctionScoring(lambda users: np.tile([3, 2, 0, 1, 0, 0, 0, 0], (len(users), 1)), 8), 3, candidates
     )
-    found = grade(Popularity(8, SPLIT.train), 3, candidates)
+    found = figures_of(Popularity(8, SPLIT.train), 3, candidates)
     assert {name: list(values) for name, values in found.per_user.items()} == {
         name: list(values) for name, values in expected.per_user.items()
     }
@@ -131,10 +131,10 @@ def test_a_user_with_few_unseen_items_gets_them_all():
     assert (list(sampled.counts()), list(sampled.items)) == ([2, 0], [1, 3])
 
 
-def test_a_capped_exam_says_what_it_capped(monkeypatch):
+def test_a_capped_evaluator_says_what_it_capped(monkeypatch):
     config = EvaluationConfig(candidates="all")
-    monkeypatch.setattr(exam, "MOST_PAIRS", 8)
-    assert Exam.capped(SPLIT, "test", config).protocol()["candidates"] == exam.STAND_IN_CANDIDATES
-    monkeypatch.setattr(exam, "FEWEST_USERS", 1)
-    protocol = Exam.capped(SPLIT, "test", config).protocol()
+    monkeypatch.setattr(evaluator, "MOST_PAIRS", 8)
+    assert Evaluator.capped(SPLIT, "test", config).protocol()["candidates"] == evaluator.SAMPLED_CANDIDATES
+    monkeypatch.setattr(evaluator, "FEWEST_USERS", 1)
+    protocol = Evaluator.capped(SPLIT, "test", config).protocol()
     assert (protocol["candidates"], protocol["users"], protocol["users_with_held_out_items"]) == ("all", 1, 2)

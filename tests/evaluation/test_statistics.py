@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from ncf_jax.errors import DataError
-from ncf_jax.evaluation import labelled, statistics
+from ncf_jax.evaluation import metrics, statistics
 
 
 @pytest.mark.parametrize("level", [0.5, 0.95])
@@ -22,7 +22,7 @@ def test_p_values_match_scipys_exact_test():
 
 def test_labelled_pairs_by_hand():
     chances, labels = np.array([0.9, 0.6, 0.4, 0.6, 0.7, 0.1]), [1, 1, 1, 0, 0, 0]
-    found = labelled.metrics(np.log(chances / (1 - chances)), labels, 0.5)
+    found = metrics.of_labelled_pairs(np.log(chances / (1 - chances)), labels, 0.5)
     log_loss = -np.log([0.9, 0.6, 0.4, 0.4, 0.3, 0.9]).mean()
     assert found == pytest.approx(
         {
@@ -34,11 +34,11 @@ def test_labelled_pairs_by_hand():
             "f1": 4 / 7,
         }
     )
-    assert labelled.metrics(np.log(chances / (1 - chances)), labels, 0.8)["precision"] == 1
-    assert labelled.metrics(np.full(6, np.nan), labels, 0.5)["auc"] == 0
+    assert metrics.of_labelled_pairs(np.log(chances / (1 - chances)), labels, 0.8)["precision"] == 1
+    assert metrics.of_labelled_pairs(np.full(6, np.nan), labels, 0.5)["auc"] == 0
 
 
 @pytest.mark.parametrize("labels", [[1, 1], [0, 2], [0, 1, 1], ["0", "1"]])
 def test_unusable_labels_are_refused(labels):
     with pytest.raises(DataError, match="labels"):
-        labelled.metrics(np.zeros(2), labels, 0.5)
+        metrics.of_labelled_pairs(np.zeros(2), labels, 0.5)

@@ -40,8 +40,8 @@ def test_lists_equal_brute_force_with_ties_for_any_tile_and_devices(monkeypatch,
 
     placement = Placement(Devices(devices), KINDS[tables])
     table = placement.write(placement.zeros(ITEMS, 3), np.arange(ITEMS), items)
-    hidden, top = Pairs.of(*np.nonzero(seen), USERS), Ranker(dot, ITEMS, placement, tile)
-    lists, _ = top.top(None, table, users, hidden, k, eligible=eligible)
+    excluded, top = Pairs.of(*np.nonzero(seen), USERS), Ranker(dot, ITEMS, placement, tile)
+    lists, _ = top.top_k(None, table, users, excluded, k, eligible=eligible)
 
     scores = users @ items.T
     for user in range(USERS):
@@ -49,5 +49,7 @@ def test_lists_equal_brute_force_with_ties_for_any_tile_and_devices(monkeypatch,
         expected = allowed[np.argsort(-scores[user, allowed], kind="stable")][:k]
         assert lists.items[user].tolist() == [*expected, *[-1] * (min(k, ITEMS) - len(expected))]
     if k == 7:
-        np.testing.assert_array_equal(top.top(None, table, users, hidden, k, judging=True)[1], scores[seen])
-        np.testing.assert_array_equal(top.pairs(None, table, users, hidden), scores[seen])
+        np.testing.assert_array_equal(
+            top.top_k(None, table, users, excluded, k, evaluating=True)[1], scores[seen]
+        )
+        np.testing.assert_array_equal(top.pair_scores(None, table, users, excluded), scores[seen])

@@ -1,4 +1,4 @@
-"""Whom lists are made for: users that the model knows, newcomers with a history, and strangers."""
+"""Whom lists are made for: known users, new users with a history, and cold-start users."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.serving.trained import Trained
+from ncf_jax.serving.model import Model
 
 Ids = str | int | Iterable[str | int]
 
@@ -41,7 +41,7 @@ def known_rows(vocabulary: Vocabulary, ids: Ids, noun: str) -> NDArray[np.int32]
 
 
 class Group(NamedTuple):
-    """Some of the audience."""
+    """Some users of a query."""
 
     ids: list[str]
     rows: NDArray[np.int32]  # in the model's table, or UNKNOWN
@@ -55,20 +55,20 @@ class Group(NamedTuple):
             self.rows != UNKNOWN, "model", np.where(self.liked.counts() > 0, "history", "popular")
         )
 
-    def vectors(self, model: Trained) -> NDArray[np.float32]:
-        """A stranger's is arbitrary."""
-        vectors = model.scoring.rows(np.maximum(self.rows, 0).astype(np.int64))
+    def vectors(self, model: Model) -> NDArray[np.float32]:
+        """A cold-start user's is arbitrary."""
+        vectors = model.user_vectors(np.maximum(self.rows, 0))
         if (new := np.flatnonzero(self.sources == "history")).size:
-            vectors[new] = model.fold_in(self.liked.of_users(new), self.keys[new])
+            vectors[new] = model.fitted_vectors(self.liked.of_users(new), self.keys[new])
         return vectors
 
-    def seen(self, model: Trained) -> Pairs:
+    def seen(self, model: Model) -> Pairs:
         stored = model.seen(np.maximum(self.rows, 0).astype(np.int64))
         return stored.where(self.rows[stored.users()] != UNKNOWN).union(self.history)
 
 
 @dataclass(frozen=True)
-class Audience:
+class Query:
     vocabulary: Vocabulary
     ids: list[str] | None  # None for all of the vocabulary
     rows: NDArray[np.int32]
@@ -79,7 +79,9 @@ class Audience:
     mixed: bool  # whether some lists may not come from a trained row
 
     @classmethod
-    def of(cls, model: Trained, users: Ids | None, history: Interactions | None) -> "Audience":
+    def of(
+        cls, model: Model, users: Ids | None, history: Interactions | None, min_value: float | None
+    ) -> "Query":
         vocabulary = model.split.users
         ids = (
             as_text(users, "users") if users is not None else None if history is None else list(history.users)
@@ -90,17 +92,17 @@ class Audience:
             histories = _in_model_rows(history, model.split.items)
             lines = history.users.rows(ids) % histories.num_users
             keys = np.append(id_hashes(history.users, 0).astype(np.uint32), keys)
-        liked, least = histories, model.run.config.read.min_value
+        liked, least = histories, min_value
         if least is not None and histories.values is not None:
             liked = histories.where(histories.values >= np.float32(least))
-        strangers = np.flatnonzero((rows == UNKNOWN) & (liked.counts()[lines] == 0))
-        if ids and len(strangers):
+        cold = np.flatnonzero((rows == UNKNOWN) & (liked.counts()[lines] == 0))
+        if ids and len(cold):
             warn(
-                f"Popular items go to {counted(len(strangers), 'user')} whom the model does not know and who "
-                f"came with no usable --history, such as {ids[strangers[0]]!r}."
+                f"Popular items go to {counted(len(cold), 'user')} whom the model does not know and who "
+                f"came with no usable --history, such as {ids[cold[0]]!r}."
             )
         return cls(
-            vocabulary, ids, rows, lines, histories, liked, keys, history is not None or bool(len(strangers))
+            vocabulary, ids, rows, lines, histories, liked, keys, history is not None or bool(len(cold))
         )
 
     def __len__(self) -> int:

@@ -1,0 +1,126 @@
+"""A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.interactions import PARTS
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
+from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
+from ncf_jax.models.scorers import DotProduct, MFScorer
+from ncf_jax.parallel.placement import Placement
+from ncf_jax.serving.fold_in import FoldIn
+from ncf_jax.serving.lists import Lists, Popularity, Rows
+from ncf_jax.serving.ranker import Ranker
+from ncf_jax.shapes import Bool, Float
+
+UserVectors = Float[np.ndarray, "users width"]
+
+_PAIRS_AT_ONCE = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Turns users and items into vectors, and ranks and scores by those vectors.
+
+    Making one costs nothing: models with the same `net` and `placement` share their compiled programs.
+    Wherever a method takes user vectors and pairs, user `n` of the pairs is the one with vector `n`.
+
+    Attributes:
+        params: The weights, on the devices as `placement` says.
+        trained_on: The parts of `split` that the weights were fitted to.
+    """
+
+    net: NeuMF
+    params: Params
+    placement: Placement
+    split: Split
+    config: TrainConfig
+    trained_on: tuple[str, ...] = ("train",)
+
+    def user_vectors(self, rows: Rows, history: Sequence[str] = PARTS) -> UserVectors:
+        """`history` names the parts of the split that the model may know. A plain lookup needs none."""
+        return self.placement.read(self.params[USERS], rows)
+
+    def fitted_vectors(self, histories: Pairs, keys: NDArray[np.uint32]) -> UserVectors:
+        """Vectors for users outside the split. Each has an item in `histories`, and a key for random draws."""
+        return self._fold_in(histories, keys)
+
+    def item_vectors(self, rows: Rows) -> Float[np.ndarray, "items width"]:
+        return self.placement.read(self._items, rows)
+
+    def top_k(
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Bool[np.ndarray, "items"] | None = None
+    ) -> Lists:
+        """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
+        return self._ranker.top_k(self._network, self._items, users, excluded, k, eligible=eligible)[0]
+
+    def competitors(self, users: UserVectors, excluded: Pairs, k: int) -> tuple[Lists, NDArray[np.float32]]:
+        """For evaluation: the best `k` items outside `excluded`, NaN first, and the excluded pairs' scores."""
+        return self._ranker.top_k(self._network, self._items, users, excluded, k, evaluating=True)
+
+    def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
+        return self._ranker.pair_scores(self._network, self._items, users, pairs)
+
+    def scores(self, users: Rows, items: Rows) -> NDArray[np.float32]:
+        """The scores of pairs that are given as two columns of rows."""
+        scores = np.empty(len(users), np.float32)
+        for first in range(0, len(users), _PAIRS_AT_ONCE):
+            part = slice(first, first + _PAIRS_AT_ONCE)
+            pairs = Pairs(np.arange(len(items[part]) + 1), items[part])
+            scores[part] = self.pair_scores(self.user_vectors(users[part]), pairs)
+        return scores
+
+    def similar_items(self, rows: Rows, k: int) -> Lists:
+        """Each item's nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
+        is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
+        width = (self.net.factors or None) if is_built_in else None
+        ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
+        themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
+        return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k)[0]
+
+    def seen(self, rows: Rows) -> Pairs:
+        """Every item that these users have in the split, held-out ones too."""
+        train, *held_out = (getattr(self.split, part).bare().of_users(rows) for part in PARTS)
+        return train.union(*held_out)
+
+    def users_per_call(self, k: int) -> int:
+        """How many users one call of the top-K program takes. Multiples of this waste nothing on padding."""
+        return self._ranker.users_per_call(k)
+
+    def scorer(self) -> jax.tree_util.Partial:
+        """A function from user vectors `[n, width]` and item vectors `[m, width]` to the scores `[n, m]`."""
+        return jax.tree_util.Partial(self.net.score, jax.device_get(self._network))
+
+    @cached_property
+    def dot_product(self) -> DotProduct | None:
+        """The scorer as an inner product, where it is one."""
+        return DotProduct.of(self.net.module(), self._network)
+
+    @cached_property
+    def popularity(self) -> Popularity:
+        return Popularity(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
+
+    @property
+    def _items(self) -> Array:
+        """The vectors of all items, on the devices as `placement` says."""
+        return self.params[ITEMS]
+
+    @property
+    def _network(self) -> Params:
+        return self.params["network"]
+
+    @cached_property
+    def _ranker(self) -> Ranker:
+        return Ranker.of(self.net, self.placement)
+
+    @cached_property
+    def _fold_in(self) -> FoldIn:
+        return FoldIn(self.net, self.params, self.config, self.split.train, self.placement)
