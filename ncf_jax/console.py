@@ -1,11 +1,13 @@
 """Notes and progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
+from typing import NoReturn
 
 SECONDS_BETWEEN_LINES = 30.0
 
@@ -27,6 +29,7 @@ def silenced(quiet: bool = True) -> Iterator[None]:
 
 
 def mark_secondary() -> None:
+    """Hides notes and progress from now on, because the primary process shows them."""
     global _primary
     _primary = False
 
@@ -38,6 +41,14 @@ def is_primary() -> bool:
 def note(text: str) -> None:
     if _primary and not _quiet.get():
         print(text, file=sys.stderr, flush=True)
+
+
+def abort(message: str) -> NoReturn:
+    """Ends the process at once, from any thread. At an ordinary exit JAX would wait for the other processes."""
+    try:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
 
 
 def duration(seconds: float) -> str:

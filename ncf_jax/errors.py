@@ -32,6 +32,10 @@ def warn(message: str) -> None:
     warnings.warn(message, NcfWarning, stacklevel=2)
 
 
+def lost_process(cause: str) -> str:
+    return f"Lost another process ({cause}). Start all again: a run resumes."
+
+
 def require_extra(module: str, extra: str) -> None:
     if not find_spec(module):
         raise ConfigError(f"This needs {module}: install it, or ncf_jax with its extra [{extra}].")

@@ -16,7 +16,7 @@ from typing import Any
 from ncf_jax.errors import ConfigError, StorageError
 
 PARTIAL = ".partial-"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class DamagedError(StorageError):
@@ -116,7 +116,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        full = error.errno in _NO_ROOM
+        full = error.errno in NO_ROOM
         remedy = "Free some space and run the same command again." if full else "Choose another place."
         raise StorageError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
 
@@ -128,7 +128,7 @@ def require_room(folder: Path, size: int) -> None:
             try:
                 os.posix_fallocate(probe.fileno(), 0, size)
             except OSError as error:
-                if error.errno in _NO_ROOM:
+                if error.errno in NO_ROOM:
                     raise
 
 

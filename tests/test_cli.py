@@ -1,12 +1,15 @@
 import csv
 import io
 import json
+import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.cli.main import describe_collective_failure, main
 from ncf_jax.config.run import Config
 
 
@@ -70,6 +73,11 @@ def test_from_a_file_to_recommendations_without_the_file(command, orders, tmp_pa
         ("train missing.csv --out run", "missing.csv"),
         ("train --out run --epochs many", "--epochs must be a whole number"),
         ("train --out run --learning-rate nan", "--learning-rate must be a number"),
+        (f"train --out run --factors {10**30}", "--factors is too large"),
+        (f"train --out run --layers 16 {10**30}", "--layers is too large"),
+        (f"train --out run -k {10**30}", "-k is too large"),
+        ("train --out run --data-memory 1e308", "--data-memory is too large"),
+        pytest.param(f"train --out run --l2 {10**400}", "--l2 must be a number", id="beyond a float"),
         ("train --out run --model deep", "one of neumf, gmf, mlp, mf"),
         ("train --out run --layers 63 8", "must be even"),
         ("train --out run --batch-size 4", "at least 5"),
@@ -100,6 +108,63 @@ def test_warnings_are_lines_on_stderr(command, trained):
     status, output, errors = command("recommend", trained(), "--users", "who", "--json", "--devices", 1)
     assert (status, errors[:9]) == (0, "warning: ")
     assert json.loads(output)["recommendations"][0]["source"] == "popular"
+
+
+def test_large_settings_that_can_work_are_accepted():
+    given = {"k": 10**9, "split_seed": 2**63 - 1, "patience": sys.maxsize, "min_value": -1e99}
+    assert given.items() <= Config.resolve(given).flat().items()
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="this system has no /dev/full")
+@pytest.mark.parametrize("arguments", [["--version"], ["recommend"], ["recommend", "--json"]])
+def test_a_full_disk_behind_stdout_gives_one_message(trained, monkeypatch, capsys, arguments):
+    if "recommend" in arguments:
+        arguments = [*arguments, str(trained()), "--devices", "1", "--quiet"]
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # noqa: PTH123
+        patch.setattr(sys, "stdout", full)
+        assert main(arguments) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert "No space left on device" in message
+
+
+def test_sigterm_leaves_no_unfinished_files(orders, tmp_path):
+    # The signal comes when the store is written and the reader's workspace is still there.
+    script = (
+        "import signal; from ncf_jax import files; from ncf_jax.cli.main import main\n"
+        "files.flush = lambda *_, **__: signal.raise_signal(signal.SIGTERM)\n"
+        "main()"
+    )
+    command = [sys.executable, "-c", script, "prepare", orders, "--out", tmp_path / "store"]
+    assert subprocess.call(command, env=os.environ | {"TMPDIR": str(tmp_path)}) == -signal.SIGTERM
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("name", "preallocate"), [("evaluate", "false"), ("profile", None)])
+def test_only_training_reserves_a_gpus_memory(command, monkeypatch, name, preallocate):
+    from ncf_jax.cli import commands
+
+    def report(**flags):
+        return commands.Result({"preallocate": os.getenv("XLA_PYTHON_CLIENT_PREALLOCATE")}, "")
+
+    monkeypatch.setattr(commands, name, report)
+    monkeypatch.setattr(os, "environ", {"JAX_COMPILATION_CACHE_DIR": ""})
+    monkeypatch.delitem(sys.modules, "jax")  # as when the command starts
+    assert json.loads(command(name, "somewhere", "--json")[1]) == {"preallocate": preallocate}
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        ("Gloo all-reduce failed: Connection closed by peer [127.0.0.1]:4711", "Lost another process"),
+        ("NCCL operation failed: remote process exited or there was a network error", "Lost another process"),
+        ("NCCL operation failed: unhandled cuda error.\nCuda failure 2 'out of memory'", "out of memory"),
+        ("NCCL operation failed: invalid usage. Duplicate GPU detected", "NCCL_DEBUG=INFO"),
+    ],
+)
+def test_a_fault_of_nccl_is_told_from_a_lost_process(error, words):
+    message = describe_collective_failure(error)
+    assert words in message
+    assert ("Lost" in message) == ("Lost" in words)
 
 
 def test_help_and_import_do_not_start_jax_or_change_the_environment():

@@ -11,7 +11,7 @@ MOST_PROGRAMS = 2000
 _SETTING = "JAX_COMPILATION_CACHE_DIR"
 
 
-def keep() -> None:
+def enable() -> None:
     """The cache holds machine code, so it is kept where only this user can write."""
     if _SETTING in os.environ or "jax" in sys.modules:
         return
@@ -25,8 +25,8 @@ def keep() -> None:
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
-def mend(warning: str) -> bool:
-    """Whether this is JAX's complaint about our cache. It never replaces an entry that a kill cut short."""
+def clear_if_damaged(warning: str) -> bool:
+    """Empties our cache if the warning is about it, since JAX never replaces an entry that a kill cut short."""
     if "persistent compilation cache entry" not in warning or os.getenv(_SETTING) != str(_folder()):
         return False
     for entry in _folder().glob("*"):

@@ -5,22 +5,28 @@ import os
 import re
 import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.cli import compiled, parser
-from ncf_jax.errors import NcfError, NcfWarning
+from ncf_jax.errors import NcfError, NcfWarning, StorageError, lost_process
+
+# How Gloo and NCCL word a peer that is gone, as opposed to a fault of the set-up.
+_LOST_PEER = r"(?i)connection (closed|reset)|broken pipe|remote process exited"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        flags = vars(parser.build().parse_args(arguments))
-        with warnings.catch_warnings(), console.silenced(flags.pop("quiet", False)):
-            warnings.simplefilter("always", NcfWarning)
-            warnings.showwarning = _show_warning
-            _run(flags.pop("command"), flags.pop("json", False), flags)
+        with _cleaning_up_on_signals(), _flushing_stdout():
+            flags = vars(parser.build().parse_args(arguments))
+            with warnings.catch_warnings(), console.silenced(flags.pop("quiet", False)):
+                warnings.simplefilter("always", NcfWarning)
+                warnings.showwarning = _show_warning
+                _run(flags.pop("command"), flags.pop("json", False), flags)
     except NcfError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -29,34 +35,87 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would complain on flushing at exit.
-        _discard(sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has had enough, as `head` does
         return 128 + signal.SIGPIPE
     except (RuntimeError, ValueError) as error:
-        if not re.search(r"Gloo|NCCL", str(error)):
+        if not (message := describe_collective_failure(str(error))):
             raise
-        cause = str(error).partition("\n")[0]
-        print(
-            f"error: Lost another process ({cause}). Start all again: a run resumes.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)  # JAX would wait for that process before leaving
+        console.abort(message)
     return 0
+
+
+def describe_collective_failure(error: str) -> str | None:
+    """What to tell the user if this error came from Gloo or NCCL, which carry the collectives."""
+    if not (library := re.search(r"Gloo|NCCL", error)):
+        return None
+    cause = " ".join(error.split())
+    if re.search(_LOST_PEER, cause):
+        return lost_process(cause)
+    advice = {
+        "Gloo": "Check that each host's name resolves there to an address that the others can reach.",
+        "NCCL": "Run again with NCCL_DEBUG=INFO to see why. Common causes are a full GPU, two processes on "
+        "one GPU, a small /dev/shm in a container, and a wrong NCCL_SOCKET_IFNAME.",
+    }
+    return f"The devices could not communicate ({cause}). {advice[library[0]]}"
 
 
 def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     from ncf_jax.cli import commands
 
-    compiled.keep()
+    compiled.enable()
+    if name not in ("train", "profile") and "jax" not in sys.modules:
+        # JAX would reserve three quarters of a GPU, on which a run may be training.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if "coordinator" in flags and sys.stdout is sys.__stdout__:
         # Gloo reports each connection on the C library's stdout, where only results belong.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         _discard(1)
     result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
     if console.is_primary() and (as_json or result.text):
-        print(json.dumps(result.json) if as_json else result.text, flush=True)
+        print(json.dumps(result.json) if as_json else result.text)
+
+
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Lets SIGTERM and SIGHUP unwind the stack, which removes unfinished files, before they end the process."""
+    received: list[int] = []
+
+    def unwind(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1 or sys.exception() is None:  # a repeated signal must not cut the clean-up short
+            raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+    handled = fatal if is_main else []
+    for number in handled:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
+def _flushing_stdout() -> Iterator[None]:
+    """Reports a failure to write the results here, where Python would print a traceback at exit."""
+    try:
+        try:
+            yield
+        finally:
+            print(end="", flush=True)
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) and error.errno not in files.NO_ROOM:
+            raise
+        _discard(sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise StorageError(
+            f"Cannot write the output: {error.strerror}. Free some space and run the same command again."
+        ) from error
 
 
 def _discard(descriptor: int) -> None:
@@ -64,5 +123,5 @@ def _discard(descriptor: int) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if not compiled.mend(str(message)) and console.is_primary():
+    if not compiled.clear_if_damaged(str(message)) and console.is_primary():
         print(f"warning: {message}", file=sys.stderr, flush=True)

@@ -18,7 +18,7 @@ class DeviceConfig(Settings):
     processes: int | None = setting(None, "how many processes take part", least=1)
     process_id: int | None = setting(None, "which of them this is, from 0", least=0)
     cluster: Literal["slurm", "ompi"] | None = setting(None, "take the two above from this launcher")
-    peer_timeout: int = setting(120, "seconds to wait for a missing process", least=1)
+    peer_timeout: int = setting(120, "seconds to wait for a missing or silent process", least=1, below=10**9)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,6 +11,8 @@ from typing import Any, Literal, Self, Union, get_args, get_origin
 from ncf_jax.errors import ConfigError
 
 _NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
+# No setting reaches these: a whole number has to fit in 64 bits, and any other to survive a change of units.
+_LIMITS = {int: 2**63, float: 1e200}
 
 
 def setting(
@@ -74,7 +76,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         try:
             value = _convert(option, value)
             break
-        except TypeError:
+        except (TypeError, OverflowError):
             continue
     else:
         wanted = " or ".join(_describe(kind) for kind in alternatives(field.type) if kind is not NoneType)
@@ -90,6 +92,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
             raise ConfigError(f"{flag(field.name)} must be above {above}, not {number}.")
         if below is not None and number >= below:
             raise ConfigError(f"{flag(field.name)} must be below {below}, not {number}.")
+        if abs(number) >= (limit := _LIMITS.get(type(number), math.inf)):
+            raise ConfigError(f"{flag(field.name)} is too large. Keep it below {limit:.0e}.")
     return value
 
 

@@ -1,6 +1,6 @@
-"""Several processes on `jax.distributed`: joining them, and keeping them of one mind.
+"""Several processes on `jax.distributed`: joining them, and keeping them in agreement.
 
-In a single process every function here does the obvious nothing.
+Every function here also works in a single process, where it exchanges nothing.
 """
 
 import json
@@ -16,14 +16,13 @@ from jax.experimental import multihost_utils
 from ncf_jax import console, errors
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.errors import ConfigError, NcfError
+from ncf_jax.parallel import launchers, watchdog
 from ncf_jax.parallel.devices import Devices, request_virtual
 from ncf_jax.parallel.rendezvous import rendezvous
 
-# Where each launcher says how many processes there are, and which one this is.
-_LAUNCHERS = {
-    "slurm": ("SLURM_NTASKS", "SLURM_PROCID"),
-    "ompi": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
-}
+# JAX's own time-outs abort with a stack dump, so they are set to expire later than the watchdog's. It counts
+# from its last heartbeat, which can be half a time-out old.
+_SECONDS_AFTER_WATCHDOG = 10
 
 
 def start(config: DeviceConfig) -> Devices:
@@ -90,11 +89,14 @@ def require_same(facts: dict[str, Any]) -> None:
 def _join(config: DeviceConfig) -> None:
     address, processes, rank = config.coordinator, config.processes, config.process_id
     if config.cluster:
-        processes, rank = (_from_environment(config.cluster, name) for name in _LAUNCHERS[config.cluster])
+        processes, rank = launchers.count_and_rank(config.cluster)
     assert address is not None
     assert processes is not None
     assert rank is not None
-    rendezvous(address, processes, rank, config.peer_timeout)
+    gpus = launchers.VisibleGpus.find()
+    group = rendezvous(address, processes, rank, config.peer_timeout, gpus.label)
+    watchdog.start(group.connections, config.peer_timeout)
+    chosen = os.getenv("JAX_LOCAL_DEVICE_IDS") or jax.config.values["jax_cuda_visible_devices"] != "all"
     # That service would swallow SIGTERM wherever nobody polls it.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -102,17 +104,16 @@ def _join(config: DeviceConfig) -> None:
             address,
             processes,
             rank,
+            local_device_ids=None if chosen else gpus.share(group.labels, rank),
             cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-            initialization_timeout=config.peer_timeout,
-            heartbeat_timeout_seconds=config.peer_timeout,
+            coordinator_bind_address=group.bind_address,
+            initialization_timeout=config.peer_timeout + _SECONDS_AFTER_WATCHDOG,
+            heartbeat_timeout_seconds=2 * config.peer_timeout + _SECONDS_AFTER_WATCHDOG,
             shutdown_timeout_seconds=config.peer_timeout,
         )
     except RuntimeError as error:
         raise ConfigError(f"Cannot join the other processes: {error}") from error
-
-
-def _from_environment(cluster: str, name: str) -> int:
-    if not os.getenv(name, "").isdecimal():
-        raise ConfigError(f"--cluster {cluster} needs {name}, which its launcher sets. Start through that.")
-    return int(os.environ[name])
+    if processes > 1 and jax.default_backend() == "gpu":
+        # The processes share the autotuning of a program, and only process 0 writes the cache. Were it alone
+        # to find a program there, the others would wait for its share for a day.
+        jax.config.update("jax_enable_compilation_cache", False)

@@ -3,60 +3,138 @@
 JAX answers a missing peer by aborting the process from C++, which leaves no room for a useful message.
 """
 
+import ipaddress
+import json
+import os
 import socket
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
 
 from ncf_jax.errors import ConfigError
 
-_ALL_HERE = "all here"
+BIND_ADDRESS = "JAX_COORDINATOR_BIND_ADDRESS"
+_LONGEST_MESSAGE = 1 << 20
 
 
-def rendezvous(address: str, processes: int, rank: int, timeout: float) -> None:
-    host, _, port = address.rpartition(":")
-    place, deadline = (host.strip("[]"), int(port)), time.monotonic() + timeout
+@dataclass(frozen=True)
+class Group:
+    """The processes that have met, as one of them sees it."""
+
+    labels: list[str]  # what each process said of itself, by rank
+    connections: dict[int, socket.socket]  # to all the others in process 0, and to process 0 elsewhere
+    bind_address: str | None = None  # where process 0 is to run JAX's coordinator
+
+
+def rendezvous(address: str, processes: int, rank: int, timeout: float, label: str = "") -> Group:
+    """Waits until all processes have connected to process 0, and gives each the labels of all."""
+    deadline = time.monotonic() + timeout
     try:
-        verdict = (
-            _answer(place, f"{rank} {processes}", deadline) if rank else _call(place, processes, deadline)
-        )
-    except OSError as error:
-        verdict = f"Process {rank} cannot use that address ({error.strerror or error})"
-    if verdict != _ALL_HERE:
+        if rank:
+            return _connect(address, {"rank": rank, "processes": processes, "label": label}, deadline)
+        return _accept(address, processes, label, deadline)
+    except TimeoutError as error:
         raise ConfigError(
-            f"The {processes} processes could not meet at {address} within {timeout:g} s. {verdict}. Start each "
+            f"The {processes} processes could not meet at {address} within {timeout:g} s. {error}. Start each "
             "with the same --coordinator and --processes and its own --process-id, or raise --peer-timeout."
-        )
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"Process 0 cannot listen at {os.getenv(BIND_ADDRESS) or address} ({error.strerror or error}). "
+            f"Give --coordinator a free port of its host, or set {BIND_ADDRESS} where it has to listen on "
+            "another address than the others connect to."
+        ) from error
+
+
+def _accept(address: str, processes: int, label: str, deadline: float) -> Group:
+    bind_address = os.getenv(BIND_ADDRESS) or address
+    host, port = _host_and_port(bind_address)
+    # Debian and Ubuntu map a host's own name to 127.0.1.1, where no other host could reach it.
+    widened = not os.getenv(BIND_ADDRESS) and _is_loopback_alias(host)
+    server = socket.create_server(
+        ("0.0.0.0" if widened else host, port),
+        family=socket.AF_INET6 if ":" in host else socket.AF_INET,
+        backlog=processes,
+        dualstack_ipv6=host == "::",
+    )
+    labels, connections = {0: label}, {}
+    with ExitStack() as cleanup:
+        with server:
+            while len(labels) < processes and time.monotonic() < deadline:
+                server.settimeout(_left(deadline))
+                # Whatever else connects, such as a health check, is ignored.
+                with suppress(TimeoutError, ConnectionError, ValueError), ExitStack() as visit:
+                    peer = visit.enter_context(server.accept()[0])
+                    peer.settimeout(min(_left(deadline), 5))
+                    match _receive(peer):
+                        case {"rank": int(rank), "processes": count, "label": str(text)}:
+                            if count == processes and 0 < rank < processes and rank not in labels:
+                                labels[rank], connections[rank] = text, peer
+                                cleanup.push(visit.pop_all())
+        everyone = [labels.get(rank) for rank in range(processes)]
+        for peer in connections.values():
+            with suppress(OSError):
+                _send(peer, {"labels": everyone})
+        complete = _require_all(everyone)
+        cleanup.pop_all()
+    if widened and not all(_is_loopback(peer.getsockname()[0]) for peer in connections.values()):
+        bind_address = f"0.0.0.0:{port}"
+    return Group(complete, connections, bind_address)
+
+
+def _connect(address: str, greeting: dict[str, Any], deadline: float) -> Group:
+    while time.monotonic() < deadline:
+        with ExitStack() as cleanup:
+            try:
+                peer = socket.create_connection(_host_and_port(address), _left(deadline))
+                _send(cleanup.enter_context(peer), greeting)
+                answer = _receive(peer)
+            except (OSError, ValueError):  # a host that is still starting may have no name or no route yet
+                answer = None
+            match answer:
+                case {"labels": list(labels)}:
+                    group = Group(_require_all(labels), {0: peer})
+                    cleanup.pop_all()
+                    return group
+        time.sleep(0.2)
+    raise TimeoutError("Process 0 did not answer, or is still waiting for another")
+
+
+def _require_all(labels: list[Any]) -> list[str]:
+    if missing := [str(rank) for rank, label in enumerate(labels) if label is None]:
+        raise TimeoutError(f"Missing: process {', '.join(missing)}")
+    return labels
+
+
+def _send(peer: socket.socket, message: dict[str, Any]) -> None:
+    peer.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _receive(peer: socket.socket) -> Any:
+    # Unbuffered, so that the heartbeats that follow stay in the socket.
+    with peer.makefile("rb", buffering=0) as stream:
+        return json.loads(stream.readline(_LONGEST_MESSAGE))
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise OSError("it is not HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _is_loopback_alias(host: str) -> bool:
+    """Whether this name means loopback here, although other hosts may know it as this one's address."""
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    return "localhost" not in host.lower() and _is_loopback(socket.gethostbyname(host))
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _left(deadline: float) -> float:
     return max(deadline - time.monotonic(), 0.01)
-
-
-def _call(place: tuple[str, int], processes: int, deadline: float) -> str:
-    missing, peers = {f"{rank} {processes}" for rank in range(1, processes)}, []
-    family = socket.AF_INET6 if ":" in place[0] else socket.AF_INET
-    with ExitStack() as connections:
-        with socket.create_server(place, family=family, backlog=processes) as server:
-            while missing and time.monotonic() < deadline:
-                server.settimeout(_left(deadline))
-                with suppress(TimeoutError, ConnectionError):
-                    peers.append(connections.enter_context(server.accept()[0]))
-                    peers[-1].settimeout(min(_left(deadline), 5))
-                    missing.discard(peers[-1].recv(64).decode(errors="replace"))
-        absent = ", ".join(sorted((each.split()[0] for each in missing), key=int))
-        verdict = f"Missing: process {absent}" if missing else _ALL_HERE
-        for peer in peers:
-            with suppress(OSError):
-                peer.sendall(verdict.encode())
-    return verdict
-
-
-def _answer(place: tuple[str, int], greeting: str, deadline: float) -> str:
-    while time.monotonic() < deadline:
-        # A host that is still starting may have no name or no route yet.
-        with suppress(OSError), socket.create_connection(place, _left(deadline)) as peer:
-            peer.sendall(greeting.encode())
-            if verdict := peer.recv(4096).decode(errors="replace"):
-                return verdict if verdict.isprintable() else "Another program answers there"
-        time.sleep(0.2)
-    return "Process 0 did not answer, or is still waiting for another"

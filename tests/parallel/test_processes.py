@@ -1,73 +1,77 @@
 """Real processes on loopback, with no cluster detection."""
 
-import ipaddress
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.parallel import processes as joining
+from ncf_jax.parallel.launchers import VisibleGpus
+from ncf_jax.parallel.rendezvous import Group, rendezvous
 
-FLAGS = [
-    "--factors",
-    "8",
-    "--layers",
-    "16",
-    "8",
-    "4",
-    "--batch-size",
-    "500",
-    "--epochs",
-    "4",
-    "--dropout",
-    "0.2",
-]
+FLAGS = "--factors 8 --layers 16 8 4 --batch-size 500 --epochs 4 --dropout 0.2".split()  # noqa: SIM905
+ENDLESS = [*FLAGS, "--tables", "dense", "--epochs", 1000, "--patience", 0]
+
+# Gloo listens wherever the host's name resolves, and JAX has no public setting for that.
+ON_LOOPBACK = """
+import functools, sys
+from jaxlib import _jax
+_jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+"""
+COMMAND = """
+from ncf_jax.cli.main import main
+sys.exit(main())
+"""
+EXCHANGE_FOR_EVER = """
+from ncf_jax.cli import parser
+from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.parallel import processes
+processes.start(DeviceConfig.pick(vars(parser.build().parse_args())))
+print("joined", flush=True)
+while True:
+    processes.anyone(False)
+"""
 
 
 @pytest.fixture(scope="module")
 def store(log, tmp_path_factory):
-    try:
-        addresses = {entry[4][0] for entry in socket.getaddrinfo(socket.gethostname(), None)}
-    except socket.gaierror:
-        addresses = set()
-    if not addresses or not all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        pytest.skip("Gloo listens where the host name resolves, and here that is not loopback")
     folder = tmp_path_factory.mktemp("data") / "store"
     ncf.prepare(log, folder)
     return folder
 
 
 @pytest.fixture
-def launch():
+def port(monkeypatch):
+    monkeypatch.delenv("JAX_COORDINATOR_BIND_ADDRESS", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def launch(port):
     """Starts one process for each list of arguments, with two devices each."""
     started = []
 
-    def start(*commands, count=2, launcher=False):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+    def start(*commands, launcher=False, script=COMMAND):
         for rank, arguments in enumerate(commands):
-            who = ["--cluster", "slurm"] if launcher else ["--processes", count, "--process-id", rank]
-            command = [
-                sys.executable,
-                "-m",
-                "ncf_jax",
-                *arguments,
-                "--devices",
-                2,
-                "--coordinator",
-                address,
-                *who,
-            ]
-            environment = os.environ | (
-                {"SLURM_NTASKS": str(count), "SLURM_PROCID": str(rank)} if launcher else {}
-            )
+            who, environment = ["--processes", len(commands), "--process-id", rank], {"JAX_PLATFORMS": "cpu"}
+            if launcher:
+                who = ["--cluster", "slurm"]
+                environment |= {"SLURM_NTASKS": str(len(commands)), "SLURM_PROCID": str(rank)}
+            flags = [*arguments, "--devices", 2, "--coordinator", f"127.0.0.1:{port}", *who]
+            command = [sys.executable, "-c", ON_LOOPBACK + script, *map(str, flags)]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            started.append(subprocess.Popen(list(map(str, command)), text=True, env=environment, **pipes))
+            started.append(subprocess.Popen(command, text=True, env=os.environ | environment, **pipes))
         return started[-len(commands) :]
 
     yield start
@@ -86,50 +90,32 @@ def wait_for_a_checkpoint(process, run):
         time.sleep(0.01)
 
 
-def assert_same_weights(found, expected):
+@pytest.mark.parametrize(("tables", "killed"), [("dense", False), ("sparse", False), ("sharded", True)])
+def test_two_processes_train_the_same_model_as_one_even_after_a_kill(
+    store, launch, trained, stored, tmp_path, tables, killed
+):
+    command = ["train", store, "--out", tmp_path, *FLAGS, "--tables", tables, "--json"]
+    if killed:
+        first, second = launch(command, command)
+        wait_for_a_checkpoint(first, tmp_path)
+        second.kill()
+        ((status, _, errors),) = results([first])
+        assert (status, "Lost another process" in errors) == (1, True), errors
+    first, second = results(launch(command, command))
+    assert (first[0], second, "Resuming" in first[2]) == (0, (0, "", ""), killed), first[2]
+    assert "4 virtual cpu devices in 2 processes" in first[2]
+    assert (tmp_path / "metrics.jsonl").read_text().count("\n") == 4
+
+    found = stored(tmp_path)
+    expected = stored(trained(dropout=0.2, tables="dense" if tables == "dense" else "sparse"))
     assert found.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=2e-4)
-
-
-@pytest.mark.parametrize("tables", ["dense", "sparse", "sharded"])
-def test_two_processes_train_the_same_model_as_one(store, launch, trained, stored, tmp_path, tables):
-    command = ["train", store, "--out", tmp_path, *FLAGS, "--tables", tables, "--json"]
-    first, second = results(launch(command, command))
-    assert (first[0], second) == (0, (0, "", "")), first[2]
-    assert "4 virtual cpu devices in 2 processes" in first[2]
-    alone = trained(dropout=0.2, tables="dense" if tables == "dense" else "sparse")
-    assert_same_weights(stored(tmp_path), stored(alone))
     assert json.loads(first[1])["metrics"] == pytest.approx(ncf.load(tmp_path, devices=1).evaluate().metrics)
 
 
-def test_a_restart_after_one_was_killed_ends_at_the_same_weights(store, launch, trained, stored, tmp_path):
-    command = ["train", store, "--out", tmp_path, *FLAGS, "--tables", "sharded"]
-    first, second = launch(command, command)
-    wait_for_a_checkpoint(first, tmp_path)
-    second.kill()
-    ((status, _, errors),) = results([first])
-    assert (status, "Lost another process" in errors) == (1, True), errors
-    first, second = results(launch(command, command))
-    assert (first[0], second[0], "Resuming" in first[2]) == (0, 0, True), first[2]
-    assert_same_weights(stored(tmp_path), stored(trained(dropout=0.2, tables="sparse")))
-    assert (tmp_path / "metrics.jsonl").read_text().count("\n") == 4
-
-
 def test_sigterm_to_one_stops_and_saves_all(store, launch, tmp_path):
-    command = [
-        "train",
-        store,
-        "--out",
-        tmp_path,
-        *FLAGS,
-        "--tables",
-        "sharded",
-        "--epochs",
-        1000,
-        "--patience",
-        0,
-    ]
+    command = ["train", store, "--out", tmp_path, *ENDLESS]
     first, second = launch(command, command)
     wait_for_a_checkpoint(first, tmp_path)
     second.terminate()
@@ -137,7 +123,26 @@ def test_sigterm_to_one_stops_and_saves_all(store, launch, tmp_path):
     assert (first[0], second[0], "Stopped and saved" in first[2]) == (143, 143, True), first[2]
 
 
-def test_processes_from_a_launcher_recommend_what_one_does(store, launch, trained, tmp_path):
+def test_a_failure_to_write_in_one_ends_both(store, launch, tmp_path):
+    command = ["train", store, "--out", tmp_path, *ENDLESS]
+    processes = launch(command, command)
+    wait_for_a_checkpoint(processes[0], tmp_path)
+    (tmp_path / "link").symlink_to(tmp_path / "missing/metrics.jsonl")
+    (tmp_path / "link").replace(tmp_path / "metrics.jsonl")
+    assert [(status, "Cannot write" in errors) for status, _, errors in results(processes)] == [(2, True)] * 2
+
+
+def test_a_frozen_peer_is_named_without_a_stack_dump(launch):
+    command = ["profile", "--peer-timeout", 5]
+    first, second = launch(command, command, script=EXCHANGE_FOR_EVER)
+    assert "joined\n" in second.stdout
+    second.send_signal(signal.SIGSTOP)
+    ((status, _, errors),) = results([first])
+    assert (status, errors.count("\n")) == (1, 1), errors
+    assert errors.startswith("error: Lost another process (process 1 has not responded for 5 s")
+
+
+def test_processes_from_a_launcher_recommend_what_one_does(launch, trained, tmp_path):
     (tmp_path / "history.csv").write_text("user,item\nu1,i2\nnew,i1\nnew,i5\n")
     command = ["recommend", trained(), "--history", tmp_path / "history.csv", "--json"]
     first, second = results(launch(command, command, launcher=True))
@@ -154,29 +159,89 @@ def test_processes_that_differ_refuse_to_start(store, launch, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_missing_peer_gives_a_clear_time_out(launch, tmp_path):
-    ((status, _, errors),) = results(
-        launch(["train", "--out", tmp_path / "run", "--peer-timeout", 1], count=3)
-    )
+def test_a_missing_peer_gives_a_clear_time_out(command, port, tmp_path):
+    flags = ["--coordinator", f"127.0.0.1:{port}", "--processes", 3, "--process-id", 0, "--peer-timeout", 1]
+    status, _, errors = command("train", "--out", tmp_path / "run", *flags)
     assert (status, "Missing: process 1, 2" in errors) == (2, True)
 
 
-def test_a_failure_to_write_in_one_ends_both(store, launch, tmp_path):
-    command = [
-        "train",
-        store,
-        "--out",
-        tmp_path,
-        *FLAGS,
-        "--tables",
-        "dense",
-        "--epochs",
-        1000,
-        "--patience",
-        0,
-    ]
-    processes = launch(command, command)
-    wait_for_a_checkpoint(processes[0], tmp_path)
-    (tmp_path / "link").symlink_to(tmp_path / "missing/metrics.jsonl")
-    (tmp_path / "link").replace(tmp_path / "metrics.jsonl")
-    assert [(status, "Cannot write" in errors) for status, _, errors in results(processes)] == [(2, True)] * 2
+def meet(*addresses):
+    """What each process gets from a rendezvous, with threads in their place."""
+    with ThreadPoolExecutor(len(addresses)) as pool:
+        calls = [
+            pool.submit(rendezvous, address, len(addresses), rank, 30, f"label {rank}")
+            for rank, address in enumerate(addresses)
+        ]
+        groups = [call.result() for call in calls]
+    for group in groups:
+        for connection in group.connections.values():
+            connection.close()
+    return groups
+
+
+def test_the_coordinator_listens_at_the_bind_address(port, monkeypatch):
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", local := f"127.0.0.1:{port}")
+    groups = meet("127.0.0.1:1", local, local)  # as behind a forwarded port
+    assert groups[0].bind_address == local
+    assert [group.labels for group in groups] == [["label 0", "label 1", "label 2"]] * 3
+
+
+@pytest.mark.parametrize(("name", "listens_at"), [("host0", "0.0.0.0"), ("localhost", "localhost")])
+def test_only_a_host_name_that_means_loopback_widens_the_rendezvous(port, monkeypatch, name, listens_at):
+    asked, create_server = [], socket.create_server
+
+    def on_loopback(address, **options):
+        asked.append(address)
+        return create_server(("127.0.0.1", port), **options)
+
+    monkeypatch.setattr(socket, "gethostbyname", lambda host: "127.0.1.1")
+    monkeypatch.setattr(socket, "create_server", on_loopback)
+    primary, _ = meet(f"{name}:{port}", f"127.0.0.1:{port}")
+    assert asked == [(listens_at, port)]
+    assert primary.bind_address == f"{name}:{port}"  # since no process came from another host
+
+
+@pytest.fixture
+def visible(tmp_path, monkeypatch):
+    """`visible("abcd", "0,1")` is what a process finds that may open GPUs a to d, and is told to use two."""
+    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\nfor gpu in $GPUS; do echo "GPU-$gpu"; done\n')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def find(gpus, chosen=None):
+        monkeypatch.setenv("GPUS", " ".join(gpus))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen or "")
+        if chosen is None:
+            monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+        return VisibleGpus.find()
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("tasks", "expected"),
+    [
+        pytest.param([("abcd",), ("efgh",)], [None, None], id="one task a host"),
+        pytest.param([("ab",), ("cd",)] * 2, [[0], [0], [1], [1]], id="one task a GPU, dealt in turns"),
+        pytest.param([("abcdef", "2,3,4,5")] * 2, [[0, 1], [2, 3]], id="two tasks share a job's GPUs"),
+        pytest.param([("ab", "0,1"), ("cd", "0,1")], [None, None], id="confined by the launcher"),
+        pytest.param([("ab", "0"), ("ab", "1")], [None, None], id="chosen by the user"),
+        pytest.param([("ab", "")] * 2, [None, None], id="no GPUs"),
+    ],
+)
+def test_processes_divide_the_gpus_that_they_all_see(visible, tasks, expected):
+    found = [visible(*task) for task in tasks]
+    labels = [each.label for each in found]
+    assert [each.share(labels, rank) for rank, each in enumerate(found)] == expected
+
+
+def test_a_gpu_task_takes_its_own_gpu_and_no_compilation_cache(visible, monkeypatch):
+    labels, told = [visible("ab").label] * 2, {}
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
+    monkeypatch.setattr(joining, "rendezvous", lambda *_: Group(labels, {}))
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: told.update(options))
+    monkeypatch.setattr(jax.config, "update", told.__setitem__)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    joining.start(DeviceConfig(coordinator="127.0.0.1:1", cluster="ompi"))
+    assert (told["local_device_ids"], told["jax_enable_compilation_cache"]) == ([1], False)
