@@ -49,11 +49,13 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 def run_path(path: str | os.PathLike[str]) -> Path:
     """Like `local_path`, for a folder that checkpoints will be written to."""
     folder = local_path(path)
-    # TensorStore, which writes Orbax's arrays, takes a backslash for a separator on every system.
-    if "\\" in folder.resolve().as_posix():
+    # TensorStore, which writes Orbax's arrays, takes a backslash for a separator on every system, and keeps
+    # names that end in .__lock for itself. Orbax takes gs:/ anywhere in a path for the start of a URL.
+    whole = os.path.realpath(folder)
+    if found := re.search(r"\\|\.__lock(?=/|$)|gs:(?=/|$)", whole):
+        what = "a backslash" if found[0] == "\\" else f"a name that ends in {found[0]}"
         raise ConfigError(
-            f"Checkpoints cannot be stored in {folder.resolve()}, because its path holds a backslash. "
-            "Choose another folder, with / between the names."
+            f"Checkpoints cannot be stored in {whole}, because that path holds {what}. Choose another folder."
         )
     return folder
 

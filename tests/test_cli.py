@@ -119,12 +119,13 @@ def test_large_settings_that_can_work_are_accepted():
 @pytest.mark.parametrize("arguments", [["--version"], ["recommend"], ["recommend", "--json"]])
 def test_a_full_disk_behind_stdout_gives_one_message(trained, monkeypatch, capsys, arguments):
     if "recommend" in arguments:
-        arguments = [*arguments, str(trained()), "--devices", "1", "--quiet"]
+        arguments = [*arguments, str(trained()), "--users", "u1", "--devices", "1", "--quiet"]
     with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # noqa: PTH123
         patch.setattr(sys, "stdout", full)
         assert main(arguments) == 2
-    (message,) = capsys.readouterr().err.splitlines()
-    assert "No space left on device" in message
+    errors = capsys.readouterr().err
+    assert errors.count("\n") == 1, errors
+    assert "No space left on device" in errors
 
 
 def test_sigterm_leaves_no_unfinished_files(orders, tmp_path):

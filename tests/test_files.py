@@ -17,8 +17,9 @@ def test_a_tilde_is_the_home_folder_and_a_colon_is_part_of_a_name(tmp_path, monk
     assert files.local_path("runs/12:30/a") == Path("runs/12:30/a")
 
 
-def test_a_run_cannot_lie_below_a_backslash(tmp_path, monkeypatch):
-    (tmp_path / "a\\b").mkdir()
-    monkeypatch.chdir(tmp_path / "a\\b")
-    with pytest.raises(ConfigError, match="backslash"):
+@pytest.mark.parametrize(("name", "words"), [("a\\b", "backslash"), ("a.__lock", "__lock"), ("logs:", "gs:")])
+def test_a_run_cannot_lie_below_a_name_that_tensorstore_misreads(tmp_path, monkeypatch, name, words):
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+    with pytest.raises(ConfigError, match=f"holds a .*{words}"):
         files.run_path("run")
