@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from common import Row, make_parser, print_rows
 from jax import Array, lax
+from support.common import Row, make_parser, print_rows
 
 import ncf_jax as ncf
 
@@ -38,15 +38,15 @@ def naive_ring(values: Array, axis: str) -> Array:
 
 def ring(values: Array, axis: str) -> Array:
     """Each of m chunks goes round once to be summed, and once more to be handed out."""
-    devices, me = lax.axis_size(axis), lax.axis_index(axis)
+    devices, index = lax.axis_size(axis), lax.axis_index(axis)
     chunks = jnp.pad(values, (0, -len(values) % devices)).reshape(devices, -1)
-    chunk = chunks[me]
+    chunk = chunks[index]
     for hop in range(1, devices):
-        chunk = pass_on(chunk, axis) + chunks[(me - hop) % devices]
-    chunks = chunks.at[(me + 1) % devices].set(chunk)
+        chunk = pass_on(chunk, axis) + chunks[(index - hop) % devices]
+    chunks = chunks.at[(index + 1) % devices].set(chunk)
     for hop in range(1, devices):
         chunk = pass_on(chunk, axis)
-        chunks = chunks.at[(me + 1 - hop) % devices].set(chunk)
+        chunks = chunks.at[(index + 1 - hop) % devices].set(chunk)
     return chunks.ravel()[: len(values)] / devices
 
 

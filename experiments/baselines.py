@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from common import make_parser
+from support.common import make_parser
 
 import ncf_jax as ncf
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import Row, kept, make_parser, new_figure, print_rows
+from support.common import Row, cached, make_parser, new_figure, print_rows
 
 import ncf_jax as ncf
 
@@ -31,7 +31,7 @@ def main() -> None:
 
     def result(name: str, size: int, **settings: Any) -> Row:
         compute = partial(best_epoch, data, batch_size=size, **settings)
-        return dict(kept(arguments.out / f"{name}-{size}.json", compute))
+        return dict(cached(arguments.out / f"{name}-{size}.json", compute))
 
     ruled = {size: result("rule", size) for size in SIZES}
     rate = ruled[8192]["rate"]

@@ -1,10 +1,13 @@
 """Times ncf_jax, a tuned PyTorch loop and RecBole in turns, on the same model, data and batch size.
 
     python experiments/benchmark.py ML-1M --out runs/benchmark [--rounds 5] [--only batch-256 top-10]
+    python experiments/benchmark.py ML-1M --no-peers            # ncf_jax alone
+    python experiments/benchmark.py ML-1M --against TREE        # this checkout of ncf_jax against another
 
-Every turn is a fresh process. Sampling and shuffling count for all, and compiling for none. Each PyTorch
-variant has a trial turn and the best two have three; the fastest then takes the turns. Where its Adam follows
-another rule than ncf_jax's choice, ncf_jax also takes turns with that rule. The peers are installed into OUT.
+Every timing is a fresh process. Sampling and shuffling count for all, and compiling for none. Each PyTorch
+variant has one trial and the best two have three; the fastest is then timed. Where its Adam follows another
+rule than ncf_jax's choice, ncf_jax is also timed with that rule. The peers and the generated data are kept in
+OUT. An epoch of the generated data takes minutes, so every tool trains on it for a few seconds only.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import json
 import os
 import statistics
 import sys
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from common import (
+from support.common import (
     NVIDIA_FACTORS,
     NVIDIA_LAYERS,
     NVIDIA_ROWS,
@@ -34,10 +38,11 @@ from common import (
     save_pairs,
     seconds_of,
 )
-from peers import python_of, run_peer
+from support.peers import python_of, run_peer
 
 import ncf_jax as ncf
 
+ROOT = Path(__file__).resolve().parents[1]
 OPTIMIZERS = ("fused Adam", "SparseAdam", "compiled, fused Adam", "compiled, SparseAdam")
 BLOCKS = ("blocks of 4", "blocks of 16", "blocks of 64", "compiled, blocks of 20")
 RULES = {"dense": "dense Adam", "sparse": "Adam on touched rows"}
@@ -52,7 +57,7 @@ class Case:
     ranking: bool = False
 
     def operations(self, items: int) -> float:
-        """Floating-point operations in the MLP's products for a sample, or for a user's list."""
+        """Floating-point operations in the MLP's matmuls for a sample, or for a user's list."""
         half, deeper = self.layers[0] // 2 * self.layers[1], sum(a * b for a, b in pairwise(self.layers[1:]))
         return 2 * deeper * items if self.ranking else 6 * (deeper + half + half / 5)
 
@@ -60,20 +65,23 @@ class Case:
 CASES = {
     "batch-256": Case(256),
     "batch-4096": Case(4096),
-    "nvidia-shape": Case(2048, (*NVIDIA_ROWS, 277_000), NVIDIA_FACTORS, NVIDIA_LAYERS),
-    "2m-users": Case(4096, (2_000_000, 200_000, 3_000_000)),
+    "nvidia-shape": Case(2048, (*NVIDIA_ROWS, 20 * NVIDIA_ROWS[0]), NVIDIA_FACTORS, NVIDIA_LAYERS),
+    "2m-users": Case(4096, (2_000_000, 200_000, 40_000_000)),
     "top-10": Case(4096, ranking=True),
 }
 
 
-class Turn(NamedTuple):
+class Timing(NamedTuple):
     rate: float
     peak: float
     how: str
 
 
-def own_turn(case: Case, store: str, tables: str) -> None:
-    """In a process of its own, which ends before anything is loaded back."""
+Tools = dict[str, Callable[[], Timing]]
+
+
+def measure(case: Case, store: str, tables: str) -> None:
+    """Prints ncf_jax's rate and how it was reached. This runs in a process of its own."""
     settings: dict[str, Any] = {
         "preset": "paper",
         "split": "none",
@@ -82,33 +90,37 @@ def own_turn(case: Case, store: str, tables: str) -> None:
         "quiet": True,
     }
     settings |= {"factors": case.factors, "layers": case.layers, "batch_size": case.batch_size}
-    if case.ranking:
-        model = ncf.train(store, f"{store}-run", **settings)
-        print(
-            json.dumps(
-                [len(model.users) / min(seconds_of(model.recommend) for _ in range(3)), "lists of ids"]
-            )
-        )
-        return
 
     def stop(epoch: Row) -> None:
         print(json.dumps([rate_of([epoch]), RULES[epoch["tables"]]]))
-        sys.exit()
+        sys.exit()  # before the model is loaded back, which would count towards the peak memory
 
-    ncf.train(store, on_epoch=stop, **settings)
+    if case.ranking:
+        checkout = zlib.crc32(ncf.__file__.encode())
+        model = ncf.train(store, f"{store}-run-{checkout:08x}", **settings)
+        seconds = min(seconds_of(model.recommend) for _ in range(3))
+        print(json.dumps([len(model.users) / seconds, "lists of ids"]))
+    elif case.generated:
+        profile = ncf.profile(store, **settings)
+        print(json.dumps([profile.samples_per_second, RULES[profile.tables]]))
+    else:
+        ncf.train(store, on_epoch=stop, **settings)
 
 
-def ncf_turn(name: str, store: Path, tables: str) -> Turn:
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled"))}
-    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+def time_ncf(name: str, store: Path, tables: str = "auto", tree: Path = ROOT) -> Timing:
+    environment = os.environ | {
+        "PYTHONPATH": str(tree),
+        "JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     output, _, peak = run_measured(
-        [sys.executable, __file__, store, "--turn", name, tables], env=os.environ | cache
+        [sys.executable, __file__, store, "--measure", name, tables], env=environment
     )
     rate, how = json.loads(output)
-    return Turn(rate, peak, how)
+    return Timing(rate, peak, how)
 
 
-def torch_turn(case: Case, store: Path, variant: str) -> Turn:
+def time_torch(case: Case, store: Path, variant: str) -> Timing:
     request = {
         "pairs": f"{store}.npz",
         "factors": case.factors,
@@ -116,10 +128,10 @@ def torch_turn(case: Case, store: Path, variant: str) -> Turn:
         "batch_size": case.batch_size,
     }
     (rate,), peak = run_peer("torch", python_of("torch", store.parent), **request, variant=variant)
-    return Turn(rate, peak, variant)
+    return Timing(rate, peak, variant)
 
 
-def recbole_turn(case: Case, store: Path) -> Turn:
+def time_recbole(case: Case, store: Path) -> Timing:
     settings = {
         "mf_embedding_size": case.factors,
         "mlp_embedding_size": case.layers[0] // 2,
@@ -129,10 +141,10 @@ def recbole_turn(case: Case, store: Path) -> Turn:
     (rate,), peak = run_peer(
         "recbole", python_of("recbole", store.parent), pairs=f"{store}.npz", settings=request
     )
-    return Turn(rate, peak, RULES["dense"])
+    return Timing(rate, peak, RULES["dense"])
 
 
-def product_rate() -> float:
+def matmul_peak() -> float:
     """Operations a second in a large float32 matrix product, on all cores."""
     matrix = np.ones((2048, 2048), np.float32)
     return 2 * 2048**3 / min(seconds_of(lambda: matrix @ matrix) for _ in range(3))
@@ -140,53 +152,63 @@ def product_rate() -> float:
 
 def fastest_variant(name: str, store: Path) -> str:
     case = CASES[name]
-    trials = {each: [torch_turn(case, store, each).rate] for each in (BLOCKS if case.ranking else OPTIMIZERS)}
+    trials = {each: [time_torch(case, store, each).rate] for each in (BLOCKS if case.ranking else OPTIMIZERS)}
     finalists = sorted(trials, key=trials.__getitem__)[-2:]
     for each in 2 * finalists:
-        trials[each].append(torch_turn(case, store, each).rate)
+        trials[each].append(time_torch(case, store, each).rate)
     for each, rates in trials.items():
         print(f"{name}: PyTorch's trials with {each}:", *map(round, rates), file=sys.stderr)
     return max(finalists, key=lambda each: statistics.median(trials[each]))
 
 
-def compare(name: str, store: Path, rounds: int) -> list[Row]:
+def with_peers(name: str, store: Path) -> Tools:
     case, best = CASES[name], fastest_variant(name, store)
-    sides: dict[str, Callable[[], Turn]] = {
-        "ncf_jax": partial(ncf_turn, name, store, "auto"),
-        "PyTorch": partial(torch_turn, case, store, best),
+    tools: Tools = {
+        "ncf_jax": partial(time_ncf, name, store),
+        "PyTorch": partial(time_torch, case, store, best),
     }
-    turns = {side: [take()] for side, take in sides.items()}
     alike = "sparse" if "SparseAdam" in best else "dense"
-    if not case.ranking and turns["ncf_jax"][0].how != RULES[alike]:
-        sides["ncf_jax, like for like"] = partial(ncf_turn, name, store, alike)
+    if not case.ranking and tools["ncf_jax"]().how != RULES[alike]:
+        tools["ncf_jax, like for like"] = partial(time_ncf, name, store, alike)
     if name == "batch-256":
-        sides["RecBole"] = partial(recbole_turn, case, store)
-    products = []
-    for done in range(rounds):
-        for side, take in sides.items():
-            if len(turns.setdefault(side, [])) == done:
-                turns[side].append(take())
-        products.append(product_rate())
+        tools["RecBole"] = partial(time_recbole, case, store)
+    return tools
 
-    medians = {side: statistics.median(each.rate for each in taken) for side, taken in turns.items()}
-    share = case.operations(len(ncf.read(store).items)) / statistics.median(products)
+
+def compare(name: str, store: Path, tools: Tools, rounds: int, baseline: str | None) -> list[Row]:
+    timings: dict[str, list[Timing]] = {tool: [] for tool in tools}
+    peaks = []
+    for number in range(rounds):
+        # The order alternates, so that a machine whose speed drifts favours no tool.
+        for tool in reversed(tools) if number % 2 else tools:
+            timings[tool].append(tools[tool]())
+        peaks.append(matmul_peak())
+
+    medians = {tool: statistics.median(each.rate for each in taken) for tool, taken in timings.items()}
+    share = CASES[name].operations(len(ncf.read(store).items)) / statistics.median(peaks)
     return [
-        {"Case": name, "Tool": side, "How": taken[0].how, "Median": round(medians[side])}
+        {"Case": name, "Tool": tool, "How": taken[0].how, "Median": round(medians[tool])}
         | {"Range": f"{min(taken).rate:,.0f} to {max(taken).rate:,.0f}"}
-        | {"Times PyTorch": round(medians[side] / medians["PyTorch"], 2)}
-        | {
-            "Peak GB": f"{max(each.peak for each in taken):.1f}",
-            "Of the product rate": f"{medians[side] * share:.0%}",
-        }
-        for side, taken in turns.items()
+        | ({f"Times {baseline}": f"{medians[tool] / medians[baseline]:.2f}"} if baseline else {})
+        | {"Peak GB": f"{max(each.peak for each in taken):.1f}"}
+        | {"Of the matmul peak": f"{medians[tool] * share:.0%}"}
+        for tool, taken in timings.items()
     ]
+
+
+def store_of(case: Case, ml_1m: str, out: Path) -> Path:
+    if not case.generated:
+        ncf.prepare(ml_1m, store := out / "ml-1m", overwrite=True)
+    elif not (store := out / "demo-{}-{}-{}".format(*case.generated)).exists():
+        ncf.prepare(ncf.demo(*case.generated), store)
+    return store
 
 
 def draw(rows: list[Row], path: Path) -> None:
     ours = [row for row in rows if row["Tool"].startswith("ncf_jax")][::-1]
     figure, axes = new_figure(height=3)
     names = [row["Case"] + row["Tool"].removeprefix("ncf_jax") for row in ours]
-    axes.bar_label(axes.barh(names, [row["Times PyTorch"] for row in ours]), fmt="%.1fx", padding=3)
+    axes.bar_label(axes.barh(names, [float(row["Times PyTorch"]) for row in ours]), fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xlabel="speed of ncf_jax, where the tuned PyTorch loop is 1")
     figure.savefig(path)
@@ -195,24 +217,36 @@ def draw(rows: list[Row], path: Path) -> None:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
-    parser.add_argument("--only", nargs="+", choices=list(CASES))
+    parser.add_argument("--only", nargs="+", choices=list(CASES), help="these cases alone")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turn", nargs=2, help=argparse.SUPPRESS)
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument("--no-peers", action="store_true", help="time ncf_jax alone")
+    against.add_argument(
+        "--against", type=Path, metavar="TREE", help="time the ncf_jax of this checkout in place of the peers"
+    )
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.turn:
-        return own_turn(CASES[arguments.turn[0]], arguments.ml_1m, arguments.turn[1])
+    if arguments.measure:
+        return measure(CASES[arguments.measure[0]], arguments.ml_1m, arguments.measure[1])
+    if arguments.against and not (arguments.against / "ncf_jax/__init__.py").exists():
+        parser.error(f"--against needs a checkout of ncf_jax, and {arguments.against} holds no such package")
 
+    baseline = None if arguments.no_peers else "the other tree" if arguments.against else "PyTorch"
     rows = []
     for name in arguments.only or CASES:
-        generated = CASES[name].generated
-        store = arguments.out.resolve() / (name if generated else "ml-1m")
-        data = ncf.prepare(ncf.demo(*generated) if generated else arguments.ml_1m, store, overwrite=True)
-        save_pairs(Path(f"{store}.npz"), data)
-        rows += (found := compare(name, store, arguments.rounds))
+        store = store_of(CASES[name], arguments.ml_1m, arguments.out.resolve())
+        tools: Tools = {"ncf_jax": partial(time_ncf, name, store)}
+        if arguments.against:
+            tools["the other tree"] = partial(time_ncf, name, store, tree=arguments.against.resolve())
+        elif not arguments.no_peers:
+            save_pairs(Path(f"{store}.npz"), ncf.read(store))
+            tools = with_peers(name, store)
+        rows += (found := compare(name, store, tools, arguments.rounds, baseline))
         print(markdown(found), file=sys.stderr)
     print("Samples a second, or for top-10 users a second.\n")
-    print_rows([row | {"Times PyTorch": f"{row['Times PyTorch']:.2f}"} for row in rows])
-    draw(rows, arguments.out / "benchmark.png")
+    print_rows(rows)
+    if baseline == "PyTorch":
+        draw(rows, arguments.out / "benchmark.png")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from common import gigabytes, history_of, make_parser, ncf_command, print_rows, rate_of, run_measured
+from support.common import gigabytes, history_of, make_parser, ncf_command, print_rows, rate_of, run_measured
 
 FLAGS = ["--preset", "paper", "--tables", "sparse", "--batch-size", 8192]
 GENERATE = "import sys, ncf_jax as ncf; ncf.prepare(ncf.demo(*map(int, sys.argv[2:])), sys.argv[1])"

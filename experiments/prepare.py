@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import make_parser, ncf_command, print_rows, run_measured
 from numpy.typing import NDArray
+from support.common import make_parser, ncf_command, print_rows, run_measured
 
 ROWS_PER_BLOCK = 500_000
 DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)

@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 import baselines
-from common import Row, kept, make_parser, markdown, new_figure
+from support.common import Row, cached, make_parser, markdown, new_figure
 
 import ncf_jax as ncf
 
@@ -59,7 +59,7 @@ def figures(evaluate: Callable[..., ncf.Evaluation], of: str = "metrics") -> Row
 
 def trained(data: str, run: Path, **settings: Any) -> Row:
     return dict(
-        kept(run.with_name(f"{run.name}.json"), lambda: figures(ncf.train(data, run, **settings).evaluate))
+        cached(run.with_name(f"{run.name}.json"), lambda: figures(ncf.train(data, run, **settings).evaluate))
     )
 
 
@@ -83,12 +83,12 @@ def preset_rows(data: str, out: Path) -> Iterator[tuple[str, Row]]:
 def baseline_rows(data: str, out: Path) -> Iterator[tuple[str, Row]]:
     split = ncf.split(data)
 
-    def judged(name: str) -> Row:
-        setting = kept(out / f"{name}-setting.json", lambda: baselines.tune(name, split))
+    def evaluated(name: str) -> Row:
+        setting = cached(out / f"{name}-setting.json", lambda: baselines.tune(name, split))
         evaluate = partial(ncf.evaluate, baselines.refitted(name, split, setting), split)
         return {name: figures(evaluate), "Popularity": figures(evaluate, "popularity")}
 
-    results = {name: kept(out / f"{name}.json", partial(judged, name)) for name in baselines.BASELINES}
+    results = {name: cached(out / f"{name}.json", partial(evaluated, name)) for name in baselines.BASELINES}
     yield "Popularity", results["EASE"]["Popularity"]
     yield from ((name, result[name]) for name, result in results.items())
 

@@ -27,7 +27,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from common import Row, history_of, make_parser, ncf_command, new_figure, print_rows, rate_of
+from support.common import Row, history_of, make_parser, ncf_command, new_figure, print_rows, rate_of
 
 import ncf_jax as ncf
 

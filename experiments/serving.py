@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import Row, make_parser, ncf_command, print_rows, run_measured, seconds_of
+from support.common import Row, make_parser, ncf_command, print_rows, run_measured, seconds_of
 
 import ncf_jax as ncf
 

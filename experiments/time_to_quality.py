@@ -19,8 +19,8 @@ from pathlib import Path
 
 import baselines
 import numpy as np
-from common import Row, kept, make_parser, ncf_command, print_rows, run_measured, save_pairs
-from peers import python_of, run_peer
+from support.common import Row, cached, make_parser, ncf_command, print_rows, run_measured, save_pairs
+from support.peers import python_of, run_peer
 
 import ncf_jax as ncf
 
@@ -57,7 +57,7 @@ def own_rows(data: str, out: Path) -> Iterator[Row]:
 def als_rows(split: ncf.Split, out: Path) -> Iterator[Row]:
     for factors, iterations in ALS_SIZES:
         tune = partial(baselines.tune, "ALS", split, factors=factors, iterations=iterations)
-        setting = kept(out / f"ALS-{factors}-{iterations}.json", tune)
+        setting = cached(out / f"ALS-{factors}-{iterations}.json", tune)
         command = [sys.executable, "-c", ALS, out / "train.npz", json.dumps(setting)]
         _, seconds, _ = run_measured(command, cwd=Path(__file__).parent)
         evaluate = partial(ncf.evaluate, baselines.als(split.matrix(), **setting), split)

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from common import make_parser
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
+from support.common import make_parser
 
 import ncf_jax as ncf
 

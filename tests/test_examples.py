@@ -53,6 +53,7 @@ def test_the_readmes_commands_and_python(orders, command):
     assert names["state"].step == 1
 
 
+@pytest.mark.experiments
 def test_the_notebook():
     cells = json.loads((ROOT / "experiments/quickstart.ipynb").read_text())["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
@@ -77,6 +78,7 @@ def test_a_frame_is_read_in_a_notebook_without_ipywidgets():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['a', 'b']\n"
 
 
+@pytest.mark.experiments
 def test_both_rings_train_what_pmean_does_and_send_what_theory_says():
     rows = [
         line.split(" | ")
@@ -86,6 +88,7 @@ def test_both_rings_train_what_pmean_does_and_send_what_theory_says():
     assert [float(row[2]) for row in rows] == pytest.approx([float(row[3]) for row in rows], rel=0.01)
 
 
+@pytest.mark.experiments
 def test_tuning_resumes_and_ends_with_a_command_that_works(orders, command):
     flags = [
         "orders.csv",
@@ -105,8 +108,24 @@ def test_tuning_resumes_and_ends_with_a_command_that_works(orders, command):
     assert ncf.load("a study/winner", devices=1).config["factors"] == 8
 
 
+@pytest.mark.experiments
 def test_the_gpu_check_runs_small_on_a_cpu():
     output = experiment("gpu.py", "--small")
     assert "agree with the CPU" in output
-    assert "| ncf_jax, bfloat16" in output
+    assert re.search(r"\| ncf_jax, bfloat16.* \| [\d,]+ \| [\d,]+ \|", output)  # samples/s and users/s
     assert ("| PyTorch" in output) == bool(find_spec("torch"))
+
+
+@pytest.mark.experiments
+def test_the_benchmark_times_the_other_trees_code(orders, tmp_path):
+    (tmp_path / "other/ncf_jax").mkdir(parents=True)
+    (tmp_path / "other/ncf_jax/__init__.py").write_text(
+        "def train(store, on_epoch, **settings):\n"
+        "    on_epoch({'samples': 2000, 'train_seconds': 2, 'tables': 'dense'})\n"
+    )
+    output = experiment(
+        "benchmark.py", "orders.csv", "--only", "batch-4096", "--rounds", 1, "--against", "other"
+    )
+    ours, theirs = (line.split(" | ") for line in output.splitlines() if line.startswith("| batch-4096"))
+    assert theirs[1:4] == ["the other tree", "dense Adam", "1,000"]
+    assert float(ours[5]) == pytest.approx(int(ours[3].replace(",", "")) / 1000, abs=0.01)

@@ -2,7 +2,8 @@
 
 All data is in device tensors, each side has one table, and an epoch's shuffle and negatives are drawn in
 a few large operations. The first MLP layer is split into a user half and an item half, as in ncf_jax, so
-that both do the same arithmetic. As a program it takes a turn described in JSON, and needs no ncf_jax.
+that both do the same arithmetic. As a program it runs the timing that its JSON argument describes,
+and needs no ncf_jax.
 """
 
 import json
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 NEGATIVES = 4
-SECONDS_PER_TURN = 3.0
+SECONDS_TO_TIME = 3.0
 
 
 class Scorer(nn.Module):
@@ -132,7 +133,7 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def turn(
+def measure(
     pairs: str, factors: int, layers: list[int], batch_size: int, variant: str, device: str = "cpu"
 ) -> float:
     """Samples a second; or, where the variant ends in a block size, users a second that get their top 10."""
@@ -148,9 +149,9 @@ def turn(
         batch_size // (1 + NEGATIVES),
     )
     step = min(seconds_of(lambda: peer.train(batch_size, 3)) for _ in range(3)) / 3
-    steps = min(max(int(SECONDS_PER_TURN / step), 3), len(users) // positives)
+    steps = min(max(int(SECONDS_TO_TIME / step), 3), len(users) // positives)
     return steps * positives * (1 + NEGATIVES) / seconds_of(lambda: peer.train(batch_size, steps))
 
 
 if __name__ == "__main__":
-    print(turn(**json.loads(sys.argv[1])))
+    print(measure(**json.loads(sys.argv[1])))

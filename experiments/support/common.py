@@ -1,4 +1,4 @@
-"""What the experiments share: where ML-1M is, and how things are timed, kept, printed and drawn."""
+"""What the experiments share: where ML-1M is, and how things are timed, cached, printed and drawn."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ Row = dict[str, Any]
 NVIDIA_ROWS, NVIDIA_FACTORS, NVIDIA_LAYERS = (138_493, 26_744), 64, (256, 256, 128, 64)
 
 # A child inherits its parent's peak memory, so what is measured is started by a small process.
-_GO_BETWEEN = """
+_WRAPPER = """
 import resource, subprocess, sys
 status = subprocess.call(sys.argv[1:])
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
@@ -48,7 +48,7 @@ def _cell(value: Any) -> str:
     return f"{value:.3f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
 
 
-def kept(path: Path, compute: Callable[[], Any]) -> Any:
+def cached(path: Path, compute: Callable[[], Any]) -> Any:
     """Computes a JSON result only once, so that a study goes on where it was stopped."""
     if not path.exists():
         result, unfinished = compute(), path.with_name(f"{path.name}.unfinished")
@@ -81,7 +81,7 @@ def run_measured(command: Sequence[object], **options: Any) -> tuple[str, float,
     """A command's output, its wall seconds and its peak resident gigabytes."""
     started = time.perf_counter()
     result = subprocess.run(
-        [sys.executable, "-c", _GO_BETWEEN, *map(str, command)],
+        [sys.executable, "-c", _WRAPPER, *map(str, command)],
         stdout=subprocess.PIPE,
         text=True,
         check=False,
@@ -97,10 +97,10 @@ def gigabytes(max_rss: int) -> float:
     return max_rss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def save_pairs(path: Path, matrix_of: "ncf.Interactions | ncf.Split") -> None:
+def save_pairs(path: Path, data: "ncf.Interactions | ncf.Split") -> None:
     """The pairs to train on, in a form that a peer reads without ncf_jax."""
-    pairs = matrix_of.train if isinstance(matrix_of, ncf.Split) else matrix_of.pairs
-    np.savez(path, users=pairs.users(), items=pairs.items, shape=[len(matrix_of.users), len(matrix_of.items)])
+    pairs = data.train if isinstance(data, ncf.Split) else data.pairs
+    np.savez(path, users=pairs.users(), items=pairs.items, shape=[len(data.users), len(data.items)])
 
 
 def new_figure(columns: int = 1, height: float = 3.8) -> tuple[Any, Any]:

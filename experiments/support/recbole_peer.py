@@ -1,4 +1,4 @@
-"""RecBole's NeuMF through RecBole's own loader and trainer. It takes a turn described in JSON.
+"""RecBole's NeuMF through RecBole's own loader and trainer. Its JSON argument describes what to time.
 
 Without `scores` it prints samples a second. With it, it trains for `seconds`, and after each epoch writes all
 users' scores of all items into that folder and prints the seconds since before RecBole was imported, that
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-STEPS_PER_TURN = 1000
+STEPS_TO_TIME = 1000
 
 
 def write_log(pairs: str) -> None:
@@ -61,7 +61,7 @@ def all_scores(model: Any, dataset: Any, shape: tuple[int, int]) -> np.ndarray:
     return scores
 
 
-def turn(pairs: str, settings: dict[str, Any], scores: str | None = None, seconds: float = 0) -> None:
+def measure(pairs: str, settings: dict[str, Any], scores: str | None = None, seconds: float = 0) -> None:
     write_log(pairs)
     started = time.perf_counter()
     trainer, loader, dataset = build(settings)
@@ -69,8 +69,8 @@ def turn(pairs: str, settings: dict[str, Any], scores: str | None = None, second
         batches = iter(loader)
         trainer._train_epoch(itertools.islice(batches, 50), 0)
         started = time.perf_counter()
-        trainer._train_epoch(itertools.islice(batches, STEPS_PER_TURN), 0)
-        print(STEPS_PER_TURN * loader.step * 5 / (time.perf_counter() - started))
+        trainer._train_epoch(itertools.islice(batches, STEPS_TO_TIME), 0)
+        print(STEPS_TO_TIME * loader.step * 5 / (time.perf_counter() - started))
         return
     left_out = 0.0
     for epoch in itertools.count(1):
@@ -88,4 +88,4 @@ def turn(pairs: str, settings: dict[str, Any], scores: str | None = None, second
 if __name__ == "__main__":
     request = json.loads(sys.argv.pop())
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        turn(**request)
+        measure(**request)

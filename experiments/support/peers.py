@@ -1,4 +1,4 @@
-"""The peers' own environments, installed from PyPI when first needed, and how a turn is run in one."""
+"""The peers' own environments, installed from PyPI when first needed, and how a timing is run in one."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common import run_measured
+from support.common import run_measured
 
 REQUIREMENTS = {
     "torch": ["torch==2.13.0", "numpy"],
