@@ -1,1 +1,6 @@
-"""Reads files and frames into `Interactions`. Nothing here imports JAX."""
+"""Reads files and frames into `Interactions`. Nothing here imports JAX.
+
+`reading` runs the stages in order: `sources` finds the files, `formats` opens each as a `Table`, `columns`
+chooses the user, item, time and value, `staging` copies them to disk, `filtering` keeps the positives, and
+`numbering` turns ids into rows.
+"""

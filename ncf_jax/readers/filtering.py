@@ -1,97 +1,100 @@
-"""From the staged rows to the view `kept`: the positives with their times and values, all others counted."""
+"""Reads the values, and keeps the rows that are positives. Every other row is counted with its reason."""
 
 from dataclasses import dataclass
 
 from ncf_jax.data.interactions import counted, iso_time
 from ncf_jax.errors import DataError
-from ncf_jax.readers import limits, times, values
-from ncf_jax.readers.formats.table import EmptyError
+from ncf_jax.readers import limits
 from ncf_jax.readers.sources import CANDIDATES
-from ncf_jax.readers.staging import Staging
+from ncf_jax.readers.staging import Staged
+from ncf_jax.readers.table import EmptyError
+from ncf_jax.readers.times import Times, parse_times
 from ncf_jax.readers.workspace import literal, parquet
+
+_LARGEST = 3e38
+_WORDS = """CASE WHEN lower(value_text) IN ('true', 't', 'yes', 'y') THEN 1
+    WHEN lower(value_text) IN ('false', 'f', 'no', 'n') THEN 0 END"""
+# A typographic minus and full-width digits become plain. The rest has no counterpart and is dropped: signs
+# of currency and percent, and the spaces and apostrophes that group digits.
+_SYMBOLS = "\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))) + "$€£¥%' \u2019\xa0\u202f"
+_BARE = f"translate(value_text, {literal(_SYMBOLS)}, '-.0123456789')"
 
 
 @dataclass(frozen=True)
 class Kept:
-    """Which of the columns `time` and `value` mean anything."""
+    """`rows` is an SQL relation of user, item, part, time, value and positive."""
 
-    has_times: bool
-    has_values: bool
-    has_negatives: bool
+    rows: str
+    # Those of "time", "value" and "positive" that say anything.
+    columns: list[str]
 
 
-def keep(staging: Staging, source: str, keep_negatives: bool) -> Kept:
-    workspace, report = staging.workspace, staging.report
+def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
+    """The positives or, with `keep_negatives`, all rows. The others are counted in the report."""
+    workspace, report = staged.workspace, staged.report
     for fault, rows in workspace.query(
-        f"SELECT fault, count(*) FROM staged WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY ALL"
+        f"SELECT fault, count(*) FROM {staged.rows} WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY ALL"
     ):
         report.rows += rows
         report.leave_out(fault, rows if fault else 0)
     limits.check_rows(source, report.rows)
 
-    time, value = times.interpret(staging), values.interpret(staging)
-    for role, found in (("time", time), ("value", value)):
+    found_times, value = parse_times(staged), _values(staged)
+    for role, found in (("time", found_times), ("value", value)):
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
-    reading = time or times.Times()
-    parsed = f"{reading.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
-    timed = f"SELECT user, item, part, {parsed} FROM {reading.source}"
-    if reading.source != "usable":
+    time = found_times or Times("NULL::BIGINT", staged.usable)
+    parsed = f"(SELECT user, item, part, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value FROM {time.source})"
+    if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.
-        workspace.write(timed, path := workspace.new_path())
-        timed = f"FROM {parquet(path)}"
-    workspace.query(f"CREATE VIEW timed AS {timed}")
+        workspace.write(f"FROM {parsed}", path := workspace.new_path())
+        parsed = parquet(path)
 
-    reason, are_labels = _reason_to_leave_out(staging, source, has_values=value is not None)
-    positive = f"({reason}) IS NULL"
-    if keep_negatives:
-        reason, are_labels = "NULL::VARCHAR", False
-    workspace.query(f"CREATE VIEW judged AS SELECT *, {reason} AS reason, {positive} AS positive FROM timed")
+    negative, are_labels = _why_negative(staged, parsed, source, has_values=value is not None)
+    reason = "NULL::VARCHAR" if keep_negatives else negative
     groups = workspace.query(
-        "SELECT reason, count(*), count(time), count(value), min(time), max(time), count_if(value <= 0) "
-        f"FROM judged WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY reason NULLS FIRST"
+        f"SELECT {reason} AS reason, count(*), count(time), count(value), min(time), max(time), "
+        f"count_if(value <= 0) FROM {parsed} WHERE part <> {CANDIDATES} GROUP BY reason ORDER BY reason NULLS FIRST"
     )
     for why, rows, *_ in groups:
         report.leave_out(why, rows if why else 0)
     if not groups or groups[0][0] is not None:
-        raise _nothing_left(staging, source)
+        raise _nothing_left(staged, source, has_negatives=bool(groups))
 
     _, rows, with_time, with_value, first, last, not_positive = groups[0]
-    kept = Kept(
-        has_times=with_time > 0, has_values=with_value > 0 and not are_labels, has_negatives=keep_negatives
-    )
-    if kept.has_times and reading.are_dates:
+    has_values = with_value > 0 and (keep_negatives or not are_labels)
+    if with_time and time.are_dates:
         report.first_time, report.last_time = iso_time(first), iso_time(last)
-    if kept.has_times and with_time < rows:
+    if 0 < with_time < rows:
         report.notes.append(f"{counted(rows - with_time, 'row')} without a time, taken as the oldest")
-    if kept.has_values and with_value < rows:
+    if has_values and with_value < rows:
         report.notes.append(f"{counted(rows - with_value, 'row')} without a value, taken as 1")
-    if not_positive and staging.config.min_value is None:
+    if not_positive and not are_labels and staged.config.min_value is None:
         report.notes.append(
             f"{counted(not_positive, 'row')} with a value of 0 or less, kept as positive (see --min-value)"
         )
-    workspace.query(
-        f"CREATE VIEW kept AS SELECT user, item, part, positive, coalesce(time, {(first or 0) - 1}) AS time, "
-        "coalesce(value, 1)::FLOAT AS value FROM judged WHERE reason IS NULL"
+    filled = f"coalesce(time, {(first or 0) - 1}) AS time, coalesce(value, 1)::FLOAT AS value"
+    return Kept(
+        f"(SELECT user, item, part, {filled}, {negative} IS NULL AS positive FROM {parsed} WHERE {reason} IS NULL)",
+        ["time"] * bool(with_time) + ["value"] * has_values + ["positive"] * keep_negatives,
     )
-    return kept
 
 
-def _reason_to_leave_out(staging: Staging, source: str, has_values: bool) -> tuple[str, bool]:
+def _why_negative(staged: Staged, parsed: str, source: str, has_values: bool) -> tuple[str, bool]:
     """SQL for why a row is no positive, or NULL, and whether the values are only labels."""
-    least = staging.config.min_value
+    least = staged.config.min_value
     if not has_values:
         if least is not None:
             raise DataError(
                 f"--min-value needs values, and {source} has none. Name their column with --value-col."
             )
         return "NULL::VARCHAR", False
-    are_labels = least is None and staging.workspace.one("SELECT bool_and(value IN (-1, 0, 1)) FROM timed")
+    are_labels = least is None and staged.workspace.one(f"SELECT bool_and(value IN (-1, 0, 1)) FROM {parsed}")
     if least is None and not are_labels:
         return "NULL::VARCHAR", False
     threshold, why = (1.0, "label is not 1") if least is None else (least, f"value below {least:g}")
     # The held-out files of a ready split may list bare pairs.
-    valued = ", ".join({str(part) for part, _, columns in staging.tables if "value" in columns})
+    valued = ", ".join({str(each.part) for each in staged.inputs if "value" in each.columns})
     sql = (
         f"CASE WHEN value < {literal(repr(threshold))}::DOUBLE THEN {literal(why)} "
         f"WHEN value IS NULL AND part IN ({valued}) THEN 'no value' END"
@@ -99,12 +102,70 @@ def _reason_to_leave_out(staging: Staging, source: str, has_values: bool) -> tup
     return sql, bool(are_labels)
 
 
-def _nothing_left(staging: Staging, source: str) -> DataError:
-    left_out = staging.report.left_out
+def _nothing_left(staged: Staged, source: str, has_negatives: bool) -> DataError:
+    left_out = staged.report.left_out
     if not left_out.keys() - {"blank"}:
         return EmptyError(source)
     reasons = ", ".join(f"{why}: {rows:,}" for why, rows in left_out.items())
     remedy = "Check --user-col and --item-col."
-    if any("value" in why or "label" in why for why in left_out):
-        remedy = "Lower --min-value." if staging.config.min_value is not None else "Check --value-col."
+    if has_negatives:
+        remedy = "Lower --min-value." if staged.config.min_value is not None else "Check --value-col."
     return DataError(f"{source} has no interactions: every row was left out ({reasons}). {remedy}")
+
+
+def _values(staged: Staged) -> str | None:
+    """SQL for each row's value or NULL, or None if no row has one."""
+    workspace = staged.workspace
+    numbers, texts, fractions = workspace.query(
+        f"SELECT count(value_number), count(value_text), bool_or(value_number % 1 <> 0) FROM {staged.usable}"
+    )[0]
+    if not numbers + texts:
+        return None
+    sql = "value_number"
+    if texts:
+        sql = f"coalesce(value_number, {_WORDS}, {_number(_decimal_mark(staged, bool(fractions)))})"
+    unusable = f"coalesce(abs({sql}) >= {_LARGEST}, value_text IS NOT NULL)"
+    text, number = workspace.query(
+        f"SELECT min(value_text), min(value_number) FROM {staged.usable} WHERE {unusable}"
+    )[0]
+    if text is not None or number is not None:
+        raise staged.error(
+            "value",
+            number if text is None else text,
+            "is not a number that can be used. Mend it, or add --value-col none to do without values.",
+        )
+    return sql
+
+
+def _number(mark: str) -> str:
+    """SQL that reads a number with the given decimal mark, and the other mark between its thousands."""
+    point, group = (".", ",") if mark == "point" else (",", ".")
+    pattern = rf"[-+]?(\d*|[1-9]\d?\d?([{group}]\d\d\d)+)([{point}]\d*)?([eE][-+]?\d+)?"
+    plain = f"replace(replace({_BARE}, '{group}', ''), ',', '.')"
+    return f"CASE WHEN regexp_full_match({_BARE}, '{pattern}') THEN try_cast({plain} AS DOUBLE) END"
+
+
+def _decimal_mark(staged: Staged, has_plain_fractions: bool) -> str:
+    """The decimal mark. `1,234` and `1.234` can be read with either, so other cells must show which."""
+    if staged.config.decimal != "auto":
+        return staged.config.decimal
+    point, comma = _number("point"), _number("comma")
+    only_point, only_comma, doubtful = staged.workspace.query(f"""
+        SELECT bool_or(comma IS NULL AND point IS NOT NULL), bool_or(point IS NULL AND comma IS NOT NULL),
+            arg_max(value_text, (contains(value_text, ','), value_text)) FILTER (point <> comma)
+        FROM (
+            SELECT value_text, {point} AS point, {comma} AS comma
+            FROM (SELECT DISTINCT value_text FROM {staged.usable})
+        )
+    """)[0]
+    if only_comma:
+        return "comma"
+    # Where commas are decimal marks, semicolons separate the fields.
+    semicolons = any(each.table.separator == ";" for each in staged.inputs)
+    if doubtful and not only_point and not has_plain_fractions and ("," in doubtful or semicolons):
+        raise staged.error(
+            "value",
+            doubtful,
+            "could have a decimal mark or a mark between thousands. Add --decimal point or --decimal comma.",
+        )
+    return "point"

@@ -1,9 +1,10 @@
 """From the kept rows to the arrays of `Interactions`, in pieces of bounded size.
 
-The rows are dealt out once into ranges of user ids. Each range is then numbered, sorted and merged by itself,
+The rows are partitioned once into ranges of user ids. Each range is then numbered, sorted and merged by itself,
 so neither the memory nor the cost per row grows with the number of rows or of users.
 """
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,51 +13,56 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.console import Advance
-from ncf_jax.data import pairs
-from ncf_jax.data.interactions import PARTS, TEST, Report
+from ncf_jax.data import arrays, pairs
+from ncf_jax.data.interactions import PARTS, TEST, Report, counted
 from ncf_jax.data.pairs import starts_of_runs
-from ncf_jax.readers import limits, odd_ids
+from ncf_jax.errors import DataError
+from ncf_jax.readers import limits
 from ncf_jax.readers.filtering import Kept
 from ncf_jax.readers.sources import CANDIDATES
-from ncf_jax.readers.staging import Staging
-from ncf_jax.readers.workspace import literal, parquet
+from ncf_jax.readers.staging import Staged
+from ncf_jax.readers.table import MISSING, Format, shown
+from ncf_jax.readers.workspace import Workspace, literal, parquet
 
 IDS_PER_PIECE = 250_000
 SAMPLED_PER_RANGE = 200
+# Near-duplicate ids come from typing and from spreadsheets, so a large log is spared the search.
+MOST_COMPARED = 100_000
+_PLACEHOLDERS = [*MISSING, "undefined", "#ref!", "#value!", "#div/0!", "#name?"]
 
-Piece = tuple[str, NDArray[Any]]
 Rows = dict[str, NDArray[Any]]
 
 
-def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> Iterator[Piece]:
-    workspace, report = staging.workspace, staging.report
-    has_candidates = any(part == CANDIDATES for part, _, _ in staging.tables)
+def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
+    workspace, report = staged.workspace, staged.report
+    is_ready = report.parts is not None
+    has_candidates = any(each.part == CANDIDATES for each in staged.inputs)
     groups = ["pairs", "candidates"] if has_candidates else ["pairs"]
-    carried = ["time"] * kept.has_times + ["value"] * kept.has_values + ["part"] * is_ready
-    carried += ["positive"] * kept.has_negatives
-    columns = ", ".join(["item_row", *carried])
-    report.parts = dict.fromkeys(PARTS, 0) if is_ready else None
-    # A ready split's negatives belong to the catalogue, but only those of users who have a test item.
-    of_testers = f"part <> {CANDIDATES} OR user IN (SELECT user FROM kept WHERE part = {TEST})"
-    workspace.query(f"CREATE VIEW wanted AS FROM kept WHERE {of_testers if has_candidates else 'true'}")
+    columns = ", ".join(["item_row", *kept.columns, *["part"] * is_ready])
+    wanted = kept.rows
+    if has_candidates:
+        _check_candidates(staged)
+        # A ready split's negatives belong to the catalogue, but only those of users who have a test item.
+        test_users = f"SELECT user FROM {wanted} WHERE part = {TEST}"
+        wanted = f"(FROM {wanted} WHERE part <> {CANDIDATES} OR user IN ({test_users}))"
 
     ends: Counter[str] = Counter()
     yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ["users", "items", *groups])
-    yield from _vocabulary(staging, "item", "wanted", ends)
-    report.notes += odd_ids.notes(workspace, "item", odd_ids.placeholders(workspace, "item"), is_whole=True)
-    dealt, user_range = workspace.new_path(), _range_of(_boundaries(staging))
+    yield from _vocabulary(staged, "item", wanted, ends)
+    report.notes += _id_notes(workspace, "item", _placeholders(workspace, "item"), is_whole=True)
+    partitioned, user_range = workspace.new_path(), _range_of(_boundaries(staged, wanted))
     workspace.write(
-        f"SELECT user, {columns}, {user_range} AS range FROM wanted JOIN items USING (item)",
-        dealt,
+        f"SELECT user, {columns}, {user_range} AS range FROM {wanted} JOIN items USING (item)",
+        partitioned,
         ", PARTITION_BY range",
     )
-    ranges = sorted(dealt.iterdir(), key=lambda folder: int(folder.name.removeprefix("range=")))
-    odd_users = []
+    ranges = sorted(partitioned.iterdir(), key=lambda folder: int(folder.name.removeprefix("range=")))
+    placeholders = []
     for done, folder in enumerate(ranges):
         advance(0.6 + 0.4 * done / len(ranges), "")
         source = parquet(folder, "/*")
-        yield from _vocabulary(staging, "user", source, ends)
-        odd_users += odd_ids.placeholders(workspace, "user")
+        yield from _vocabulary(staged, "user", source, ends)
+        placeholders += _placeholders(workspace, "user")
         rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
         user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
@@ -68,17 +74,33 @@ def pieces(staging: Staging, kept: Kept, is_ready: bool, advance: Advance) -> It
             ends[group] += len(keys)
         names = {"time": "pairs.times", "value": "pairs.values", "part": "parts", "positive": "positive"}
         yield from ((names[column], array) for column, array in merged["pairs"].items())
-    report.notes += odd_ids.notes(workspace, "user", odd_users, is_whole=len(ranges) == 1)
+    report.notes += _id_notes(workspace, "user", placeholders, is_whole=len(ranges) == 1)
 
 
-def _boundaries(staging: Staging) -> list[str]:
+def _check_candidates(staged: Staged) -> None:
+    """A test item with nothing to be ranked against would count as a hit."""
+    name = next(each.table.name for each in staged.inputs if each.part == CANDIDATES)
+    query = f"""
+        SELECT min(user) FROM (
+            SELECT user FROM {staged.usable} WHERE part = {TEST}
+            EXCEPT SELECT user FROM {staged.usable} WHERE part = {CANDIDATES}
+        )
+    """
+    if (user := staged.workspace.one(query)) is not None:
+        raise DataError(
+            f"{name} has no negatives for the test user {shown(user)}, so it is incomplete or belongs to "
+            "another split. Replace it, or move it away to evaluate without given candidates."
+        )
+
+
+def _boundaries(staged: Staged, wanted: str) -> list[str]:
     """User ids that cut the rows into even ranges. Which they are has no effect on the result."""
-    rows = staging.report.rows
+    rows = staged.report.rows
     if rows <= pairs.PAIRS_PER_RANGE:
         return []
     percent = min(100, 100 * SAMPLED_PER_RANGE / pairs.PAIRS_PER_RANGE)
-    sample = staging.workspace.query(
-        f"SELECT user FROM (FROM wanted USING SAMPLE {percent:f}% (bernoulli, 0)) ORDER BY strlen(user), user"
+    sample = staged.workspace.query(
+        f"SELECT user FROM (FROM {wanted} USING SAMPLE {percent:f}% (bernoulli, 0)) ORDER BY strlen(user), user"
     )
     step = max(1, len(sample) // (rows // pairs.PAIRS_PER_RANGE + 1))
     return [user for (user,) in sample[step::step]]
@@ -97,15 +119,15 @@ def _range_of(boundaries: list[str], first: int = 0) -> str:
     )
 
 
-def _vocabulary(staging: Staging, role: str, source: str, ends: Counter[str]) -> Iterator[Piece]:
+def _vocabulary(staged: Staged, role: str, source: str, ends: Counter[str]) -> arrays.Pieces:
     """Numbers the ids in `source` from 0, as the table `users` or `items`, and yields their arrays."""
-    workspace = staging.workspace
+    workspace = staged.workspace
     count = workspace.one(f"""
         CREATE OR REPLACE TABLE {role}s AS
         SELECT {role}, (row_number() OVER (ORDER BY strlen({role}), {role}) - 1)::INTEGER AS {role}_row
         FROM (SELECT DISTINCT {role} FROM {source})
     """)
-    _check_ids(staging, role)
+    _check_ids(staged, role)
     for first in range(0, count, IDS_PER_PIECE):
         # One string for the whole piece costs far less than one for each id.
         joined = workspace.one(
@@ -119,20 +141,20 @@ def _vocabulary(staging: Staging, role: str, source: str, ends: Counter[str]) ->
         ends[role] += len(text) - len(stops)
 
 
-def _check_ids(staging: Staging, role: str) -> None:
+def _check_ids(staged: Staged, role: str) -> None:
     problems = {
         f"strlen({role}) > {limits.ID_BYTES}": (
             f"is longer than the limit of {limits.ID_BYTES:,} bytes. Check --{role}-col and the quotes."
         ),
         f"contains({role}, chr(0))": "holds a NUL byte, which is a sign of damage. Mend or remove the row.",
     }
-    if any(table.unit == "line" and table.loose for _, table, _ in staging.tables):
+    if any(each.table.format in (Format.DELIMITED, Format.LISTS) for each in staged.inputs):
         problems[f"contains({role}, chr(10))"] = (
             "holds a line break, which is the sign of a stray quote. Remove the quote or the line break."
         )
     for condition, problem in problems.items():
-        if (bad := staging.workspace.one(f"SELECT min({role}) FROM {role}s WHERE {condition}")) is not None:
-            raise staging.error(role, bad, problem)
+        if (bad := staged.workspace.one(f"SELECT min({role}) FROM {role}s WHERE {condition}")) is not None:
+            raise staged.error(role, bad, problem)
 
 
 def _where(rows: Rows, keep: NDArray[Any]) -> Rows:
@@ -171,3 +193,33 @@ def _merged_parts(rows: Rows, report: Report) -> dict[str, Rows]:
         report.parts[name] += int(np.count_nonzero(merged["part"] == part))
     negatives = pairs.distinct(rows["key"][is_given & (first_part != TEST)])
     return {"pairs": merged, "candidates": {"key": negatives}}
+
+
+def _placeholders(workspace: Workspace, role: str) -> list[str]:
+    """The ids in the table `users` or `items` that tools write where they have none."""
+    found = workspace.query(
+        f"SELECT {role} FROM {role}s WHERE strlen({role}) <= {max(map(len, _PLACEHOLDERS))} "
+        f"AND lower({role}) IN ({', '.join(map(literal, _PLACEHOLDERS))}) ORDER BY {role}_row"
+    )
+    return [each for (each,) in found]
+
+
+def _id_notes(workspace: Workspace, role: str, found: list[str], *, is_whole: bool) -> Iterator[str]:
+    """Remarks on the placeholders `found`, and on near-duplicates if the table holds all of the role's ids."""
+    if found:
+        yield f"kept as {role} ids, but perhaps meant as missing: {', '.join(map(shown, found[:5]))}"
+    if not is_whole or workspace.one(f"SELECT count(*) FROM {role}s") > MOST_COMPARED:
+        return
+    firsts: dict[str, str] = {}
+    ids = [each for (each,) in workspace.query(f"SELECT {role} FROM {role}s ORDER BY {role}_row")]
+    similar = [(first, each) for each in ids if (first := firsts.setdefault(_folded(each), each)) != each]
+    if similar:
+        yield (
+            f"{counted(len(similar), f'{role} id')} kept apart from a near-duplicate, "
+            f"such as {' and '.join(map(shown, similar[0]))}"
+        )
+
+
+def _folded(text: str) -> str:
+    """Without letter case, kinds of space, Unicode's variants of a letter, or the `.0` of a float."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".0")

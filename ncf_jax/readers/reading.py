@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ncf_jax import console
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data import arrays, store
-from ncf_jax.data.interactions import Interactions, Report, assemble, flat
-from ncf_jax.errors import ConfigError
-from ncf_jax.readers import cores, movielens
+from ncf_jax.data.interactions import PARTS, TRAIN, Interactions, Report, assemble, flat
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.readers import filtering, kcore, movielens, numbering, staging
+from ncf_jax.readers.formats.dispatch import open_table
+from ncf_jax.readers.inputs import file_tables, with_columns
+from ncf_jax.readers.sources import printable
+from ncf_jax.readers.staging import Input
+from ncf_jax.readers.table import Request, Table
+from ncf_jax.readers.times import check_time_format
+from ncf_jax.readers.workspace import QueryError, open_workspace
 
 
 def read(source: Any, config: ReadConfig) -> Interactions:
@@ -38,7 +46,7 @@ def read_history(source: Any, config: ReadConfig) -> tuple[Interactions, NDArray
         named = arrays.joined(pieces)
     data, positive = assemble(named, name, config, report), named["positive"]
     if config != unfiltered:
-        positive = cores.within(data.pairs, positive, len(data.items), config)
+        positive = kcore.within(data.pairs, positive, len(data.items), config)
     return data, positive
 
 
@@ -80,18 +88,47 @@ def _paths(source: Any) -> list[str]:
 def _parsed(
     source: Any, config: ReadConfig, beside: Path | None = None, keep_negatives: bool = False
 ) -> Iterator[tuple[str, arrays.Pieces, Report]]:
-    # Opening a store needs none of the parsers.
-    from ncf_jax.readers import parsing, sources, workspace
-
+    """The name of a source, the arrays of its `Interactions`, and a report that is complete after the last."""
+    check_time_format(config.time_format)
     report, paths = Report(), _paths(source)
-    name = ", ".join(map(sources.printable, paths[:3])) + (", ..." if len(paths) > 3 else "")
+    name = ", ".join(map(printable, paths[:3])) + (", ..." if len(paths) > 3 else "")
     if name in movielens.CHECKSUMS and not Path(name).exists():
         paths = [str(movielens.archive(name))]
         report.notes.append(movielens.LICENCE)
-    with workspace.opened(beside) as scratch:
+    with open_workspace(beside) as workspace:
+        request = Request(config, workspace)
+        tables: Iterable[tuple[int | None, Table]]
         if paths:
-            tables = parsing.file_tables(paths, config, scratch, report)
+            tables = file_tables(paths, request, report)
         else:
-            table = parsing.frame_table(source, config, scratch)
-            name, tables = table.name, iter([(None, table)])
-        yield name, parsing.pieces(tables, name, config, scratch, report, keep_negatives), report
+            table = open_table(source, request)
+            name, tables = table.name, [(None, table)]
+        yield (
+            name,
+            _pieces(with_columns(tables, config, report), name, request, report, keep_negatives),
+            report,
+        )
+
+
+def _pieces(
+    inputs: Iterable[Input], name: str, request: Request, report: Report, keep_negatives: bool
+) -> arrays.Pieces:
+    config, workspace = request.config, request.workspace
+    try:
+        with console.progress("Reading", 1) as advance:
+            staged = staging.stage(inputs, config, workspace, report)
+            advance(0.4, "")
+            kept = filtering.keep(staged, name, keep_negatives)
+            whole = numbering.number(staged, kept, advance)
+            if config.min_per_user == config.min_per_item == 1:
+                yield from whole
+            else:
+                spilled = store.spilled(whole, workspace.new_path())
+                workspace.close()
+                yield from kcore.pieces(spilled, name, config, report)
+    except QueryError as error:
+        raise DataError(
+            f"{name} cannot be read ({error}). Check it for damage, or export it again."
+        ) from error
+    if report.parts and not report.parts[PARTS[TRAIN]]:
+        raise DataError(f"The ready split {name} has no interactions to train on. Check its train file.")

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Report, counted
 from ncf_jax.errors import DataError
-from ncf_jax.readers import limits, movielens
-from ncf_jax.readers.formats import packing, workbooks
-from ncf_jax.readers.formats.table import File, shown
+from ncf_jax.readers import archives, limits, movielens
+from ncf_jax.readers.formats import workbooks
+from ncf_jax.readers.table import File, shown
 from ncf_jax.readers.workspace import Workspace
 
 # Beside the parts of a ready split: its given negatives. A log that is not split has the part None.
@@ -52,7 +52,7 @@ def printable(path: str | Path) -> str:
 
 def _below(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
-        with packing.readable(printable(error.filename)):
+        with archives.readable(printable(error.filename)):
             raise error
 
     return [Path(parent, name) for parent, _, names in os.walk(folder, onerror=refuse) for name in names]
@@ -79,11 +79,11 @@ def _matches(pattern: str) -> list[Path]:
 def _opened(
     part: int | None, file: File, workspace: Workspace, report: Report, depth: int
 ) -> Iterator[tuple[int | None, File]]:
-    file = packing.unpacked(file, workspace)
-    if not packing.is_zip(file) or workbooks.is_workbook(file):
+    file = archives.unpacked(file, workspace)
+    if not archives.is_zip(file) or workbooks.is_workbook(file):
         yield part, file
         return
-    sizes = packing.members(file)
+    sizes = archives.members(file)
     if (
         "content.xml" in sizes
         or "[Content_Types].xml" in sizes
@@ -97,7 +97,7 @@ def _opened(
     chosen = _choose(file.name, sorted(sizes), report, by_name=True)
     limits.check_unpacked(file.name, file.path.stat().st_size, sum(sizes[name] for _, name in chosen))
     for inner_part, name in chosen:
-        member = packing.extracted(file, name, workspace)
+        member = archives.extracted(file, name, workspace)
         yield from _opened(inner_part if part is None else part, member, workspace, report, depth + 1)
 
 

@@ -1,4 +1,4 @@
-"""Gathers the chosen columns of every table into one view, `staged`, and traces a cell back to its line.
+"""Copies the chosen columns of every table to disk, and traces a cell back to its line.
 
 A time or a value that is a plain number (or an ISO time) is parsed here, in the same pass. Any other stays
 text, since what it means may depend on the rest of its column.
@@ -7,60 +7,48 @@ text, since what it means may depend on the rest of its column.
 import csv
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.interactions import Report
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats.table import BLANKS, GROUPED_DIGITS, MISSING, Columns, NoId, Scan, Table, shown
+from ncf_jax.readers.sources import CANDIDATES
+from ncf_jax.readers.table import BLANKS, MISSING, Columns, Format, NoId, Table, shown
+from ncf_jax.readers.tolerant.literals import GROUPED_DIGITS
 from ncf_jax.readers.workspace import QueryError, Workspace, literal, parquet, path_literal
 
 # Also a spreadsheet's errors, and the date that MySQL has for none.
 _MISSING = literal("(?i)" + "|".join([*map(re.escape, MISSING), "#[A-Z/0]+[!?]", "0000-00-00.*"]))
 
 
-@dataclass
-class Staging:
+@dataclass(frozen=True)
+class Input:
+    """A table with its chosen columns, and its part in a ready split. All of a plain log is train."""
+
+    part: int
+    table: Table
+    columns: Columns
+
+
+@dataclass(frozen=True)
+class Staged:
+    """The rows of all inputs, on disk."""
+
     workspace: Workspace
     config: ReadConfig
     report: Report
-    tables: list[tuple[int, Table, Columns]] = field(default_factory=list)
+    inputs: list[Input]
+    # An SQL relation with the columns that `_parsed` selects.
+    rows: str
 
-    def add(self, part: int, table: Table, columns: Columns, report: Report) -> None:
-        """Stages a table, and counts in `report` the rows that never got that far."""
-        folder = self.workspace.folder / "staged"
-        folder.mkdir(exist_ok=True)
-        path = folder / f"{len(self.tables)}.parquet"
-        self.tables.append((part, table, columns))
-
-        def write(scan: Scan, wary: bool) -> int:
-            return self.workspace.write(_parsed(scan, part, table, columns, self.config, wary), path)
-
-        try:
-            if table.scan:
-                scan = table.scan(columns)
-                if scan.rows in (None, write(scan, wary=True)):
-                    return
-        except QueryError as error:
-            if not table.rows:
-                raise DataError(
-                    f"{table.name} is damaged or cannot be read ({error}). Export it again."
-                ) from error
-
-        skipped: Counter[str] = Counter()
-        spool = self.workspace.new_path()
-        write(_spooled(table, columns, spool, skipped), wary=False)
-        self.workspace.discard(spool)
-        report.rows += skipped.total()
-        for reason, rows in skipped.items():
-            report.leave_out(reason, rows)
-
-    def finish(self) -> None:
-        """Defines `staged`, and `usable` as those of its rows that have both ids."""
-        self.workspace.query(f"CREATE VIEW staged AS FROM {parquet(self.workspace.folder / 'staged', '/*')}")
-        self.workspace.query("CREATE VIEW usable AS FROM staged WHERE fault IS NULL")
+    @property
+    def usable(self) -> str:
+        """The relation of the rows that have both ids."""
+        return f"(FROM {self.rows} WHERE fault IS NULL)"
 
     def error(self, role: str, cell: str | float, problem: str) -> DataError:
         """An error about a cell, at the first place where it stands."""
@@ -69,36 +57,60 @@ class Staging:
         return DataError(f"{self._place(role, cell)}: the {noun} {shown(text)} {problem}")
 
     def _place(self, role: str, cell: str | float) -> str:
-        def matches(text: str) -> bool:
-            try:
-                return (
-                    text.strip(BLANKS) == cell.strip(BLANKS) if isinstance(cell, str) else float(text) == cell
-                )
-            except ValueError:
-                return False
-
-        holders = [(table, columns) for _, table, columns in self.tables if role in columns]
-        for table, columns in holders:
-            if table.rows:
-                for number, cells in table.rows(Counter()):
-                    if matches(" ".join([cells[column] for column in columns[role]])):
-                        return f"{table.name}, {table.unit} {number}"
-            elif table.scan:
-                self.workspace.query("SET preserve_insertion_order = true")
-                numbered = f"SELECT row_number() OVER () AS number, * FROM ({table.scan(columns).sql})"
-                same = (
-                    f"trim({role}) = trim($1)"
-                    if isinstance(cell, str)
-                    else f"try_cast({role} AS DOUBLE) = $1"
-                )
-                if number := self.workspace.one(f"SELECT min(number) FROM ({numbered}) WHERE {same}", cell):
-                    return f"{table.name}, {table.unit} {number}"
-        return holders[0][0].name
+        holders = [each for each in self.inputs if role in each.columns]
+        for each in holders:
+            for number, cells in each.table.rows(Counter()):
+                text = " ".join([cells[column] for column in each.columns[role]]).strip(BLANKS)
+                with suppress(ValueError):
+                    if text == cell.strip(BLANKS) if isinstance(cell, str) else float(text) == cell:
+                        return f"{each.table.name}, {each.table.unit} {number}"
+        return holders[0].table.name
 
 
-def _parsed(scan: Scan, part: int, table: Table, columns: Columns, config: ReadConfig, wary: bool) -> str:
-    """The query that gives a scan's rows as they are staged."""
-    user, item = (_trimmed(role, wary) if table.loose else f"nullif({role}, '')" for role in ("user", "item"))
+def stage(inputs: Iterable[Input], config: ReadConfig, workspace: Workspace, report: Report) -> Staged:
+    """Copies the chosen columns to disk, and counts in `report` the lines that hold no data."""
+    folder = workspace.new_path()
+    folder.mkdir()
+    done: list[Input] = []
+    for each in inputs:
+        path = folder / f"{len(done)}.parquet"
+        done.append(each)
+        if _scanned(each, config, workspace, path):
+            continue
+        spool = workspace.new_path()
+        skipped = _spool(each.table, each.columns, spool)
+        workspace.write(_parsed(_spooled(spool, each.columns), each, config, check_quotes=False), path)
+        workspace.discard(spool)
+        if each.part != CANDIDATES:
+            report.rows += skipped.total()
+            for reason, rows in skipped.items():
+                report.leave_out(reason, rows)
+    return Staged(workspace, config, report, done, parquet(folder, "/*"))
+
+
+def _scanned(each: Input, config: ReadConfig, workspace: Workspace, path: Path) -> bool:
+    """Lets DuckDB read a table by itself. Where that fails, Python reads the rows or finds the faulty line."""
+    if not each.table.scan:
+        return False
+    selected = []
+    for role, found in each.columns.items():
+        cells = ", ".join(f"c{column}" for column in found)
+        selected.append(f"{cells} AS {role}" if len(found) == 1 else f"concat_ws(' ', {cells}) AS {role}")
+    try:
+        scan = each.table.scan(each.columns)
+        sql = _parsed(f"(SELECT {', '.join(selected)} FROM {scan.sql})", each, config, check_quotes=True)
+        return scan.rows in (None, workspace.write(sql, path))
+    except QueryError:
+        return False
+
+
+def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) -> str:
+    """The query that stages the rows of `source`, a relation with a text column for each role."""
+    table, columns = each.table, each.columns
+    user, item = (
+        _trimmed(role, check_quotes) if table.trims_ids else f"nullif({role}, '')"
+        for role in ("user", "item")
+    )
     time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
     by_pattern = "%" in (config.time_format or "")
     # DuckDB reads ISO 8601 well, but would take `01-02-03` for it too, and has its own names for zones.
@@ -109,7 +121,7 @@ def _parsed(scan: Scan, part: int, table: Table, columns: Columns, config: ReadC
     )
     return f"""
         WITH cells AS (
-            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value FROM ({scan.sql})
+            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value FROM {source}
         ), numbers AS (
             SELECT *,
                 CASE WHEN {not by_pattern} THEN coalesce(try_cast(time AS DOUBLE), {ungrouped}) END
@@ -123,7 +135,7 @@ def _parsed(scan: Scan, part: int, table: Table, columns: Columns, config: ReadC
                     THEN epoch_us(try_cast(time AS TIMESTAMPTZ)) END AS instant
             FROM numbers
         )
-        SELECT user, item, {part}::UTINYINT AS part, instant,
+        SELECT user, item, {each.part}::UTINYINT AS part, instant,
             CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
             CASE WHEN isfinite(time_number) OR instant IS NOT NULL THEN NULL
                 ELSE {_unless_missing("time")} END AS time_text,
@@ -140,7 +152,7 @@ def _parsed(scan: Scan, part: int, table: Table, columns: Columns, config: ReadC
 
 def _is_header(table: Table, columns: Columns, config: ReadConfig) -> str:
     """SQL that finds a header where `cat` or `sort` has left it among the rows."""
-    if not table.loose or table.columns or config.layout == "no-header":
+    if table.format not in (Format.DELIMITED, Format.WORKBOOK) or config.layout == "no-header":
         return "false"
     if table.header:
         user, item = (literal(table.header[columns[role][0]]) for role in ("user", "item"))
@@ -150,24 +162,24 @@ def _is_header(table: Table, columns: Columns, config: ReadConfig) -> str:
 
 
 def _unless_missing(cell: str) -> str:
-    trimmed = _trimmed(cell, wary=False)
+    trimmed = _trimmed(cell, check_quotes=False)
     return (
         f"CASE WHEN {cell} IS NULL OR regexp_full_match({trimmed}, {_MISSING}) THEN NULL ELSE {trimmed} END"
     )
 
 
-def _trimmed(cell: str, wary: bool) -> str:
+def _trimmed(cell: str, check_quotes: bool) -> str:
     """SQL for a cell without blanks at its ends. Trimming is slow, so the ends are looked at first."""
     trimmed = f"nullif(trim({cell}, {literal(BLANKS)}), '')"
     plain = f"ascii({cell}) BETWEEN 33 AND 126 AND ascii(right({cell}, 1)) BETWEEN 33 AND 126"
     # DuckDB keeps the quotes of a field that has several spaces before it.
-    check = f"""WHEN {cell} LIKE ' %' AND {trimmed} LIKE '"%' THEN error('quotes')""" if wary else ""
+    check = f"""WHEN {cell} LIKE ' %' AND {trimmed} LIKE '"%' THEN error('quotes')""" if check_quotes else ""
     return f"CASE WHEN {plain} THEN {cell} {check} ELSE {trimmed} END"
 
 
-def _spooled(table: Table, columns: Columns, path: Path, skipped: Counter[str]) -> Scan:
-    """Writes the chosen cells of rows that Python has read as a CSV that leaves no room for doubt."""
-    assert table.rows is not None
+def _spool(table: Table, columns: Columns, path: Path) -> Counter[str]:
+    """Writes the chosen cells of rows that Python has read as an unambiguous CSV. Returns what was skipped."""
+    skipped: Counter[str] = Counter()
 
     def error(number: int, problem: str) -> DataError:
         return DataError(f"{table.name}, {table.unit} {number}: {problem}.")
@@ -190,9 +202,13 @@ def _spooled(table: Table, columns: Columns, path: Path, skipped: Counter[str]) 
             if size > 8 * limits.ID_BYTES:
                 problem = f"{shown(max(row, key=len))} is longer than the limit of {limits.ID_BYTES:,} bytes"
                 raise error(number, f"{problem}. Check the columns and the quotes")
+    return skipped
+
+
+def _spooled(path: Path, columns: Columns) -> str:
     types = ", ".join(f"{role}: 'VARCHAR'" for role in columns)
-    return Scan(
-        f"FROM read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, "
+    return (
+        f"read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, "
         f"""header = false, delim = ',', quote = '"', escape = '"', new_line = '\\n', """
         f"columns = {{{types}}})"
     )

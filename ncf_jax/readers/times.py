@@ -6,9 +6,9 @@ import numpy as np
 
 from ncf_jax.data.interactions import counted
 from ncf_jax.errors import ConfigError
-from ncf_jax.readers import dates
-from ncf_jax.readers.formats.table import shown
-from ncf_jax.readers.staging import Staging
+from ncf_jax.readers.staging import Staged
+from ncf_jax.readers.table import shown
+from ncf_jax.readers.tolerant.literals import DAY_FIRST, MONTH_FIRST, YEAR_FIRST, Day, parse_date
 from ncf_jax.readers.workspace import QueryError, literal
 
 # Microseconds in each unit, and the least number that is taken for a time in it: all are in March 1973.
@@ -18,7 +18,7 @@ _UNITS = {
     "microseconds": (1, 1e14),
     "nanoseconds": (1e-3, 1e17),
 }
-_ORDERS = (dates.DAY_FIRST, dates.MONTH_FIRST)
+_ORDERS = (DAY_FIRST, MONTH_FIRST)
 _DIGIT_PATTERNS = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 # The serial numbers that spreadsheets give to 1970-01-01 and 2100-01-01.
 _SERIAL_1970, _SERIAL_2100 = 25_569, 73_051
@@ -30,15 +30,15 @@ _REMEDY = "Mend it, describe the times with --time-format (such as '%d.%m.%Y %H:
 
 @dataclass(frozen=True)
 class Times:
-    """`source` is `usable` with whatever `sql` needs to give each row's microseconds, or NULL."""
+    """`sql` gives the microseconds of each row of the relation `source`, or NULL."""
 
-    sql: str = "NULL::BIGINT"
-    source: str = "usable"
+    sql: str
+    source: str
     # False for counters and positions, which give only an order.
     are_dates: bool = True
 
 
-def check_format(time_format: str | None) -> None:
+def check_time_format(time_format: str | None) -> None:
     if time_format is not None and time_format not in (*_UNITS, *_ORDERS) and "%" not in time_format:
         raise ConfigError(
             f"--time-format must be one of {', '.join([*_ORDERS, *_UNITS])}, or a pattern such as "
@@ -46,17 +46,17 @@ def check_format(time_format: str | None) -> None:
         )
 
 
-def interpret(staging: Staging) -> Times | None:
+def parse_times(staged: Staged) -> Times | None:
     """None if no row has a time."""
-    instants, numbers, texts, small = staging.workspace.query(
+    instants, numbers, texts, small = staged.workspace.query(
         "SELECT count(instant), count(time_number), count(time_text), "
-        "count(*) FILTER (abs(time_number) < 1e8) FROM usable"
+        f"count(*) FILTER (abs(time_number) < 1e8) FROM {staged.usable}"
     )[0]
-    time_format = staging.config.time_format or ""
+    time_format = staged.config.time_format or ""
     if not instants + numbers + texts:
         return None
     if "%" in time_format:
-        return Times(_by_pattern(staging, time_format))
+        return Times(_by_pattern(staged, time_format), staged.usable)
     if time_format in _ORDERS and not texts and not instants:
         raise ConfigError(
             f"--time-format {time_format} is for dates, and these times are numbers. Leave it out."
@@ -66,66 +66,69 @@ def interpret(staging: Staging) -> Times | None:
             f"--time-format {time_format} is for numbers, and these times are dates. Leave it out."
         )
 
-    readings, source, are_dates = ["instant"], "usable", True
+    readings, source, are_dates = ["instant"], staged.usable, True
     if numbers:
-        sql, is_unix = _numbers(staging, time_format)
+        sql, is_unix = _numbers(staged, time_format)
         readings.append(sql)
         if is_unix and not time_format and small > (instants + numbers + texts) / 2:
             are_dates = False
-            staging.report.notes.append("the times are too small to be Unix times, and give only an order")
+            staged.report.notes.append("the times are too small to be Unix times, and give only an order")
         elif is_unix and not time_format and small:
-            staging.report.notes.append(
+            staged.report.notes.append(
                 f"{counted(small, 'row')} with a time near 1970, perhaps a placeholder"
             )
     if texts:
-        sql, source = _texts(staging, time_format)
+        sql, source = _texts(staged, time_format)
         readings.append(sql)
     return Times(f"coalesce({', '.join(readings)})", source, are_dates)
 
 
-def _by_pattern(staging: Staging, pattern: str) -> str:
+def _by_pattern(staged: Staged, pattern: str) -> str:
     sql = f"epoch_us(try_strptime(time_text, {literal(pattern)}))"
     try:
-        bad = staging.workspace.one(f"SELECT min(time_text) FROM usable WHERE {sql} IS NULL")
+        bad = staged.workspace.one(f"SELECT min(time_text) FROM {staged.usable} WHERE {sql} IS NULL")
     except QueryError as error:
         raise ConfigError(f"--time-format {pattern!r} is not a valid strptime pattern ({error}).") from error
     if bad is not None:
-        raise staging.error("time", bad, f"does not fit --time-format {pattern!r}. Mend one or the other.")
+        raise staged.error("time", bad, f"does not fit --time-format {pattern!r}. Mend one or the other.")
     return sql
 
 
-def _numbers(staging: Staging, time_format: str) -> tuple[str, bool]:
+def _numbers(staged: Staged, time_format: str) -> tuple[str, bool]:
     """SQL for the times that are numbers, and whether they count from 1970."""
-    workspace = staging.workspace
-    least, most = workspace.query("SELECT min(time_number), max(time_number) FROM usable")[0]
+    workspace = staged.workspace
+    least, most = workspace.query(f"SELECT min(time_number), max(time_number) FROM {staged.usable}")[0]
     if time_format not in _UNITS:
         if _SERIAL_1970 <= least <= most < _SERIAL_2100:
-            staging.report.notes.append("the times were taken for a spreadsheet's day numbers")
+            staged.report.notes.append("the times were taken for a spreadsheet's day numbers")
             return f"round((time_number - {_SERIAL_1970}) * 86400e3)::BIGINT * 1000", False
         for digits, pattern in _DIGIT_PATTERNS.items():
             sql = f"epoch_us(try_strptime(time_number::BIGINT::VARCHAR, '{pattern}'))"
             in_range = 1900 <= least / 10 ** (digits - 4) <= most / 10 ** (digits - 4) < 2100
-            if in_range and workspace.one(f"SELECT max(time_number) FROM usable WHERE {sql} IS NULL") is None:
+            if (
+                in_range
+                and workspace.one(f"SELECT max(time_number) FROM {staged.usable} WHERE {sql} IS NULL") is None
+            ):
                 return sql, False
-    scale = _UNITS[time_format if time_format in _UNITS else _unit(staging)][0]
+    scale = _UNITS[time_format if time_format in _UNITS else _unit(staged)][0]
     for extreme in (least, most):
         if not -_YEAR_10000 / 5 < extreme * scale < _YEAR_10000:
-            raise staging.error("time", extreme, f"is thousands of years away. {_REMEDY}")
+            raise staged.error("time", extreme, f"is thousands of years away. {_REMEDY}")
     return f"round(time_number * {scale!r}::DOUBLE)::BIGINT", True
 
 
-def _unit(staging: Staging) -> str:
+def _unit(staged: Staged) -> str:
     """The unit that puts the times after 1973 and before the year 5000."""
     cases = " ".join(
         f"WHEN abs(time_number) >= {least} THEN '{unit}'" for unit, (_, least) in reversed(_UNITS.items())
     )
-    found = staging.workspace.query(
-        f"SELECT CASE {cases} END AS unit, min(time_number) FROM usable WHERE abs(time_number) >= 1e8 "
+    found = staged.workspace.query(
+        f"SELECT CASE {cases} END AS unit, min(time_number) FROM {staged.usable} WHERE abs(time_number) >= 1e8 "
         "GROUP BY unit ORDER BY count(*) DESC, unit"
     )
     if len(found) > 1:
         (usual, _), (odd, example) = found[0], found[-1]
-        raise staging.error(
+        raise staged.error(
             "time",
             example,
             f"looks like {odd}, and most others like {usual}. Mend it, or name the unit with --time-format.",
@@ -133,33 +136,32 @@ def _unit(staging: Staging) -> str:
     return str(found[0][0]) if found else "seconds"
 
 
-def _texts(staging: Staging, time_format: str) -> tuple[str, str]:
+def _texts(staged: Staged, time_format: str) -> tuple[str, str]:
     """SQL takes the clock out of each text, and Python reads the distinct dates that remain."""
-    workspace = staging.workspace
-    workspace.query(f"""
-        CREATE VIEW clocked AS
+    workspace = staged.workspace
+    clocked = f"""(
         SELECT *, CASE WHEN clock.hours = '' THEN time_text ELSE clock.before END AS before,
             clock.after AS after, try_cast(clock.hours AS INTEGER) AS hours
         FROM (
             SELECT *, regexp_extract(
                 time_text, {literal(_CLOCK)}, ['before', 'hours', 'minutes', 'seconds', 'fraction', 'after']
-            ) AS clock FROM usable
+            ) AS clock FROM {staged.usable}
         )
-    """)
+    )"""
     distinct = workspace.query(
-        "SELECT before, after, min(time_text), max(hours), arg_max(time_text, hours) FROM clocked "
+        f"SELECT before, after, min(time_text), max(hours), arg_max(time_text, hours) FROM {clocked} "
         f"WHERE time_text IS NOT NULL GROUP BY ALL ORDER BY ALL LIMIT {_MOST_DATES}"
     )
     days = {}
     for before, after, example, hours, latest in distinct:
-        if not (day := dates.parse(before, after)) or len(distinct) == _MOST_DATES:
-            raise staging.error("time", example, f"is not a date. {_REMEDY}")
+        if not (day := parse_date(before, after)) or len(distinct) == _MOST_DATES:
+            raise staged.error("time", example, f"is not a date. {_REMEDY}")
         if (hours or 0) > (24 if day.half < 0 else 12):
-            raise staging.error("time", latest, f"has an hour that no day has. {_REMEDY}")
+            raise staged.error("time", latest, f"has an hour that no day has. {_REMEDY}")
         days[example] = day
-    order = _order(staging, {text: day for text, day in days.items() if not day.is_clear}, time_format)
+    order = _order(staged, {text: day for text, day in days.items() if not day.is_clear}, time_format)
 
-    midnights = [day.midnights[dates.YEAR_FIRST if day.is_clear else order] for day in days.values()]
+    midnights = [day.midnights[YEAR_FIRST if day.is_clear else order] for day in days.values()]
     # The sign in front keeps an empty text from turning into NULL.
     known = workspace.register(
         {
@@ -174,12 +176,12 @@ def _texts(staging: Staging, time_format: str) -> tuple[str, str]:
         "+ 60 * ('0' || clock.minutes)::INTEGER + ('0' || clock.seconds)::INTEGER"
     )
     sql = f"({seconds}) * 1000000 + rpad(clock.fraction[2:7], 6, '0')::INTEGER"
-    return sql, f"clocked LEFT JOIN {known} ON '=' || before = known_before AND '=' || after = known_after"
+    return sql, f"{clocked} LEFT JOIN {known} ON '=' || before = known_before AND '=' || after = known_after"
 
 
-def _order(staging: Staging, unclear: dict[str, dates.Day], time_format: str) -> str:
+def _order(staged: Staged, unclear: dict[str, Day], time_format: str) -> str:
     """The one order of day, month and year in which every date of the column exists."""
-    orders = [time_format] if time_format in _ORDERS else [*_ORDERS, dates.YEAR_FIRST]
+    orders = [time_format] if time_format in _ORDERS else [*_ORDERS, YEAR_FIRST]
     witness = ""
     for text, day in unclear.items():
         fitting = [order for order in orders if order in day.midnights]
@@ -189,18 +191,18 @@ def _order(staging: Staging, unclear: dict[str, dates.Day], time_format: str) ->
                 if witness and time_format not in _ORDERS
                 else "as --time-format says. Mend one or the other."
             )
-            raise staging.error("time", text, f"cannot be {' or '.join(orders)}, {reason}")
+            raise staged.error("time", text, f"cannot be {' or '.join(orders)}, {reason}")
         witness, orders = text if fitting != orders else witness, fitting
     if unclear and len(orders) > 1:
         differing = (text for text, day in unclear.items() if len(set(day.midnights.values())) > 1)
         choices = " or ".join(
             f"--time-format {order if order in _ORDERS else '%y-%m-%d'}" for order in orders
         )
-        raise staging.error(
+        raise staged.error(
             "time",
             next(differing, next(iter(unclear))),
             f"could be {' or '.join(orders)}, and no other date settles it. Add {choices}.",
         )
     if unclear:
-        staging.report.notes.append(f"the dates are {orders[0]}")
+        staged.report.notes.append(f"the dates are {orders[0]}")
     return orders[0]

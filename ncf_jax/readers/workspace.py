@@ -38,7 +38,7 @@ class Workspace:
         return self.folder / f"{next(self._numbers)}{suffix}"
 
     def link(self, path: Path) -> Path:
-        """The file under a name that DuckDB cannot take for a glob, an address or a kind of packing."""
+        """The file under a name that DuckDB cannot take for a glob, an address or a compressed file."""
         link = self.new_path()
         try:
             link.symlink_to(path.resolve())
@@ -63,6 +63,23 @@ class Workspace:
     def columns(self, sql: str) -> dict[str, Any]:
         with self._translating():
             return self._connected().execute(sql).fetchnumpy()
+
+    def types(self, relation: str) -> dict[str, str]:
+        return {column: kind for column, kind, *_ in self.query(f"DESCRIBE FROM {relation}")}
+
+    def stream(self, sql: str) -> Iterator[tuple[Any, ...]]:
+        """The rows in the order of their source, a few at a time. No other query may run meanwhile."""
+        with self.ordered(), self._translating():
+            result = self._connected().execute(sql)
+            while rows := result.fetchmany(10_000):
+                yield from rows
+
+    @contextmanager
+    def ordered(self) -> Iterator[None]:
+        """Makes queries keep the order of their rows, which takes more memory."""
+        self.query("SET preserve_insertion_order = true")
+        yield
+        self.query("SET preserve_insertion_order = false")
 
     def register(self, table: Any) -> str:
         """Makes an Arrow table or a dictionary of NumPy arrays readable under the name returned."""
@@ -119,7 +136,7 @@ class Workspace:
 
 
 @contextmanager
-def opened(beside: Path | None = None) -> Iterator[Workspace]:
+def open_workspace(beside: Path | None = None) -> Iterator[Workspace]:
     """A workspace in the system's temporary folder, or on the disk that is to hold the result."""
     parent = beside.absolute().parent if beside and str(beside.absolute()).isascii() else None
     with files.writing(beside or Path(tempfile.gettempdir())):

@@ -178,11 +178,11 @@ def test_a_default_that_may_surprise_is_noted_until_a_flag_decides(read, text, n
     ("one", "other"),
     [("Tea", "tea"), ("17850", "17850.0"), ("é", "e\u0301"), ("a b", "a\xa0b"), ("1", "１")],
 )
-def test_near_twins_are_kept_apart_and_noted(read, one, other):
+def test_near_duplicates_are_kept_apart_and_noted(read, one, other):
     data = read(f"user,item\n{one},{one}\n{other},{other}\n007,x\n7,x\n")
     assert (len(data.users), len(data.items)) == (4, 3)
     assert data.summary()["notes"] == [
-        f"1 {role} id kept apart from a near twin, such as {one!r} and {other!r}" for role in ("item", "user")
+        f"1 {role} id kept apart from a near-duplicate, such as {one!r} and {other!r}" for role in ("item", "user")
     ]
 
 

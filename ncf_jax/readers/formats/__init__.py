@@ -1,1 +1,1 @@
-"""The forms that a log comes in. Each becomes a `Table`, and nothing after that knows which it was."""
+"""The formats that data comes in. `dispatch` opens any of them as a `Table`."""

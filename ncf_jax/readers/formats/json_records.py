@@ -1,5 +1,6 @@
 """JSON Lines, a JSON array of records, or one object around them. Numbers keep the text they came in."""
 
+import dataclasses
 import json
 import re
 from collections import Counter
@@ -9,9 +10,9 @@ from typing import Any
 
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats.encodings import BLOCK_BYTES, Text
-from ncf_jax.readers.formats.names import named_for
-from ncf_jax.readers.formats.table import SAMPLE_ROWS, EmptyError, Row, Table, cell_text
+from ncf_jax.readers.formats.text import BLOCK_BYTES, Text
+from ncf_jax.readers.table import SAMPLE_ROWS, EmptyError, Format, Row, Table, cell_text
+from ncf_jax.readers.tolerant.names import named_for
 
 # Python writes a frame's gaps as NaN.
 _CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
@@ -26,11 +27,13 @@ def table(text: Text) -> Table:
     first = list(islice(_values(text), 2))
     inner = _unwrapped(first[0][1]) if len(first) == 1 else None
     if inner is None:
-        return of_records(text.name, text.form("JSON"), "line", lambda: _values(text))
-    return of_records(text.name, text.form("JSON"), "record", lambda: enumerate(inner, 1))
+        found = of_records(text.name, "line", lambda: _values(text))
+    else:
+        found = of_records(text.name, "record", lambda: enumerate(inner, 1))
+    return dataclasses.replace(found, format=Format.JSON, description=text.describe("JSON"))
 
 
-def of_records(name: str, form: str, unit: str, records: Records) -> Table:
+def of_records(name: str, unit: str, records: Records) -> Table:
     """A table of dictionaries, whose keys are the header, or of sequences, which have none."""
     first = [record for _, record in islice(records(), 5 * SAMPLE_ROWS)]
     if not first or not first[0]:
@@ -54,7 +57,7 @@ def of_records(name: str, form: str, unit: str, records: Records) -> Table:
 
     sample = [cells for _, cells in islice(rows(Counter()), SAMPLE_ROWS)]
     names = header and [key.encode(errors="replace").decode() for key in header]
-    return Table(name=name, form=form, header=names, sample=sample, rows=rows, unit=unit)
+    return Table(name=name, format=Format.MEMORY, header=names, sample=sample, rows=rows, unit=unit)
 
 
 def _late_fields(header: list[str], records: Records) -> list[str]:

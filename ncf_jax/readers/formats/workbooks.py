@@ -2,16 +2,14 @@
 
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats import grid
-from ncf_jax.readers.formats.packing import members, unpacking
-from ncf_jax.readers.formats.table import EmptyError, File, Row, Table, cell_text, shown
+from ncf_jax.readers.archives import members, unpacking
+from ncf_jax.readers.table import EmptyError, File, Format, Request, Row, Table, cell_text, shown
+from ncf_jax.readers.tolerant.header import find_layout, first_rows_of, header_score
 
 # Excel keeps 15 digits of a number.
 _EXACT_BELOW = 1e15
@@ -21,34 +19,35 @@ def is_workbook(archive: File) -> bool:
     return "xl/workbook.xml" in members(archive)
 
 
-def table(file: File, config: ReadConfig) -> Table:
-    sheets = load(file, config.sheet)
-    heads = {name: grid.head(records(cells)) for name, cells in sheets.items()}
-    sheet = _data_sheet(file.name, heads, config)
-    name = f"{file.name}, sheet {shown(sheet)}"
-    found = grid.find(name, "row", heads[sheet], config)
-
-    def rows(skipped: Counter[str]) -> Iterator[Row]:
-        return found.body(records(sheets[sheet]), skipped)
-
-    form = f"sheet {shown(sheet)} of a workbook"
+def table(file: File, request: Request) -> Table:
+    sheets = _load(file, request.config.sheet)
+    heads = {name: first_rows_of(_records(cells)) for name, cells in sheets.items()}
+    sheet, *others = _data_sheets(file.name, heads, request)
+    if request.key:
+        sheet = max([sheet, *others], key=lambda each: len(sheets[each]))
+    elif others:
+        raise DataError(
+            f"{file.name}: more than one sheet could hold the data: {', '.join(map(shown, [sheet, *others]))}. "
+            "Choose one with --sheet."
+        )
+    layout = find_layout(f"{file.name}, sheet {shown(sheet)}", "row", heads[sheet], request)
     return Table(
-        name=name,
-        form=form,
-        header=found.header,
-        sample=found.sample,
-        rows=rows,
-        loose=True,
-        notes=found.notes,
+        name=layout.name,
+        format=Format.WORKBOOK,
+        header=layout.header,
+        sample=layout.sample,
+        rows=lambda skipped: layout.body(_records(sheets[sheet]), skipped),
+        description=f"sheet {shown(sheet)} of a workbook",
+        notes=layout.notes,
     )
 
 
-def records(sheet: list[list[Any]]) -> Iterator[Row]:
+def _records(sheet: list[list[Any]]) -> Iterator[Row]:
     for number, cells in enumerate(sheet, 1):
         yield number, [cell_text(cell, _EXACT_BELOW) for cell in cells]
 
 
-def load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
+def _load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
     from python_calamine import CalamineWorkbook
 
     _check(file)
@@ -70,21 +69,16 @@ def load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
     return sheets
 
 
-def _data_sheet(name: str, heads: dict[str, list[Row]], config: ReadConfig) -> str:
-    """The only sheet with a usual header or, without any such, the only one with two columns."""
+def _data_sheets(name: str, heads: dict[str, list[Row]], request: Request) -> list[str]:
+    """The sheets with a usual header or, without any such, those with two columns."""
     named = [
-        sheet for sheet, rows in heads.items() if any(grid.header_score(row, config) >= 2 for _, row in rows)
+        sheet for sheet, rows in heads.items() if any(header_score(row, request) >= 2 for _, row in rows)
     ]
     wide = [sheet for sheet, rows in heads.items() if any(sum(map(bool, row)) >= 2 for _, row in rows)]
     found = named or wide or [sheet for sheet, rows in heads.items() if rows]
     if not found:
         raise EmptyError(name)
-    if len(found) > 1:
-        raise DataError(
-            f"{name}: more than one sheet could hold the data: {', '.join(map(shown, found))}. "
-            "Choose one with --sheet."
-        )
-    return found[0]
+    return found
 
 
 def _check(file: File) -> None:

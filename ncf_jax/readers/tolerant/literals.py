@@ -1,4 +1,4 @@
-"""Dates as people write them. A column has few distinct ones, so Python can take its time over each."""
+"""Numbers and dates as people write them."""
 
 import re
 from dataclasses import dataclass
@@ -15,6 +15,28 @@ _ZONE_HOURS = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "jst": 9} | {
     for season in "sd"
 }
 _EPOCH = date(1970, 1, 1)
+# A Unix time that a spreadsheet has formatted as a large number.
+GROUPED_DIGITS = "[0-9]{1,3}([,.' \xa0\u202f][0-9]{3}){3,}"
+
+
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d++([.,]\d++)*+\.?|\.\d++)([eE][-+]?\d+)?", cell))
+
+
+def is_date(cell: str) -> bool:
+    numeric = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)"
+    month = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+    named = rf"([a-z]+,? )?(\d\d?[a-z]{{0,2}}[-/ ]{month}|{month} +\d\d?[a-z]{{0,2}}),?[-/ ]\d\d(\d\d)?"
+    return bool(re.match(rf"({numeric}|{named})($|[ T,:])", cell, re.IGNORECASE))
+
+
+def is_unix_time(cell: str) -> bool:
+    """Between 1980 and 2040, in seconds or any finer unit."""
+    if re.fullmatch(GROUPED_DIGITS, cell):
+        cell = re.sub(r"\D", "", cell)
+    if not re.fullmatch(r"\d{9,19}(\.\d*)?|\d\.\d+[eE]\+?\d\d?", cell):
+        return False
+    return any(3.15e8 < float(cell) / 1000**power < 2.21e9 for power in range(4))
 
 
 @dataclass(frozen=True)
@@ -28,7 +50,7 @@ class Day:
     half: int
 
 
-def parse(before: str, after: str) -> Day | None:
+def parse_date(before: str, after: str) -> Day | None:
     """Reads the text on both sides of a clock, such as `Tue Jan 2` and `PM +0100 2024`."""
     before, after = before.lower(), re.sub(r"\(.*\)", "", after.lower())
     half, offset = -1, None

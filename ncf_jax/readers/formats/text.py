@@ -9,12 +9,11 @@ from pathlib import Path
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats.table import File
-from ncf_jax.readers.workspace import Workspace
+from ncf_jax.readers.table import File, Request
 
 BLOCK_BYTES = 1 << 20
-# The mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
-_MARKS = {
+# The byte-order mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -38,21 +37,22 @@ class Text:
         with self.path.open(encoding="utf-8-sig") as file:
             yield from enumerate((line.rstrip("\n") for line in file), 1)
 
-    def form(self, kind: str) -> str:
+    def describe(self, kind: str) -> str:
         return kind if self.encoding == "utf-8" else f"{kind}, in {self.encoding}"
 
 
-def as_text(file: File, encoding: str | None, workspace: Workspace) -> Text:
+def as_text(file: File, request: Request) -> Text:
+    encoding, workspace = request.config.encoding, request.workspace
     with file.path.open("rb") as stream:
         start = stream.read(4096)
-    encoding = _known(encoding) if encoding else _evident(file.name, start)
+    encoding = _known(encoding) if encoding else _unicode_encoding(file.name, start)
     if encoding in (None, "utf-8"):
         try:
-            return _surveyed(file.name, file.path, "utf-8")
+            return _checked(file.name, file.path, "utf-8")
         except UnicodeDecodeError:
-            encoding = encoding or ("cp1252" if _is_western(file.path) else "utf-8")
+            encoding = encoding or ("cp1252" if _is_cp1252(file.path) else "utf-8")
     assert encoding is not None
-    return _surveyed(file.name, _transcoded(file, encoding, workspace.new_path()), encoding)
+    return _checked(file.name, _transcoded(file, encoding, workspace.new_path()), encoding)
 
 
 def _known(encoding: str) -> str:
@@ -65,8 +65,8 @@ def _known(encoding: str) -> str:
         ) from None
 
 
-def _evident(name: str, start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
+def _unicode_encoding(name: str, start: bytes) -> str | None:
+    for mark, encoding in _BOMS.items():
         if start.startswith(mark):
             return encoding
     even, odd = start[::2].count(0), start[1::2].count(0)
@@ -87,7 +87,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
             yield block
 
 
-def _is_western(path: Path) -> bool:
+def _is_cp1252(path: Path) -> bool:
     """Whether bytes beyond ASCII stand mostly alone, as accents do, and are not UTF-8 with a fault in it."""
     alone = in_runs = in_utf8 = 0
     for block in _blocks(path):
@@ -117,7 +117,7 @@ def _transcoded(file: File, encoding: str, copy: Path) -> Path:
     return copy
 
 
-def _surveyed(name: str, path: Path, encoding: str) -> Text:
+def _checked(name: str, path: Path, encoding: str) -> Text:
     decoder = codecs.getincrementaldecoder("utf-8")()
     breaks = unbroken = 0
     has_quotes, block = False, b""

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
-from ncf_jax.readers.formats.names import ROLES, called, named_for
-from ncf_jax.readers.formats.table import MISSING, Columns, Table, is_date, is_number, is_unix_time, shown
+from ncf_jax.readers.table import MISSING, Columns, Format, Table, shown
+from ncf_jax.readers.tolerant.literals import is_date, is_number, is_unix_time
+from ncf_jax.readers.tolerant.names import ROLES, called, named_for
 
 _COLUMNS_SHOWN = 12
 
 
 def choose(table: Table, config: ReadConfig) -> Columns:
+    if table.format is Format.LISTS:
+        return {"user": (0,), "item": (1,)}
     flagged = {role: _flagged(table, role, getattr(config, f"{role}_col")) for role in ROLES}
     columns = {role: found for role, found in flagged.items() if found is not None}
     taken = [column for found in columns.values() for column in found]

@@ -1,4 +1,4 @@
-"""Finds the table among the rows of a text file or a sheet: its header, its width, and what is not data."""
+"""Header detection: finds the header and the width of a table, and the rows that are not data."""
 
 import re
 from collections import Counter
@@ -6,21 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats.names import ROLES, called, named_for
-from ncf_jax.readers.formats.table import (
-    BLANKS,
-    MISSING,
-    SAMPLE_ROWS,
-    EmptyError,
-    Row,
-    is_date,
-    is_number,
-    shown,
-)
+from ncf_jax.readers.table import BLANKS, MISSING, SAMPLE_ROWS, EmptyError, Request, Row, shown
+from ncf_jax.readers.tolerant.literals import is_date, is_number
+from ncf_jax.readers.tolerant.names import ROLES, called, id_columns, named_for
 
 ROWS_ABOVE_HEADER = 50
 TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -31,7 +22,9 @@ _DECORATION = re.compile(
 
 
 @dataclass(frozen=True)
-class Grid:
+class Layout:
+    """Where the data lies among the rows of a text file or a sheet."""
+
     name: str
     unit: str
     header: list[str] | None
@@ -42,6 +35,7 @@ class Grid:
     # Whether the sample held only rows of data, as a strict reader needs.
     regular: bool
     notes: tuple[str, ...]
+    ragged: bool
 
     def body(self, records: Iterable[Row], skipped: Counter[str]) -> Iterator[Row]:
         """The rows of data, all of one width. Any other row is either counted in `skipped` or an error."""
@@ -68,6 +62,8 @@ class Grid:
     def _fitted(self, number: int, cells: list[str]) -> list[str]:
         if len(cells) >= self.width and not any(cell.strip(BLANKS) for cell in cells[self.width :]):
             return cells[: self.width]
+        if self.ragged:
+            return (cells + [""] * self.width)[: self.width]
         if TOTAL.fullmatch(cells[0].strip(BLANKS)):
             return [cells[0], *[""] * (self.width - 1)]
         remedy = (
@@ -80,15 +76,20 @@ class Grid:
         )
 
 
-def head(records: Iterable[Row]) -> list[Row]:
+def first_rows_of(records: Iterable[Row]) -> list[Row]:
     trimmed = ((number, [_trimmed(cell) for cell in cells]) for number, cells in records)
     return list(islice((row for row in trimmed if any(row[1])), SAMPLE_ROWS))
 
 
-def header_score(cells: list[str], config: ReadConfig) -> int:
-    """For how many roles a row has a column name."""
+def header_score(cells: list[str], request: Request) -> int:
+    """For how many roles a row has a column name. Two are enough to make it the header."""
     cells = cells[: limits.COLUMNS]
-    given = {role: getattr(config, f"{role}_col") for role in ROLES}
+    if request.key:
+        # An item can be called "Video", but then its id stands before that.
+        found = id_columns(request.key, cells)
+        is_named = found and not re.search(r"\d", "".join(cells[: found[0]]))
+        return 2 if is_named and sum(map(bool, cells)) > 1 else 0
+    given = {role: getattr(request.config, f"{role}_col") for role in ROLES}
     return sum(
         bool(isinstance(name, str) and not name.isdigit() and called(name, cells))
         or bool(named_for(role, cells))
@@ -96,29 +97,37 @@ def header_score(cells: list[str], config: ReadConfig) -> int:
     )
 
 
-def find(name: str, unit: str, first_rows: list[Row], config: ReadConfig) -> Grid:
+def find_layout(name: str, unit: str, first_rows: list[Row], request: Request) -> Layout:
+    config = request.config
     rows = [row for row in first_rows if not _is_decoration(row[1])]
     if not rows:
         raise EmptyError(name)
     widths = Counter(len(cells) for _, cells in rows)
     usual = max(widths, key=lambda width: (width > 1, widths[width]))
     if usual == 1:
+        needed = f"one of {request.key} ids and at least one more" if request.key else "users and items"
         raise DataError(
-            f"{name} has a single column, starting with {shown(rows[0][1][0])}, and needs one of users and "
-            "one of items. If its fields have an unusual separator, give that with --separator."
+            f"{name} has a single column, starting with {shown(rows[0][1][0])}, and needs {needed}. "
+            "If its fields have an unusual separator, give that with --separator."
         )
 
     limits.check_columns(name, usual)
 
-    scores = [header_score(cells, config) for _, cells in rows[:ROWS_ABOVE_HEADER]]
+    scores = [header_score(cells, request) for _, cells in rows[:ROWS_ABOVE_HEADER]]
     if max(scores) >= 2 and config.layout != "no-header":
         at, has_header = scores.index(max(scores)), True
         top = _start_of_data_above(rows, at)
     else:
         at = top = _end_of_titles(rows, usual)
-        has_header = config.layout == "header" or (
-            config.layout == "auto" and _is_header(name, unit, rows[at:], any(scores[at : at + 1]))
-        )
+        has_header = config.layout == "header"
+        if config.layout == "auto":
+            verdict = _is_header(rows[at:], any(scores[at : at + 1]))
+            if verdict is None and not request.key:
+                raise DataError(
+                    f"{name}, {unit} {rows[at][0]}: {', '.join(map(shown, rows[at][1][:4]))} could be the names "
+                    "of the columns or a row of data. Say which with --layout header or --layout no-header."
+                )
+            has_header = bool(verdict)
     below = rows[top:at] + rows[at + has_header :]
     if not below:
         raise EmptyError(name)
@@ -130,10 +139,12 @@ def find(name: str, unit: str, first_rows: list[Row], config: ReadConfig) -> Gri
     sample = [cells[:width] for _, cells in below if len(cells) >= width and not _not_data(cells, width)]
     regular = top == at and len(rows) == len(first_rows) and [cells for _, cells in below] == sample
     notes = (f"passed over {counted(top, unit)} above the table",) if top else ()
-    grid = Grid(name, unit, header, width, below[0][0], sample, regular, notes)
-    if not list(grid.body(below, Counter())):
+    layout = Layout(
+        name, unit, header, width, below[0][0], sample or [[""] * width], regular, notes, request.ragged
+    )
+    if not list(layout.body(below, Counter())):
         raise EmptyError(name)
-    return grid if sample else Grid(name, unit, header, width, grid.start, [[""] * width], False, notes)
+    return layout
 
 
 def _trimmed(cell: str) -> str:
@@ -161,16 +172,16 @@ def _not_data(cells: list[str], width: int) -> str | None:
 def _start_of_data_above(rows: list[Row], header: int) -> int:
     """`sort` leaves a header among its rows. They stand right above it, and look like those below."""
     below = rows[header + 1][1] if header + 1 < len(rows) else rows[header - 1][1]
-    figures = [column for column, cell in enumerate(below) if _is_figure(cell)]
+    literals = [column for column, cell in enumerate(below) if _is_literal(cell)]
     top = header
     while top and rows[top - 1][0] == rows[top][0] - 1:
         cells = rows[top - 1][1]
         if len(cells) != len(below) or _is_title(cells, len(below)):
             break
-        if not all(_is_figure(cells[column]) or not cells[column] for column in figures):
+        if not all(_is_literal(cells[column]) or not cells[column] for column in literals):
             break
         top -= 1
-    return top if len(figures) >= 2 or header - top >= 3 else header
+    return top if len(literals) >= 2 or header - top >= 3 else header
 
 
 def _end_of_titles(rows: list[Row], width: int) -> int:
@@ -187,32 +198,29 @@ def _is_title(cells: list[str], width: int) -> bool:
     )
 
 
-def _is_header(name: str, unit: str, rows: list[Row], has_usual_name: bool) -> bool:
-    """Decides for a first row that is not plainly a header, by how it compares with the rows below."""
-    (number, first), below = rows[0], [cells for _, cells in rows[1:] if len(cells) == len(rows[0][1])]
+def _is_header(rows: list[Row], has_usual_name: bool) -> bool | None:
+    """Compares a first row that is not plainly a header with the rows below. None means that it is unclear."""
+    first, below = rows[0][1], [cells for _, cells in rows[1:] if len(cells) == len(rows[0][1])]
     columns = [[cells[column] for cells in below if cells[column]] for column in range(len(first))]
     named = [(cell, column) for cell, column in zip(first, columns, strict=True) if cell and column]
     # What pandas writes above a frame without names.
     if first == [str(column) for column in range(len(first))]:
         return any(all(not cell.isdigit() or len(cell) > 8 for cell in column) for _, column in named)
 
-    words_above_figures = any(
-        not _is_figure(cell) and cell.lower() not in MISSING and all(map(_is_figure, column))
+    words_above_literals = any(
+        not _is_literal(cell) and cell.lower() not in MISSING and all(map(_is_literal, column))
         for cell, column in named
     )
-    if any(map(_is_figure, first)) or any(cell in column and first not in below for cell, column in named):
-        return has_usual_name and words_above_figures
-    if words_above_figures or has_usual_name:
+    if any(map(_is_literal, first)) or any(cell in column and first not in below for cell, column in named):
+        return has_usual_name and words_above_literals
+    if words_above_literals or has_usual_name:
         return True
     if not below or first in below or any(_is_like(cell, column) for cell, column in named):
         return False
-    raise DataError(
-        f"{name}, {unit} {number}: {', '.join(map(shown, first[:4]))} could be the names of the columns or a "
-        "row of data. Say which with --layout header or --layout no-header."
-    )
+    return None
 
 
-def _is_figure(cell: str) -> bool:
+def _is_literal(cell: str) -> bool:
     return is_number(cell) or is_date(cell)
 
 

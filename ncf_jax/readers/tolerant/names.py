@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 ROLES = ("user", "item", "time", "value")
+TITLE = re.compile(r"(item|product|movie|book|artist|track|song|display|primary)?(title|name)|description")
 
 _USERS = "user customer member visitor reviewer client account buyer shopper viewer listener reader player"
 _ITEMS = (
@@ -74,6 +75,12 @@ def named_for(role: str, header: Sequence[str]) -> list[int]:
         if found := [column for column, name in enumerate(names) if name in rank]:
             return found
     return []
+
+
+def id_columns(role: str, header: Sequence[str]) -> list[int]:
+    """The columns that could hold the ids in a table with one row for each item, or for each user."""
+    others = ["" if TITLE.fullmatch(plain(name)) else name for name in header]
+    return named_for(role, others) or called("id", others)
 
 
 def called(name: str, header: Sequence[str]) -> list[int]:

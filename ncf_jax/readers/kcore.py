@@ -1,7 +1,6 @@
 """The k-core: the most users and items that all have their minimum counts among each other."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +14,7 @@ from ncf_jax.errors import DataError
 Mask = NDArray[np.bool_]
 
 
-def pieces(
-    whole: arrays.Arrays, source: str, config: ReadConfig, report: Report
-) -> Iterator[tuple[str, NDArray[Any]]]:
+def pieces(whole: arrays.Arrays, source: str, config: ReadConfig, report: Report) -> arrays.Pieces:
     """The arrays of the core of `whole`."""
     pairs = arrays.pairs_in(whole, "pairs")
     users, items, counts = _core(pairs, len(whole["items.offsets"]) - 1, config)

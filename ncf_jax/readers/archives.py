@@ -1,4 +1,4 @@
-"""Takes the packing off a file, whatever its name says. Python does it, since it checks the checksums."""
+"""Compressed files and zip archives, recognised by content. Python's own modules verify their checksums."""
 
 import bz2
 import gzip
@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats.table import File
+from ncf_jax.readers.table import File
 from ncf_jax.readers.workspace import Workspace
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {

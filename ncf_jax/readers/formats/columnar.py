@@ -1,0 +1,222 @@
+"""Tables whose columns have types: Parquet, and the frames and arrays of other libraries.
+
+Each library is recognised by its objects, and none is imported.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.errors import DataError
+from ncf_jax.readers import limits
+from ncf_jax.readers.formats import json_records
+from ncf_jax.readers.table import (
+    DATED,
+    NESTED,
+    ROUNDED,
+    SAMPLE_ROWS,
+    Columns,
+    EmptyError,
+    File,
+    Format,
+    NoId,
+    Row,
+    Scan,
+    Table,
+    cell_text,
+    shown,
+)
+from ncf_jax.readers.workspace import QueryError, Workspace, parquet
+
+# A floating-point id is exact only below these.
+_EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
+
+
+def parquet_table(file: File, workspace: Workspace) -> Table:
+    try:
+        return _relation(file.name, Format.PARQUET, parquet(workspace.link(file.path)), workspace)
+    except QueryError as error:
+        raise DataError(f"{file.name} is truncated or damaged ({error}). Copy or export it again.") from error
+
+
+def frame_table(source: Any, workspace: Workspace) -> Table:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    if "pandas" in libraries and hasattr(source, "columns"):
+        return _pandas(source, workspace)
+    if "scipy" in libraries and hasattr(source, "tocoo") and source.ndim == 2:
+        return _sparse(source, workspace)
+    if "polars" in libraries and hasattr(source, "collect"):
+        source = source.collect()
+    if hasattr(source, "__arrow_c_stream__") and "pandas" not in libraries:
+        return _arrow("Polars DataFrame" if "polars" in libraries else "Arrow table", source, workspace)
+    if isinstance(source, np.ndarray):
+        return _numpy(source, workspace)
+    if isinstance(source, Mapping):
+        return _columns("dictionary of columns", list(map(str, source)), list(source.values()), workspace)
+    if isinstance(source, list | tuple):
+        if isinstance(source, tuple) and {getattr(column, "ndim", None) for column in source} == {1}:
+            return _columns("tuple of columns", None, source, workspace)
+        return json_records.of_records("list of rows", "row", lambda: enumerate(source, 1))
+    raise DataError(
+        f"Cannot read a {type(source).__name__}. Give a path, a pandas, Polars or Arrow table, "
+        "a NumPy array with a row for each interaction, or a SciPy sparse matrix."
+    )
+
+
+def _pandas(frame: Any, workspace: Workspace) -> Table:
+    named = {name: level for level, name in enumerate(frame.index.names) if name is not None}
+    levels = {name: frame.index.get_level_values(level) for name, level in named.items() if name not in frame}
+    columns = [*levels.values(), *(frame.iloc[:, column] for column in range(frame.shape[1]))]
+    names = [*levels, *frame.columns]
+    header = None if names == list(range(len(names))) else list(map(str, names))
+    return _columns("pandas DataFrame", header, columns, workspace)
+
+
+def _sparse(matrix: Any, workspace: Workspace) -> Table:
+    matrix = matrix.tocoo(copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    columns = [matrix.row, matrix.col, matrix.data]
+    return _columns("SciPy sparse matrix", ["user", "item", "value"], columns, workspace)
+
+
+def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
+    if array.dtype.names and array.ndim == 1:
+        columns = [array[name] for name in array.dtype.names]
+        return _columns("NumPy array", list(array.dtype.names), columns, workspace)
+    if array.ndim != 2 or not 2 <= array.shape[1] <= 4:
+        raise DataError(
+            f"A NumPy array needs 2 to 4 columns (user, item, value, time), not the shape {array.shape}. "
+            "For a matrix of users by items, pass scipy.sparse.csr_array(matrix)."
+        )
+    return _columns("NumPy array", None, [array[:, column] for column in range(array.shape[1])], workspace)
+
+
+def _arrow(name: str, source: Any, workspace: Workspace) -> Table:
+    try:
+        # A stream may be good for one reading only.
+        stream = workspace.register(_Stream(source))
+        copy = f"copy_of_{stream}"
+        with workspace.ordered():
+            workspace.query(f"CREATE TABLE {copy} AS FROM {stream}")
+        return _relation(name, Format.MEMORY, copy, workspace)
+    except QueryError as error:
+        raise DataError(
+            f"The {name} cannot be read ({error}). Pass only the columns that are needed."
+        ) from error
+
+
+class _Stream:
+    """Shows DuckDB the standard Arrow interface alone, so that Polars does not need PyArrow."""
+
+    def __init__(self, source: Any) -> None:
+        self.__arrow_c_stream__ = source.__arrow_c_stream__
+
+
+def _columns(name: str, header: list[str] | None, columns: Sequence[Any], workspace: Workspace) -> Table:
+    lengths = {
+        len(column) if hasattr(column, "__len__") and not isinstance(column, str) else -1
+        for column in columns
+    }
+    if len(lengths) > 1 or -1 in lengths:
+        raise DataError(
+            f"The {name} has columns of different lengths. Give each a cell for every interaction."
+        )
+    if not any(lengths):
+        raise EmptyError(f"The {name}")
+    limits.check_rows(f"The {name}", *lengths)
+    starts = [getattr(column, "iloc", column)[:SAMPLE_ROWS] for column in columns]
+    sample = [list(map(cell_text, row)) for row in zip(*starts, strict=True)]
+
+    def rows(_: Counter[str]) -> Iterator[Row]:
+        for number, row in enumerate(zip(*map(_plain, columns), strict=True), 1):
+            yield number, list(map(cell_text, row))
+
+    def scan(chosen: Columns) -> Scan:
+        wanted = {f"c{column}": _plain(columns[column]) for found in chosen.values() for column in found}
+        for role in ("user", "item"):
+            ids = wanted[f"c{chosen[role][0]}"]
+            for number, cell in enumerate(ids if ids.dtype == object else (), 1):
+                if isinstance(cell, NoId):
+                    raise DataError(f"{name}, row {number}: the {role} id {shown(cell)} {cell.reason}.")
+        relation = workspace.register(wanted)
+        return _scan(name, relation, workspace.types(relation), chosen, workspace)
+
+    return Table(name=name, format=Format.MEMORY, header=header, sample=sample, rows=rows, scan=scan)
+
+
+def _plain(column: Any) -> NDArray[Any]:
+    """Numbers and times as they are, and all else as text, so that DuckDB has no type to guess."""
+    dtype = getattr(column, "dtype", None)
+    if getattr(dtype, "tz", None):
+        column = getattr(column, "dt", column).tz_convert(None)
+        dtype = column.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufM" and not np.ma.isMaskedArray(column):
+        if dtype.kind == "M":
+            return np.ascontiguousarray(column, "datetime64[us]")
+        return np.ascontiguousarray(column, np.float32 if dtype == np.float16 else dtype.newbyteorder("="))
+    cells = column.astype(object) if hasattr(column, "iloc") else column
+    return np.array(list(map(cell_text, cells.tolist() if hasattr(cells, "tolist") else cells)), object)
+
+
+def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Table:
+    """A table over anything that can stand after FROM."""
+    named = workspace.types(source)
+    types = {f"c{column}": each for column, each in enumerate(named.values())}
+    relation = f"{source} AS source({', '.join(types)})"
+    limits.check_rows(name, workspace.one(f"SELECT count(*) FROM {source}"))
+    sample = workspace.query(f"FROM {_as_text(relation, types)} LIMIT {SAMPLE_ROWS}")
+    if not sample:
+        raise EmptyError(name)
+
+    def rows(_: Counter[str]) -> Iterator[Row]:
+        for number, row in enumerate(workspace.stream(f"FROM {_as_text(relation, types)}"), 1):
+            yield number, [cell or "" for cell in row]
+
+    return Table(
+        name=name,
+        format=kind,
+        header=list(named),
+        sample=[[cell or "" for cell in row] for row in sample],
+        rows=rows,
+        scan=lambda chosen: _scan(name, relation, types, chosen, workspace),
+        description="Parquet" if kind is Format.PARQUET else "",
+    )
+
+
+def _scan(name: str, relation: str, types: dict[str, str], chosen: Columns, workspace: Workspace) -> Scan:
+    """The relation as text, unless the type of an id column has lost or hidden the ids."""
+    for role in ("user", "item"):
+        column = f"c{chosen[role][0]}"
+        kind, condition = types[column], f"{column} IS NOT NULL"
+        if kind in _EXACT_BELOW:
+            reason, condition = ROUNDED, f"abs({column}) >= {_EXACT_BELOW[kind]} AND NOT isnan({column})"
+        elif re.match(r"(STRUCT|MAP|UNION)\(|.*\]$", kind):
+            reason = NESTED
+        elif kind.startswith(("DATE", "TIME")):
+            reason = DATED
+        else:
+            continue
+        if example := workspace.one(f"SELECT {column}::VARCHAR FROM {relation} WHERE {condition} LIMIT 1"):
+            raise DataError(f"{name}: the {role} id {shown(example)} {reason}.")
+    return Scan(_as_text(relation, types))
+
+
+def _as_text(relation: str, types: dict[str, str]) -> str:
+    selected = []
+    for column, kind in types.items():
+        text = f"{column}::VARCHAR"
+        if kind in _EXACT_BELOW:
+            # Integers turn into floats where a frame has gaps, and should come out as they went in.
+            whole = f"{column} = trunc({column}) AND abs({column}) < {2**53}"
+            text = (
+                f"CASE WHEN {whole} THEN {column}::BIGINT::VARCHAR WHEN NOT isnan({column}) THEN {text} END"
+            )
+        elif kind == "BLOB":
+            text = f"coalesce(try(decode({column})), {text})"
+        selected.append(f"{text} AS {column}")
+    return f"(SELECT {', '.join(selected)} FROM {relation})"

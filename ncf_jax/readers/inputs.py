@@ -1,0 +1,121 @@
+"""Opens the tables of one log, chooses their columns, and checks that they belong together."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.settings import flag
+from ncf_jax.data.interactions import PARTS, TRAIN, Report
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.readers import columns, sources
+from ncf_jax.readers.formats import delimited
+from ncf_jax.readers.formats.dispatch import open_table
+from ncf_jax.readers.formats.text import as_text
+from ncf_jax.readers.sources import CANDIDATES
+from ncf_jax.readers.staging import Input
+from ncf_jax.readers.table import Columns, EmptyError, Format, Request, Table
+from ncf_jax.readers.tolerant.fields import SPACE
+
+# The flags that would be ignored in each format.
+_REFUSED_FLAGS = {
+    Format.DELIMITED: ("sheet",),
+    Format.LISTS: ("sheet", "user_col", "item_col", "time_col", "value_col"),
+    Format.JSON: ("sheet", "layout"),
+    Format.WORKBOOK: ("separator", "encoding"),
+    Format.PARQUET: ("separator", "encoding", "layout", "sheet"),
+    Format.MEMORY: ("separator", "encoding", "layout", "sheet"),
+}
+
+
+def file_tables(paths: Sequence[str], request: Request, report: Report) -> Iterator[tuple[int | None, Table]]:
+    """Each table that has rows, with its part in a ready split or None."""
+    empty, any_rows = None, False
+    for part, file in sources.files_of(paths, request.workspace, report):
+        try:
+            is_negatives = part == CANDIDATES
+            table = delimited.negatives(as_text(file, request)) if is_negatives else open_table(file, request)
+        except EmptyError as error:
+            empty = empty or error
+            report.notes.append(f"{file.name} has no rows")
+            continue
+        # A later file may be too regular to show by itself whether it has lists or columns.
+        if table.format is Format.LISTS:
+            request = _with_layout(request, "lists")
+        elif not any_rows and not table.header and table.separator == SPACE:
+            request = _with_layout(request, "no-header")
+        any_rows = True
+        yield part, table
+    if empty and not any_rows:
+        raise empty
+
+
+def with_columns(
+    tables: Iterable[tuple[int | None, Table]], config: ReadConfig, report: Report
+) -> Iterator[Input]:
+    """Chooses the columns of each table, and describes the first in the report."""
+    first = None
+    for part, table in tables:
+        if first and (part is None) != (report.parts is None):
+            raise DataError(
+                f"{table.name}: a ready split cannot be read together with other data. Read one alone."
+            )
+        if part is not None:
+            _refuse_flags(config, "a ready split, which is used as it is", "min_per_user", "min_per_item")
+            report.parts = dict.fromkeys(PARTS, 0)
+        if part != CANDIDATES:
+            what = f"{table.name}, which is {table.format.value}"
+            _refuse_flags(config, what, *_REFUSED_FLAGS[table.format])
+            if config.layout == "lists" and table.format is not Format.LISTS:
+                _refuse_flags(config, what, "layout")
+        if first:
+            yield Input(part or TRAIN, table, _like_first(part or TRAIN, table, first, config, report))
+        else:
+            first = Input(part or TRAIN, table, columns.choose(table, config))
+            _describe(table, first.columns, config, report)
+            yield first
+
+
+def _like_first(part: int, table: Table, first: Input, config: ReadConfig, report: Report) -> Columns:
+    """The columns of a later table, which must agree with those of the first."""
+    if table.format is Format.LISTS:
+        return columns.choose(table, config)
+    # Pieces cut from one file have its columns, though only the first has its header.
+    if not table.header and first.table.sample and len(table.sample[0]) == len(first.table.sample[0]):
+        return first.columns
+    chosen = columns.choose(table, config)
+    if part == first.part and (chosen.keys() != first.columns.keys() or not table.header):
+        raise DataError(
+            f"{table.name} does not have the same columns as {first.table.name}, so they are not parts of one "
+            "log. Give the path of one file, or a glob in quotes that matches only the parts."
+        )
+    if table.header and first.table.header:
+        labels = columns.labels(table, chosen)
+        for role, name in columns.labels(first.table, first.columns).items():
+            note = f"the {role} is {name!r} in some files and {labels.get(role)!r} in others"
+            if labels.get(role, name) != name and note not in report.notes:
+                report.notes.append(note)
+    return chosen
+
+
+def _describe(table: Table, chosen: Columns, config: ReadConfig, report: Report) -> None:
+    for role, name in (("time", "time_format"), ("value", "decimal")):
+        if role not in chosen:
+            _refuse_flags(
+                config, f"{table.name}, in which no {role} column was found (see --{role}-col)", name
+            )
+    report.form = table.description
+    report.notes += table.notes
+    if table.format is not Format.LISTS:
+        report.columns = columns.labels(table, chosen)
+        report.notes += columns.notes(table, chosen, config)
+
+
+def _with_layout(request: Request, layout: Any) -> Request:
+    return dataclasses.replace(request, config=dataclasses.replace(request.config, layout=layout))
+
+
+def _refuse_flags(config: ReadConfig, what: str, *names: str) -> None:
+    for name in names:
+        if getattr(config, name) != getattr(ReadConfig(), name):
+            raise ConfigError(f"{flag(name)} does not apply to {what}. Leave it out.")
