@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ncf_jax.recommender import Recommender
     from ncf_jax.training.batch import Batch, shard
     from ncf_jax.training.state import TrainState
-    from ncf_jax.training.step import make_train_step
+    from ncf_jax.training.loop import make_train_step
 
 __all__ = [
     "Batch",
@@ -62,7 +62,7 @@ _HOMES = {
     "frame": ("Frame",),
     "training.batch": ("Batch", "shard"),
     "training.state": ("TrainState",),
-    "training.step": ("make_train_step",),
+    "training.loop": ("make_train_step",),
 }
 
 

@@ -14,6 +14,10 @@ width       the numbers in a row or a vector
 k           the entries of a ranked list
 """
 
+from typing import Any, TypeAlias
+
 from jaxtyping import Bool, Float, Int, UInt32
 
-__all__ = ["Bool", "Float", "Int", "UInt32"]
+AnyArray: TypeAlias = Any  # NumPy's on the host, and JAX's on a device
+
+__all__ = ["AnyArray", "Bool", "Float", "Int", "UInt32"]

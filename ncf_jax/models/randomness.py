@@ -59,8 +59,9 @@ def normal(key: Array, number: Array) -> Array:
 def shuffle(positions: Array, size: int, key: Array) -> Array:
     """Where a random permutation of `range(size)` sends `positions`, without building it.
 
-    A Feistel network permutes a grid just large enough, and the few positions that land beyond `size` walk
-    on until they are back inside.
+    A Feistel network permutes a grid just large enough, and a position that lands beyond `size` is permuted
+    again until it is back inside (cycle walking). Those few walks are made in advance by pointer doubling, so
+    that no loop's length depends on the data.
     """
     height = math.isqrt(size - 1) + 1
     sides = (jnp.uint32(height), jnp.uint32(-(-size // height)))
@@ -73,8 +74,10 @@ def shuffle(positions: Array, size: int, key: Array) -> Array:
             point[turn % 2] = jnp.where(moved >= side, moved - side, moved)
         return point[0] * sides[1] + point[1]
 
-    return lax.while_loop(
-        lambda cells: (cells >= size).any(),
-        lambda cells: jnp.where(cells >= size, permute(cells), cells),
-        permute(positions.astype(jnp.uint32)),
-    ).astype(jnp.int32)
+    def walked(cells: Array, ends: Array) -> Array:
+        return jnp.where(cells >= size, ends.at[cells - size].get(mode="clip"), cells)
+
+    spare = -size % height
+    ends = permute(size + jnp.arange(max(spare, 1), dtype=jnp.uint32))
+    ends = lax.fori_loop(0, spare.bit_length(), lambda _, ends: walked(ends, ends), ends)
+    return walked(permute(positions.astype(jnp.uint32)), ends).astype(jnp.int32)

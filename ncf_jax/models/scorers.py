@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from ncf_jax.models.randomness import bits_of, dropout, mix
@@ -35,7 +35,10 @@ def _affine_for_all_users(
     if batched[1]:  # several models at once, as under `vmap(net.init)`
         products = rows @ kernel
     else:
-        products = (rows.reshape(-1, len(kernel)) @ kernel).reshape(*rows.shape[:2], kernel.shape[1])
+        flat = rows.reshape(-1, len(kernel))
+        # On a GPU, XLA 0.10 fuses the reshape into the product and then finds no tiling for it.
+        flat = lax.platform_dependent(flat, cpu=lambda flat: flat, default=lax.optimization_barrier)
+        products = (flat @ kernel).reshape(*rows.shape[:2], kernel.shape[1])
     return products + bias.reshape(-1, 1, kernel.shape[-1]), True
 
 

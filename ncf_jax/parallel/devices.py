@@ -1,6 +1,8 @@
 """The devices of this process, and the one way in which work is spread over them."""
 
 import os
+import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,18 +34,32 @@ def request_virtual(count: int | None) -> None:
             jax.config.update("jax_num_cpu_devices", count)
 
 
-@dataclass(frozen=True)
 class Program:
-    """A function under `jax.pmap`, which is compiled at its first call."""
+    """A function under `jax.pmap`, which is compiled at its first call and freed with this object."""
 
-    mapped: Any
-    outline: Any
+    def __init__(self, function: Callable[..., Any], out_axes: Any, **options: Any) -> None:
+        # With several processes `pmap` hashes its out_axes, so a tree with dicts in it goes through flat.
+        self._outline: Any
+        axes, self._outline = jax.tree.flatten(out_axes, is_leaf=lambda axis: axis is None)
+        self._function, this = function, weakref.proxy(self)
+
+        def flat(*arguments: Any) -> tuple[Any, ...]:
+            return tuple(this._outline.flatten_up_to(this._function(*arguments)))
+
+        self._mapped: Any = jax.pmap(flat, AXIS, out_axes=tuple(axes), **options)
+        weakref.finalize(self, _evict, flat).atexit = False
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.outline.unflatten(self.mapped(*arguments))
+        return self._outline.unflatten(self._mapped(*arguments))
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
-        return self.mapped.lower(*arguments)
+        return self._mapped.lower(*arguments)
+
+
+def _evict(function: Callable[..., Any]) -> None:
+    """`pmap` keeps every function and its executables for ever, and JAX's public remedy clears all caches."""
+    with suppress(AttributeError):
+        sys.modules["jax._src.pmap"]._cached_shard_map.evict_function(function)
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,7 @@ class Devices:
     """The first `local` devices of each process. Every array is local to its process, as `pmap` expects."""
 
     local: int
+    members: tuple[jax.Device, ...]  # of all processes
 
     @classmethod
     def take(cls, count: int | None = None) -> "Devices":
@@ -69,18 +86,19 @@ class Devices:
             raise ConfigError(
                 f"--devices {count} asks for more than the {present} here ({platform}). {remedy}"
             )
-        return cls(count or present)
+        local, processes = count or present, range(jax.process_count())
+        return cls(local, tuple(device for each in processes for device in jax.local_devices(each)[:local]))
 
     @property
     def count(self) -> int:
-        return self.local * jax.process_count()
+        return len(self.members)
 
     @property
     def on_cpu(self) -> bool:
-        return jax.default_backend() == "cpu"
+        return self.members[0].platform == "cpu"
 
     def __str__(self) -> str:
-        kind = jax.local_devices()[0].device_kind
+        kind = self.members[0].device_kind
         virtual = "virtual " if self.on_cpu and self.local > 1 else ""
         processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
         return f"{self.count} {virtual}{kind} device{'s' * (self.count > 1)}{processes}"
@@ -89,20 +107,8 @@ class Devices:
         self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donate: bool = False
     ) -> Program:
         """`jax.pmap`. An axis of None means the same on every device; `donate` gives up the first argument."""
-        processes = range(jax.process_count())
-        devices = [device for process in processes for device in jax.local_devices(process)[: self.local]]
-        # With several processes `pmap` hashes its out_axes, so a tree with dicts in it goes through flat.
-        outline: Any
-        axes, outline = jax.tree.flatten(out_axes, is_leaf=lambda axis: axis is None)
-        mapped = jax.pmap(
-            lambda *arguments: tuple(outline.flatten_up_to(function(*arguments))),
-            AXIS,
-            in_axes=in_axes,
-            out_axes=tuple(axes),
-            devices=devices,
-            donate_argnums=(0,) if donate else (),
-        )
-        return Program(mapped, outline)
+        donated = (0,) if donate else ()
+        return Program(function, out_axes, in_axes=in_axes, devices=self.members, donate_argnums=donated)
 
     def put(self, tree: Any, axis: int | None = None) -> Any:
         """Places arrays just as `pmap` wants them, so that a call neither copies them nor compiles again."""

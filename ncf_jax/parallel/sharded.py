@@ -1,77 +1,84 @@
-"""`sharded` tables: row `r` and its optimizer state live only on device `r % devices`."""
+"""`sharded` tables: row `r` and its optimizer state live only on device `r % devices`.
+
+A device sorts its ids into a bucket for each owner. The ids of all steps of a call are exchanged at once, so a
+step takes one all-to-all for the rows of all tables and one for their gradients.
+"""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from ncf_jax.parallel.devices import AXIS, Average, mean
+from ncf_jax.parallel.devices import AXIS, Average, all_gather, mean
 from ncf_jax.parallel.tables import (
     PADDING,
+    ByTable,
     Route,
     SparseTables,
     T,
     Tables,
     Touched,
     U,
-    leaders,
     rows_of,
     sum_into,
+    unique,
 )
-from ncf_jax.parallel.traffic import RARELY
+from ncf_jax.shapes import Int
 
 
-def _swap(buckets: Array) -> Array:
-    """Sends the d-th of equal buckets to device d, and gives what the others sent here."""
-    return lax.all_to_all(buckets, AXIS, 0, 0, tiled=True)
+def bucket_places(ids: Int[Array, "ids"]) -> Int[Array, "ids"]:
+    """Each id's place in the bucket for its owner, or -1 for padding. Repeats of an id mostly share one."""
+    # A slot for every row would be a whole table's length, so ids are hashed into a few. One that loses
+    # its slot to another id keeps its repeats, which costs room and nothing else.
+    positions, size, devices = jnp.arange(len(ids)), 4 * len(ids) + 1, lax.axis_size(AXIS)
+    slots = jnp.where(ids == PADDING, size, ids % size)
+    winner = jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop").at[slots].get(mode="clip")
+    first = jnp.where(ids[winner] == ids, winner, positions)
+
+    sent = (first == positions) & (ids != PADDING)
+    by_owner = sent[:, None] & ((ids % devices)[:, None] == jnp.arange(devices)[None])
+    places = jnp.cumsum(by_owner, axis=0, dtype=jnp.int32)[positions, ids % devices] - 1
+    return jnp.where(ids == PADDING, -1, places[first])
 
 
-class Queue(NamedTuple):
-    """This device's ids, lined up before their owners. Repeats of an id mostly share one turn."""
+def bucket_size(ids: int, rows: int, devices: int, needed: int) -> int:
+    """A quarter above the even share, with room for chance when that is small, and doubled until it is enough."""
+    share = ids / devices
+    size = min(math.ceil(max(1.25 * share, share + 4 * share**0.5)), -(-rows // devices))
+    while size < needed:
+        size *= 2
+    return min(size, ids)
 
-    ids: Array
-    turns: Array
 
-    @classmethod
-    def of(cls, ids: Array) -> "Queue":
-        # A slot for every row would be a whole table's length, so ids are hashed into a few. One that loses
-        # its slot to another id keeps its repeats, which costs room and nothing else.
-        positions, size = jnp.arange(len(ids)), 4 * len(ids) + 1
-        winner = jnp.zeros(size, jnp.int32).at[ids % size].set(positions)[ids % size]
-        leader = jnp.where(ids[winner] == ids, winner, positions)
-
-        devices = lax.axis_size(AXIS)
-        waiting = (leader == positions) & (ids != PADDING)
-        lines = waiting[:, None] & ((ids % devices)[:, None] == jnp.arange(devices)[None])
-        turns = jnp.cumsum(lines, axis=0, dtype=jnp.int32)[positions, ids % devices] - 1
-        return cls(ids, jnp.where(ids == PADDING, -1, turns[leader]))
-
-    def usual_bucket(self) -> int:
-        """A quarter above the even share, and room for chance when that is small."""
-        share = len(self.ids) / lax.axis_size(AXIS)
-        return min(len(self.ids), math.ceil(max(1.25 * share, share + 4 * share**0.5)))
-
-    def route(self, bucket: int) -> "ShardedRoute":
-        devices = lax.axis_size(AXIS)
-        seats = jnp.where(self.turns < 0, PADDING, self.ids % devices * bucket + self.turns)
-        wanted = jnp.full(devices * bucket, PADDING).at[seats].set(self.ids // devices, mode="drop")
-        return ShardedRoute(seats, _swap(wanted))
+def _exchange(buckets: ByTable) -> ByTable:
+    """Sends the d-th of each array's equal buckets to device d, all in one, and gives what was sent here."""
+    flat = [each.reshape(lax.axis_size(AXIS), -1) for each in buckets.values()]
+    received = lax.all_to_all(jnp.hstack(flat), AXIS, 0, 0, tiled=True)
+    pieces = jnp.split(received, np.cumsum([each.shape[1] for each in flat])[:-1], axis=1)
+    return {name: piece.reshape(buckets[name].shape) for name, piece in zip(buckets, pieces, strict=True)}
 
 
 class ShardedRoute(NamedTuple):
-    seats: Array  # where each of this device's ids sits in the buckets
-    asked: Array  # the rows of this device that the others want
+    places: ByTable  # where each of this device's ids is in its buckets
+    requested: ByTable  # the rows of this device that the others need
 
-    def gather(self, table: Array) -> Array:
-        return rows_of(_swap(rows_of(table, self.asked)), self.seats)
+    def gather(self, tables: ByTable) -> ByTable:
+        received = _exchange({name: rows_of(tables[name], rows) for name, rows in self.requested.items()})
+        return {name: rows_of(received[name], places) for name, places in self.places.items()}
 
-    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
-        received = _swap(sum_into(len(self.asked), self.seats, gradients))
-        leader, rows, slots = leaders(self.asked, slots)
-        return Touched(rows, sum_into(len(rows), leader, received), slots)
+    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
+        sums = {
+            name: sum_into(len(rows), self.places[name], gradients[name])
+            for name, rows in self.requested.items()
+        }
+        touched = {}
+        for name, received in _exchange(sums).items():
+            inverse, rows, used = unique(self.requested[name], slots[name])
+            touched[name] = Touched(rows, sum_into(len(rows), inverse, received), used)
+        return touched
 
 
 class ShardedTables(Tables):
@@ -79,21 +86,18 @@ class ShardedTables(Tables):
     axis = 0
     touched_only = True
 
-    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
-        queues = {name: Queue.of(each) for name, each in ids.items()}
+    def route(self, ids: ByTable, places: ByTable, buckets: dict[str, int]) -> Route:
+        devices = lax.axis_size(AXIS)
 
-        def usual(_: Array, carry: T) -> T:
-            return body({name: queue.route(queue.usual_bucket()) for name, queue in queues.items()}, carry)
+        def one_step(ids: ByTable, places: ByTable) -> Route:
+            places, wanted = dict(places), {}
+            for name, size in buckets.items():
+                places[name] = jnp.where(places[name] < 0, PADDING, ids[name] % devices * size + places[name])
+                empty = jnp.full(devices * size, PADDING)
+                wanted[name] = empty.at[places[name]].set(ids[name] // devices, mode="drop")
+            return ShardedRoute(places, _exchange(wanted))
 
-        @jax.named_scope(RARELY)
-        def skewed(_: Array, carry: T) -> T:
-            return body({name: queue.route(len(queue.ids)) for name, queue in queues.items()}, carry)
-
-        # When a bucket overflows anywhere, all devices take this step with buckets that hold everything.
-        overflows = jnp.array([queue.turns.max() >= queue.usual_bucket() for queue in queues.values()])
-        overflow = lax.pmax(overflows.any().astype(jnp.int32), AXIS)
-        # Loops of one turn or none update the tables in place, where `lax.cond` would copy them.
-        return lax.fori_loop(0, overflow, skewed, lax.fori_loop(overflow, 1, usual, carry))
+        return jax.vmap(one_step)(ids, places)
 
     def average(self, sums: T, rest: U, average: Average) -> tuple[T, U]:
         # A row's owner has been sent every device's gradient already.
@@ -111,6 +115,10 @@ class ShardedTables(Tables):
     def place(self, ids: Array) -> Array:
         devices = lax.axis_size(AXIS)
         return jnp.where((ids % devices == lax.axis_index(AXIS)) & (ids != PADDING), ids // devices, PADDING)
+
+    def gather(self, table: Array, ids: Array) -> Array:
+        # This sends more than buckets would, but it cannot overflow.
+        return lax.psum_scatter(rows_of(table, self.place(all_gather(ids)), "fill"), AXIS, tiled=True)
 
     def lookup(self, table: Array, ids: Array) -> Array:
         return lax.psum(table.at[self.place(ids)].get(mode="fill", fill_value=0), AXIS)

@@ -1,26 +1,27 @@
 """The kinds of embedding table: where the rows live, and how a batch reaches them.
 
-Everything here runs inside `pmap`. A step hands its ids to `Tables.visit` and gets a `Route` for each table,
-along which it gathers rows and sends their gradients back. It never learns which kind it works on.
+Everything here runs inside `pmap`. A step is given a `Route`, along which it gathers the rows of all tables and
+sends their gradients back. It never learns which kind of table it works on.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ncf_jax.parallel.devices import AXIS, Average, everyones, mean, mine
+from ncf_jax.parallel.devices import AXIS, Average, all_gather, local_slice, mean
+from ncf_jax.shapes import Float, Int
 
 T = TypeVar("T")
 U = TypeVar("U")
+ByTable = dict[str, Array]
 
 # An id beyond every table. Scatters drop it, so it touches no row.
 PADDING = 2**31 - 1
 
 
-def rows_of(table: Array, ids: Array, mode: str = "clip") -> Array:
+def rows_of(table: Array, ids: Int[Array, "ids"], mode: str = "clip") -> Float[Array, "ids width"]:
     """`table[ids]`. XLA's CPU back end copies a row number by number, unless it comes in blocks of eight."""
     blocks = table.reshape(len(table), -1, 8) if table.shape[-1] % 8 == 0 and table.ndim > 1 else table
     rows = blocks.at[ids].get(mode=mode, fill_value=0, wrap_negative_indices=False)
@@ -30,9 +31,9 @@ def rows_of(table: Array, ids: Array, mode: str = "clip") -> Array:
 class Touched(NamedTuple):
     """The rows that this device must update, and its part of the sums that `Tables.average` completes."""
 
-    rows: Array | None  # distinct, or PADDING; None stands for the whole table
-    gradients: Array
-    slots: Array
+    rows: Int[Array, "ids"] | None  # distinct, or PADDING; None stands for the whole table
+    gradients: Float[Array, "ids width"]
+    slots: Int[Array, "rows"]
 
     def take(self, table: Array) -> Array:
         return table if self.rows is None else rows_of(table, self.rows, "fill")
@@ -45,27 +46,29 @@ class Touched(NamedTuple):
 
 
 class Route(Protocol):
-    def gather(self, table: Array) -> Array:
+    """The way from one device's ids to their rows, in one step."""
+
+    def gather(self, tables: ByTable) -> ByTable:
         """The row of each id. That of PADDING is arbitrary."""
 
-    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
+    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
         """Sums the gradients of repeated ids. `slots` is scratch space, one integer a row."""
 
 
-def leaders(ids: Array, slots: Array) -> tuple[Array, Array, Array]:
+def unique(ids: Int[Array, "ids"], slots: Int[Array, "rows"]) -> tuple[Array, Array, Array]:
     """Picks one position for each distinct id, without sorting.
 
     Every position writes itself into its row's slot, and reads back the one that won. Stale slots are never
-    read, so they are never cleared. Gives each position's leader, the ids with all but the leaders turned
-    into PADDING, and the slots.
+    read, so they are never cleared. Gives the picked position of each id, the ids with all other positions
+    turned into PADDING, and the slots.
     """
     positions = jnp.arange(len(ids))
     slots = slots.at[ids].set(positions, mode="drop")
     if lax.axis_size(AXIS) > 1:
         # On a GPU any of the writes may win, and all devices must agree.
         slots = slots.at[ids].min(positions, mode="drop")
-    leader = slots.at[ids].get(mode="fill", fill_value=PADDING)
-    return leader, jnp.where(leader == positions, ids, PADDING), slots
+    inverse = slots.at[ids].get(mode="fill", fill_value=PADDING)
+    return inverse, jnp.where(inverse == positions, ids, PADDING), slots
 
 
 def sum_into(count: int, places: Array, values: Array) -> Array:
@@ -73,21 +76,27 @@ def sum_into(count: int, places: Array, values: Array) -> Array:
 
 
 class DenseRoute(NamedTuple):
-    ids: Array
+    ids: ByTable
 
-    def gather(self, table: Array) -> Array:
-        return rows_of(table, self.ids)
+    def gather(self, tables: ByTable) -> ByTable:
+        return {name: rows_of(tables[name], ids) for name, ids in self.ids.items()}
 
-    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
-        return Touched(None, sum_into(len(table), self.ids, gradients), slots)
+    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
+        return {
+            name: Touched(None, sum_into(len(tables[name]), ids, gradients[name]), slots[name])
+            for name, ids in self.ids.items()
+        }
 
 
 class SparseRoute(DenseRoute):
-    def reduce(self, table: Array, gradients: Array, slots: Array) -> Touched:
-        leader, rows, slots = leaders(everyones(self.ids), slots)
-        # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
-        # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
-        return Touched(rows, sum_into(len(rows), mine(leader), gradients), slots)
+    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
+        touched = {}
+        for name, ids in self.ids.items():
+            inverse, rows, used = unique(all_gather(ids), slots[name])
+            # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
+            # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
+            touched[name] = Touched(rows, sum_into(len(rows), local_slice(inverse), gradients[name]), used)
+        return touched
 
 
 @dataclass(frozen=True)
@@ -98,9 +107,9 @@ class Tables:
     axis: ClassVar[int | None] = None  # the tables' axis in `pmap`
     touched_only: ClassVar[bool] = False
 
-    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
-        """`body(routes, carry)`, with a route to each table for this device's `ids`. It gives the next carry."""
-        return body({name: DenseRoute(each) for name, each in ids.items()}, carry)
+    def route(self, ids: ByTable, places: ByTable, buckets: dict[str, int]) -> Route:
+        """The routes of ids `[steps, ids]`, stacked. Only sharded tables have `places` and `buckets`."""
+        return DenseRoute(ids)
 
     def average(self, sums: T, rest: U, average: Average) -> tuple[T, U]:
         """The means over the devices of the touched rows' gradients and of `rest`."""
@@ -123,7 +132,11 @@ class Tables:
         """Where this device holds each id, or PADDING."""
         return ids
 
-    def lookup(self, table: Array, ids: Array) -> Array:
+    def gather(self, table: Array, ids: Int[Array, "ids"]) -> Float[Array, "ids width"]:
+        """The rows of this device's own ids, outside training."""
+        return rows_of(table, ids)
+
+    def lookup(self, table: Array, ids: Int[Array, "ids"]) -> Float[Array, "ids width"]:
         """The rows of `ids`, for which every device asks alike."""
         return table.at[ids].get(mode="clip")
 
@@ -134,5 +147,5 @@ class SparseTables(Tables):
     name = "sparse"
     touched_only = True
 
-    def visit(self, ids: dict[str, Array], body: Callable[[dict[str, Route], T], T], carry: T) -> T:
-        return body({name: SparseRoute(each) for name, each in ids.items()}, carry)
+    def route(self, ids: ByTable, places: ByTable, buckets: dict[str, int]) -> Route:
+        return SparseRoute(ids)

@@ -10,9 +10,6 @@ from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Devices
 
-# The name of a scope whose exchanges are not those of a usual step.
-RARELY = "rarely_taken"
-
 _COLLECTIVE = re.compile(
     r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
 )
@@ -31,12 +28,10 @@ class Collective(NamedTuple):
 
 
 def collectives(program: str) -> list[Collective]:
-    """Those in a program's optimised HLO, less the rare ones."""
+    """Those in a program's optimised HLO."""
     return [
         Collective(kind, sum(_size(*array) for array in _ARRAY.findall(result)))
-        for line in program.splitlines()
-        if RARELY not in line
-        for result, kind in _COLLECTIVE.findall(line)
+        for result, kind in _COLLECTIVE.findall(program)
     ]
 
 
@@ -48,7 +43,7 @@ def _size(bits: str, shape: str) -> int:
     return int(bits or 8) // 8 * math.prod(int(length) for length in shape.split(",") if length)
 
 
-def rehearsal(devices: Devices, exchanges: Sequence[Collective], steps: int) -> Callable[[], Array]:
+def replay(devices: Devices, exchanges: Sequence[Collective], steps: int) -> Callable[[], Array]:
     """Makes those exchanges `steps` times, one after another and with no work between them."""
 
     def exchange(collective: Collective, seed: Array) -> Array:

@@ -17,9 +17,9 @@ from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
 from ncf_jax.models.randomness import below, mix
 from ncf_jax.parallel.devices import everyones, mine
 from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.parallel.tables import PADDING, Route
+from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.loader import deal_tickets, host_window
+from ncf_jax.training.loader import distribution_of, host_window, longest_guide_gap
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler, Window
 
@@ -41,9 +41,9 @@ class FoldIn:
     ) -> None:
         self._params, self._config, self._placement = params, config, placement
         self._objective = Objective(net, LOSSES[config.loss], config.l2)
-        self._tickets = deal_tickets(train, net.num_items, config.popularity_power)
+        self._distribution = distribution_of(train, net.num_items, config.popularity_power)
         negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
-        self._sampler = Sampler(net.num_items, negatives, 0)
+        self._sampler = Sampler(net.num_items, negatives, 0, net.num_items, longest_guide_gap(self._distribution))
 
         trained = np.flatnonzero(train.counts())
         rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])
@@ -57,7 +57,7 @@ class FoldIn:
         for first in range(0, histories.num_users, size):
             users = np.arange(first, min(first + size, histories.num_users))
             pairs = max(1 << 16, 1 << int(histories.counts()[users].sum()).bit_length())
-            window = host_window(histories, users, self._config, self._tickets, size, pairs)
+            window = host_window(histories, users, self._config, self._distribution, size, pairs)
             fitted = self._call(
                 self._params[ITEMS], self._params["network"], window, padded(keys[users], size)
             )
@@ -72,16 +72,11 @@ class FoldIn:
             users = jnp.repeat(self._rows(shift), POSITIVES, axis=0)
             return self._objective({"network": network, USERS: users, ITEMS: items}, batch, None)[0]
 
-        def update(batch: Batch, routes: dict[str, Route], carry: Any) -> Any:
-            shift, state = carry
-            updates, state = optimizer.update(
-                jax.grad(loss)(shift, routes[ITEMS].gather(table), batch), state
-            )
-            return shift + updates, state
-
         def one_step(step: Array, carry: Any) -> Any:
-            batch = self._draw(window, members, mix(keys, step))
-            return self._placement.tables.visit({ITEMS: batch.items.ravel()}, partial(update, batch), carry)
+            (shift, state), batch = carry, self._draw(window, members, mix(keys, step))
+            items = self._placement.tables.gather(table, batch.items.ravel())
+            updates, state = optimizer.update(jax.grad(loss)(shift, items, batch), state)
+            return shift + updates, state
 
         shift = jnp.zeros((len(members), len(self._start)))
         return everyones(self._rows(lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))[0]))
@@ -91,9 +86,9 @@ class FoldIn:
 
     def _draw(self, window: Window, members: Array, keys: Array) -> Batch:
         start, count = window.offsets[members, None], jnp.diff(window.offsets)[members, None]
-        seats = jnp.arange(POSITIVES)[None]
-        pair = start + below(count, mix(keys, 0)[:, None], seats)
-        draws = mix(mix(keys, 1)[:, None], seats)
+        positions = jnp.arange(POSITIVES)[None]
+        pair = start + below(count, mix(keys, 0)[:, None], positions)
+        draws = mix(mix(keys, 1)[:, None], positions)
         negatives = self._sampler.unseen(
             window, jnp.broadcast_to(members[:, None], pair.shape), jnp.uint32(0), draws
         )

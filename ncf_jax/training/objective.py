@@ -8,14 +8,8 @@ from jax import Array
 
 from ncf_jax.models.losses import ABSENT, Loss
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
-from ncf_jax.parallel.tables import PADDING
+from ncf_jax.parallel.tables import PADDING, ByTable
 from ncf_jax.training.batch import Batch
-
-
-def rows_in(batch: Batch) -> dict[str, Array]:
-    """The rows that a batch needs from each table, in the order in which `Objective` expects them."""
-    items = batch.items.ravel()
-    return {USERS: batch.users, ITEMS: items if batch.shared is None else jnp.append(items, batch.shared)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +18,11 @@ class Objective:
     loss: Loss
     l2: float
     precision: str = "float32"
+
+    def ids(self, batch: Batch) -> ByTable:
+        """The rows that a batch needs from each table, in the order in which a call expects them."""
+        items = batch.items.ravel()
+        return {USERS: batch.users, ITEMS: items if batch.shared is None else jnp.append(items, batch.shared)}
 
     def __call__(self, inputs: Params, batch: Batch, keys: Array | None) -> tuple[Array, Array]:
         """The weighted sum of the positives' losses, with the L2 penalty and without."""

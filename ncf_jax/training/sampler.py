@@ -1,8 +1,12 @@
-"""Draws batches on the devices: shuffled positives, and negatives that the user has certainly not seen."""
+"""Draws batches on the devices: shuffled positives, and negatives that the user has certainly not seen.
+
+Negatives are drawn by inverse transform sampling in whole numbers. Each item has a mass, which is 1 or follows its
+popularity. The sampler picks a number below the mass of the items that the user lacks, and finds the item at it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,58 +14,68 @@ from jax import Array, lax
 from ncf_jax.models.randomness import below, mix, shuffle
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING
+from ncf_jax.shapes import AnyArray, Bool, Float, Int
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.plan import Plan
+from ncf_jax.training.batching import Batching
 
-TICKETS = 2**30  # at most
+TOTAL_MASS = 2**30  # at most
 
 
-class Tickets(NamedTuple):
-    starts: Any  # [items + 1]
-    signposts: Any  # the holders of evenly spaced tickets from 0 to TICKETS, which shorten the search for one
+class Distribution(NamedTuple):
+    """Of the negatives over the items."""
+
+    cdf: Int[AnyArray, "items+1"]  # the mass of the items before each
+    guide: Int[AnyArray, "_"]  # the items at evenly spaced masses up to TOTAL_MASS, which shorten the search
 
 
 class Window(NamedTuple):
-    """Whole users with their histories, in device memory, padded to a shape that all windows share.
+    """Whole users with their histories, in device memory, padded to a shape that all windows share."""
 
-    Negatives are drawn as tickets. Each item holds one, or with `tickets` the range `starts[i : i + 2]`.
-    """
-
-    users: Any  # [members] each member's row in the user table
-    offsets: Any  # [members + 1] where each member's pairs start; the last is the number of pairs
-    members: Any  # [pairs] whose each pair is
-    items: Any  # [pairs] rising within a member
-    weights: Any  # [pairs]
-    tickets: Tickets | None
-    free_tickets: Any  # [pairs] how many tickets before this item's belong to items that the member lacks
+    users: Int[AnyArray, "users"]  # each member's row in the user table
+    offsets: Int[AnyArray, "users+1"]  # where each member's pairs start; the last is the number of pairs
+    members: Int[AnyArray, "pairs"]  # whose each pair is
+    items: Int[AnyArray, "pairs"]  # rising within a member
+    weights: Float[AnyArray, "pairs"] | None
+    distribution: Distribution | None  # None is uniform
+    unseen_mass: Int[AnyArray, "pairs"] | None  # of the items before this one that the member lacks
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """The two lengths bound the bisections, whose depth must be known when they are compiled."""
+
     num_items: int
     negatives: int
     shared: int
+    longest_history: int
+    longest_guide_gap: int
 
-    def draw(self, plan: Plan, window: Window, seed: Array, first_step: Array, steps: int) -> Batch:
-        """This device's part of `steps` batches of one window, stacked. Those beyond its end are padding."""
-        visit, first = jnp.divmod(first_step, plan.steps_per_window)
-        key = mix(mix(jnp.uint32(0), seed), visit)
+    def draw(
+        self, batching: Batching, steps: int, window: Window, seed: Array, first_step: Array
+    ) -> tuple[Batch, Bool[Array, "steps"]]:
+        """This device's part of `steps` batches, stacked, and which lie in the window. The others are padding.
 
-        per_device = -(-plan.positives // lax.axis_size(AXIS))
+        Drawing for a whole call at once turns thousands of tiny operations into a few long ones.
+        """
+        window_index, first = jnp.divmod(first_step, batching.steps_per_window)
+        key = mix(mix(jnp.uint32(0), seed), window_index)
         step = first + jnp.arange(steps)[:, None]
-        seat = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
-        seated = (seat < plan.positives) & (step < plan.steps_per_window)
-        # The window's spare seats are shuffled along with its pairs, so that no batch is much the smallest.
-        seats = plan.steps_per_window * plan.positives
-        pair = shuffle(jnp.where(seated, step * plan.positives + seat, 0), seats, mix(key, 0))
-        real = seated & (pair < window.offsets[-1])
+        active = step < batching.steps_per_window
+
+        per_device = -(-batching.positives // lax.axis_size(AXIS))
+        position = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
+        in_batch = active & (position < batching.positives)
+        # The window's padding is shuffled along with its pairs, so that no batch is much the smallest.
+        position = jnp.where(in_batch, step * batching.positives + position, 0)
+        pair = shuffle(position, batching.capacity, mix(key, 0))
+        real = in_batch & (pair < window.offsets[-1])
         pair = jnp.where(real, pair, 0)
 
         member = _at(window.members, pair)
         negatives = self.unseen(window, member, mix(key, 1), pair)
         items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
-        shared = self._anything(window, mix(key, 2), step) if self.shared else None
-        return Batch(
+        shared = jnp.where(active, self._any(window, mix(key, 2), step), PADDING) if self.shared else None
+        batch = Batch(
             users=jnp.where(real, _at(window.users, member), PADDING),
             items=jnp.where(real[..., None], items, PADDING),
             weights=jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0),
@@ -69,57 +83,62 @@ class Sampler:
             log_q=self.log_q(window, items),
             shared_log_q=self.log_q(window, shared),
         )
+        return batch, active[:, 0]
 
-    def unseen(self, window: Window, member: Array, key: Array, pair: Array) -> Array:
-        """Picks `r` below the number of tickets that the user's items do not hold, and finds the r-th such."""
+    def unseen(
+        self, window: Window, member: Int[Array, "steps positives"], key: Array, pair: Array
+    ) -> Int[Array, "steps positives negatives"]:
+        """Draws from the items that each member lacks, exactly and without rejection."""
         start, stop = (_at(window.offsets, member + end)[..., None] for end in (0, 1))
 
-        def free_before(position: Array) -> Array:
-            if window.tickets is None:
+        def unseen_before(position: Array) -> Array:
+            if window.unseen_mass is None:
                 return _at(window.items, position) - (position - start)
-            return _at(window.free_tickets, position)
+            return _at(window.unseen_mass, position)
 
-        def held_before(position: Array) -> Array:
-            if window.tickets is None:
+        def seen_before(position: Array) -> Array:
+            if window.distribution is None:
                 return position - start
-            reached = _at(window.tickets.starts, _at(window.items, position - 1) + 1)
-            return jnp.where(position > start, reached - free_before(position - 1), 0)
+            reached = _at(window.distribution.cdf, _at(window.items, position - 1) + 1)
+            return jnp.where(position > start, reached - unseen_before(position - 1), 0)
 
-        free = self._ticket_count(window) - held_before(stop)
-        rank = below(free, mix(key, jnp.arange(self.negatives))[None, None], pair[..., None])
-        passed = _bisect(lambda position: free_before(position) <= rank, start + jnp.zeros_like(rank), stop)
-        return jnp.where(free > 0, self._holder(window, rank + held_before(passed)), PADDING)
+        unseen = self._total_mass(window) - seen_before(stop)
+        mass = below(unseen, mix(key, jnp.arange(self.negatives))[None, None], pair[..., None])
+        first = start + jnp.zeros_like(mass)
+        passed = _bisect(lambda position: unseen_before(position) <= mass, first, stop, self.longest_history)
+        return jnp.where(unseen > 0, self.item_at(window.distribution, mass + seen_before(passed)), PADDING)
 
-    def _anything(self, window: Window, key: Array, step: Array) -> Array:
-        tickets = below(self._ticket_count(window), mix(key, step), jnp.arange(self.shared)[None])
-        return self._holder(window, tickets)
-
-    def _ticket_count(self, window: Window) -> Array:
-        return jnp.int32(self.num_items) if window.tickets is None else window.tickets.starts[-1]
-
-    def _holder(self, window: Window, ticket: Array) -> Array:
-        if (tickets := window.tickets) is None:
-            return ticket
-        post = lax.div(ticket, TICKETS // (len(tickets.signposts) - 1))
-        start, stop = (_at(tickets.signposts, post + end) for end in (0, 1))
-        return _bisect(lambda item: _at(tickets.starts, item + 1) <= ticket, start, stop)
+    def item_at(self, distribution: Distribution | None, mass: Array) -> Array:
+        """The inverse of the CDF."""
+        if distribution is None:
+            return mass
+        cdf, guide = distribution
+        entry = lax.div(mass, TOTAL_MASS // (len(guide) - 1))
+        start, stop = (_at(guide, entry + end) for end in (0, 1))
+        return _bisect(lambda item: _at(cdf, item + 1) <= mass, start, stop, self.longest_guide_gap)
 
     def log_q(self, window: Window, items: Array | None) -> Array | None:
-        if window.tickets is None or items is None:
+        if window.distribution is None or items is None:
             return None
-        items = jnp.minimum(items, self.num_items - 1)  # for padding
-        starts = window.tickets.starts
-        held = _at(starts, items + 1) - _at(starts, items)
-        return jnp.log(held.astype(jnp.float32) / starts[-1].astype(jnp.float32) * self.num_items)
+        items, cdf = jnp.minimum(items, self.num_items - 1), window.distribution.cdf  # for padding
+        mass = _at(cdf, items + 1) - _at(cdf, items)
+        return jnp.log(mass.astype(jnp.float32) / cdf[-1].astype(jnp.float32) * self.num_items)
+
+    def _any(self, window: Window, key: Array, step: Array) -> Int[Array, "steps shared"]:
+        mass = below(self._total_mass(window), mix(key, step), jnp.arange(self.shared)[None])
+        return self.item_at(window.distribution, mass)
+
+    def _total_mass(self, window: Window) -> Array:
+        return jnp.asarray(self.num_items if window.distribution is None else window.distribution.cdf[-1])
 
 
-def _at(array: Array, index: Array) -> Array:
-    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+def _at(array: AnyArray, index: Array) -> Array:
+    return jnp.asarray(array).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
-def _bisect(holds: Callable[[Array], Array], start: Array, stop: Array) -> Array:
-    """The first position in `[start, stop]` from which on `holds` is false."""
-    depth = 32 - lax.clz(jnp.max(stop - start, initial=0))
+def _bisect(holds: Callable[[Array], Array], start: Array, stop: Array, longest: int) -> Array:
+    """The first position in `[start, stop]`, a range of at most `longest`, from which on `holds` is false."""
+    depth = longest.bit_length()
 
     def narrow(level: Array, position: Array) -> Array:
         further = position + (1 << (depth - 1 - level))

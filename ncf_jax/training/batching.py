@@ -1,0 +1,70 @@
+"""How a training set is cut into windows, calls and steps."""
+
+from dataclasses import dataclass
+
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.errors import ConfigError
+from ncf_jax.models.network import NeuMF
+from ncf_jax.parallel.placement import Placement
+
+# Positions within a window are 32-bit integers.
+MOST_PAIRS_IN_A_WINDOW = 2**30
+# A call should dwarf its own cost, yet end soon enough for a signal to be answered. On a CPU that cost is
+# mostly the page faults of fresh scratch memory.
+WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
+# A call's batches are all in memory at once.
+MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
+
+
+def positives_per_batch(pairs: int, config: TrainConfig) -> int:
+    return min(config.batch_size // (1 + config.negatives), pairs)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Every window takes the same number of steps. This changes the mathematics, so a run stores it."""
+
+    positives: int  # in a batch
+    windows: int
+    steps_per_window: int
+
+    @classmethod
+    def of(cls, train: Pairs, config: TrainConfig, pairs_that_fit: float) -> "Batching":
+        positives = positives_per_batch(len(train), config)
+        windows, capacity = 1, len(train)
+        if len(train) > min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW):
+            # The next window loads while this one trains, and a window ends only where a user does.
+            overhang = int(train.counts().max())
+            room = int(min(pairs_that_fit / 2, MOST_PAIRS_IN_A_WINDOW)) - overhang
+            if room < max(overhang, positives):
+                raise ConfigError(
+                    "--data-memory is too small to stream whole batches and whole users (the longest history "
+                    f"has {overhang:,} items). Raise it, or leave it out."
+                )
+            windows = -(-len(train) // room)
+            capacity = -(-len(train) // windows) + overhang
+        return cls(positives, windows, -(-capacity // positives))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.windows * self.steps_per_window
+
+    @property
+    def capacity(self) -> int:
+        """The most pairs in a window."""
+        return self.steps_per_window * self.positives
+
+    def steps_per_call(self, net: NeuMF, config: TrainConfig, placement: Placement) -> int:
+        """This follows the hardware and changes no result. It wastes few steps on padding a window's last call."""
+        devices = placement.devices
+        # Roughly what a step costs, in samples of a small NeuMF.
+        network = net.hidden_units() / 64
+        scores = (1 + config.negatives) * max(network, 1) + config.shared_negatives * max(network, 1 / 32)
+        swept = 0 if placement.tables.touched_only else sum(rows for rows, _ in net.shapes().values())
+        work = self.positives * scores + swept / 32
+
+        budget = WORK_PER_CALL_ON_CPU if devices.on_cpu else WORK_PER_CALL_ON_ACCELERATOR * devices.count
+        fitting = MOST_SAMPLES_PER_DEVICE * devices.count // (self.positives * (1 + config.negatives))
+        most = max(min(int(budget / work), fitting, MOST_STEPS_PER_CALL, self.steps_per_window), 1)
+        return min(range(most, most // 2, -1), key=lambda steps: -self.steps_per_window % steps)
