@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ncf_jax.evaluation.comparison import Comparison
     from ncf_jax.evaluation.result import Evaluation
     from ncf_jax.recommender import Recommender
-    from ncf_jax.runs.job import Job
+    from ncf_jax.runs.fit import Job
     from ncf_jax.runs.profile import Profile
 
 
@@ -85,7 +85,7 @@ def train(
             again = "Run the same command again to go on" + ", but without --overwrite" * overwrite
             console.note("Without out=, nothing is kept." if out is None else f"{again}.")
             raise
-        return load(job.run.path, model=job.custom.model, devices=job.devices.local)
+        return load(job.run.path, model=job.custom.model, devices=job.placement.devices.local)
 
 
 def profile(

@@ -16,8 +16,8 @@ RECORD = Path(__file__).with_name("interface.json")
 MADE_BY_THE_LIBRARY = ("Evaluation", "Interactions", "Recommender", "Split", "TrainState")
 # Public in spelling alone: the manual never named them.
 UNDOCUMENTED = {
-    "NeuMF": {"hidden_units", "init_rows", "init_scorer", "module", "score", "shapes"},
-    "TrainState": {"axes", "placement", "slots"},
+    "NeuMF": {"hidden_units", "init_rows", "init_scorer", "module", "outline", "score", "shapes"},
+    "TrainState": {"axes", "on", "placement", "slots"},
 }
 
 

@@ -95,6 +95,11 @@ class TrainConfig(Settings):
             )
 
     @property
+    def refit_parts(self) -> tuple[str, ...]:
+        """The parts of the split that the final model is trained on."""
+        return ("train", "validation", "test")[: 1 + ("none", "validation", "all").index(self.refit)]
+
+    @property
     def weighted(self) -> bool:
         return bool(self.recency) or self.value_weights != "none"
 
@@ -103,7 +108,7 @@ class TrainConfig(Settings):
 class EvaluationConfig(Settings):
     """Evaluation"""
 
-    k: int = setting(10, "length of the lists that are judged", least=1)
+    k: int = setting(10, "length of the lists that are evaluated", least=1)
     candidates: Literal["auto", "all", "given"] | int = setting(
         "auto",
         "rank against the whole catalogue, the split's given negatives, or N sampled ones",

@@ -64,6 +64,12 @@ class NeuMF(nn.Module):
         }
 
     @nn.nowrap
+    def outline(self) -> Params:
+        """The shapes and types of all weights."""
+        tables = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in self.shapes().items()}
+        return tables | {"network": jax.eval_shape(self.init_scorer, jax.random.key(0))}
+
+    @nn.nowrap
     def hidden_units(self) -> int:
         """How many numbers the scorer computes for one pair on the way to its score. A guess for the user's own."""
         if self.scorer is None:

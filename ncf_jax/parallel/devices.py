@@ -135,11 +135,11 @@ def mean(tree: Any, average: Average = lax.pmean) -> Any:
     )
 
 
-def mine(whole: jax.Array) -> jax.Array:
+def local_slice(whole: jax.Array) -> jax.Array:
     """This device's part of an array that all of them have."""
     return whole.reshape(lax.axis_size(AXIS), -1, *whole.shape[1:])[lax.axis_index(AXIS)]
 
 
-def everyones(part: jax.Array, axis: int = 0) -> jax.Array:
-    """The inverse of `mine`."""
+def all_gather(part: jax.Array, axis: int = 0) -> jax.Array:
+    """The inverse of `local_slice`."""
     return part if lax.axis_size(AXIS) == 1 else lax.all_gather(part, AXIS, axis=axis, tiled=True)

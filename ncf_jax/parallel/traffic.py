@@ -10,6 +10,9 @@ from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Devices
 
+# The name of the scope in which the ids of a whole call are exchanged.
+ROUTING = "routing"
+
 _COLLECTIVE = re.compile(
     r" = (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
 )
@@ -27,16 +30,17 @@ class Collective(NamedTuple):
         return self.size * shares.get(self.kind, others / devices)
 
 
-def collectives(program: str) -> list[Collective]:
-    """Those in a program's optimised HLO."""
+def collectives(program: str, steps: int = 1) -> list[Collective]:
+    """Those of one step, from the optimised HLO of a call. What precedes its loop is shared among its steps."""
     return [
-        Collective(kind, sum(_size(*array) for array in _ARRAY.findall(result)))
-        for result, kind in _COLLECTIVE.findall(program)
+        Collective(kind, sum(_size(*array) for array in _ARRAY.findall(result)) // (steps if ROUTING in line else 1))
+        for line in program.splitlines()
+        for result, kind in _COLLECTIVE.findall(line)
     ]
 
 
-def bytes_sent(program: str, devices: int) -> int:
-    return round(sum(collective.sent(devices) for collective in collectives(program))) * (devices > 1)
+def bytes_sent(exchanges: Sequence[Collective], devices: int) -> int:
+    return round(sum(collective.sent(devices) for collective in exchanges)) * (devices > 1)
 
 
 def _size(bits: str, shape: str) -> int:

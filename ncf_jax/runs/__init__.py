@@ -1,1 +1,1 @@
-"""The run folder, and the only calls to Orbax."""
+"""The life of a run: its plan, launch, training, checkpoints and folder."""

@@ -1,4 +1,4 @@
-"""A user's own scorer, optimizer and loss. A run stores what they do on fixed numbers, and never their code."""
+"""A user's own scorer, optimizer and loss. A run stores their output on a fixed test input, and never their code."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ import optax
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.losses import Loss
 from ncf_jax.models.network import NeuMF
-from ncf_jax.training.optimizers import trial, wave
+from ncf_jax.training.optimizers import named, probe_values, trial
+from ncf_jax.config.training import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -43,27 +44,30 @@ class Custom:
             )
         return cls(**own)
 
+    def optimizer_for(self, config: TrainConfig, steps: int = 1) -> optax.GradientTransformation:
+        return self.optimizer or named(config, steps)
+
     def signatures(self, net: NeuMF) -> dict[str, Any]:
         signatures = {}
         if self.model is not None:
             shapes = jax.eval_shape(net.init_scorer, jax.random.key(0))
-            network = jax.tree.map(lambda leaf: (0.3 * wave(leaf.shape, 0)).astype(leaf.dtype), shapes)
+            network = jax.tree.map(lambda leaf: (0.3 * probe_values(leaf.shape, 0)).astype(leaf.dtype), shapes)
             (_, user_width), (_, item_width) = net.shapes().values()
             with jax.default_matmul_precision("highest"):
-                scores = jax.jit(net.score)(network, wave((2, user_width), 1), wave((3, item_width), 2))
+                scores = jax.jit(net.score)(network, probe_values((2, user_width), 1), probe_values((3, item_width), 2))
             signatures["model"] = _signature(type(self.model).__name__, scores)
         if (optimizer := self.optimizer) is not None:
             shapes = jax.eval_shape(net.init_scorer, jax.random.key(0))
 
             def tree(moment: int) -> dict[str, Any]:
-                tables = {name: wave((4, width), moment) for name, (_, width) in net.shapes().items()}
-                return tables | {"network": jax.tree.map(lambda leaf: wave(leaf.shape, moment), shapes)}
+                tables = {name: probe_values((4, width), moment) for name, (_, width) in net.shapes().items()}
+                return tables | {"network": jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), shapes)}
 
             updates = jax.jit(lambda: trial(optimizer, tree))()
             sizes = [[np.abs(step[name]).mean() for name in net.shapes()] for step in updates]
             signatures["optimizer"] = _signature("an optax optimizer", sizes)
         if self.loss is not None:
-            losses = jax.vmap(self.loss)(jnp.array(wave((3,), 0)), jnp.array(2 * wave((3, 4), 1)))
+            losses = jax.vmap(self.loss)(jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1)))
             if np.shape(losses) != (3,):
                 raise ConfigError(
                     "loss= must give one number for a positive's score and its negatives' scores."

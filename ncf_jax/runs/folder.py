@@ -20,13 +20,15 @@ from ncf_jax.data import store
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import StorageError, warn
 from ncf_jax.runs import tensorboard
-from ncf_jax.runs.checkpoints import Checkpoints
+from ncf_jax.runs.checkpoints.storage import Checkpoints
+from ncf_jax.runs.plan import Plan
+from ncf_jax.serving import export
 from ncf_jax.runs.progress import Epoch
 from ncf_jax.version import __version__
 
 FORMAT = 1
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
-TENSORBOARD = "tensorboard"
+TENSORBOARD, EXPORT = "tensorboard", "export"
 _CLEARED = (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 
@@ -45,11 +47,12 @@ class Run:
     id: str
     config: Config
     data: dict[str, Any]
-    plan: dict[str, Any]
+    plan: Plan
     custom: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path) -> "Run":
+        files.refresh(path := files.run_path(path))
         if not is_run(path):
             what = "is not a run folder" if os.path.lexists(path) else "does not exist"
             raise StorageError(f"{path} {what}. Name the folder that `ncf train --out` wrote.")
@@ -65,18 +68,19 @@ class Run:
                 f"{path} was written by ncf_jax {stored['ncf_jax']}, with a setting that this release lacks "
                 f"({min(unknown)}). Upgrade ncf_jax."
             )
-        return cls(path, stored["id"], config, stored["data"], stored["plan"], stored["custom"])
+        return cls(path, stored["id"], config, stored["data"], Plan.from_json(stored["plan"]), stored["custom"])
 
     def save(self) -> None:
         header = {"ncf_jax": __version__, "format": FORMAT, "id": self.id, "settings": self.config.flat()}
         files.write_sealed(
-            self.path / CONFIG, header | {"data": self.data, "plan": self.plan, "custom": self.custom}
+            self.path / CONFIG, header | {"data": self.data, "plan": self.plan.to_json(), "custom": self.custom}
         )
 
     def checkpoints(self, *, refit: bool = False) -> Checkpoints:
         return Checkpoints(self.path / (REFIT if refit else CHECKPOINTS), self.id + "-refit" * refit)
 
     def split(self) -> Split:
+        files.refresh(self.path / DATA)
         try:
             split = store.open_split(self.path / DATA)
             if split.fingerprint() != self.data["split_fingerprint"]:
@@ -127,6 +131,8 @@ def clear(path: Path) -> None:
     """Removes a run's own files, but for the config that the next run replaces: until then it is that run."""
     for name in _CLEARED:
         files.discard(path / name)
+    if export.is_export(path / EXPORT):  # which holds the old model
+        files.discard(path / EXPORT)
 
 
 @contextmanager

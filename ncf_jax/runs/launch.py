@@ -1,14 +1,14 @@
 """From a request to a run on disk: a new one is defined and planned, and an old one is checked against it."""
 
-import dataclasses
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW, Config
@@ -27,8 +27,12 @@ from ncf_jax.readers import reading
 from ncf_jax.runs import folder, warm_start
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
-from ncf_jax.runs.job import Job
-from ncf_jax.training.loader import check_weights
+from ncf_jax.runs.fit import Job
+from ncf_jax.runs import memory
+from ncf_jax.models.network import NeuMF
+from ncf_jax.runs.plan import Plan, ValidationCaps, place_tables, updates_touched_rows
+from ncf_jax.training.batching import Batching
+from ncf_jax.training.loader import bytes_per_pair, check_weights
 
 
 @contextmanager
@@ -36,38 +40,34 @@ def job(
     path: Path, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, *, overwrite: bool
 ) -> Iterator[Job]:
     """Holds the run for this writer. Nothing is written or removed until the request has passed every check."""
-    resources = ResourceConfig.pick(given)
+    path, resources = files.run_path(path), ResourceConfig.pick(given)
     with ExitStack() as held:
         with processes.together():
             if processes.is_primary():
                 held.enter_context(folder.claim(path))
-        is_new = overwrite or not folder.is_run(path)
+        files.refresh(path)
+        is_new, free = overwrite or not folder.is_run(path), memory.free_bytes(devices)
         with processes.together():
             if overwrite and folder.is_run(path):
                 _require_other_data(path, source)
             if is_new:
-                (run, split), is_stored = _define(path, source, given, custom), False
+                job, is_stored = _define(path, source, given, custom, devices, free), False
             else:
-                run, split, is_stored = _reopen(Run.open(path), source, given, custom)
-        facts = {flag(name): value for name, value in (run.config.flat() | vars(resources)).items()}
+                job, is_stored = _reopen(Run.open(path), source, given, custom, devices, free)
+        facts = {flag(name): value for name, value in (job.run.config.flat() | vars(resources)).items()}
         processes.require_same(
-            facts | {"data": run.data["fingerprint"], "own code": sorted(run.custom), "new": is_new}
+            facts | {"data": job.run.data["fingerprint"], "own code": sorted(job.run.custom), "new": is_new}
         )
 
-        job = Job(
-            dataclasses.replace(run, id=processes.exchange(run.id)[0]), split, custom, devices, resources
-        )
-        console.note(split.describe())
-        job.plan("search", split.train)
+        run = replace(job.run, id=processes.exchange(job.run.id)[0])
         with processes.together():
             if processes.is_primary() and is_new:
                 folder.clear(path)
-                job.run.save()
+                run.save()
             if processes.is_primary() and not is_stored:
-                job.run.save_split(split)
-        if not is_stored:
-            # From here on the data is read from the run's files, and need not stay in memory.
-            job.split = split = job.run.split()
+                run.save_split(job.split)
+        # From here on the data is read from the run's files, and need not stay in memory.
+        job = replace(job, run=run, split=job.split if is_stored else run.split())
         yield job
 
 
@@ -81,42 +81,81 @@ def _require_other_data(path: Path, source: Any) -> None:
         raise ConfigError(f"--overwrite would remove {source} with the run. Move it away first.")
 
 
-def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom) -> tuple[Run, Split]:
-    """A new run, not yet planned or written."""
-    earlier = warm_start.sources(given)
-    if any(run.path.resolve() == path.resolve() for run in earlier.values()):
-        raise ConfigError("A run cannot start from itself. Choose another --out; the old run stays as it is.")
-    config = Config.resolve(given, warm_start.inherited(earlier, given, filters=not _is_read(source)))
-    warm_start.require_fit(earlier, config.model)
+def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, free: float) -> Job:
+    """A new run, not yet written."""
+    sources = warm_start.open_sources(given, path)
+    config = Config.resolve(given, warm_start.inherited(sources, given, filters=not _is_read(source)))
+    warm_start.require_fit(sources, config.model)
     if custom.optimizer and (ignored := sorted({"learning_rate", "schedule", "warmup"} & set(given))):
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
 
     data = _read(demo() if source is None else source, config.read)
-    config = dataclasses.replace(config, read=data.read_config)
-    split = warm_start.without_leaks(splits.split(data, config.split), earlier)
+    config = replace(config, read=data.read_config)
+    split = warm_start.without_leaks(splits.split(data, config.split), sources)
+    console.note(split.describe())
     check_weights(split.train, config.train)
     resolve_candidates(split, "test", config.evaluation)
-
     net = network.build(config.model, len(split.users), len(split.items), custom.model)
-    for run in earlier.values():
-        custom.require_same(run.custom, net, ["model"])
-    plan = {"sources": warm_start.marks(earlier), "data_memory": given.get("data_memory")}
+    for each in sources.values():
+        custom.require_same(each.run.custom, net, ["model"])
+
+    caps = None
     if len(split.validation):
         evaluator = Evaluator.capped(split, "validation", config.evaluation)
-        plan["validation"] = {"candidates": evaluator.candidates, "users": len(evaluator.users)}
+        caps = ValidationCaps(evaluator.candidates, len(evaluator.users))
+    preloaded, resources = Batching.of(split.train.counts(), config.train), ResourceConfig.pick(given)
+    optimizer = custom.optimizer_for(config.train)
+    touched_only = updates_touched_rows(net, optimizer, config.train, preloaded.positives)
+    origins = {name: each.origin() for name, each in sources.items()}
+    plan = Plan(touched_only, config.train.epochs, preloaded, None, resources.data_memory, caps, origins)
     facts = _facts(data) | {"split_fingerprint": split.fingerprint()}
-    return Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net)), split
+    run = Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net))
+    return _placed(run, split, net, custom, devices, free, resources, sources, is_new=True)
 
 
-def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tuple[Run, Split, bool]:
-    """A stored run with the settings that may change, its split, and whether that was found whole.
+def _placed(
+    run: Run,
+    split: Split,
+    net: NeuMF,
+    custom: Custom,
+    devices: Devices,
+    free: float,
+    resources: ResourceConfig,
+    sources: warm_start.Sources,
+    *,
+    is_new: bool,
+) -> Job:
+    """Fits the run to this machine, and plans the windows of each phase that has none yet."""
+    config, plan, optimizer = run.config.train, run.plan, custom.optimizer_for(run.config.train)
+    placement = place_tables(net, optimizer, config.tables, plan.touched_only, devices)
+    needs = memory.Estimate.of(net, optimizer, config, plan.search, placement, free)
+    pair = bytes_per_pair(split.train, config)
+
+    def batching(parts: Sequence[str]) -> Batching:
+        counts = sum(getattr(split, part).counts() for part in parts)
+        return Batching.of(counts, config, needs.room_for_data(plan.data_memory) / pair)
+
+    if is_new:
+        plan = replace(plan, search=batching(["train"]))
+    if not plan.refit and any(len(getattr(split, part)) for part in config.refit_parts[1:]):
+        plan = replace(plan, refit=batching(config.refit_parts))
+    held = max(each.capacity * min(each.windows, 2) for each in (plan.search, plan.refit) if each)
+    run, needs = replace(run, plan=plan), needs.with_data(pair * held)
+    return Job(run, split, net, custom, placement, resources, needs, sources)
+
+
+def _reopen(
+    run: Run, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, free: float
+) -> tuple[Job, bool]:
+    """A stored run with the settings that may change, and whether its split was found whole.
 
     Without a `source` the run goes on with its own data.
     """
     # How the data is read may differ, as long as the same interactions come of it.
     reading_flags = {name: given[name] for name in ReadConfig.names() if name in given and source is not None}
     config = run.config.resumed_with({name: given[name] for name in given.keys() - reading_flags.keys()})
-    if given.get("data_memory") not in (None, run.plan["data_memory"]):
+    run, resources = replace(run, config=config), ResourceConfig.pick(given)
+    if resources.data_memory not in (None, run.plan.data_memory):
         warn("--data-memory is ignored: a run keeps the windows that it started with.")
     net = network.build(config.model, run.data["users"], run.data["items"], custom.model)
     custom.require_same(run.custom, net, ["model", "optimizer", "loss"])
@@ -130,20 +169,24 @@ def _reopen(run: Run, source: Any, given: dict[str, Any], custom: Custom) -> tup
         data = _read(source, ReadConfig.pick(reading_flags))
         _require_same_data(run, data)
     try:
-        return dataclasses.replace(run, config=config), run.split(), True
+        split, is_stored = run.split(), True
     except DamagedError as error:
-        if data is None and run.data["synthetic"]:
-            data = demo()
-        if data is None or data.fingerprint() != run.data["fingerprint"]:
-            raise
-        split = warm_start.without_leaks(splits.split(data, config.split), warm_start.sources_of(run))
-        if split.fingerprint() != run.data["split_fingerprint"]:
-            raise DamagedError(
-                f"{error.__cause__}, and splitting the data again gives another split."
-            ) from error
-        if run.checkpoints().steps():
-            warn(f"{error.__cause__}. Writing it again from the data.")
-    return dataclasses.replace(run, config=config), split, False
+        split, is_stored = _split_again(run, data, error), False
+    console.note(split.describe())
+    return _placed(run, split, net, custom, devices, free, resources, {}, is_new=False), is_stored
+
+
+def _split_again(run: Run, data: Interactions | None, damage: DamagedError) -> Split:
+    if data is None and run.data["synthetic"]:
+        data = demo()
+    if data is None or data.fingerprint() != run.data["fingerprint"]:
+        raise damage
+    split = warm_start.without_leaks(splits.split(data, run.config.split), warm_start.reopen(run))
+    if split.fingerprint() != run.data["split_fingerprint"]:
+        raise DamagedError(f"{damage.__cause__}, and splitting the data again gives another split.") from damage
+    if run.checkpoints().steps():
+        warn(f"{damage.__cause__}. Writing it again from the data.")
+    return split
 
 
 def _is_read(source: Any) -> bool:

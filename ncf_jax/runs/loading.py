@@ -11,8 +11,8 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.runs import snapshots
-from ncf_jax.runs.choice import load_model
+from ncf_jax.runs.checkpoints import state
+from ncf_jax.runs.checkpoints.choice import load_model
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.progress import Epoch
@@ -46,7 +46,7 @@ def load(path: Path, scorer: nn.Module | None, devices: Devices) -> tuple[Model,
         # Ranking divides the items among the devices anyway, so none needs a whole table.
         placement = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"])
         choice, params = load_model(
-            run, lambda choice: (choice, snapshots.load_params(choice.checkpoint, net, placement))
+            run, lambda choice: (choice, state.load_params(choice.checkpoint, net, placement))
         )
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)

@@ -1,8 +1,8 @@
-"""What training will need of each device's memory, and what follows from that."""
+"""What training will need of each device's memory, and how much is free."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -15,17 +15,22 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.training.batching import Batching
 from ncf_jax.training.state import table_of
 
 GB = 1e9
+# The share of what the model leaves free that training data may take by default.
+DATA_SHARE = 0.5
+_EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on each device."""
+    """Bytes on each device, and what to change where a part is too large."""
 
-    tables: float
-    batch: float
+    parts: dict[str, float]
+    remedies: dict[str, str]
+    free: float
 
     @classmethod
     def of(
@@ -33,45 +38,72 @@ class Estimate:
         net: NeuMF,
         optimizer: optax.GradientTransformation,
         config: TrainConfig,
-        positives: int,
-        place: Placement,
+        batching: Batching,
+        placement: Placement,
+        free: float,
     ) -> "Estimate":
-        params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in net.shapes().items()}
-        whole = params | {"network": jax.eval_shape(net.init_scorer, jax.random.key(0))}
-        # Dense tables have a whole gradient, and the others a slot for each row.
-        scratch = 4 * (net.num_users + net.num_items) if place.tables.touched_only else _row_bytes(params)
-        tables = _row_bytes((whole, jax.eval_shape(optimizer.init, whole))) + scratch
+        """Without the data."""
+        devices, kind, shapes = placement.devices.count, placement.tables, net.shapes()
+        params = net.outline()
+        tables, network = _bytes((params, jax.eval_shape(optimizer.init, params)))
+        gradients = _bytes(params)
+        # Dense tables have a whole gradient and its average, and the others a slot for each row.
+        tables += 4 * sum(rows for rows, _ in shapes.values()) if kind.touched_only else 2 * gradients[0]
 
-        width = max(shape[1] for shape in net.shapes().values())
-        rows = positives * (2 + config.negatives) + config.shared_negatives * place.devices.count
-        scores = positives * (1 + config.negatives + config.shared_negatives)
-        activations = 3 * scores * (2 + net.hidden_units()) / place.devices.count
-        copies = 8 if place.tables.touched_only else 3 / place.devices.count
-        spread = 1 if place.tables.axis is None else place.devices.count
-        return cls(tables / spread, 4 * (copies * rows * width + activations))
+        positives, width = -(-batching.positives // devices), max(width for _, width in shapes.values())
+        ids = positives * (2 + config.negatives) + config.shared_negatives
+        # Sparse tables update everyone's rows on each device, and sharded ones have buckets to fill.
+        copies = {"dense": 3, "sparse": 3 + 5 * devices, "sharded": 10}[kind.name]
+        per_score = 12 * (2 + net.hidden_units())
+        own = 4 * copies * ids * width + per_score * positives * (1 + config.negatives)
+        shared = per_score * positives * config.shared_negatives
+        drawn = 32 * ids * batching.steps_per_call(net, config, placement)
+
+        wide = "--factors" if net.factors >= width / 2 else "--layers"
+        spread = " with --tables sharded" * (kind.axis is None)
+        causes = {"--shared-negatives": shared > own, "--negatives": config.negatives > positives}
+        parts = {
+            "tables": tables / (1 if kind.axis is None else devices),
+            "network": network + 3 * gradients[1],
+            "batch": own + shared + drawn,
+        }
+        remedies = {
+            "tables": f"Lower {wide}, use --optimizer rmsprop, or use more devices{spread}.",
+            "network": "Use narrower --layers, or a smaller network of your own.",
+            "batch": f"Lower {' or '.join([*filter(causes.get, causes), '--batch-size'])}, or {wide}.",
+            "data": "Stream the data with a lower --data-memory, in a new run.",
+        }
+        return cls(parts, remedies, free)
 
     @property
-    def model(self) -> float:
-        return self.tables + self.batch
+    def total(self) -> float:
+        return sum(self.parts.values())
 
-    def require(self, data: float, free: float, placement: Placement) -> str:
-        """The estimate in words, or a refusal if it is more than is free."""
-        shares = f"tables {self.tables / GB:.2f}, batch {self.batch / GB:.2f}, data {data / GB:.2f}"
-        words = f"about {(self.model + data) / GB:.2f} GB per device ({shares}), with {free / GB:.1f} GB free"
-        if self.model + data <= free:
-            return words
-        remedies = {
-            self.tables: "Use fewer --factors, --optimizer rmsprop, or more devices"
-            + (" with --tables sharded." if placement.tables.axis is None else "."),
-            self.batch: "Lower --batch-size.",
-            data: "Stream the data with a lower --data-memory, in a new run.",
-        }
-        raise TrainingError(f"Training needs {words}. {remedies[max(remedies)]}")
+    def __str__(self) -> str:
+        parts = ", ".join(f"{name} {size / GB:.2f}" for name, size in self.parts.items())
+        return f"about {self.total / GB:.2f} GB per device ({parts}), with {self.free / GB:.1f} GB free"
+
+    def room_for_data(self, gigabytes: float | None) -> float:
+        """What `--data-memory` allows, or by default a share of what is left."""
+        if gigabytes is not None:
+            return gigabytes * GB
+        return DATA_SHARE * (self.free - self.with_data(0).total)
+
+    def with_data(self, size: float) -> "Estimate":
+        """Refuses more than is free."""
+        needs = replace(self, parts=self.parts | {"data": size})
+        if needs.total > self.free:
+            largest = max(needs.parts, key=needs.parts.__getitem__)
+            raise TrainingError(f"Training needs {needs}. {self.remedies[largest]}")
+        return needs
 
 
-def _row_bytes(tree: object) -> int:
-    leaves = jax.tree.leaves_with_path(tree)
-    return sum(leaf.size * leaf.dtype.itemsize for path, leaf in leaves if table_of(path, leaf))
+def _bytes(tree: object) -> tuple[int, int]:
+    """Of the leaves that have a table's rows, and of the others."""
+    sizes = [0, 0]
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        sizes[not table_of(path, leaf)] += leaf.size * leaf.dtype.itemsize
+    return sizes[0], sizes[1]
 
 
 def free_bytes(devices: Devices) -> float:
@@ -80,18 +112,18 @@ def free_bytes(devices: Devices) -> float:
     if all("bytes_limit" in each for each in stats):
         free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
     else:
-        free = psutil.virtual_memory().available
-        free = min([free, *_group_limits()]) / devices.local
+        free = min([psutil.virtual_memory().available, *_cgroup_room()]) / devices.local
     return float(min(processes.exchange(free)))
 
 
-def _group_limits() -> Iterator[int]:
-    """A container or a batch job may be allowed less than its host has."""
+def _cgroup_room(root: Path = Path("/")) -> Iterator[int]:
+    """A container or a batch job may be allowed less than its host has. Its file cache can be given up."""
     with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().split("::")[-1].strip().lstrip("/"))
-        for each in (group, *group.parents):
+        group = Path((root / "proc/self/cgroup").read_text().split("::")[-1].strip().lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / each for each in (group, *group.parents)):
             with suppress(OSError, ValueError):
-                yield int(Path("/sys/fs/cgroup", each, "memory.max").read_text())
+                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield int((folder / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
 
 
 @contextmanager
@@ -106,6 +138,3 @@ def explained() -> Iterator[None]:
             "Memory ran out. Whatever was saved is intact. Free some and run the same command again, or use more "
             "devices with --tables sharded; a new run can also take a lower --batch-size or --data-memory."
         ) from error
-
-
-_EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,51 +11,47 @@ import jax
 
 from ncf_jax import files
 from ncf_jax.parallel import processes, traffic
-from ncf_jax.runs import snapshots
-from ncf_jax.runs.job import Job
+from ncf_jax.runs.checkpoints.state import parts
+from ncf_jax.runs.fit import Job
 from ncf_jax.runs.profile import Profile
 from ncf_jax.runs.progress import Progress
-from ncf_jax.runs.saver import Saver
+from ncf_jax.runs.checkpoints.saver import Saver
 from ncf_jax.training.state import TrainState
 
 SECONDS_FOR_STEPS, SECONDS_FOR_A_PART = 3.0, 0.5
 
 
 def measure(job: Job, trace: Path | None) -> Profile:
-    plan, devices = job.plan("search", job.split.train), job.devices
-    trainer, state = job.trainer(job.split.train, plan)
-    loading, window = _timed(lambda: trainer.loader.window(0))
-    trainer.loader.close()
-    state, step = trainer.warm_up(state, window), 0
-    program = trainer.lower(state, window).compile()
+    phase, devices = job.search(), job.placement.devices
+    batching, (train, state, loader) = phase.batching, job.start(phase)
+    with closing(loader):
+        loading, window = _timed(lambda: loader.window(0))
+        batches = loader.batches(0)
+        sampling = statistics.median(each for each, _ in _repeated(lambda: loader.batches(0), SECONDS_FOR_A_PART))
+    program, step = train.lower(state, *batches).compile(), 0
 
-    def advance() -> int:
+    def advance() -> None:
         nonlocal state, step
-        state, _ = jax.block_until_ready(trainer.advance(state, window))
-        step += (taken := trainer.steps_from(step))
-        return taken
+        state, _ = jax.block_until_ready(train.run(state, *batches))
+        step += loader.steps_per_call
 
-    def per_epoch(call: Callable[[], object]) -> float:
-        """Of a call that does its part for one training call."""
+    def per_epoch(call: Callable[[], object], seconds: float) -> float:
+        """Of a function that does its part for one training call."""
         call()
-        calls = plan.windows * -(-plan.steps_per_window // trainer.steps_per_call)
-        return calls * statistics.median(seconds for seconds, _ in _repeated(call, SECONDS_FOR_A_PART))
+        return calls * statistics.median(each for each, _ in _repeated(call, seconds))
 
-    calls = _repeated(advance, SECONDS_FOR_STEPS)
-    training = plan.steps_per_epoch * statistics.median(seconds / steps for seconds, steps in calls)
+    calls = batching.windows * -(-batching.steps_per_window // loader.steps_per_call)
+    sampling *= calls
+    training = sampling + per_epoch(advance, SECONDS_FOR_STEPS)
     if trace:
         with files.writing(trace), jax.profiler.trace(trace, create_perfetto_trace=processes.is_primary()):
             advance()
 
-    draw = devices.pmap(
-        lambda window, seed, step, _: trainer.draw(window, seed, step), (None, None, None, 0), 0
-    )
-    sampling = min(per_epoch(lambda: draw(window, state.seed, state.step, devices.anchor())), training)
-    exchange, text = 0.0, program.as_text() or ""
+    exchange, collectives = 0.0, traffic.collectives(program.as_text() or "", loader.steps_per_call)
     if devices.count > 1:
-        rehearsal = traffic.rehearsal(devices, traffic.collectives(text), trainer.steps_per_call)
-        exchange = min(per_epoch(rehearsal), training - sampling)
-    waiting = max(plan.windows * loading - training, 0.0) if plan.windows > 1 else 0.0
+        replay = traffic.replay(devices, collectives, loader.steps_per_call)
+        exchange = min(per_epoch(replay, SECONDS_FOR_A_PART), training - sampling)
+    waiting = max(batching.windows * loading - training, 0.0) if batching.windows > 1 else 0.0
     seconds = {
         "waiting for data": waiting,
         "sampling": sampling,
@@ -63,11 +60,11 @@ def measure(job: Job, trace: Path | None) -> Profile:
         "validation": _validation(job, state),
         "saving": _saving(job, state, step, training),
     }
-    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves((state, window)))
+    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves((state, window, batches)))
     return Profile(
         seconds,
-        samples_per_second=trainer.samples_per_epoch / (training + waiting),
-        bytes_per_step=traffic.bytes_sent(text, devices.count),
+        samples_per_second=len(phase.train) * (1 + job.run.config.train.negatives) / (training + waiting),
+        bytes_per_step=traffic.bytes_sent(collectives, devices.count),
         bytes_per_device=held + getattr(program.memory_analysis(), "temp_size_in_bytes", 0),
         devices=str(devices),
         tables=job.placement.tables.name,
@@ -85,7 +82,7 @@ def _saving(job: Job, state: TrainState, step: int, training: float) -> float:
     """How long training is held up: for the copy, and for writing that outlasts the next epoch."""
     checkpoints = job.run.checkpoints()
     # The first part of a process pays for compiling, and for importing Orbax.
-    checkpoints.write_part(0, jax.process_index(), next(snapshots.parts(state, job.net)))
+    checkpoints.write_part(0, jax.process_index(), next(parts(state, job.net)))
     saver = Saver(checkpoints, job.net, job.resources.keep_checkpoints, 0)
     try:
         copying, _ = _timed(lambda: saver.save(state, Progress(step)))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ncf_jax import console
+
 Epoch = dict[str, Any]  # a line of metrics.jsonl
 
 
@@ -32,3 +34,22 @@ class Progress:
 def criterion(epoch: Epoch) -> tuple[str, float]:
     """The name and value of the validation metric that chooses the checkpoint."""
     return next((name, value) for name, value in epoch["validation"].items() if name.startswith("ndcg@"))
+
+
+def rate(samples_per_second: float) -> str:
+    if samples_per_second < 1e6:
+        return f"{samples_per_second / 1e3:,.0f}k samples/s"
+    return f"{samples_per_second / 1e6:.2f}M samples/s"
+
+
+def epoch_line(label: str, epoch: Epoch, epochs: int) -> str:
+    """Short enough for 80 columns."""
+    left = (epoch["train_seconds"] + epoch.get("validation_seconds", 0)) * (epochs - epoch["epoch"])
+    cells = [
+        label,
+        f"loss {epoch['loss']:.4f}",
+        "val {} {:.4f}".format(*criterion(epoch)) if "validation" in epoch else "",
+        rate(epoch["samples"] / epoch["train_seconds"]),
+        f"{console.duration(left)} left" if left else "",
+    ]
+    return "  ".join(filter(None, cells))

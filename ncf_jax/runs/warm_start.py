@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import ModelConfig
@@ -17,9 +17,10 @@ from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
 from ncf_jax.models.network import ITEMS, USERS
 from ncf_jax.models.scorers import gmf_weights
-from ncf_jax.runs.choice import Choice, load_model
+from ncf_jax.runs.checkpoints.choice import Choice, load_model
 from ncf_jax.runs.folder import Run
-from ncf_jax.runs.snapshots import leaf_name
+from ncf_jax.runs.checkpoints.state import leaf_name
+from ncf_jax.runs.plan import Origin
 from ncf_jax.training.state import TrainState
 
 SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
@@ -30,61 +31,72 @@ MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a 
 EPOCHS_SHARE, WARMUP = 0.25, 0.1
 
 
-def sources(settings: dict[str, Any]) -> dict[str, Run]:
-    return {name: Run.open(Path(settings[name])) for name in SOURCES if settings.get(name)}
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """An earlier run with its model's checkpoint, which is opened and verified only once."""
+
+    run: Run
+    split: Split
+    choice: Choice
+
+    @classmethod
+    def open(cls, path: Path) -> "Source":
+        run = Run.open(path)
+        return cls(run, run.split(), load_model(run, lambda choice: choice))
+
+    def origin(self) -> Origin:
+        checkpoint = "/".join(self.choice.checkpoint.path.parts[-2:])
+        return Origin(str(self.run.path.resolve()), f"{self.run.id} {checkpoint}")
 
 
-def marks(earlier: dict[str, Run]) -> dict[str, Any]:
-    """Where each earlier run lies and which model it holds, for the new run to keep."""
-    return {
-        name: {"path": str(run.path.resolve()), "model": f"{run.id} {load_model(run, _checkpoint_name)}"}
-        for name, run in earlier.items()
-    }
+Sources = dict[str, Source]  # by the setting that names each
 
 
-def sources_of(run: Run) -> dict[str, Run]:
+def open_sources(settings: dict[str, Any], out: Path) -> Sources:
+    paths = {name: files.run_path(settings[name]) for name in SOURCES if settings.get(name)}
+    if any(path.resolve() == out.resolve() for path in paths.values()):
+        raise ConfigError("A run cannot start from itself. Choose another --out; the old run stays as it is.")
+    return {name: Source.open(path) for name, path in paths.items()}
+
+
+def reopen(run: Run) -> Sources:
     """What a run started from, as it was then: another model might have learnt this run's held-out pairs."""
-    stored = run.plan["sources"]
-    paths = {name: Path(mark["path"]) for name, mark in stored.items()}
-    earlier = sources(
-        {name: path if path.exists() else getattr(run.config.train, name) for name, path in paths.items()}
-    )
-    for name, mark in marks(earlier).items():
-        if mark["model"] != stored[name]["model"]:
+    sources = {}
+    for name, origin in run.plan.sources.items():
+        path = Path(origin.path)
+        sources[name] = Source.open(path if path.exists() else Path(getattr(run.config.train, name)))
+        if sources[name].origin().model != origin.model:
             raise StorageError(
-                f"{earlier[name].path} has changed since this run started from it. Put it back as it was, "
+                f"{sources[name].run.path} has changed since this run started from it. Put it back as it was, "
                 "or start anew with --overwrite."
             )
-    return earlier
+    return sources
 
 
-def _checkpoint_name(choice: Choice) -> str:
-    return "/".join(choice.checkpoint.path.parts[-2:])
-
-
-def inherited(earlier: dict[str, Run], given: dict[str, Any], filters: bool) -> dict[str, Any]:
+def inherited(sources: Sources, given: dict[str, Any], filters: bool) -> dict[str, Any]:
     """The settings that earlier runs hand down as defaults. `filters` says whether the data is yet to be read."""
-    if "init_from" in earlier:
-        config = earlier["init_from"].config
+    if "init_from" in sources:
+        config = sources["init_from"].run.config
         if given.get("preset", config.train.preset) != config.train.preset:
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
         settings = {name: value for name, value in config.flat().items() if name not in ReadConfig.names()}
         settings |= dict.fromkeys(SOURCES) | {name: getattr(config.read, name) for name in FILTERS if filters}
         if config.train.init_from:  # it has taken its share already
             return settings
-        history = load_model(earlier["init_from"], lambda choice: choice.history)
+        history = sources["init_from"].choice.history
         return settings | {
             "epochs": max(int(sum("refit" not in epoch for epoch in history) * EPOCHS_SHARE), 1),
             "warmup": max(config.train.warmup, WARMUP),
         }
-    if len(earlier) == 2:
-        gmf, mlp = (run.config.model for run in earlier.values())
+    if len(sources) == 2:
+        gmf, mlp = (each.run.config.model for each in sources.values())
         return {"model": "neumf", "factors": gmf.factors, "layers": mlp.layers, "bound_gmf": False}
     return {}
 
 
-def require_fit(earlier: dict[str, Run], model: ModelConfig) -> None:
-    for name, run in earlier.items():
+def require_fit(sources: Sources, model: ModelConfig) -> None:
+    for name, source in sources.items():
+        run = source.run
         fields = {
             "init_from": ("model", "factors", "layers", "bound_gmf"),
             "pretrained_gmf": ("factors",),
@@ -104,11 +116,11 @@ def require_fit(earlier: dict[str, Run], model: ModelConfig) -> None:
                 )
 
 
-def without_leaks(split: Split, earlier: dict[str, Run]) -> Split:
+def without_leaks(split: Split, sources: Sources) -> Split:
     """Moves into train the held-out pairs that an earlier run has learnt."""
     moved = 0
-    for run in earlier.values():
-        old, trained_on = run.split(), load_model(run, lambda choice: choice.trained_on)
+    for source in sources.values():
+        old, trained_on = source.split, source.choice.trained_on
         users, items = old.users.rows(split.users), old.items.rows(split.items)
         for name in ("validation", "test"):
             part: Pairs = getattr(split, name)
@@ -128,11 +140,11 @@ def without_leaks(split: Split, earlier: dict[str, Run]) -> Split:
     return dataclasses.replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
 
 
-def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int) -> TrainState:
+def apply(state: TrainState, split: Split, sources: Sources, factors: int) -> TrainState:
     """Consumes a fresh state. Rows of ids that the earlier runs did not know stay as they are."""
-    params, networks = dict(state.params), []
-    for name, run in earlier.items():
-        old = run.split()
+    params, networks = dict(state.params), list[dict[str, Any]]()
+    for name, source in sources.items():
+        run, old = source.run, source.split
         places = {USERS: split.users.rows(old.users), ITEMS: split.items.rows(old.items)}
         if (places[ITEMS] == UNKNOWN).all():
             raise DataError(
@@ -142,26 +154,20 @@ def apply(state: TrainState, split: Split, earlier: dict[str, Run], factors: int
         for noun, rows, now in (("users", places[USERS], split.users), ("items", places[ITEMS], split.items)):
             _report(run, noun, int(np.count_nonzero(rows != UNKNOWN)), len(rows), len(now))
 
-        def copy_rows(
-            choice: Choice, places: Any = places, column: int = factors * (name == "pretrained_mlp")
-        ) -> Any:
-            network = {}
-            for first, part in choice.checkpoint.parts("params"):
-                for key, values in part["params"].items():
-                    if key not in places:
-                        network[key] = values
-                        continue
-                    rows = places[key][first : first + len(values)]
-                    kept = rows != UNKNOWN
-                    params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
-            return network
-
-        networks.append(load_model(run, copy_rows))
+        networks.append({})
+        for first, part in source.choice.checkpoint.parts("params"):
+            for key, values in part["params"].items():
+                if key not in places:
+                    networks[-1][key] = values
+                    continue
+                rows, column = places[key][first : first + len(values)], factors * (name == "pretrained_mlp")
+                kept = rows != UNKNOWN
+                params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
 
     network = (
         networks[0]
         if len(networks) == 1
-        else _fused(networks[0], networks[1], earlier["pretrained_gmf"].config.model)
+        else _fused(networks[0], networks[1], sources["pretrained_gmf"].run.config.model)
     )
     params["network"] = jax.tree.map_with_path(
         lambda path, _: state.placement.devices.put(np.asarray(network[f"network.{leaf_name(path)}"])),

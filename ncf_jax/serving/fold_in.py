@@ -15,7 +15,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
 from ncf_jax.models.randomness import below, mix
-from ncf_jax.parallel.devices import everyones, mine
+from ncf_jax.parallel.devices import all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
@@ -65,7 +65,7 @@ class FoldIn:
         return np.concatenate(rows)
 
     def _on_device(self, _: Array, table: Array, network: Params, window: Window, keys: Array) -> Array:
-        members, keys = mine(jnp.arange(len(keys))), mine(keys)
+        members, keys = local_slice(jnp.arange(len(keys))), local_slice(keys)
         optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
 
         def loss(shift: Array, items: Array, batch: Batch) -> Array:
@@ -79,7 +79,7 @@ class FoldIn:
             return shift + updates, state
 
         shift = jnp.zeros((len(members), len(self._start)))
-        return everyones(self._rows(lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))[0]))
+        return all_gather(self._rows(lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))[0]))
 
     def _rows(self, shift: Array) -> Array:
         return self._start[None] + self._spread[None] * shift

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.network import NeuMF
-from ncf_jax.parallel.devices import AXIS, everyones, mine
+from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, Route
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
@@ -141,11 +141,11 @@ class Ranker:
 
     def _lines(self, table: Array, network: Any, users: Array, grid: Array) -> Array:
         def score(routes: dict[str, Route], _: Array) -> Array:
-            rows = routes["items"].gather(table).reshape(*mine(grid).shape, -1)
-            return self.score(network, mine(users), rows).astype(jnp.float32)
+            rows = routes["items"].gather(table).reshape(*local_slice(grid).shape, -1)
+            return self.score(network, local_slice(users), rows).astype(jnp.float32)
 
-        ids, nothing = {"items": mine(grid).ravel()}, jnp.zeros(mine(grid).shape, jnp.float32)
-        return everyones(self.placement.tables.visit(ids, score, nothing))
+        ids, nothing = {"items": local_slice(grid).ravel()}, jnp.zeros(local_slice(grid).shape, jnp.float32)
+        return all_gather(self.placement.tables.visit(ids, score, nothing))
 
     def _top(
         self,
@@ -213,7 +213,7 @@ class Ranker:
         start = (_nothing(len(users), k), jnp.zeros(len(cells.items) if evaluating else 1))
         (items, scores), of_cells = lax.fori_loop(0, -(-count // height), one_strip, start)
         if lax.axis_size(AXIS) > 1:
-            falling, items = lax.sort((-everyones(scores, 1), everyones(items, 1)), num_keys=2)
+            falling, items = lax.sort((-all_gather(scores, 1), all_gather(items, 1)), num_keys=2)
             scores, items, of_cells = -falling[:, :k], items[:, :k], lax.psum(of_cells, AXIS)
         return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_cells
 

@@ -1,9 +1,12 @@
 """How a training set is cut into windows, calls and steps."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from ncf_jax.config.training import TrainConfig
-from ncf_jax.data.pairs import Pairs
+from ncf_jax.shapes import Int
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.placement import Placement
@@ -17,10 +20,6 @@ WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
 MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
 
 
-def positives_per_batch(pairs: int, config: TrainConfig) -> int:
-    return min(config.batch_size // (1 + config.negatives), pairs)
-
-
 @dataclass(frozen=True)
 class Batching:
     """Every window takes the same number of steps. This changes the mathematics, so a run stores it."""
@@ -30,20 +29,22 @@ class Batching:
     steps_per_window: int
 
     @classmethod
-    def of(cls, train: Pairs, config: TrainConfig, pairs_that_fit: float) -> "Batching":
-        positives = positives_per_batch(len(train), config)
-        windows, capacity = 1, len(train)
-        if len(train) > min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW):
+    def of(cls, counts: Int[np.ndarray, "users"], config: TrainConfig, pairs_that_fit: float = math.inf) -> "Batching":
+        """For users with `counts` pairs each."""
+        pairs = int(counts.sum())
+        positives = min(config.batch_size // (1 + config.negatives), pairs)
+        windows, capacity = 1, pairs
+        if pairs > min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW):
             # The next window loads while this one trains, and a window ends only where a user does.
-            overhang = int(train.counts().max())
+            overhang = int(counts.max())
             room = int(min(pairs_that_fit / 2, MOST_PAIRS_IN_A_WINDOW)) - overhang
             if room < max(overhang, positives):
                 raise ConfigError(
                     "--data-memory is too small to stream whole batches and whole users (the longest history "
                     f"has {overhang:,} items). Raise it, or leave it out."
                 )
-            windows = -(-len(train) // room)
-            capacity = -(-len(train) // windows) + overhang
+            windows = -(-pairs // room)
+            capacity = -(-pairs // windows) + overhang
         return cls(positives, windows, -(-capacity // positives))
 
     @property

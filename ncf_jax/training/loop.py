@@ -49,6 +49,11 @@ class TrainStep:
             }
         return self._trainer(state, places, needed)(state, batches, active, places)
 
+    def compile(self, state: TrainState, batches: Batch, active: Active) -> None:
+        if state.placement.tables.axis is not None:
+            self.router(state)(batches)
+        self.lower(state, batches, active).compile()
+
     def lower(self, state: TrainState, batch: Batch, active: Active = None) -> jax.stages.Lowered:
         """The usual program of a step or of a call. The arguments may be mere shapes."""
         places = {}
@@ -60,7 +65,7 @@ class TrainStep:
         """What leaves each device in a step, read from the compiled program. The state may be mere shapes."""
         self._check(state, batch)
         program = self.lower(state, batch).compile().as_text() or ""
-        return traffic.bytes_sent(program, state.placement.devices.count)
+        return traffic.bytes_sent(traffic.collectives(program), state.placement.devices.count)
 
     def router(self, state: TrainState) -> Program:
         """For sharded tables: gives each id's place in its bucket, and the size of each table's fullest one."""
@@ -90,7 +95,8 @@ class TrainStep:
         self, buckets: dict[str, int], state: TrainState, batches: Batch, active: Active, places: ByTable
     ) -> tuple[TrainState, Array]:
         batches, tables = _stacked(batches), state.placement.tables
-        routes = tables.route(jax.vmap(self.objective.ids)(batches), places, buckets)
+        with jax.named_scope(traffic.ROUTING):
+            routes = tables.route(jax.vmap(self.objective.ids)(batches), places, buckets)
 
         def one_step(state: TrainState, inputs: Any) -> tuple[TrainState, Array]:
             batch, route, is_active = inputs

@@ -26,7 +26,7 @@ OPTIMIZERS: dict[str, Callable[[optax.Schedule], optax.GradientTransformation]] 
 FINAL_RATE = 0.02  # where the cosine ends, as a share of its peak: above zero, so that a run can go on
 
 
-class Vetted(optax.GradientTransformation):
+class Tested(optax.GradientTransformation):
     """One of ours, which the tests have probed, so that a start need not."""
 
 
@@ -38,7 +38,7 @@ def named(config: TrainConfig, steps: int) -> optax.GradientTransformation:
         after = optax.cosine_decay_schedule(config.learning_rate, max(steps - warmup, 1), FINAL_RATE)
     rising = optax.linear_schedule(config.learning_rate / (warmup + 1), config.learning_rate, max(warmup, 1))
     schedule = optax.join_schedules([rising, after], [warmup]) if warmup else after
-    return Vetted(*OPTIMIZERS[config.optimizer](schedule))
+    return Tested(*OPTIMIZERS[config.optimizer](schedule))
 
 
 def require_fit(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) -> None:
@@ -59,7 +59,7 @@ def fits(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) ->
     In the larger table each row's columns are also turned by a different amount, which changes nothing
     for an optimizer that treats rows apart. With sharded tables the other rows have gradients too.
     """
-    if not tables.touched_only or isinstance(optimizer, Vetted):
+    if not tables.touched_only or isinstance(optimizer, Tested):
         return True
     touched, others = 8, 200
     network = jax.eval_shape(net.init_scorer, jax.random.key(0))
@@ -69,13 +69,13 @@ def fits(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) ->
         return jax.vmap(jnp.roll)(rows, jnp.arange(len(rows)))
 
     def alone(moment: int) -> Params:
-        rows = {name: wave((touched, width), moment) for name, width in widths.items()}
-        return {"network": jax.tree.map(lambda leaf: wave(leaf.shape, moment), network)} | rows
+        rows = {name: probe_values((touched, width), moment) for name, width in widths.items()}
+        return {"network": jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), network)} | rows
 
     def inside(moment: int) -> Params:
         size, tree = 3.0 * (moment == 0 or tables.axis is not None), alone(moment)
         return tree | {
-            name: jnp.vstack([turned(tree[name]), size * wave((others, width), moment)])
+            name: jnp.vstack([turned(tree[name]), size * probe_values((others, width), moment)])
             for name, width in widths.items()
         }
 
@@ -108,7 +108,7 @@ def trial(optimizer: optax.GradientTransformation, tree: Callable[[int], Params]
     return history
 
 
-def wave(shape: tuple[int, ...], phase: int) -> np.ndarray:
+def probe_values(shape: tuple[int, ...], phase: int) -> np.ndarray:
     """Varied numbers that no library's release can change."""
     return (
         np.sin(np.arange(1, np.prod(shape, dtype=int) + 1) ** 1.5 + phase).astype(np.float32).reshape(shape)

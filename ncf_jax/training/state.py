@@ -46,10 +46,15 @@ class TrainState:
         """A fresh state, which depends on `seed` and not on the kind of table or the number of devices."""
         if tables not in KINDS:
             raise ConfigError(f"tables must be one of {', '.join(KINDS)}, not {tables!r}.")
-        kind, place = KINDS[tables], Devices.take(devices)
-        placement = Placement(place, kind)
         with jax.core.eval_context():  # the probe needs numbers, even where only shapes are asked for
-            require_fit(optimizer, kind, net)
+            require_fit(optimizer, KINDS[tables], net)
+        return cls.on(Placement(Devices.take(devices), KINDS[tables]), net, optimizer, seed)
+
+    @classmethod
+    def on(
+        cls, placement: Placement, net: NeuMF, optimizer: optax.GradientTransformation, seed: int
+    ) -> "TrainState":
+        kind, place = placement.tables, placement.devices
 
         def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
             network_key, *table_keys = jax.random.split(jax.random.key(seed), 3)

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from ncf_jax.errors import StorageError, warn
 from ncf_jax.files import DamagedError
-from ncf_jax.runs.checkpoints import Checkpoint, Checkpoints
+from ncf_jax.runs.checkpoints.storage import Checkpoint, Checkpoints
+from ncf_jax.parallel import processes
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.progress import Epoch, Progress, criterion
 
@@ -23,8 +24,20 @@ class Choice:
     history: list[Epoch]
 
 
-def latest(checkpoints: Checkpoints) -> Checkpoint | None:
-    """For the run's writer: the newest sound checkpoint, with any damaged ones after it moved aside."""
+def to_resume(checkpoints: Checkpoints) -> Checkpoint | None:
+    """The newest sound checkpoint. The primary process moves any damaged ones after it aside."""
+    checkpoint = None
+    with processes.together():
+        if processes.is_primary():
+            checkpoint = _newest_sound(checkpoints)
+    with processes.together():
+        if not processes.is_primary() and (steps := checkpoints.steps()):
+            checkpoint = checkpoints.open(steps[0])
+    processes.require_same({"step to resume from": checkpoint.progress.step if checkpoint else 0})
+    return checkpoint
+
+
+def _newest_sound(checkpoints: Checkpoints) -> Checkpoint | None:
     for step in checkpoints.steps():
         try:
             return checkpoints.open(step)
@@ -69,10 +82,10 @@ def _choose(run: Run, faults: list[str]) -> Choice:
 
     for step in refit.steps()[:1]:
         if (checkpoint := sound(refit.open, step)) and checkpoint.progress.finished:
-            parts = ("train", "validation", "test")[: 3 if run.config.train.refit == "all" else 2]
+            parts = run.config.train.refit_parts
             reason = f"refit on {' + '.join(parts)} for {len(checkpoint.progress.history)} epochs"
             return Choice(checkpoint, reason, parts, newest.history + checkpoint.progress.history)
-    if run.plan.get("refit"):
+    if run.plan.refit:
         faults.append(f"The refit of {run.path} is not finished, so this is the model from before it.")
 
     reasons = {}

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,8 +14,8 @@ import numpy as np
 from ncf_jax.errors import StorageError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
-from ncf_jax.runs import snapshots
-from ncf_jax.runs.checkpoints import Checkpoints, size_of
+from ncf_jax.runs.checkpoints import state as stored
+from ncf_jax.runs.checkpoints.storage import Checkpoints, size_of
 from ncf_jax.runs.progress import Progress
 from ncf_jax.training.state import TrainState
 
@@ -27,20 +28,24 @@ class NotFiniteError(Exception):
 
 
 class Saver:
-    """The processes take turns at the parts, and the first of them completes the checkpoint."""
+    """The processes take turns at the parts, and the primary process completes the checkpoint."""
 
     def __init__(self, checkpoints: Checkpoints, net: NeuMF, keep: int, saved_step: int) -> None:
         self._checkpoints, self._net, self._keep, self._saved_step = checkpoints, net, keep, saved_step
         self._worker = ThreadPoolExecutor(1, "ncf-saver")
         self._tasks: list[Future[None]] = []
-        self._abandoned = threading.Event()
+        self._abandoned, self._saved_at = threading.Event(), time.monotonic()
+
+    def age(self) -> float:
+        """The seconds since the last save, or since the start."""
+        return time.monotonic() - self._saved_at
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the state is copied to the host. A failure to write shows at the next `wait`."""
         self.wait()
         if progress.step == self._saved_step:
             return
-        for index, part in enumerate(snapshots.parts(state, self._net)):
+        for index, part in enumerate(stored.parts(state, self._net)):
             if not all(np.isfinite(values).all() for values in part["params"].values()):
                 raise NotFiniteError
             if index % jax.process_count() == jax.process_index():
@@ -48,7 +53,7 @@ class Saver:
                 self._submit(progress.step, partial(self._checkpoints.write_part, progress.step, index, part))
         if processes.is_primary():
             self._submit(progress.step, partial(self._commit, copy.deepcopy(progress)))
-        self._saved_step = progress.step
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
 
     def wait(self) -> None:
         tasks, self._tasks = self._tasks, []
@@ -81,6 +86,6 @@ class Saver:
         self._tasks.append(self._worker.submit(task))
 
     def _commit(self, progress: Progress) -> None:
-        parts = snapshots.part_count(self._net)
-        self._checkpoints.commit(progress, parts, snapshots.PART_ROWS, self._abandoned)
+        parts = stored.part_count(self._net)
+        self._checkpoints.commit(progress, parts, stored.PART_ROWS, self._abandoned)
         self._checkpoints.prune(self._keep, progress)

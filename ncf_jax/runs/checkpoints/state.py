@@ -11,14 +11,14 @@ from jax import Array
 from ncf_jax.errors import StorageError
 from ncf_jax.models.network import NeuMF, Params
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.runs.checkpoints import Checkpoint, Part
+from ncf_jax.runs.checkpoints.storage import Checkpoint, Part
 from ncf_jax.training.state import TrainState, table_of
 
 PART_ROWS = 1 << 17
 
 
 def part_count(net: NeuMF) -> int:
-    return -(-max(net.num_users, net.num_items) // PART_ROWS)
+    return -(-max(rows for rows, _ in net.shapes().values()) // PART_ROWS)
 
 
 def parts(state: TrainState, net: NeuMF) -> Iterator[Part]:
@@ -46,8 +46,7 @@ def restore(state: TrainState, checkpoint: Checkpoint, net: NeuMF) -> TrainState
 
 def load_params(checkpoint: Checkpoint, net: NeuMF, placement: Placement) -> Params:
     tables = {name: placement.zeros(*shape) for name, shape in net.shapes().items()}
-    network = jax.eval_shape(net.init_scorer, jax.random.key(0))
-    return _fill({"params": {"network": network} | tables}, checkpoint, net, placement)[0]
+    return _fill({"params": net.outline() | tables}, checkpoint, net, placement)[0]
 
 
 def _fill(trees: dict[str, Any], checkpoint: Checkpoint, net: NeuMF, placement: Placement) -> list[Any]:

@@ -69,6 +69,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Newest first, damaged ones too."""
+        files.refresh(self.folder)
         matches = (_STEP.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
@@ -112,6 +113,7 @@ class Checkpoints:
             for index in range(parts):
                 receipt = _part_path(staging, index).with_suffix(".json")
                 while not receipt.exists():
+                    files.refresh(staging)
                     if abandoned.wait(0.02) or time.monotonic() > deadline:
                         raise StorageError(
                             f"Another process did not write its part of {self.path(progress.step)}. "

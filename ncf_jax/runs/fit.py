@@ -1,0 +1,229 @@
+"""Carries a run through its phases on this machine: the search for the best epoch, and then any refit."""
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from ncf_jax import console
+from ncf_jax.config.machine import ResourceConfig
+from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError, TrainingError
+from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.models.network import NeuMF, Params
+from ncf_jax.parallel import processes
+from ncf_jax.parallel.placement import Placement
+from ncf_jax.runs import memory, signals, warm_start
+from ncf_jax.runs.checkpoints import choice
+from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
+from ncf_jax.runs.checkpoints.state import restore
+from ncf_jax.runs.custom import Custom
+from ncf_jax.runs.folder import Run
+from ncf_jax.runs.progress import Epoch, Progress, epoch_line, rate
+from ncf_jax.serving.model import Model
+from ncf_jax.training.batching import Batching
+from ncf_jax.training.loader import DeviceLoader
+from ncf_jax.training.loop import TrainStep, make_train_step
+from ncf_jax.training.state import TrainState
+
+OnEpoch = Callable[[Epoch], object]
+Validate = Callable[[Params], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Training from the first weights, for `epochs` epochs or until `patience` of them bring no gain."""
+
+    train: Pairs
+    batching: Batching
+    epochs: int
+    patience: int
+    is_refit: bool
+
+    def is_over(self, progress: Progress) -> bool:
+        return len(progress.history) >= self.epochs or progress.out_of_patience(self.patience)
+
+    def label(self, epoch: int) -> str:
+        return f"{'refit' if self.is_refit else 'epoch'} {epoch}/{self.epochs}"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A planned run on this machine. `sources` holds the runs that it starts from, if they are open already."""
+
+    run: Run
+    split: Split
+    net: NeuMF
+    custom: Custom
+    placement: Placement
+    resources: ResourceConfig
+    needs: memory.Estimate
+    sources: warm_start.Sources
+
+    def train(self, on_epoch: OnEpoch) -> None:
+        config, plan = self.run.config.train, self.run.plan
+        search = self._fit(self.search(), [], on_epoch)
+        if search.out_of_patience(config.patience) and len(search.history) < config.epochs:
+            console.note(
+                f"Stopped early: no gain on validation for {config.patience} epochs (see --patience)."
+            )
+        if plan.refit:
+            train, *held_out = (getattr(self.split, part) for part in config.refit_parts)
+            best = search.best() or search.history[-1]
+            refit = Phase(train.union(*held_out), plan.refit, best["epoch"], patience=0, is_refit=True)
+            self._fit(refit, search.history, on_epoch)
+
+    def search(self) -> Phase:
+        config = self.run.config.train
+        return Phase(self.split.train, self.run.plan.search, config.epochs, config.patience, is_refit=False)
+
+    def start(self, phase: Phase) -> tuple[TrainStep, TrainState, DeviceLoader]:
+        """What training needs, with a fresh state."""
+        config, net, placement = self.run.config.train, self.net, self.placement
+        steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
+        state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
+        loss = self.custom.loss or config.loss
+        step = make_train_step(net, loss=loss, l2=config.l2, precision=config.precision)
+        steps_per_call = phase.batching.steps_per_call(net, config, placement)
+        loader = DeviceLoader(
+            phase.train, net.num_items, config, phase.batching, steps_per_call, placement.devices
+        )
+        return step, state, loader
+
+    def validator(self) -> Validate | None:
+        if not (caps := self.run.plan.validation):
+            return None
+        config = EvaluationConfig(k=self.run.config.evaluation.k, candidates=caps.candidates)
+        evaluator = Evaluator.of(self.split, "validation", config, caps.users)
+        protocol = evaluator.protocol()
+        console.note(f"Validation: {protocol['users']:,} users, ranked against {protocol['ranked_against']}")
+        return lambda params: evaluator.metrics(
+            Model(self.net, params, self.placement, self.split, self.run.config.train)
+        )
+
+    def _fit(self, phase: Phase, earlier: list[Epoch], on_epoch: OnEpoch) -> Progress:
+        checkpoints = self.run.checkpoints(refit=phase.is_refit)
+        checkpoint = choice.to_resume(checkpoints)
+        progress = checkpoint.progress if checkpoint else Progress()
+        done = len(progress.history)
+        if done > phase.epochs and not phase.is_refit:
+            raise ConfigError(f"This run has {done} epochs already, more than --epochs {phase.epochs}.")
+        with processes.together():
+            if processes.is_primary():
+                self.run.save()
+                self.run.rewrite_log(earlier + progress.history, self.resources.tensorboard)
+                checkpoints.prune(self.resources.keep_checkpoints, progress)
+        if phase.is_over(progress):
+            what = "The refit" if phase.is_refit else "Training"
+            console.note(f"{what} is finished already, at epoch {done}.")
+            return progress
+
+        self._announce(phase, progress)
+        step, state, loader = self.start(phase)
+        saver = Saver(checkpoints, self.net, self.resources.keep_checkpoints, progress.step)
+        with closing(loader), closing(saver):
+            if checkpoint:
+                state = restore(state, checkpoint, self.net)
+            elif sources := self.sources or warm_start.reopen(self.run):
+                state = warm_start.apply(state, self.split, sources, self.net.factors)
+            step.compile(state, *loader.batches(progress.step, state.step))  # so that epochs time training alone
+            try:
+                self._epochs(phase, progress, step, state, loader, saver, on_epoch)
+            except NotFiniteError:
+                saver.wait()
+                raise TrainingError(
+                    f"Training diverged in epoch {-(-progress.step // phase.batching.steps_per_epoch)}: the loss or "
+                    "the weights are no longer finite. Earlier checkpoints are kept. Train with a lower "
+                    "--learning-rate, or a --warmup, into another --out or with --overwrite."
+                ) from None
+        return progress
+
+    def _epochs(
+        self,
+        phase: Phase,
+        progress: Progress,
+        step: TrainStep,
+        state: TrainState,
+        loader: DeviceLoader,
+        saver: Saver,
+        on_epoch: OnEpoch,
+    ) -> None:
+        """The host's loop. Each turn is one call of many steps, and then logs, saves or stops if it is time to."""
+        steps, validate = phase.batching.steps_per_epoch, None if phase.is_refit else self.validator()
+        samples = len(phase.train) * (1 + self.run.config.train.negatives)
+
+        def stop_or_save(received: list[int]) -> None:
+            stop, overdue = processes.anyone(bool(received), saver.age() > 60 * self.resources.checkpoint_minutes)
+            if stop or overdue:
+                saver.save(state, progress)
+            if stop:
+                saver.wait()
+                console.note(f"Stopped and saved at step {progress.step:,}.")
+                raise signals.ending(received)
+
+        with signals.deferred() as received:
+            while not phase.is_over(progress):
+                done, progress.finished = len(progress.history), False
+                with console.progress(phase.label(done + 1), phase.epochs * steps, progress.step) as advance:
+                    while progress.step < (done + 1) * steps:
+                        stop_or_save(received)
+                        started = time.monotonic()
+                        state, loss = step.run(state, *loader.batches(progress.step, state.step))
+                        progress.loss_sum += float(loss)  # the host waits for the devices here
+                        progress.seconds += time.monotonic() - started
+                        progress.step += loader.steps_from(progress.step)
+                        if not math.isfinite(progress.loss_sum):
+                            raise NotFiniteError
+                        advance(progress.step, rate(samples * (progress.step / steps - done) / progress.seconds))
+
+                epoch = self._close_epoch(phase, progress, samples, state, validate)
+                saver.save(state, progress)
+                with processes.together():
+                    if processes.is_primary():
+                        self.run.log(epoch)
+                        console.note(epoch_line(phase.label(done + 1), epoch, phase.epochs))
+                        on_epoch(copy.deepcopy(epoch))
+            saver.wait()
+            stop_or_save(received)
+
+    def _close_epoch(
+        self, phase: Phase, progress: Progress, samples: int, state: TrainState, validate: Validate | None
+    ) -> Epoch:
+        epoch: Epoch = {
+            "epoch": len(progress.history) + 1,
+            "step": progress.step,
+            "loss": progress.loss_sum / phase.batching.steps_per_epoch,
+            "samples": samples,
+            "devices": self.placement.devices.count,
+            "tables": self.placement.tables.name,
+            "train_seconds": progress.seconds,
+        }
+        if phase.is_refit:
+            epoch["refit"] = True
+        if validate:
+            started = time.monotonic()
+            epoch["validation"] = validate(state.params)
+            epoch["validation_seconds"] = time.monotonic() - started
+        progress.history.append(epoch)
+        progress.loss_sum = progress.seconds = 0.0
+        progress.finished = phase.is_over(progress)
+        return epoch
+
+    def _announce(self, phase: Phase, progress: Progress) -> None:
+        run, batching, placement = self.run, phase.batching, self.placement
+        name = run.custom["model"]["name"] if self.custom.model else run.config.model.model
+        data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
+        console.note(
+            f"Training {name} on {placement.devices}: {placement.tables.name} tables, data {data}, "
+            f"{batching.steps_per_epoch:,} steps an epoch\nMemory: {self.needs}"
+        )
+        if progress.step:
+            console.note(f"Resuming in epoch {len(progress.history) + 1}, at step {progress.step:,}.")
+        if phase.epochs > run.plan.schedule_epochs and not self.custom.optimizer:
+            console.note(
+                f"The schedule ends with epoch {run.plan.schedule_epochs}; later ones use its final rate."
+            )
