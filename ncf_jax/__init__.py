@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from ncf_jax.models.network import NeuMF
     from ncf_jax.recommender import Recommender
     from ncf_jax.training.batch import Batch, shard
-    from ncf_jax.training.state import TrainState
     from ncf_jax.training.loop import make_train_step
+    from ncf_jax.training.state import TrainState
 
 __all__ = [
     "Batch",

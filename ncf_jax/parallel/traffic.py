@@ -33,7 +33,9 @@ class Collective(NamedTuple):
 def collectives(program: str, steps: int = 1) -> list[Collective]:
     """Those of one step, from the optimised HLO of a call. What precedes its loop is shared among its steps."""
     return [
-        Collective(kind, sum(_size(*array) for array in _ARRAY.findall(result)) // (steps if ROUTING in line else 1))
+        Collective(
+            kind, sum(_size(*array) for array in _ARRAY.findall(result)) // (steps if ROUTING in line else 1)
+        )
         for line in program.splitlines()
         for result, kind in _COLLECTIVE.findall(line)
     ]

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.losses import Loss
 from ncf_jax.models.network import NeuMF
 from ncf_jax.training.optimizers import named, probe_values, trial
-from ncf_jax.config.training import TrainConfig
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,31 @@ class Custom:
         signatures = {}
         if self.model is not None:
             shapes = jax.eval_shape(net.init_scorer, jax.random.key(0))
-            network = jax.tree.map(lambda leaf: (0.3 * probe_values(leaf.shape, 0)).astype(leaf.dtype), shapes)
+            network = jax.tree.map(
+                lambda leaf: (0.3 * probe_values(leaf.shape, 0)).astype(leaf.dtype), shapes
+            )
             (_, user_width), (_, item_width) = net.shapes().values()
             with jax.default_matmul_precision("highest"):
-                scores = jax.jit(net.score)(network, probe_values((2, user_width), 1), probe_values((3, item_width), 2))
+                scores = jax.jit(net.score)(
+                    network, probe_values((2, user_width), 1), probe_values((3, item_width), 2)
+                )
             signatures["model"] = _signature(type(self.model).__name__, scores)
         if (optimizer := self.optimizer) is not None:
             shapes = jax.eval_shape(net.init_scorer, jax.random.key(0))
 
             def tree(moment: int) -> dict[str, Any]:
                 tables = {name: probe_values((4, width), moment) for name, (_, width) in net.shapes().items()}
-                return tables | {"network": jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), shapes)}
+                return tables | {
+                    "network": jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), shapes)
+                }
 
             updates = jax.jit(lambda: trial(optimizer, tree))()
             sizes = [[np.abs(step[name]).mean() for name in net.shapes()] for step in updates]
             signatures["optimizer"] = _signature("an optax optimizer", sizes)
         if self.loss is not None:
-            losses = jax.vmap(self.loss)(jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1)))
+            losses = jax.vmap(self.loss)(
+                jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1))
+            )
             if np.shape(losses) != (3,):
                 raise ConfigError(
                     "loss= must give one number for a positive's score and its negatives' scores."

@@ -130,7 +130,9 @@ class Job:
                 state = restore(state, checkpoint, self.net)
             elif sources := self.sources or warm_start.reopen(self.run):
                 state = warm_start.apply(state, self.split, sources, self.net.factors)
-            step.compile(state, *loader.batches(progress.step, state.step))  # so that epochs time training alone
+            step.compile(
+                state, *loader.batches(progress.step, state.step)
+            )  # so that epochs time training alone
             try:
                 self._epochs(phase, progress, step, state, loader, saver, on_epoch)
             except NotFiniteError:
@@ -157,7 +159,9 @@ class Job:
         samples = len(phase.train) * (1 + self.run.config.train.negatives)
 
         def stop_or_save(received: list[int]) -> None:
-            stop, overdue = processes.anyone(bool(received), saver.age() > 60 * self.resources.checkpoint_minutes)
+            stop, overdue = processes.anyone(
+                bool(received), saver.age() > 60 * self.resources.checkpoint_minutes
+            )
             if stop or overdue:
                 saver.save(state, progress)
             if stop:
@@ -172,13 +176,16 @@ class Job:
                     while progress.step < (done + 1) * steps:
                         stop_or_save(received)
                         started = time.monotonic()
-                        state, loss = step.run(state, *loader.batches(progress.step, state.step))
+                        batches, count = loader.batches(progress.step, state.step)
+                        state, loss = step.run(state, batches, count)
                         progress.loss_sum += float(loss)  # the host waits for the devices here
                         progress.seconds += time.monotonic() - started
-                        progress.step += loader.steps_from(progress.step)
+                        progress.step += count
                         if not math.isfinite(progress.loss_sum):
                             raise NotFiniteError
-                        advance(progress.step, rate(samples * (progress.step / steps - done) / progress.seconds))
+                        advance(
+                            progress.step, rate(samples * (progress.step / steps - done) / progress.seconds)
+                        )
 
                 epoch = self._close_epoch(phase, progress, samples, state, validate)
                 saver.save(state, progress)

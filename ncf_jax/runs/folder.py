@@ -22,8 +22,8 @@ from ncf_jax.errors import StorageError, warn
 from ncf_jax.runs import tensorboard
 from ncf_jax.runs.checkpoints.storage import Checkpoints
 from ncf_jax.runs.plan import Plan
-from ncf_jax.serving import export
 from ncf_jax.runs.progress import Epoch
+from ncf_jax.serving import export
 from ncf_jax.version import __version__
 
 FORMAT = 1
@@ -68,12 +68,15 @@ class Run:
                 f"{path} was written by ncf_jax {stored['ncf_jax']}, with a setting that this release lacks "
                 f"({min(unknown)}). Upgrade ncf_jax."
             )
-        return cls(path, stored["id"], config, stored["data"], Plan.from_json(stored["plan"]), stored["custom"])
+        return cls(
+            path, stored["id"], config, stored["data"], Plan.from_json(stored["plan"]), stored["custom"]
+        )
 
     def save(self) -> None:
         header = {"ncf_jax": __version__, "format": FORMAT, "id": self.id, "settings": self.config.flat()}
         files.write_sealed(
-            self.path / CONFIG, header | {"data": self.data, "plan": self.plan.to_json(), "custom": self.custom}
+            self.path / CONFIG,
+            header | {"data": self.data, "plan": self.plan.to_json(), "custom": self.custom},
         )
 
     def checkpoints(self, *, refit: bool = False) -> Checkpoints:
@@ -131,7 +134,8 @@ def clear(path: Path) -> None:
     """Removes a run's own files, but for the config that the next run replaces: until then it is that run."""
     for name in _CLEARED:
         files.discard(path / name)
-    if export.is_export(path / EXPORT):  # which holds the old model
+    names = {each.name for each in (path / EXPORT).glob("*")}
+    if export.MANIFEST in names and names <= set(export.FILES):  # it holds the old model, and nothing else
         files.discard(path / EXPORT)
 
 

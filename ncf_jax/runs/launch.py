@@ -21,15 +21,14 @@ from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.evaluation.evaluator import Evaluator, resolve_candidates
 from ncf_jax.files import DamagedError
 from ncf_jax.models import network
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
-from ncf_jax.runs import folder, warm_start
+from ncf_jax.runs import folder, memory, warm_start
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import Run
 from ncf_jax.runs.fit import Job
-from ncf_jax.runs import memory
-from ncf_jax.models.network import NeuMF
+from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Plan, ValidationCaps, place_tables, updates_touched_rows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import bytes_per_pair, check_weights
@@ -81,7 +80,9 @@ def _require_other_data(path: Path, source: Any) -> None:
         raise ConfigError(f"--overwrite would remove {source} with the run. Move it away first.")
 
 
-def _define(path: Path, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, free: float) -> Job:
+def _define(
+    path: Path, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, free: float
+) -> Job:
     """A new run, not yet written."""
     sources = warm_start.open_sources(given, path)
     config = Config.resolve(given, warm_start.inherited(sources, given, filters=not _is_read(source)))
@@ -183,7 +184,9 @@ def _split_again(run: Run, data: Interactions | None, damage: DamagedError) -> S
         raise damage
     split = warm_start.without_leaks(splits.split(data, run.config.split), warm_start.reopen(run))
     if split.fingerprint() != run.data["split_fingerprint"]:
-        raise DamagedError(f"{damage.__cause__}, and splitting the data again gives another split.") from damage
+        raise DamagedError(
+            f"{damage.__cause__}, and splitting the data again gives another split."
+        ) from damage
     if run.checkpoints().steps():
         warn(f"{damage.__cause__}. Writing it again from the data.")
     return split

@@ -11,11 +11,11 @@ import jax
 
 from ncf_jax import files
 from ncf_jax.parallel import processes, traffic
+from ncf_jax.runs.checkpoints.saver import Saver
 from ncf_jax.runs.checkpoints.state import parts
 from ncf_jax.runs.fit import Job
 from ncf_jax.runs.profile import Profile
 from ncf_jax.runs.progress import Progress
-from ncf_jax.runs.checkpoints.saver import Saver
 from ncf_jax.training.state import TrainState
 
 SECONDS_FOR_STEPS, SECONDS_FOR_A_PART = 3.0, 0.5
@@ -27,7 +27,9 @@ def measure(job: Job, trace: Path | None) -> Profile:
     with closing(loader):
         loading, window = _timed(lambda: loader.window(0))
         batches = loader.batches(0)
-        sampling = statistics.median(each for each, _ in _repeated(lambda: loader.batches(0), SECONDS_FOR_A_PART))
+        sampling = statistics.median(
+            each for each, _ in _repeated(lambda: loader.batches(0), SECONDS_FOR_A_PART)
+        )
     program, step = train.lower(state, *batches).compile(), 0
 
     def advance() -> None:
@@ -60,7 +62,9 @@ def measure(job: Job, trace: Path | None) -> Profile:
         "validation": _validation(job, state),
         "saving": _saving(job, state, step, training),
     }
-    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves((state, window, batches)))
+    held = sum(
+        leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves((state, window, batches[0]))
+    )
     return Profile(
         seconds,
         samples_per_second=len(phase.train) * (1 + job.run.config.train.negatives) / (training + waiting),

@@ -18,8 +18,8 @@ from ncf_jax.errors import ConfigError, DataError, StorageError, warn
 from ncf_jax.models.network import ITEMS, USERS
 from ncf_jax.models.scorers import gmf_weights
 from ncf_jax.runs.checkpoints.choice import Choice, load_model
-from ncf_jax.runs.folder import Run
 from ncf_jax.runs.checkpoints.state import leaf_name
+from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Origin
 from ncf_jax.training.state import TrainState
 

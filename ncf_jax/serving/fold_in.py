@@ -43,7 +43,9 @@ class FoldIn:
         self._objective = Objective(net, LOSSES[config.loss], config.l2)
         self._distribution = distribution_of(train, net.num_items, config.popularity_power)
         negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
-        self._sampler = Sampler(net.num_items, negatives, 0, net.num_items, longest_guide_gap(self._distribution))
+        self._sampler = Sampler(
+            net.num_items, negatives, 0, net.num_items, longest_guide_gap(self._distribution)
+        )
 
         trained = np.flatnonzero(train.counts())
         rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])

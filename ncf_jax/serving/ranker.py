@@ -14,7 +14,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.parallel.tables import PADDING, Route
+from ncf_jax.parallel.tables import PADDING
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 
 # Takes the network's weights, user rows `[n, width]` and item rows `[m, width]` or `[n, m, width]`.
@@ -140,12 +140,9 @@ class Ranker:
         return self._programs[key]
 
     def _lines(self, table: Array, network: Any, users: Array, grid: Array) -> Array:
-        def score(routes: dict[str, Route], _: Array) -> Array:
-            rows = routes["items"].gather(table).reshape(*local_slice(grid).shape, -1)
-            return self.score(network, local_slice(users), rows).astype(jnp.float32)
-
-        ids, nothing = {"items": local_slice(grid).ravel()}, jnp.zeros(local_slice(grid).shape, jnp.float32)
-        return all_gather(self.placement.tables.visit(ids, score, nothing))
+        rows = self.placement.tables.gather(table, local_slice(grid).ravel())
+        rows = rows.reshape(*local_slice(grid).shape, -1)
+        return all_gather(self.score(network, local_slice(users), rows).astype(jnp.float32))
 
     def _top(
         self,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ncf_jax.config.training import TrainConfig
-from ncf_jax.shapes import Int
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.shapes import Int
 
 # Positions within a window are 32-bit integers.
 MOST_PAIRS_IN_A_WINDOW = 2**30
@@ -29,7 +29,9 @@ class Batching:
     steps_per_window: int
 
     @classmethod
-    def of(cls, counts: Int[np.ndarray, "users"], config: TrainConfig, pairs_that_fit: float = math.inf) -> "Batching":
+    def of(
+        cls, counts: Int[np.ndarray, "users"], config: TrainConfig, pairs_that_fit: float = math.inf
+    ) -> "Batching":
         """For users with `counts` pairs each."""
         pairs = int(counts.sum())
         positives = min(config.batch_size // (1 + config.negatives), pairs)
@@ -57,7 +59,7 @@ class Batching:
         return self.steps_per_window * self.positives
 
     def steps_per_call(self, net: NeuMF, config: TrainConfig, placement: Placement) -> int:
-        """This follows the hardware and changes no result. It wastes few steps on padding a window's last call."""
+        """This follows the hardware and changes no result. A window's last call is as full as can be."""
         devices = placement.devices
         # Roughly what a step costs, in samples of a small NeuMF.
         network = net.hidden_units() / 64

@@ -13,7 +13,6 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError
 from ncf_jax.parallel.devices import Devices, Program
 from ncf_jax.parallel.placement import padded
-from ncf_jax.shapes import Bool
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Sampler, Window
@@ -63,16 +62,16 @@ class DeviceLoader:
         self._draw = draw_program(sampler, batching, steps_per_call, devices)
         self._seeds = devices.put(np.full(devices.local, config.seed, np.uint32), axis=0)
 
-    def batches(self, step: int, on_device: Array | None = None) -> tuple[Batch, Bool[Array, "devices steps"]]:
-        """The stacked batches of a call from `step` on, and which of them are no padding.
+    def batches(self, step: int, on_device: Array | None = None) -> tuple[Batch, int]:
+        """The stacked batches of a call from `step` on, and how many of them count: a call ends with its window.
 
         `on_device` is the same step where the devices hold it already, so that nothing is sent to them.
         """
-        return self._draw(self.window(step), self._seeds, np.int32(step) if on_device is None else on_device)
-
-    def steps_from(self, step: int) -> int:
-        """How many steps that call has: a call ends where its window does."""
-        return min(self.steps_per_call, self.batching.steps_per_window - step % self.batching.steps_per_window)
+        batches = self._draw(
+            self.window(step), self._seeds, np.int32(step) if on_device is None else on_device
+        )
+        left = self.batching.steps_per_window - step % self.batching.steps_per_window
+        return batches, min(self.steps_per_call, left)
 
     def window(self, step: int) -> Window:
         streamed = self.batching.windows > 1

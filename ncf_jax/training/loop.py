@@ -1,4 +1,4 @@
-"""Runs the train step under `pmap`: for one batch, or in a `lax.scan` over all the batches of a call."""
+"""Runs the train step under `pmap`: for one batch, or in a loop over all the batches of a call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ncf_jax.errors import ConfigError, DataError
@@ -16,13 +17,10 @@ from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import AXIS, Average, Program
 from ncf_jax.parallel.sharded import bucket_places, bucket_size
 from ncf_jax.parallel.tables import ByTable
-from ncf_jax.shapes import Bool
 from ncf_jax.training.batch import Batch, check_rows
 from ncf_jax.training.objective import Objective
-from ncf_jax.training.state import TrainState, table_of
+from ncf_jax.training.state import TrainState
 from ncf_jax.training.step import train_step
-
-Active = Bool[Array, "devices steps"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,35 +29,26 @@ class TrainStep:
 
     objective: Objective
     average: Average
-    _programs: dict[Any, Program] = field(default_factory=dict, repr=False)
+    _cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         self._check(state, batch)
-        return self.run(state, batch)
+        return self.run(state, batch, 1)
 
-    def run(self, state: TrainState, batches: Batch, active: Active = None) -> tuple[TrainState, Array]:
-        """Takes a step for each active one of the stacked batches, and gives the sum of their losses."""
-        places, needed = {}, {}
-        if state.placement.tables.axis is not None:
-            # The host waits for the fullest bucket here, once, so that the steps need not wait at all.
-            places, needed = self.router(state)(batches)
-            needed = {
-                name: places[name].shape[-1] if isinstance(count, jax.core.Tracer) else int(count)
-                for name, count in needed.items()
-            }
-        return self._trainer(state, places, needed)(state, batches, active, places)
+    def run(self, state: TrainState, batches: Batch, steps: int) -> tuple[TrainState, Array]:
+        """Takes a step on each of the first `steps` of the stacked batches, and gives the sum of their losses."""
+        program, *arguments = self._prepared(state, batches, steps, *self._buckets(state, batches))
+        return program(*arguments)
 
-    def compile(self, state: TrainState, batches: Batch, active: Active) -> None:
-        if state.placement.tables.axis is not None:
-            self.router(state)(batches)
-        self.lower(state, batches, active).compile()
+    def compile(self, state: TrainState, batches: Batch, steps: int) -> None:
+        program, *arguments = self._prepared(state, batches, steps, *self._buckets(state, batches))
+        program.lower(*arguments).compile()
 
-    def lower(self, state: TrainState, batch: Batch, active: Active = None) -> jax.stages.Lowered:
+    def lower(self, state: TrainState, batch: Batch, steps: int = 1) -> jax.stages.Lowered:
         """The usual program of a step or of a call. The arguments may be mere shapes."""
-        places = {}
-        if state.placement.tables.axis is not None:
-            places, _ = jax.eval_shape(self.router(state), batch)
-        return self._trainer(state, places, dict.fromkeys(places, 0)).lower(state, batch, active, places)
+        places = {} if state.placement.tables.axis is None else jax.eval_shape(self.router(state), batch)[0]
+        program, *arguments = self._prepared(state, batch, steps, places, dict.fromkeys(places, 0))
+        return program.lower(*arguments)
 
     def bytes_sent(self, state: TrainState, batch: Batch) -> int:
         """What leaves each device in a step, read from the compiled program. The state may be mere shapes."""
@@ -78,46 +67,62 @@ class TrainStep:
         devices = state.placement.devices
         return self._cached(devices, lambda: devices.pmap(route, 0, (0, None)))
 
-    def _trainer(self, state: TrainState, places: ByTable, needed: dict[str, int]) -> Program:
+    def _buckets(self, state: TrainState, batches: Batch) -> tuple[ByTable, dict[str, int]]:
+        if state.placement.tables.axis is None:
+            return {}, {}
+        places, fullest = self.router(state)(batches)
+        # The host waits for the fullest buckets here, once, so that the steps need not wait at all.
+        return places, {
+            name: places[name].shape[-1] if isinstance(count, jax.core.Tracer) else int(count)
+            for name, count in fullest.items()
+        }
+
+    def _prepared(
+        self, state: TrainState, batches: Batch, steps: int, places: ByTable, needed: dict[str, int]
+    ) -> tuple[Any, ...]:
+        """The program for this call, and its arguments."""
         devices, shapes = state.placement.devices, self.objective.net.shapes()
         buckets = {
             name: bucket_size(places[name].shape[-1], shapes[name][0], devices.count, needed[name])
             for name in places
         }
+        # A GPU waits for the host at each turn of a loop whose length is not static. A CPU loses nothing by
+        # one, and then needs no second program for a window's last and shorter call.
+        static, dynamic = steps, None
+        if devices.on_cpu and batches.users.ndim == 3:
+            static, dynamic = 0, self._cached((devices, steps), lambda: devices.put(np.int32(steps)))
 
         def program() -> Program:
-            axes = state.axes()
-            return devices.pmap(partial(self._scan, buckets), (axes, 0, 0, 0), (axes, None), donate=True)
+            axes, function = state.axes(), partial(self._steps, buckets, static)
+            return devices.pmap(function, (axes, 0, 0, None), (axes, None), donate=True)
 
-        return self._cached((jax.tree.structure(state), *buckets.values()), program)
+        key = jax.tree.structure(state), static, *buckets.values()
+        return self._cached(key, program), state, batches, places, dynamic
 
-    def _scan(
-        self, buckets: dict[str, int], state: TrainState, batches: Batch, active: Active, places: ByTable
+    def _steps(
+        self,
+        buckets: dict[str, int],
+        static: int,
+        state: TrainState,
+        batches: Batch,
+        places: ByTable,
+        dynamic: Array | None,
     ) -> tuple[TrainState, Array]:
-        batches, tables = _stacked(batches), state.placement.tables
+        batches = _stacked(batches)
         with jax.named_scope(traffic.ROUTING):
-            routes = tables.route(jax.vmap(self.objective.ids)(batches), places, buckets)
+            routes = state.placement.tables.route(jax.vmap(self.objective.ids)(batches), places, buckets)
 
-        def one_step(state: TrainState, inputs: Any) -> tuple[TrainState, Array]:
-            batch, route, is_active = inputs
-            stepped, loss = train_step(state, batch, route, self.objective, self.average)
-            if is_active is None:
-                return stepped, loss
+        def one_step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
+            batch, route = jax.tree.map(lambda each: each[index], (batches, routes))
+            state, loss = train_step(carry[0], batch, route, self.objective, self.average)
+            return state, carry[1] + loss
 
-            # The scan's length is fixed, since a GPU would wait for the host at each turn of any other loop. So
-            # a short call ends in batches of padding, which touch no row, and the rest of their step is undone.
-            def kept(path: tuple[Any, ...], new: Array, old: Array) -> Array:
-                return new if tables.touched_only and table_of(path, new) else jnp.where(is_active, new, old)
+        return lax.fori_loop(0, static or dynamic, one_step, (state, jnp.float32(0)))
 
-            return jax.tree.map_with_path(kept, stepped, state), loss
-
-        state, losses = lax.scan(one_step, state, (batches, routes, active))
-        return state, losses.sum()
-
-    def _cached(self, key: Any, make: Callable[[], Program]) -> Program:
-        if key not in self._programs:
-            self._programs[key] = make()
-        return self._programs[key]
+    def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
     def _check(self, state: TrainState, batch: Batch) -> None:
         net, devices = self.objective.net, state.placement.devices.local

@@ -14,7 +14,7 @@ from jax import Array, lax
 from ncf_jax.models.randomness import below, mix, shuffle
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING
-from ncf_jax.shapes import AnyArray, Bool, Float, Int
+from ncf_jax.shapes import AnyArray, Float, Int
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.batching import Batching
 
@@ -50,21 +50,18 @@ class Sampler:
     longest_history: int
     longest_guide_gap: int
 
-    def draw(
-        self, batching: Batching, steps: int, window: Window, seed: Array, first_step: Array
-    ) -> tuple[Batch, Bool[Array, "steps"]]:
-        """This device's part of `steps` batches, stacked, and which lie in the window. The others are padding.
+    def draw(self, batching: Batching, steps: int, window: Window, seed: Array, first_step: Array) -> Batch:
+        """This device's part of `steps` batches, stacked. Those beyond the end of the window are padding.
 
         Drawing for a whole call at once turns thousands of tiny operations into a few long ones.
         """
         window_index, first = jnp.divmod(first_step, batching.steps_per_window)
         key = mix(mix(jnp.uint32(0), seed), window_index)
         step = first + jnp.arange(steps)[:, None]
-        active = step < batching.steps_per_window
 
         per_device = -(-batching.positives // lax.axis_size(AXIS))
         position = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
-        in_batch = active & (position < batching.positives)
+        in_batch = (step < batching.steps_per_window) & (position < batching.positives)
         # The window's padding is shuffled along with its pairs, so that no batch is much the smallest.
         position = jnp.where(in_batch, step * batching.positives + position, 0)
         pair = shuffle(position, batching.capacity, mix(key, 0))
@@ -74,8 +71,8 @@ class Sampler:
         member = _at(window.members, pair)
         negatives = self.unseen(window, member, mix(key, 1), pair)
         items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
-        shared = jnp.where(active, self._any(window, mix(key, 2), step), PADDING) if self.shared else None
-        batch = Batch(
+        shared = self._any(window, mix(key, 2), step) if self.shared else None
+        return Batch(
             users=jnp.where(real, _at(window.users, member), PADDING),
             items=jnp.where(real[..., None], items, PADDING),
             weights=jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0),
@@ -83,7 +80,6 @@ class Sampler:
             log_q=self.log_q(window, items),
             shared_log_q=self.log_q(window, shared),
         )
-        return batch, active[:, 0]
 
     def unseen(
         self, window: Window, member: Int[Array, "steps positives"], key: Array, pair: Array

@@ -10,8 +10,8 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax import files
-from ncf_jax.runs import snapshots
-from ncf_jax.training import trainer
+from ncf_jax.runs.checkpoints import state as checkpoint_state
+from ncf_jax.training import batching, loop
 
 
 def stop_after(epoch, number=signal.SIGINT):
@@ -32,11 +32,11 @@ def finished(trained, tmp_path):
 def test_a_run_interrupted_within_every_epoch_ends_as_an_unbroken_one(
     log, small, stored, tmp_path, monkeypatch, settings
 ):
-    monkeypatch.setattr(trainer, "MOST_STEPS_PER_CALL", 5)
+    monkeypatch.setattr(batching, "MOST_STEPS_PER_CALL", 5)
     settings = small | {"epochs": 2, "dropout": 0.1} | settings
     ncf.train(log, tmp_path / "whole", **settings)
 
-    advance, calls = trainer.Trainer.advance, []
+    advance, calls = loop.TrainStep.run, []
 
     def interrupted(self, *arguments):
         calls.append(1)
@@ -44,7 +44,7 @@ def test_a_run_interrupted_within_every_epoch_ends_as_an_unbroken_one(
             os.kill(os.getpid(), signal.SIGINT)
         return advance(self, *arguments)
 
-    monkeypatch.setattr(trainer.Trainer, "advance", interrupted)
+    monkeypatch.setattr(loop.TrainStep, "run", interrupted)
     for stops in range(20):
         try:
             # The window plan is the run's, whatever the budget is later.
@@ -59,7 +59,7 @@ def test_a_run_interrupted_within_every_epoch_ends_as_an_unbroken_one(
 
 
 def test_long_epochs_are_saved_on_the_way(log, small, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "MOST_STEPS_PER_CALL", 12)
+    monkeypatch.setattr(batching, "MOST_STEPS_PER_CALL", 12)
     ncf.train(log, tmp_path, **small | {"epochs": 1, "checkpoint_minutes": 1e-9, "keep_checkpoints": 9})
     assert sorted(int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()) == [12, 24, 36]
 
@@ -69,7 +69,7 @@ def test_stopped_on_four_devices_and_finished_on_others(
     log, small, trained, stored, tmp_path, monkeypatch, devices, tables
 ):
     expected = stored(trained(dropout=0.2, tables="sparse"))
-    monkeypatch.setattr(snapshots, "PART_ROWS", 64)
+    monkeypatch.setattr(checkpoint_state, "PART_ROWS", 64)
     with pytest.raises(SystemExit, match="143"):
         ncf.train(
             log,
@@ -130,9 +130,25 @@ def test_the_same_rows_in_another_order_and_form_resume(small, tmp_path):
 
 def test_overwrite_starts_anew_and_spares_the_users_own_files(finished, log, small):
     (finished / "notes.txt").write_text("mine")
+    ncf.load(finished, devices=1).export(finished / "export")
     model = ncf.train(log, finished, overwrite=True, **small | {"epochs": 1, "seed": 3})
     assert (len(model.history), len(lines_of(finished)), model.config["seed"]) == (1, 1, 3)
     assert (finished / "notes.txt").read_text() == "mine"
+    assert not (finished / "export").exists()
+
+
+def test_a_refit_is_planned_from_the_runs_own_data_memory(trained, tmp_path):
+    run = shutil.copytree(trained(learning_rate=0.03, data_memory=1e-5), tmp_path / "run")
+    ncf.train(out=run, refit=True, devices=1, quiet=True)
+    assert json.loads((run / "config.json").read_text())["plan"]["refit"]["windows"] > 1
+
+
+@pytest.mark.parametrize("out", ["gs://bucket/run", "a\\b"])
+def test_a_place_where_checkpoints_cannot_go_is_refused_before_training(log, tmp_path, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ncf.ConfigError, match="URL|backslash"):
+        ncf.train(log, out)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
@@ -161,7 +177,7 @@ def test_while_a_run_trains_it_can_be_read_but_not_written(log, small, tmp_path)
 
 
 def test_a_reader_chooses_again_when_its_checkpoint_is_pruned(finished, monkeypatch):
-    load, seen = snapshots.load_params, []
+    load, seen = checkpoint_state.load_params, []
 
     def pruned_first(checkpoint, *arguments):
         seen.append(checkpoint.path)
@@ -169,7 +185,7 @@ def test_a_reader_chooses_again_when_its_checkpoint_is_pruned(finished, monkeypa
             shutil.rmtree(checkpoint.path)
         return load(checkpoint, *arguments)
 
-    monkeypatch.setattr(snapshots, "load_params", pruned_first)
+    monkeypatch.setattr(checkpoint_state, "load_params", pruned_first)
     with pytest.warns(ncf.NcfWarning, match="is gone"):
         assert len(ncf.load(finished, devices=1).recommend("u1")) == 10
     assert len(set(seen)) == 2

@@ -1,14 +1,17 @@
 """Whole runs through the Python interface."""
 
+import gc
 import json
 import shutil
 
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.runs import memory
 
 
 def assert_same(first, second, atol):
@@ -112,10 +115,37 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(log, small,
     assert np.isfinite(model.score("u1", "i1"))
 
 
-def test_a_model_that_cannot_fit_is_refused_before_anything_is_written(log, tmp_path):
-    with pytest.raises(ncf.TrainingError, match="GB per device.*--batch-size"):
-        ncf.train(log, tmp_path / "run", factors=10**8, devices=1)
+@pytest.mark.parametrize(
+    ("settings", "flag"),
+    [({"factors": 10**8, "batch_size": 5}, "--factors"), ({"shared_negatives": 10**7}, "--shared-negatives")],
+)
+def test_a_model_that_cannot_fit_is_refused_before_anything_is_written(log, tmp_path, settings, flag):
+    with pytest.raises(ncf.TrainingError, match="GB per device.*Lower " + flag):
+        ncf.train(log, tmp_path / "run", devices=1, **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_container_has_free_what_its_limit_leaves_of_its_use(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/job\n")
+    (group := tmp_path / "sys/fs/cgroup/job").mkdir(parents=True)
+    (group / "memory.max").write_text("1000\n")
+    (group / "memory.stat").write_text("anon 300\nfile 500\nshmem 50\n")
+    assert list(memory._cgroup_room(tmp_path)) == [650]
+
+
+def test_auto_shards_touched_rows_over_several_devices(trained):
+    run = trained(tables="auto", batch_size=50, epochs=1, devices=2)
+    assert json.loads((run / "metrics.jsonl").read_text())["tables"] == "sharded"
+
+
+def test_training_again_and_again_keeps_no_programs(log, small):
+    def programs():
+        ncf.train(log, **small | {"epochs": 1}).recommend("u1")
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    assert programs() >= programs()
 
 
 def test_exhausted_memory_is_explained(log, small, tmp_path):

@@ -37,6 +37,16 @@ def test_known_rows_are_kept_by_id_and_the_old_run_is_untouched(trained, tomorro
     assert files.checksums(trained()) == before
 
 
+def test_the_old_checkpoint_is_verified_once(trained, log, monkeypatch):
+    old, verified, verify = trained(), [], files.verify
+    monkeypatch.setattr(files, "verify", lambda folder, sums: (verified.append(folder), verify(folder, sums)))
+    ncf.train(log, init_from=old, refit=True, **FROZEN)
+    assert [folder.parent.name for folder in verified if folder.is_relative_to(old)] == [
+        old.name,
+        "checkpoints",
+    ]
+
+
 def test_pairs_that_the_old_run_learnt_are_not_held_out(trained, tomorrow, tmp_path):
     new = ncf.train(tomorrow, tmp_path, init_from=trained(split="none"), split="last", **FROZEN)
     result, split = new.evaluate(), Run.open(tmp_path).split()

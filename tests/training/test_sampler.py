@@ -11,26 +11,22 @@ from ncf_jax.models.randomness import below, shuffle
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.loader import Loader, deal_tickets
-from ncf_jax.training.plan import Plan
-from ncf_jax.training.sampler import Sampler, Window
+from ncf_jax.training.batching import Batching
+from ncf_jax.training.loader import DeviceLoader, distribution_of, longest_guide_gap
+from ncf_jax.training.sampler import Sampler
 
 
 def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):
     """Each epoch's batches, joined, in the order of the steps."""
-    config, place = TrainConfig(**settings), Devices(devices)
-    plan = Plan.make(train, config, fitting)
-    loader = Loader(train, num_items, config, plan, place)
-    sampler = Sampler(num_items, config.negatives, config.shared_negatives)
-    draw = place.pmap(
-        lambda window, step, _: sampler.draw(plan, window, jnp.uint32(0), step, plan.steps_per_window),
-        (None, None, 0),
-        1,
+    config = TrainConfig(**settings)
+    batching = Batching.of(train.counts(), config, fitting)
+    loader = DeviceLoader(
+        train, num_items, config, batching, batching.steps_per_window, Devices.take(devices)
     )
     for epoch in range(epochs):
-        steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch, plan.steps_per_window)
-        batches = [draw(loader.window(step), np.int32(step), place.anchor()) for step in steps]
-        batch = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+        windows = range(epoch * batching.windows, (epoch + 1) * batching.windows)
+        batches = [loader.batches(window * batching.steps_per_window)[0] for window in windows]
+        batch = jax.tree.map(lambda *parts: np.concatenate(parts, 1).swapaxes(0, 1), *batches)
         real = batch.users != PADDING
         assert (batch.weights[~real] == 0).all()
         assert (batch.items[~real] == PADDING).all()
@@ -108,13 +104,12 @@ def test_a_user_who_has_seen_everything_gets_no_negative(power):
 
 
 @pytest.mark.parametrize("num_items", [1, 7, 100_000])
-def test_the_first_and_last_ticket_of_every_item_lead_to_it(num_items):
+def test_the_first_and_last_unit_of_mass_of_every_item_lead_to_it(num_items):
     items = np.random.default_rng(0).zipf(1.3, 200_000) % num_items
-    tickets = deal_tickets(Pairs(np.arange(len(items) + 1), items), num_items, 1.0)
-    window = Window(*[None] * 5, jax.device_put(tickets), None)
-    edges = jnp.stack([tickets.starts[:-1], tickets.starts[1:] - 1])
-    holders = Sampler(num_items, 1, 0)._holder(window, edges)
-    np.testing.assert_array_equal(holders, [np.arange(num_items)] * 2)
+    law = distribution_of(Pairs(np.arange(len(items) + 1), items), num_items, 1.0)
+    edges = jnp.stack([law.cdf[:-1], law.cdf[1:] - 1])
+    found = Sampler(num_items, 1, 0, 0, longest_guide_gap(law)).item_at(law, edges)
+    np.testing.assert_array_equal(found, [np.arange(num_items)] * 2)
 
 
 def test_weights_follow_values_and_recency():
@@ -129,4 +124,4 @@ def test_weights_follow_values_and_recency():
 
 def test_a_budget_below_one_history_is_refused(log):
     with pytest.raises(ConfigError, match="--data-memory"):
-        Plan.make(log.pairs, TrainConfig(batch_size=50), pairs_that_fit=40)
+        Batching.of(log.pairs.counts(), TrainConfig(batch_size=50), pairs_that_fit=40)

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from ncf_jax.errors import StorageError, warn
 from ncf_jax.files import DamagedError
-from ncf_jax.runs.checkpoints.storage import Checkpoint, Checkpoints
 from ncf_jax.parallel import processes
+from ncf_jax.runs.checkpoints.storage import Checkpoint, Checkpoints
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.progress import Epoch, Progress, criterion
 

@@ -1,0 +1,153 @@
+"""The real programs, compiled for H100s. This shows what they hold, send and wait for, and never their speed."""
+
+import re
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+import pytest
+
+from ncf_jax.config.run import Config
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.models import network
+from ncf_jax.parallel import traffic
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.placement import Placement
+from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.runs.memory import Estimate
+from ncf_jax.training import loader, optimizers
+from ncf_jax.training.batching import Batching
+from ncf_jax.training.loop import make_train_step
+from ncf_jax.training.sampler import Sampler
+from ncf_jax.training.state import TrainState
+
+pytestmark = pytest.mark.gpu_compile
+
+NVIDIA = {"factors": 64, "layers": (256, 256, 128, 64), "batch_size": 2**20, "popularity_power": 0}
+SIZES = {
+    "nvidia": (138_493, 26_744, 20 * 10**6),
+    "10M": (10**7, 10**6, 10**8),
+    "30M": (3 * 10**7, 3 * 10**6, 3 * 10**8),
+}
+
+
+@dataclass
+class Case:
+    size: str
+    devices: int
+    tables: str
+    settings: dict = field(default_factory=dict)
+
+    def __str__(self):
+        settings = [f"{value}" for name, value in self.settings.items() if isinstance(value, str)]
+        return "-".join([self.size, str(self.devices), self.tables, *settings])
+
+    def made(self, h100):
+        config = Config.resolve(self.settings)
+        users, items, _ = SIZES[self.size]
+        return (
+            config,
+            network.build(config.model, users, items),
+            Placement(h100(self.devices), KINDS[self.tables]),
+        )
+
+    def state(self, config, net, placement):
+        """Its shapes, which virtual CPU devices can give."""
+        optimizer, on_cpu = (
+            optimizers.named(config.train, 1000),
+            Placement(Devices.take(self.devices), placement.tables),
+        )
+        return jax.eval_shape(lambda: TrainState.on(on_cpu, net, optimizer, 0)).replace(placement=placement)
+
+    def window(self, config, capacity):
+        """The shapes of a real window, at this case's size."""
+        users, items, _ = SIZES[self.size]
+        train = Pairs(np.array([0, 1]), np.zeros(1, np.int32), np.zeros(1, np.int64))
+        law = loader.distribution_of(train, items, config.train.popularity_power)
+        small = loader.host_window(train, np.zeros(1, int), config.train, law, 2, 7)
+        lengths = {2: users, 3: users + 1, 7: capacity}
+        return jax.tree.map(lambda each: shape(lengths.get(len(each), len(each)), each.dtype), small)
+
+
+TRAINING = [
+    Case("nvidia", 1, "dense", NVIDIA),
+    Case("nvidia", 8, "dense", NVIDIA | {"precision": "bfloat16"}),
+    Case("nvidia", 8, "sharded", NVIDIA),
+    Case("nvidia", 1, "dense", {"preset": "paper"}),
+    Case("10M", 1, "sparse", {"batch_size": 65536, "precision": "bfloat16"}),
+    Case("10M", 8, "sparse", {"preset": "paper", "batch_size": 65536}),
+    Case("10M", 8, "sharded", {"preset": "best", "batch_size": 2**19}),
+    Case("30M", 1, "sparse", {"batch_size": 65536}),
+    Case("30M", 8, "sharded", {"batch_size": 2**19, "precision": "bfloat16"}),
+]
+
+
+def shape(size, dtype):
+    return jax.ShapeDtypeStruct(size if isinstance(size, tuple) else (size,), dtype)
+
+
+def host_waits(program):
+    """The host waits for the device at a branch, and at each turn of a loop whose length is not known."""
+    lines = program.as_text().splitlines()
+    return sum(
+        bool(re.search(r" (while|conditional)\(", line)) and "known_trip_count" not in line for line in lines
+    )
+
+
+def bytes_held(program):
+    memory = program.memory_analysis()
+    return (
+        memory.argument_size_in_bytes
+        + memory.temp_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+    )
+
+
+def documented_bytes(case, config, net, positives):
+    """What docs/scaling.md says that each device sends in a step, less the network's few gradients."""
+    ids = {"user_table": positives, "item_table": positives * (1 + config.train.negatives)}
+    rows = {
+        "dense": lambda count, _: count,
+        "sparse": lambda _, ids: ids,
+        "sharded": lambda count, ids: min(1.25 * ids / case.devices, count),
+    }[case.tables]
+    sizes = [rows(count, ids[name]) * width for name, (count, width) in net.shapes().items()]
+    dense = sum(leaf.size for leaf in jax.tree.leaves(net.outline()["network"]))
+    return 2 * (case.devices - 1) / case.devices * 4 * (sum(sizes) + dense)
+
+
+@pytest.mark.parametrize("case", TRAINING, ids=str)
+def test_a_training_call(h100, case):
+    config, net, placement = case.made(h100)
+    train, state = config.train, case.state(config, net, placement)
+    batching = Batching.of(np.full(1000, SIZES[case.size][2] // 1000), train)
+    steps, window = batching.steps_per_call(net, train, placement), case.window(config, batching.capacity)
+    sampler = Sampler(net.num_items, train.negatives, train.shared_negatives, 10_000, 10)
+    draw = loader.draw_program(sampler, batching, steps, placement.devices)
+    arguments = window, shape(case.devices, np.uint32), state.step
+    batches = jax.eval_shape(draw, *arguments)
+    step = make_train_step(net, loss=train.loss, l2=train.l2, precision=train.precision)
+    lowered = [step.lower(state, batches, steps), draw.lower(*arguments)]
+    lowered += [step.router(state).lower(batches)] if case.tables == "sharded" else []
+    call, drawing, *_ = programs = [each.compile() for each in lowered]
+
+    assert sum(map(host_waits, programs)) == 0
+
+    share = case.devices if case.tables == "sharded" else 1
+    tables = sum(4 * rows * width for rows, width in net.shapes().values()) / share
+    memory = call.memory_analysis()
+    assert memory.alias_size_in_bytes >= 3 * tables  # the weights and Adam's two moments
+    if case.size != "nvidia":
+        assert memory.temp_size_in_bytes < tables / 2, "a table is copied"
+
+    data = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(window))
+    needed = max(bytes_held(call) + data, memory.alias_size_in_bytes + bytes_held(drawing))
+    estimate = Estimate.of(net, state.optimizer, train, batching, placement, np.inf).with_data(data)
+    assert needed <= estimate.total < 2 * needed + 2e8
+
+    exchanges = traffic.collectives(call.as_text(), steps)
+    sent = traffic.bytes_sent(exchanges, case.devices)
+    assert sent == pytest.approx(documented_bytes(case, config, net, batching.positives), rel=0.03)
+    if case.tables == "sharded":  # and one for the ids of the whole call
+        assert sorted(each.kind for each in exchanges) == ["all-reduce", *["all-to-all"] * 3]
