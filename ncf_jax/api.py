@@ -1,17 +1,17 @@
 """The Python interface. JAX is imported only by the functions that need it."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
@@ -20,7 +20,7 @@ from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import splits
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
-from ncf_jax.errors import ConfigError
+from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.readers import reading
 
 if TYPE_CHECKING:
@@ -45,13 +45,25 @@ def read(source: Any, **settings: Any) -> Interactions:
 def prepare(
     source: Any, out: str | PathLike[str], *, overwrite: bool = False, **settings: Any
 ) -> Interactions:
-    """Like `read`, but in bounded memory and into a store, which later opens at once."""
+    """Reads data in bounded memory into a store, which later opens at once, and gives what it holds.
+
+    Args:
+        source: Whatever `read` takes.
+        out: The folder of the store.
+        overwrite: Replace a store that is there.
+        **settings: As for `read`.
+    """
     refuse_unknown(settings, ReadConfig)
-    return reading.prepare(source, Path(out), ReadConfig(**settings), overwrite=overwrite)
+    return reading.prepare(source, files.local_path(out), ReadConfig(**settings), overwrite=overwrite)
 
 
 def split(data: Any, **settings: Any) -> Split:
-    """The split that `train` makes of this data with the same reading and splitting settings."""
+    """The train, validation and test pairs that `train` makes of this data.
+
+    Args:
+        data: Whatever `read` takes or gives.
+        **settings: The reading and splitting flags of `ncf train`, such as `split="time"`.
+    """
     refuse_unknown(settings, ReadConfig, SplitConfig)
     interactions = reading.read(data, ReadConfig.pick(settings))
     interactions.verify()
@@ -97,8 +109,9 @@ def profile(
     """
     from ncf_jax.runs import profiling
 
+    trace_path = None if trace is None else files.local_path(trace)
     with _job(data, None, settings, False, quiet) as job:
-        return profiling.measure(job, None if trace is None else Path(trace))
+        return profiling.measure(job, trace_path)
 
 
 @contextmanager
@@ -118,92 +131,118 @@ def _job(
     with ExitStack() as stack, memory.explained(), console.silenced(quiet):
         if out is None:
             out = processes.exchange(stack.enter_context(tempfile.TemporaryDirectory(prefix="ncf-")))[0]
-        with launch.job(Path(out), data, settings, custom, devices, overwrite=overwrite) as job:
+        with launch.job(files.run_path(out), data, settings, custom, devices, overwrite=overwrite) as job:
             yield job
 
 
 def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settings: Any) -> "Recommender":
     """The model of a run, which may still be training.
 
-    A scorer of your own is passed again as `model`, and is checked against the run. The settings choose the
-    devices, as in `devices=2`.
+    Args:
+        run: The folder that `train` wrote.
+        model: A scorer of your own, if the run was trained with one. It is checked against the run.
+        **settings: The device flags, such as `devices=2`.
     """
     from ncf_jax.parallel import processes
     from ncf_jax.recommender import Recommender
     from ncf_jax.runs import loading, memory
     from ncf_jax.runs.custom import Custom
 
+    if not isinstance(run, str | PathLike):
+        raise ConfigError(f"load takes one run folder, not {run!r}. To compare several, use ncf.compare.")
     refuse_unknown(settings, DeviceConfig)
     devices = processes.start(DeviceConfig(**settings))
     with memory.explained():
-        return Recommender(*loading.load(Path(run), Custom.take_from({"model": model}).model, devices))
+        return Recommender(
+            *loading.load(files.run_path(run), Custom.take_from({"model": model}).model, devices)
+        )
 
 
 def evaluate(
     score: Callable[[NDArray[np.int64]], ArrayLike],
     split: Split,
-    k: int = 10,
+    k: int | Iterable[int] = 10,
     candidates: str | int = "auto",
     *,
     on: Literal["test", "validation"] = "test",
 ) -> "Evaluation":
     """Evaluates any scoring function under the same protocols as `Recommender.evaluate`.
 
-    `score` takes rows of `split.users`, and gives for each the scores of all of `split.items`.
+    Args:
+        score: Takes rows of `split.users`, and gives for each user the scores of all of `split.items`.
+        split: What `ncf.split` gives, or a model's `split`.
+        k: The length of the lists, or several lengths.
+        candidates: "all", "given", or a number of sampled items. "auto" takes the given ones if there are any.
+        on: Which held-out items to rank.
     """
-    from ncf_jax.evaluation.evaluator import Evaluator
+    from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
     from ncf_jax.evaluation.scoring import FunctionScoring
     from ncf_jax.serving.lists import Popularity
 
     if not callable(score) or not isinstance(split, Split):
         raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")
-    evaluator = Evaluator.of(split, on, EvaluationConfig(k=k, candidates=candidates))  # type: ignore[arg-type]
-    return evaluator.evaluate(
-        FunctionScoring(score, len(split.items)), Popularity(len(split.items), split.train)
-    )
+    evaluator = Evaluator.of(split, on, EvaluationConfig.pick({"candidates": candidates})).at(cutoffs_of(k))
+    count = len(split.items)
+    return evaluator.evaluate(FunctionScoring(score, count), Popularity(count, split.train))
 
 
 def compare(
     runs: Iterable[Any] | Mapping[str, Any],
-    k: int | None = None,
+    k: int | Iterable[int] | None = None,
     candidates: str | int | None = None,
     *,
     on: Literal["test", "validation"] = "test",
     quick: bool = False,
+    group_seeds: bool = True,
+    out: str | PathLike[str] | None = None,
     plot: str | PathLike[str] | None = None,
     overwrite: bool = False,
     **settings: Any,
 ) -> "Comparison":
-    """One table of several runs and popularity, each tested against the first.
+    """One table of several runs and popularity, in which each row is tested against the first.
 
     Args:
-        runs: Run folders or models; or by name, and then also what `evaluate` gave.
-        k: With `candidates`, `on` and `quick`, as for `Recommender.evaluate`.
+        runs: A list of run folders, models or evaluations. Or a dict that names the rows, in which a list
+            stands for several seeds: `{"mf": ["runs/mf-0", "runs/mf-1"], "mine": model}`.
+        k: The length of the lists, or several lengths. The test uses the NDCG at the first.
+        candidates: As for `Recommender.evaluate`, like `on` and `quick`.
+        group_seeds: Give one row to those run folders of a list whose settings differ only in the seed.
+        out: A .md, .csv or .tex file for the table.
         plot: A .png, .svg or .pdf file for the learning curves.
-        overwrite: Replace that file if it exists.
-        **settings: As for `load`.
+        overwrite: Replace those files if they exist.
+        **settings: The device settings, as for `load`.
     """
-    from ncf_jax.evaluation import comparison
-    from ncf_jax.evaluation.result import Evaluation
+    from ncf_jax.evaluation import comparison, curves, evaluator, result
+    from ncf_jax.recommender import Recommender
+    from ncf_jax.runs.folder import Run
 
     refuse_unknown(settings, DeviceConfig)
-    if not isinstance(runs, Mapping):
-        runs = [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else runs
-        runs = {
-            os.fspath(run) if isinstance(run, str | PathLike) else f"model {number}": run
-            for number, run in enumerate(runs, 1)
-        }
-    if not runs:
-        raise ConfigError("There is nothing to compare. Name one run or more.")
-    if plot is not None:
-        comparison.check_picture(Path(plot), overwrite=overwrite)
-    evaluations, histories = {}, {}
-    for name, run in runs.items():
-        if not isinstance(run, Evaluation):
-            model = load(run, **settings) if isinstance(run, str | PathLike) else run
-            run, histories[name] = model.evaluate(k, candidates, on=on, quick=quick), model.history
-        evaluations[name] = run
-        comparison.require_alike(evaluations)
-    if plot is not None and console.is_primary():
-        comparison.plot_curves(histories, Path(plot))
-    return comparison.Comparison(evaluations)
+    k = None if k is None else evaluator.cutoffs_of(k)
+    named = comparison.named(runs, (str, PathLike, Recommender, result.Evaluation))
+    table_path = None if out is None else comparison.destination(out, comparison.TABLES, overwrite)
+    plot_path = None if plot is None else comparison.destination(plot, curves.PICTURES, overwrite)
+    if plot_path:
+        require_extra("matplotlib", "plot")
+
+    by_seed = group_seeds and not isinstance(runs, Mapping)
+    entries: list[comparison.Entry] = []
+    for row, name, run in named:
+        if isinstance(run, result.Evaluation):
+            entries.append(comparison.Entry(row, name, run))
+        else:
+            model = run if isinstance(run, Recommender) else load(run, **settings)
+            evaluation = model.evaluate(k, candidates, on=on, quick=quick)
+            entry = comparison.Entry(row, name, evaluation, model.history)
+            if by_seed and isinstance(run, str | PathLike):
+                recipe = model.config | {"seed": None, "custom": Run.open(files.run_path(run)).custom}
+                entry = dataclasses.replace(entry, recipe=recipe, seed=model.config["seed"])
+            entries.append(entry)
+        comparison.require_alike(entries[0], entries[-1])
+
+    groups = comparison.grouped(entries)
+    table = comparison.Comparison(groups)
+    if table_path and console.is_primary():
+        table.save(table_path, overwrite=overwrite)
+    if plot_path and console.is_primary():
+        curves.plot({row: [each.history for each in group] for row, group in groups.items()}, plot_path)
+    return table

@@ -1,7 +1,8 @@
 """A trained model with its ids."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TextIO
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
@@ -19,7 +20,7 @@ from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
 from ncf_jax.evaluation import metrics
-from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.frame import Frame
 from ncf_jax.parallel import processes
@@ -27,13 +28,16 @@ from ncf_jax.readers import item_files, reading
 from ncf_jax.runs import loading
 from ncf_jax.serving import export, recommendations, writers
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import Ids, Query, as_text, known_rows
+from ncf_jax.serving.query import History, Ids, as_text, known_rows, warn_of_untrained
 
 Titles = str | PathLike[str] | Mapping[Any, str]
 
 
 class Recommender:
-    """What `ncf.train` and `ncf.load` give. Ids go in and come out as the data had them, as text."""
+    """A trained model, as `ncf.train` and `ncf.load` give it.
+
+    Its methods take the ids that the data had, as text or whole numbers, and give them back as text.
+    """
 
     def __init__(self, model: Model, run: loading.RunInfo) -> None:
         self._model, self._run = model, run
@@ -45,11 +49,12 @@ class Recommender:
 
     @property
     def users(self) -> Vocabulary:
-        """The ids that the model knows, in the order of their rows."""
+        """The user ids of the run's data, as a sequence in the order of their rows."""
         return self._model.split.users
 
     @property
     def items(self) -> Vocabulary:
+        """The item ids of the run's data, as a sequence in the order of their rows."""
         return self._model.split.items
 
     @property
@@ -64,34 +69,35 @@ class Recommender:
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl`, one an epoch."""
+        """The lines of `metrics.jsonl`: for each epoch, its loss, time and validation metrics."""
         return copy.deepcopy(self._run.history)
 
     def evaluate(
         self,
-        k: int | None = None,
+        k: int | Iterable[int] | None = None,
         candidates: str | int | None = None,
         *,
         on: Literal["test", "validation"] = "test",
         quick: bool = False,
     ) -> Evaluation:
-        """Ranks each user's held-out items.
+        """Ranks each user's held-out items, and gives the metrics beside those of popularity.
 
         Args:
-            k: The length of the lists. By default the run's, like `candidates`.
-            candidates: "all", "given", or a number of sampled ones.
-            on: Which held-out items.
+            k: The length of the lists, or several lengths. The default is the run's.
+            candidates: What the held-out items are ranked against: "all", "given", or a number of sampled
+                items. The default is the run's.
+            on: Which held-out items to rank.
             quick: Cap the users and candidates as validation does. The protocol says where that applied.
         """
-        model = self._model
+        model, stored = self._model, self._run.config.evaluation
         if on in model.trained_on[1:]:
             raise DataError(
                 f"This model was refit on the {on} data, so it cannot be evaluated there. "
                 "Its validation metrics from before the refit are in metrics.jsonl."
             )
-        given = {name: value for name, value in (("k", k), ("candidates", candidates)) if value is not None}
-        config = EvaluationConfig.pick(vars(self._run.config.evaluation) | given)
+        config = stored if candidates is None else EvaluationConfig.pick({"candidates": candidates})
         evaluator = (Evaluator.capped if quick else Evaluator.of)(model.split, on, config)
+        evaluator = evaluator.at(cutoffs_of(stored.k if k is None else k))
         return evaluator.evaluate(model, model.popularity, self._run.source, self._run.checkpoint)
 
     def evaluate_pairs(
@@ -101,24 +107,36 @@ class Recommender:
 
         All but AUC read the sigmoid of a score as a probability, which holds for the log loss, and for the
         share of negatives that training had.
+
+        Args:
+            users: With `items`, the pairs, as for `score`.
+            labels: 0 or 1 for each pair.
+            threshold: A pair is predicted as 1 where its probability reaches this.
         """
         return metrics.of_labelled_pairs(self.score(users, items), labels, threshold)
 
     def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
-        """The `k` best items of one, some or all users, with the columns user, item, rank and score (the logit).
+        """The `k` best items for each user, with the columns user, item, rank and score (the logit).
 
-        A user whom the model does not know is fitted to their `history`, or else gets popular items. Where
-        that can happen, a column `source` says "model", "history" or "popular".
+        A user whom the model was not trained on is fitted to their `history`, or else gets popular items.
+        Where that can happen, a column `source` says "model", "history" or "popular".
 
         Args:
-            users: By default everyone in `history`, or without that everyone that the model knows.
-            k: A list is shorter where fewer items are eligible.
-            history: Interactions, in any form that `ncf.read` takes. Reading settings apply to it.
+            users: One id or several. The default is everyone in `history`, or without that all of `self.users`.
+            k: The length of each list. A list is shorter where fewer items are eligible.
+            **options: Any of the following.
+
+        Keyword Args:
+            history: Interactions, in any form that `ncf.read` takes. The reading settings of `ncf.read` apply
+                to it. All of its items count as seen, also those that are labelled 0 or below `min_value`.
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
             allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
-            block: Never recommend these items.
-            titles: An item file or a mapping, for a column `title`.
-            retrieve_with: A GMF or MF run, or its model. Only its best `retrieve` items a user are ranked.
+            block: Never recommend these items, given in the same way.
+            titles: An item file or a mapping from id to title, for a column `title`.
+            encoding: The encoding of the files `history` and `titles`.
+            retrieve_with: A GMF or MF run, or its model, that picks the candidates which this model ranks.
+            retrieve: How many candidates it picks for each user.
+            quiet: Show no progress.
         """
         return Frame.joined(list(self._frames(users, k, **options)))
 
@@ -132,50 +150,66 @@ class Recommender:
         overwrite: bool = False,
         **options: Any,
     ) -> int:
-        """Streams `recommend` into a .csv, .jsonl or .parquet file, or as CSV into an open one. Gives the rows.
+        """Streams the result of `recommend` into a file, in bounded memory, and gives the number of rows.
 
-        An earlier file of recommendations is replaced, once the new one is whole; any other needs `overwrite`.
+        Args:
+            out: A .csv, .jsonl or .parquet file, which appears only when it is whole; or an open file, for CSV.
+            users: As for `recommend`, like `k` and `**options`.
+            spreadsheet_safe: Put `'` before the cells of a CSV file that a spreadsheet would run as formulas.
+            overwrite: Replace a file that holds something else. Earlier recommendations are always replaced.
         """
-        if isinstance(out, str | PathLike):
-            with processes.together():
-                writers.check_destination(
-                    Path(out), recommendations.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
-                )
         frames = self._frames(users, k, **options)
+        if not isinstance(out, str | PathLike):
+            return _write(frames, partial(writers.write_csv, file=out, spreadsheet_safe=spreadsheet_safe))
+        path = files.local_path(out)
         with processes.together():
-            if not processes.is_primary():
-                return sum(map(len, frames))
-            try:
-                if isinstance(out, str | PathLike):
-                    return writers.write(frames, Path(out), spreadsheet_safe=spreadsheet_safe)
-                return writers.write_csv(frames, out, spreadsheet_safe=spreadsheet_safe)
-            except StorageError:
-                if jax.process_count() > 1:
-                    sum(map(len, frames))  # the others cannot hear of it until their exchanges are done
-                raise
+            writers.check_destination(
+                path, recommendations.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
+            )
+        return _write(frames, partial(writers.write, path=path, spreadsheet_safe=spreadsheet_safe))
 
     def score(self, users: Ids, items: Ids) -> NDArray[np.float32]:
-        """The logit of each user with the item beside them. A single user, or item, goes with all the others."""
+        """The logit of each user with the item at the same position. Unknown ids are an error.
+
+        A single user is paired with all the items, and a single item with all the users.
+        """
         user_rows, item_rows = known_rows(self.users, users, "user"), known_rows(self.items, items, "item")
         if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
             raise ConfigError(f"{len(user_rows)} users cannot be paired with {len(item_rows)} items.")
+        warn_of_untrained(self._model, user_rows)
         return self._model.scores(*np.broadcast_arrays(user_rows, item_rows))
 
-    def similar_items(self, items: Ids, k: int = 10, *, titles: Titles | None = None) -> Frame:
-        """Each item's nearest others by the cosine of their GMF or MF embeddings, or else of their whole rows."""
-        rows = known_rows(self.items, items, "item")
+    def similar_items(
+        self, items: Ids, k: int = 10, *, titles: Titles | None = None, encoding: str | None = None
+    ) -> Frame:
+        """Each item's `k` nearest others, with the columns item, similar, rank and score.
+
+        The score is the cosine of their GMF or MF embeddings or, where the model has none, of their whole
+        vectors. `titles` and `encoding` are as for `recommend`.
+        """
+        rows, named = known_rows(self.items, items, "item"), _titles(titles, encoding, self.items)
         nearest = self._model.similar_items(rows, ListConfig(k=k).k)
         return recommendations.as_frame(
-            "item", self.items.ids(rows), nearest, self.items, _titles(titles, self.items), listed="similar"
+            "item", self.items.ids(rows), nearest, self.items, named, listed="similar"
         )
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
-        """Writes a folder of ids, vectors and the scorer as StableHLO, and gives what its `export.json` says."""
-        return export.export(self._model, Path(out), self._run.checkpoint, overwrite=overwrite)
+        """Writes ids, vectors and the scorer for use without ncf_jax, and gives the content of `export.json`.
+
+        Args:
+            out: The folder to write.
+            overwrite: Replace an earlier export there. A folder that holds anything else is never replaced.
+        """
+        run = self._run
+        origin = {"run": run.path and str(run.path), "run_id": run.id, "checkpoint": run.checkpoint}
+        return export.export(self._model, files.local_path(out), origin, overwrite=overwrite)
 
     @property
     def _has_test(self) -> bool:
         return len(self._model.split.test) > 0 and "test" not in self._model.trained_on
+
+    def _recommend_as_json(self, file: TextIO, users: Ids | None = None, k: int = 10, **options: Any) -> int:
+        return _write(self._frames(users, k, **options), partial(writers.write_json, file=file))
 
     def _frames(
         self,
@@ -191,27 +225,58 @@ class Recommender:
         **settings: Any,
     ) -> Iterator[Frame]:
         refuse_unknown(settings, ListConfig, ReadConfig)
-        model, config = self._model, ListConfig.pick(settings | {"k": k})
+        config, read = ListConfig.pick(settings | {"k": k}), ReadConfig.pick(settings)
+        for_titles = ReadConfig(encoding=read.encoding if isinstance(titles, str | PathLike) else None)
+        if history is None and read != for_titles:
+            raise ConfigError(
+                "The reading flags apply to --history, and --encoding also to --titles. Leave them out, or add "
+                "the file that they are for."
+            )
+        if "retrieve" in settings and retrieve_with is None:
+            raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
         with console.silenced(quiet):
-            if history is not None:
-                history = reading.read(history, ReadConfig.pick(settings))
-                history.verify()
-            elif ReadConfig.pick(settings) != ReadConfig():
-                raise ConfigError("The reading flags apply to --history, and none was given.")
-            if "retrieve" in settings and retrieve_with is None:
-                raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
-            retriever = retrieve_with._model if isinstance(retrieve_with, Recommender) else None
-            if isinstance(retrieve_with, str | PathLike):
-                retriever, _ = loading.load(Path(retrieve_with), None, model.placement.devices)
+            history = None if history is None else self._history(history, read)
             eligible = recommendations.eligible_items(self.items, allow, block)
-            lister = recommendations.Lister(model, config, eligible, _titles(titles, self.items), retriever)
-            yield from lister.frames(Query.of(model, users, history, self._run.config.read.min_value))
+            named, retriever = _titles(titles, read.encoding, self.items), self._retriever(retrieve_with)
+            lister = recommendations.Lister(self._model, config, eligible, named, retriever)
+            yield from lister.frames(users, history)
+
+    def _history(self, source: Any, config: ReadConfig) -> History:
+        """A row counts in an item's favour if it passes the `min_value` given here, or else the run's."""
+        data, positive = reading.read_history(source, config)
+        data.verify()
+        least = self._run.config.read.min_value
+        if config.min_value is None and least is not None and data.pairs.values is not None:
+            positive = positive & (data.pairs.values >= np.float32(least))
+        return History(data, positive)
+
+    def _retriever(self, run: "str | PathLike[str] | Recommender | None") -> Model | None:
+        if isinstance(run, str | PathLike):
+            return loading.load(files.run_path(run), None, self._model.placement.devices)[0]
+        if run is not None and not isinstance(run, Recommender):
+            raise ConfigError(f"retrieve_with= takes one run folder or one model, not {run!r}.")
+        return None if run is None else run._model
 
 
-def _titles(titles: Titles | None, items: Vocabulary) -> Mapping[str, str] | None:
+def _write(frames: Iterator[Frame], write: Callable[[Iterator[Frame]], int]) -> int:
+    """Every process computes the frames, and the primary one writes them. Gives the number of rows."""
+    with processes.together():
+        if not processes.is_primary():
+            return sum(map(len, frames))
+        try:
+            return write(frames)
+        except StorageError:
+            if jax.process_count() > 1:
+                sum(map(len, frames))  # the others cannot hear of it until their exchanges are done
+            raise
+
+
+def _titles(titles: Titles | None, encoding: str | None, items: Vocabulary) -> Mapping[str, str] | None:
     if titles is None:
         return None
-    named = item_files.read_titles(Path(titles)) if isinstance(titles, str | PathLike) else dict(titles)
+    named = (
+        item_files.read_titles(Path(titles), encoding) if isinstance(titles, str | PathLike) else dict(titles)
+    )
     ids = as_text(list(named), "The keys of titles")
     if (items.rows(ids) == UNKNOWN).all():
         warn(f"None of the titles is for an item of this model, whose ids are such as {items[0]!r}.")

@@ -1,5 +1,6 @@
 """Each command takes its flags by name, and gives its result for programs and for people."""
 
+import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,10 +46,9 @@ def evaluate(**flags: Any) -> Result:
 
 
 def compare(**flags: Any) -> Result:
-    table = api.compare(**flags)
-    return Result(
-        {"runs": list(table), "checkpoints": table.checkpoints, "protocol": table.protocol}, repr(table)
-    )
+    table = api.compare(flags.pop("runs", []), **flags)
+    facts = {"groups": table.groups, "checkpoints": table.checkpoints, "protocol": table.protocol}
+    return Result({"runs": list(table)} | facts, repr(table))
 
 
 def profile(**flags: Any) -> Result:
@@ -56,21 +56,26 @@ def profile(**flags: Any) -> Result:
     return Result(measured.to_dict(), f"\n{measured!r}")
 
 
-def recommend(as_json: bool, **flags: Any) -> Result:
+def recommend(stream_json: bool = False, **flags: Any) -> Result:
+    """Prints its own JSON, since the lists need not fit in memory."""
+    flags.pop("as_json", None)
     if "users_file" in flags:
         flags["users"] = read_ids(Path(flags.pop("users_file")))
     flags |= {name: Path(flags[name]) for name in ("allow", "block") if name in flags}
     model = _load(flags)
     if "out" in flags:
         rows = model.recommend_to(**flags)
-        return Result({"out": flags["out"], "rows": rows}, f"Wrote {rows:,} rows to {flags['out']}")
+        summary = json.dumps({"out": flags["out"], "rows": rows})
+        return Result({}, summary if stream_json else f"Wrote {rows:,} rows to {flags['out']}")
+    options = {name: flags[name] for name in flags.keys() - {"overwrite", "spreadsheet_safe"}}
     few = "users" in flags and len(flags["users"]) * flags.get("k", 10) <= MOST_ROWS_AS_A_TABLE
-    if as_json or (few and sys.stdout.isatty()):
-        frame = model.recommend(
-            **{name: flags[name] for name in flags.keys() - {"overwrite", "spreadsheet_safe"}}
-        )
-        return Result({"recommendations": list(frame)}, frame.to_text())
-    model.recommend_to(sys.stdout, **flags, quiet=sys.stdout.isatty())
+    if stream_json:
+        model._recommend_as_json(sys.stdout, **options, quiet=sys.stdout.isatty())
+    elif few and sys.stdout.isatty():
+        return Result({}, model.recommend(**options).to_text())
+    else:
+        model.recommend_to(sys.stdout, **flags, quiet=sys.stdout.isatty())
+    sys.stdout.flush()
     return Result({}, "")
 
 

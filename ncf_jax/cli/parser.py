@@ -1,5 +1,9 @@
 """The commands and their flags."""
 
+import argparse
+from pathlib import Path
+from typing import Any
+
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
@@ -12,17 +16,34 @@ RUN = "a folder that `ncf train` wrote"
 TRAINING = (ModelConfig, TrainConfig, EvaluationConfig, ReadConfig, SplitConfig, DeviceConfig, ResourceConfig)
 
 
+class _Cutoffs(argparse.Action):
+    """The numbers of `-k 5 10 RUN RUN`. argparse would take the runs that follow for more of them."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        runs, count = getattr(namespace, "runs", []), 1
+        while count < len(values) and (
+            runs or (_is_whole(values[count]) and not Path(values[count]).is_dir())
+        ):
+            count += 1
+        namespace.k = [int(value) if _is_whole(value) else value for value in values[:count]]
+        namespace.runs = runs + values[count:]
+
+
+def _is_whole(text: str) -> bool:
+    return text.removeprefix("-").isdecimal()
+
+
 def build() -> Parser:
     parser = Parser(prog="ncf", description="Neural Collaborative Filtering in JAX.")
     parser.add_argument("--version", action="version", version=f"ncf_jax {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, usage: str, purpose: str) -> Parser:
+    def command(name: str, usage: str, purpose: str, json: str = "json", **options: Any) -> Parser:
         usage = f"ncf {name} {usage} [options]"
         sub: Parser = commands.add_parser(
-            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", usage=usage
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", usage=usage, **options
         )
-        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        sub.add_argument("--json", dest=json, action="store_true", help="print the result as one JSON object")
         sub.add_argument("--quiet", action="store_true", help="show no progress")
         return sub
 
@@ -48,7 +69,7 @@ def build() -> Parser:
     evaluate.add_argument("run", metavar="RUN", help=RUN)
     _add_protocol(evaluate)
 
-    recommend = command("recommend", "RUN", "list the best items for users")
+    recommend = command("recommend", "RUN", "list the best items for users", json="stream_json")
     recommend.add_argument("run", metavar="RUN", help=RUN)
     recommend.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
     recommend.add_argument(
@@ -71,11 +92,30 @@ def build() -> Parser:
     )
     recommend.add_settings(ListConfig, DeviceConfig, ReadConfig)
 
-    compare = command("compare", "RUN...", "put runs and popularity in one table, with paired tests")
-    compare.add_argument("runs", metavar="RUN", nargs="+", help="the others are tested against the first")
+    compare = command(
+        "compare",
+        "RUN...",
+        "put runs and popularity in one table, with paired tests",
+        conflict_handler="resolve",
+    )
+    runs = compare.add_argument(
+        "runs", metavar="RUN", nargs="+", action="extend", help="the others are tested against the first"
+    )
+    runs.required = False  # they may arrive through -k
+    compare.add_argument(
+        "--no-group-seeds",
+        dest="group_seeds",
+        action="store_false",
+        help="give a row to each run, also to those that differ only in the seed",
+    )
+    compare.add_argument("--out", metavar="FILE", help="write the table: .md, .csv or .tex")
     compare.add_argument("--plot", metavar="FILE", help="draw the learning curves: .png, .svg or .pdf")
-    compare.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+    compare.add_argument("--overwrite", action="store_true", help="replace those files if they exist")
     _add_protocol(compare)
+    # Replaces the -k that takes one number.
+    compare.add_argument(
+        "-k", metavar="N", nargs="+", action=_Cutoffs, help="lengths of the lists; the test uses the first"
+    )
 
     profile = command("profile", "[DATA]", "measure where an epoch goes, and say what to change")
     profile.add_argument("data", metavar="DATA", nargs="?", help=f"{DATA} (default: a demo set)")

@@ -1,107 +1,232 @@
-"""Several evaluations in one table, and the learning curves of their runs."""
+"""Several evaluations in one table, with the seeds of one configuration in one row."""
 
 import html
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ncf_jax import files
-from ncf_jax.errors import ConfigError, DataError, require_extra
-from ncf_jax.evaluation import statistics
-from ncf_jax.evaluation.result import Evaluation, describe
-from ncf_jax.frame import Frame
+import numpy as np
 
-PICTURES = (".png", ".svg", ".pdf")
+from ncf_jax import files
+from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.evaluation import statistics
+from ncf_jax.evaluation.curves import History
+from ncf_jax.evaluation.result import Evaluation, describe
+from ncf_jax.frame import Frame, shown, terminal_width
+from ncf_jax.serving import writers
+
+TABLES = (".md", ".csv", ".tex")
+
+_LATEX = {character: "\\" + character for character in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One evaluated run. `recipe` is all that defines it but for the `seed`, if it may be grouped."""
+
+    row: str
+    name: str
+    evaluation: Evaluation
+    history: History = ()
+    recipe: Mapping[str, Any] | None = None
+    seed: int | None = None
 
 
 class Comparison(Frame):
-    """A row for each run and one for popularity, under one `protocol`.
+    """What `ncf.compare` gives: a `Frame` with a row for each run or group of seeds, and one for popularity.
 
-    `ndcg_difference` is a row's NDCG less the first's, `low` and `high` are its 95% bootstrap interval over
-    users, and `p` is that of a paired randomisation test, not corrected for the number of rows.
+    The columns are `run`, the metrics and a test against the first row: `ndcg_difference` is the row's NDCG
+    less the first's, `low` and `high` are its 95% bootstrap interval over users, and `p` is that of a paired
+    randomisation test, not corrected for the number of rows.
+
+    Where a row has several seeds, its metrics are their means, and the test uses each user's mean over them.
+    There are then also the columns `seeds` and, for the sample standard deviations, `hr@10_std` and so on.
+
+    Attributes:
+        protocol: What all rows were evaluated under.
+        groups: The names of the runs in each row.
+        checkpoints: For each run, which checkpoint was evaluated.
     """
 
-    def __init__(self, evaluations: Mapping[str, Evaluation]) -> None:
-        first = next(iter(evaluations.values()))
+    def __init__(self, groups: Mapping[str, Sequence[Entry]]) -> None:
+        entries = [entry for group in groups.values() for entry in group]
+        first = entries[0].evaluation
         self.protocol = {name: fact for name, fact in first.protocol.items() if name != "checkpoint"}
-        self.checkpoints = {name: each.protocol["checkpoint"] for name, each in evaluations.items()}
-        tested = f"ndcg@{first.protocol['k']}"
-        rows = [(name, each.metrics, each._values[tested]) for name, each in evaluations.items()]
-        rows.append(("popularity", first.popularity, first._popularity_values[tested]))
-        differences = [values - first._values[tested] for _, _, values in rows[1:]]
+        self.groups = {row: [entry.name for entry in group] for row, group in groups.items()}
+        self.checkpoints = {entry.name: entry.evaluation.protocol["checkpoint"] for entry in entries}
+        self._tested = next(name for name in first if name.startswith("ndcg@"))
+
+        rows = [[entry.evaluation for entry in group] for group in groups.values()]
+        columns: dict[str, list[Any]] = {"run": [*groups, "popularity"]}
+        if has_seeds := len(entries) > len(groups):
+            columns["seeds"] = [*map(len, rows), None]
+        for metric in first:
+            values = [[each[metric] for each in row] for row in rows]
+            columns[metric] = [*(float(np.mean(each)) for each in values), first.popularity[metric]]
+            if has_seeds:
+                deviations = (float(np.std(each, ddof=1)) if len(each) > 1 else None for each in values)
+                columns[f"{metric}_std"] = [*deviations, None]
+
+        baseline, *others = (np.mean([each._values[self._tested] for each in row], 0) for row in rows)
+        differences = [values - baseline for values in (*others, first._popularity_values[self._tested])]
         lows, highs = zip(*map(statistics.interval, differences), strict=True)
-        super().__init__(
-            {"run": [name for name, _, _ in rows]}
-            | {metric: [means[metric] for _, means, _ in rows] for metric in first}
-            | {"ndcg_difference": [None, *(float(each.mean()) for each in differences)]}
-            | {
-                "low": [None, *lows],
-                "high": [None, *highs],
-                "p": [None, *map(statistics.p_value, differences)],
-            }
-        )
+        columns["ndcg_difference"] = [None, *(float(each.mean()) for each in differences)]
+        columns |= {"low": [None, *lows], "high": [None, *highs]}
+        super().__init__(columns | {"p": [None, *map(statistics.p_value, differences)]})
+
+    def to_markdown(self) -> str:
+        """The table in Markdown, with the protocol as a list below it."""
+
+        def text(cell: str) -> str:
+            return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", cell)
+
+        header, *rows = ([text(cell) for cell in row] for row in self._cells())
+        rule = [":--"] + ["--:"] * (len(header) - 1)
+        table = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
+        return "\n".join([*table, "", *(f"- {text(note)}" for note in self._notes()), ""])
+
+    def to_latex(self) -> str:
+        """The table as a `tabular` that needs no package, with the protocol as comments above it."""
+
+        def line(row: list[str]) -> str:
+            name, *figures = (cell.translate(str.maketrans(_LATEX)) for cell in row)
+            # Without braces, a name that starts with [ or * would continue the line break before it.
+            return " & ".join([f"{{{name}}}", *(re.sub("^-", "$-$", each) for each in figures)]) + r" \\"
+
+        header, *rows = self._cells()
+        begin = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
+        table = [begin, r"\hline", line(header), r"\hline", *map(line, rows), r"\hline", r"\end{tabular}"]
+        return "\n".join([*(f"% {note}" for note in self._notes()), *table, ""])
+
+    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes a .md, .csv or .tex file. The CSV has full precision, and the protocol in its last column."""
+        path = destination(path, TABLES, overwrite)
+        with (
+            files.atomic(path) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            if path.suffix.lower() == ".csv":
+                protocol = {"protocol": [". ".join(describe(self.protocol).splitlines())] * len(self)}
+                writers.write_csv([Frame(self.to_dict() | protocol)], file, spreadsheet_safe=True)
+            else:
+                file.write(self.to_markdown() if path.suffix.lower() == ".md" else self.to_latex())
 
     def __repr__(self) -> str:
-        return f"{self.to_text()}\n\n{self._notes()}"
+        width, columns = terminal_width(), self._compact().to_dict()
+        # Beside a longer name, even a single column of figures would be cut by the end of the line.
+        room = max(width - len("  0.0000 ± 0.0000"), 20)
+        columns["run"] = [name if len(name) <= room else f"...{name[3 - room :]}" for name in columns["run"]]
+        return "\n".join([Frame(columns).to_text(width=width), "", *self._notes()])
 
     def _repr_html_(self) -> str:
-        return f"{super()._repr_html_()}<pre>{html.escape(self._notes())}</pre>"
+        notes = html.escape("\n".join(self._notes()))
+        return f"{self._compact()._repr_html_()}<pre>{notes}</pre>"
 
-    def _notes(self) -> str:
-        tests = "Differences: from the first row, user by user, with a 95% interval and a randomisation test"
-        chosen = [f"{name}: {reason}" for name, reason in self.checkpoints.items() if reason]
-        return "\n".join([describe(self.protocol), tests, *chosen])
+    def _compact(self) -> Frame:
+        """For people: each deviation stands beside its mean."""
+        columns = self.to_dict()
+        for name in [name for name in columns if f"{name}_std" in columns]:
+            pairs = zip(columns[name], columns.pop(f"{name}_std"), strict=True)
+            columns[name] = [" ± ".join(shown(each) for each in pair if each is not None) for pair in pairs]
+        return Frame(columns)
+
+    def _cells(self) -> list[list[str]]:
+        table = self._compact()
+        return [table.columns, *([shown(value) for value in row.values()] for row in table)]
+
+    def _notes(self) -> list[str]:
+        notes = describe(self.protocol).splitlines()
+        notes.append(
+            f"Differences: in {self._tested} from the first row, user by user, with a 95% interval and a "
+            "randomisation test"
+        )
+        if "seeds" in self.columns:
+            notes.append("Seeds: mean ± standard deviation; the test uses each user's mean over the seeds")
+        notes += [f"Row {row}: {', '.join(names)}" for row, names in self.groups.items() if len(names) > 1]
+        notes += [f"{name}: {reason}" for name, reason in self.checkpoints.items() if reason]
+        return [shown(note) for note in notes]
 
 
-def require_alike(evaluations: Mapping[str, Evaluation]) -> None:
-    (first_name, first), *others = ((name, each.protocol) for name, each in evaluations.items())
-    for name, protocol in others:
-        if protocol["split_fingerprint"] != first["split_fingerprint"]:
-            raise DataError(
-                f"{first_name} and {name} have different data or splits, so their figures cannot be "
-                "compared. Train both on the same data, with the same splitting flags."
+def named(runs: Any, kinds: tuple[type, ...]) -> list[tuple[str, str, Any]]:
+    """The row, the name and the run itself, for each run in an argument of `ncf.compare`."""
+
+    def members(value: Any) -> list[Any]:
+        is_single = isinstance(value, (*kinds, Mapping)) or not isinstance(value, Iterable)
+        return [value] if is_single else list(value)
+
+    def name(run: Any, otherwise: str) -> str:
+        return os.fspath(run) if isinstance(run, str | PathLike) else otherwise
+
+    found = []
+    if isinstance(runs, Mapping) and not isinstance(runs, kinds):
+        for key, value in runs.items():
+            row, group = str(key), members(value)
+            if not group:
+                raise ConfigError(f"{row!r} names an empty list. Give it one run or more.")
+            for number, run in enumerate(group, 1):
+                found.append((row, name(run, f"{row} {number}") if len(group) > 1 else row, run))
+    else:
+        by_name = {name(run, f"model {number}"): run for number, run in enumerate(members(runs), 1)}
+        found = [(each, each, run) for each, run in by_name.items()]
+    if not found:
+        raise ConfigError("There is nothing to compare. Name one run or more.")
+    for _, _, run in found:
+        if not isinstance(run, kinds):
+            raise ConfigError(
+                f"compare takes run folders, models and evaluations, not a {type(run).__name__} here. To put "
+                "several seeds in one row, name them: compare({'mf': [first, second], 'other': third}). A scoring "
+                "function goes through ncf.evaluate first."
             )
-        for fact in ("on", "k", "candidates", "users"):
-            if protocol[fact] != first[fact]:
-                raise ConfigError(
-                    f"The protocols differ in {fact}: {first[fact]} for {first_name}, {protocol[fact]} for "
-                    f"{name}. Give one -k and --candidates for all."
-                )
+    return found
 
 
-def check_picture(path: Path, *, overwrite: bool) -> None:
-    require_extra("matplotlib", "plot")
-    if path.suffix.lower() not in PICTURES:
-        raise ConfigError(f"The name {path} does not say the format. End it in {', '.join(PICTURES)}.")
-    if path.exists() and not overwrite:
-        raise ConfigError(f"{path} exists. Choose another --plot, or add --overwrite.")
+def grouped(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """The entries of each row. One with a recipe joins the first row that has the same and lacks its seed."""
+    groups: dict[str, list[Entry]] = {}
+    for entry in entries:
+        alike = (
+            row
+            for row, group in groups.items()
+            if all(each.recipe == entry.recipe and each.seed != entry.seed for each in group)
+        )
+        row = next(alike, entry.row) if entry.recipe is not None else entry.row
+        groups.setdefault(row, []).append(entry)
+    return groups
 
 
-def plot_curves(histories: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> None:
-    """Training loss by epoch, and validation NDCG by epoch and by time. A refit has no validation."""
-    from matplotlib.figure import Figure
+def require_alike(first: Entry, other: Entry) -> None:
+    ours, theirs = first.evaluation.protocol, other.evaluation.protocol
+    if ours["split_fingerprint"] != theirs["split_fingerprint"]:
+        raise DataError(
+            f"{first.name} and {other.name} have different data or splits, so their figures cannot be "
+            "compared. Train both on the same data, with the same splitting flags."
+        )
+    for fact in ("on", "k", "candidates", "users"):
+        if ours[fact] != theirs[fact]:
+            raise ConfigError(
+                f"The protocols differ in {fact}: {ours[fact]} for {first.name}, {theirs[fact]} for "
+                f"{other.name}. Give the same -k and --candidates for all."
+            )
 
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    losses, by_epoch, by_time = figure.subplots(1, 3)
-    label, lines = "validation NDCG", []
-    for history in histories.values():
-        epochs = [epoch for epoch in history if not epoch.get("refit")]
-        lines += losses.plot([each["epoch"] for each in epochs], [each["loss"] for each in epochs], ".-")
-        points, seconds = [], 0.0
-        for epoch in epochs:
-            seconds += epoch["train_seconds"]
-            for metric, value in epoch.get("validation", {}).items():
-                if metric.startswith("ndcg@"):
-                    label = f"validation {metric}"
-                    points.append((epoch["epoch"], seconds, value))
-        for column, axes in enumerate((by_epoch, by_time)):
-            axes.plot([point[column] for point in points], [point[2] for point in points], ".-")
-    losses.set(xlabel="epoch", ylabel="training loss")
-    by_epoch.set(xlabel="epoch", ylabel=label)
-    by_time.set(xlabel="seconds of training", ylabel=label)
-    for axes in (losses, by_epoch):
-        axes.locator_params("x", integer=True)
-    for text in figure.legend(lines, list(histories), loc="outside upper center", ncols=4).get_texts():
-        text.set_parse_math(False)  # a run's name is text
-    with files.atomic(path) as partial:
-        figure.savefig(partial, format=path.suffix.lower()[1:], dpi=120)
+
+def destination(name: str | PathLike[str], suffixes: Sequence[str], overwrite: bool) -> Path:
+    """The path of a table or a picture, checked before any work is done."""
+    path = files.local_path(name)
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"The name {path} does not say the format. End it in {', '.join(suffixes)}.")
+    with files.writing(path):
+        if path.exists() and not overwrite:
+            raise ConfigError(f"{path} exists. Choose another name, or add --overwrite.")
+    return path

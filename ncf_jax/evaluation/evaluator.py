@@ -1,6 +1,7 @@
 """An evaluation protocol: which users are asked, and what their held-out items compete with."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -8,11 +9,13 @@ from numpy.typing import NDArray
 
 from ncf_jax import console
 from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import metrics
 from ncf_jax.evaluation.candidates import sample_unseen, sample_users
+from ncf_jax.evaluation.metrics import PerUser
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.evaluation.scoring import Scoring
 from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity, Rows
@@ -23,7 +26,7 @@ Part = Literal["validation", "test"]
 MOST_USERS, FEWEST_USERS = 10_000, 2_000
 MOST_PAIRS, SAMPLED_CANDIDATES = 1 << 25, 999
 
-_USERS_AT_ONCE = 2048
+_USERS_AT_ONCE, _ENTRIES_AT_ONCE = 2048, 1 << 22
 
 
 class Block(NamedTuple):
@@ -34,7 +37,7 @@ class Block(NamedTuple):
 
 
 class Figures(NamedTuple):
-    per_user: dict[str, NDArray[np.float64]]
+    per_user: PerUser
     means: dict[str, float]
 
 
@@ -44,7 +47,7 @@ class Evaluator:
 
     split: Split
     part: Part
-    k: int
+    cutoffs: tuple[int, ...]  # the k of the metrics
     candidates: str | int
     users: Rows
     _kept: dict[int, Block] = field(default_factory=dict)
@@ -59,7 +62,7 @@ class Evaluator:
         if not len(users):
             raise DataError(f"There is no {part} data ({split.description}). Train with another --split.")
         return cls(
-            split, part, config.k, resolve_candidates(split, part, config), sample_users(users, most_users)
+            split, part, (config.k,), resolve_candidates(split, part, config), sample_users(users, most_users)
         )
 
     @classmethod
@@ -76,22 +79,22 @@ class Evaluator:
             )
         return cls.of(split, part, config, MOST_USERS)
 
+    def at(self, cutoffs: Sequence[int]) -> "Evaluator":
+        """The same protocol with metrics for several k, which all come from one ranking."""
+        return replace(self, cutoffs=tuple(cutoffs), _kept={})
+
     @property
     def history(self) -> tuple[str, ...]:
         """The parts that count as known. Validation is not told the test items, not even to leave them out."""
         return ("train", "validation") if self.part == "test" else ("train",)
 
     def protocol(self) -> dict[str, Any]:
-        against = {
-            "all": f"the whole catalogue less each user's {' and '.join(self.history)} items",
-            "given": "the given negatives",
-        }
         return {
             "split": self.split.description,
             "on": self.part,
-            "k": self.k,
+            "k": self.cutoffs[0] if len(self.cutoffs) == 1 else list(self.cutoffs),
             "candidates": self.candidates,
-            "ranked_against": against.get(str(self.candidates), f"{self.candidates} sampled unseen items"),
+            "ranked_against": self._ranked_against(),
             "users": len(self.users),
             "users_with_held_out_items": int(np.count_nonzero(getattr(self.split, self.part).counts())),
             "ties": "count against the model",
@@ -112,26 +115,41 @@ class Evaluator:
             own.means, baseline.means, protocol, self.split.users, self.users, own.per_user, baseline.per_user
         )
 
+    def _ranked_against(self) -> str:
+        if self.candidates == "all":
+            return f"the whole catalogue less each user's {' and '.join(self.history)} items"
+        if isinstance(self.candidates, str):
+            return "the given negatives"
+        seen = sum(getattr(self.split, part).counts()[self.users] for part in (*self.history, self.part))
+        unseen = len(self.split.items) - np.asarray(seen)
+        short = int(np.count_nonzero(unseen < self.candidates))
+        if short == len(unseen):
+            return f"all of each user's unseen items, which are at most {unseen.max():,}"
+        fewer = f" (fewer for {counted(short, 'user')}, who had no more)" if short else ""
+        return f"{self.candidates} sampled unseen items{fewer}"
+
     def _figures(self, *scorings: Scoring) -> list[Figures]:
         num_items = len(self.split.items)
-        k = min(self.k, num_items)
-        results: list[list[dict[str, NDArray[np.float64]]]] = [[] for _ in scorings]
-        listed = np.zeros((len(scorings), num_items), bool)
+        longest = min(max(self.cutoffs), num_items)
+        sampled = min(self.candidates, num_items) if isinstance(self.candidates, int) else 0
+        size = min(_USERS_AT_ONCE, max(_ENTRIES_AT_ONCE // max(longest, sampled), 1))
+        results: list[list[PerUser]] = [[] for _ in scorings]
+        best_ranks = np.full((len(scorings), num_items), longest + 1)  # each item's, in any list
         with console.progress(f"Ranking {self.part} items", len(self.users)) as advance:
-            for first in range(0, len(self.users), _USERS_AT_ONCE):
-                block = self._block(first)
-                for scoring, result, seen in zip(scorings, results, listed, strict=True):
-                    items, hits = self._rank(block, scoring, k)
-                    result.append(metrics.per_user(hits, block.targets.counts(), self.k))
-                    seen[items[items != NO_ITEM]] = True
+            for first in range(0, len(self.users), size):
+                block = self._block(first, size)
+                for scoring, result, ranks in zip(scorings, results, best_ranks, strict=True):
+                    items, hits = self._rank(block, scoring, longest)
+                    result.append(metrics.per_user(hits, block.targets.counts(), self.cutoffs))
+                    np.minimum.at(ranks, items[items != NO_ITEM], np.nonzero(items != NO_ITEM)[1] + 1)
                 advance(first + len(block.users), "")
 
         figures = []
-        for result, seen in zip(results, listed, strict=True):
+        for result, ranks in zip(results, best_ranks, strict=True):
             per_user = {name: np.concatenate([block[name] for block in result]) for name in result[0]}
             means = {name: float(values.mean()) for name, values in per_user.items()}
             if self.candidates == "all":
-                means[f"coverage@{self.k}"] = float(seen.mean())
+                means |= {f"coverage@{k}": float((ranks <= min(k, longest)).mean()) for k in self.cutoffs}
             figures.append(Figures(per_user, means))
         return figures
 
@@ -146,10 +164,10 @@ class Evaluator:
             )
         return metrics.interleave(Lists.best_of(block.targets, scores[block.is_target], k), competitors)
 
-    def _block(self, first: int) -> Block:
+    def _block(self, first: int, size: int) -> Block:
         """Blocks of a capped evaluator are kept, since it runs after every epoch."""
         if first not in self._kept:
-            block = self._build(self.users[first : first + _USERS_AT_ONCE])
+            block = self._build(self.users[first : first + size])
             if len(self.users) > MOST_USERS:
                 return block
             self._kept[first] = block
@@ -167,6 +185,14 @@ class Evaluator:
             sampled = sample_unseen(users, scored, len(split.items), self.candidates, self.part == "test")
             scored = targets.union(sampled)
         return Block(users, targets, scored, targets.contains(scored.users(), scored.items))
+
+
+def cutoffs_of(k: int | Iterable[int]) -> list[int]:
+    """One k or several, checked, in the order given and without repeats."""
+    given = list(k) if isinstance(k, Iterable) and not isinstance(k, str) else [k]
+    if not given:
+        raise ConfigError("k= is empty. Give one length of list or more, such as k=[5, 10].")
+    return list(dict.fromkeys(EvaluationConfig.pick({"k": each}).k for each in given))
 
 
 def resolve_candidates(split: Split, part: Part, config: EvaluationConfig) -> str | int:

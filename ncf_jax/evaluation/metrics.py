@@ -1,15 +1,22 @@
 """Ranking metrics for each user, and metrics of pairs that are labelled 0 or 1."""
 
 import math
+import sys
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.serving.lists import LOWEST, Lists
+from ncf_jax.shapes import Bool, Int
+
+PerUser = dict[str, NDArray[np.float64]]
 
 
-def interleave(targets: Lists, competitors: Lists) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+def interleave(
+    targets: Lists, competitors: Lists
+) -> tuple[Int[np.ndarray, "users k"], Bool[np.ndarray, "users k"]]:
     """The lists that the held-out items and their competitors make together, and where the hits are.
 
     A competitor wins a tie, and a held-out item without a usable score is never a hit.
@@ -22,19 +29,21 @@ def interleave(targets: Lists, competitors: Lists) -> tuple[NDArray[np.int32], N
 
 
 def per_user(
-    hits: NDArray[np.bool_], relevant: NDArray[np.integer], k: int
-) -> dict[str, NDArray[np.float64]]:
-    """From `hits [users, at most k]` and each user's number of held-out items.
+    hits: Bool[np.ndarray, "users k"], relevant: Int[np.ndarray, "users"], cutoffs: Sequence[int]
+) -> PerUser:
+    """`relevant` counts each user's held-out items. `hits` is shorter than a cutoff only if the catalogue is."""
+    return {name: values for k in cutoffs for name, values in _at(hits[:, :k], relevant, k).items()}
 
-    NDCG and MAP are divided by what a perfect list of length `k` would get.
-    """
+
+def _at(hits: Bool[np.ndarray, "users k"], relevant: Int[np.ndarray, "users"], k: int) -> PerUser:
+    """NDCG and MAP are divided by what a perfect list of length `k` would get."""
     ranks = np.arange(1, hits.shape[1] + 1)
-    gains, found, possible = 1 / np.log2(ranks + 1), hits.sum(1), np.minimum(relevant, k)
+    gains, found, possible = 1 / np.log2(ranks + 1), hits.sum(1), np.minimum(relevant, len(ranks))
     return {
         f"hr@{k}": (found > 0).astype(np.float64),
         f"ndcg@{k}": hits @ gains / np.cumsum(gains)[possible - 1],
         f"recall@{k}": found / relevant,
-        f"precision@{k}": found / k,
+        f"precision@{k}": found / min(k, sys.float_info.max),
         f"mrr@{k}": (hits / ranks).max(1),
         f"map@{k}": (hits * np.cumsum(hits, 1) / ranks).sum(1) / possible,
     }

@@ -1,22 +1,33 @@
 """Ids, vectors and the scorer, in forms that need nothing of ncf_jax."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from ncf_jax import files
+from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.serving.model import Model
+from ncf_jax.serving.query import warn_of_untrained
 
-MANIFEST = "export.json"
-FILES = ("user_ids.npy", "user_vectors.npy", "item_ids.npy", "item_vectors.npy", "scorer.jaxexport", MANIFEST)
+MANIFEST, SCORER = "export.json", "scorer.jaxexport"
+SIDES = ("user", "item")
+FILES = {MANIFEST, SCORER} | {
+    f"{side}_{name}" for side in SIDES for name in ("ids.npy", "ids.json", "vectors.npy")
+}
+
+# Format 1 keeps ids in .npy files, which pad each to the longest. Format 2 keeps them in JSON, and is
+# written only where one id is both longer than this and far longer than the mean.
+LONG_ID_BYTES, LONG_ID_TIMES_MEAN = 256, 4
 _BYTES_AT_ONCE = 1 << 25
 
 
-def export(model: Model, folder: Path, checkpoint: str | None, *, overwrite: bool) -> dict[str, object]:
+def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: bool) -> dict[str, Any]:
+    """Gives the manifest, in which `origin` says where the model came from."""
     if jax.process_count() > 1:
         raise ConfigError("Export from a single process.")
     with files.writing(folder):
@@ -26,16 +37,23 @@ def export(model: Model, folder: Path, checkpoint: str | None, *, overwrite: boo
         if taken and not overwrite:
             raise StorageError(f"{folder} is an export already. Add --overwrite to replace it.")
 
-    dot = model.dot_product
+    dot, split = model.dot_product, model.split
+    warn_of_untrained(model, np.arange(len(split.users)))
+    as_json = any(map(_has_long_id, (split.users, split.items)))
+
+    def user_vectors(rows: np.ndarray) -> np.ndarray:
+        return dot.vectors(model.user_vectors(rows)) if dot else model.user_vectors(rows)
+
     with files.replacing(folder) as partial:
         partial.mkdir()
-        widths = [_write_side(model, partial, "user"), _write_side(model, partial, "item")]
-        (partial / "scorer.jaxexport").write_bytes(_scorer(model, *widths))
+        user_width = _write_side(partial, "user", split.users, user_vectors, as_json)
+        item_width = _write_side(partial, "item", split.items, model.item_vectors, as_json)
+        (partial / SCORER).write_bytes(_scorer(model, user_width, item_width))
         manifest = {
-            "format": 1,
-            "checkpoint": checkpoint,
-            "users": len(model.split.users),
-            "items": len(model.split.items),
+            "format": 2 if as_json else 1,
+            **origin,
+            "users": len(split.users),
+            "items": len(split.items),
             "inner_product": dot is not None,
             "bias": dot.bias if dot else None,
         }
@@ -43,19 +61,24 @@ def export(model: Model, folder: Path, checkpoint: str | None, *, overwrite: boo
     return manifest
 
 
-def _write_side(model: Model, folder: Path, side: str) -> int:
+def _has_long_id(vocabulary: Vocabulary) -> bool:
+    lengths = np.diff(vocabulary.offsets)
+    return bool(lengths.max() > max(LONG_ID_BYTES, LONG_ID_TIMES_MEAN * lengths.mean()))
+
+
+def _write_side(
+    folder: Path, side: str, ids: Vocabulary, vectors_of: Callable[[np.ndarray], np.ndarray], as_json: bool
+) -> int:
     """Gives the width of the vectors."""
-    vocabulary, dot = getattr(model.split, f"{side}s"), model.dot_product
-
-    def vectors(rows: np.ndarray) -> np.ndarray:
-        stored = model.user_vectors(rows) if side == "user" else model.item_vectors(rows)
-        return (dot.vectors(stored) if dot and side == "user" else stored).astype("<f4")
-
-    text = f"<U{np.diff(vocabulary.offsets).max()}"
-    _write_rows(
-        folder / f"{side}_ids.npy", len(vocabulary), lambda rows: np.array(vocabulary.ids(rows), text)
-    )
-    return _write_rows(folder / f"{side}_vectors.npy", len(vocabulary), vectors)[1]
+    if as_json:
+        with (folder / f"{side}_ids.json").open("w", encoding="ascii") as file:
+            json.dump(list(ids), file)
+    else:
+        text = f"<U{np.diff(ids.offsets).max()}"
+        _write_rows(folder / f"{side}_ids.npy", len(ids), lambda rows: np.array(ids.ids(rows), text))
+    return _write_rows(folder / f"{side}_vectors.npy", len(ids), lambda rows: vectors_of(rows).astype("<f4"))[
+        1
+    ]
 
 
 def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndarray]) -> tuple[int, ...]:
@@ -75,6 +98,8 @@ def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
     """StableHLO from `[n, user_width]` and `[m, item_width]`, as exported, to the logits `[n, m]`."""
     dot, scorer = model.dot_product, model.scorer()
 
+    # A GPU or TPU would otherwise round the products' inputs, and rank differently.
+    @jax.default_matmul_precision("highest")
     def score(users: jax.Array, items: jax.Array) -> jax.Array:
         return users @ items.T + dot.bias if dot else scorer(users, items)
 

@@ -28,13 +28,21 @@ class Lists(NamedTuple):
     @classmethod
     def best_of(cls, pairs: Pairs, scores: NDArray[np.floating], k: int, nan: float = LOWEST) -> "Lists":
         """Each user's best `k` pairs. Equal scores go to the lower row, and NaN counts as `nan`."""
-        counts = pairs.counts()
-        grid = cls.empty(pairs.num_users, max(int(counts.max(initial=0)), k), scores.dtype)
-        filled = np.arange(grid.items.shape[1]) < counts[:, None]
-        grid.items[filled] = pairs.items
-        grid.scores[filled] = np.where(np.isnan(scores), nan, np.maximum(scores, LOWEST))
-        order = np.argsort(-grid.scores, axis=1, kind="stable")[:, :k]
-        return cls(*(np.take_along_axis(each, order, 1) for each in grid))
+        scores = np.where(np.isnan(scores), nan, np.maximum(scores, LOWEST)).astype(scores.dtype)
+        best, counts = cls.empty(pairs.num_users, k, scores.dtype), pairs.counts()
+        # Users are sorted together with those of about their length, so that a long one pads no others.
+        _, lengths = np.frexp(counts)
+        for length in np.unique(lengths[counts > 0]):
+            users = np.flatnonzero(lengths == length)
+            columns = np.arange(counts[users].max())
+            filled = columns < counts[users, None]
+            positions = np.where(filled, pairs.offsets[users, None] + columns, 0)
+            grid = np.where(filled, scores[positions], -np.inf)
+            order = np.argsort(-grid, axis=1, kind="stable")[:, :k]
+            kept, positions = np.take_along_axis(filled, order, 1), np.take_along_axis(positions, order, 1)
+            best.items[users, : order.shape[1]] = np.where(kept, pairs.items[positions], NO_ITEM)
+            best.scores[users, : order.shape[1]] = np.take_along_axis(grid, order, 1)
+        return best
 
     def pairs(self) -> Pairs:
         users, _ = present = np.nonzero(self.items != NO_ITEM)

@@ -1,8 +1,9 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -44,6 +45,15 @@ class Model:
     split: Split
     config: TrainConfig
     trained_on: tuple[str, ...] = ("train",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, since compiled programs cannot be pickled."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def knows(self, rows: Rows) -> Bool[np.ndarray, "users"]:
+        """Whether each user has a meaningful vector. The row of one without training pairs is still random."""
+        offsets = [getattr(self.split, part).offsets for part in self.trained_on]
+        return np.any([each[rows + 1] > each[rows] for each in offsets], axis=0)
 
     def user_vectors(self, rows: Rows, history: Sequence[str] = PARTS) -> UserVectors:
         """`history` names the parts of the split that the model may know. A plain lookup needs none."""

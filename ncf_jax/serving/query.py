@@ -1,7 +1,8 @@
 """Whom lists are made for: known users, new users with a history, and cold-start users."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +15,16 @@ from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.serving.model import Model
+from ncf_jax.serving.model import Model, UserVectors
+from ncf_jax.shapes import Bool
 
 Ids = str | int | Iterable[str | int]
 
 
 def as_text(ids: Ids, what: str) -> list[str]:
     """Ids are text. A whole number stands for its digits; any other number could stand for several texts."""
+    if hasattr(ids, "columns"):
+        raise ConfigError(f"{what} must be ids, and this is a table. Give one of its columns.")
     values: list[Any] = (
         [ids] if isinstance(ids, str | bytes | Path) or not isinstance(ids, Iterable) else list(ids)
     )
@@ -40,92 +44,133 @@ def known_rows(vocabulary: Vocabulary, ids: Ids, noun: str) -> NDArray[np.int32]
     return rows
 
 
+def warn_of_untrained(model: Model, rows: NDArray[np.integer]) -> None:
+    """For callers that hand out users' own vectors or scores, where popular items cannot stand in."""
+    if (untrained := np.unique(rows[~model.knows(rows)])).size:
+        warn(
+            f"The vectors and scores of {counted(len(untrained), 'user')} without training interactions, such "
+            f"as {model.split.users[int(untrained[0])]!r}, mean nothing. Train with --refit all to include them."
+        )
+
+
+class History(NamedTuple):
+    """Interactions that come with a query."""
+
+    data: Interactions
+    positive: Bool[np.ndarray, "pairs"]  # the others were seen, but say nothing in an item's favour
+
+
 class Group(NamedTuple):
     """Some users of a query."""
 
     ids: list[str]
-    rows: NDArray[np.int32]  # in the model's table, or UNKNOWN
-    history: Pairs  # what was given for them
-    liked: Pairs  # that part of it which passes the run's --min-value
+    rows: NDArray[np.int32]  # in the model's split, or UNKNOWN
+    sources: NDArray[np.str_]  # where each list comes from: "model", "history" or "popular"
+    history: Pairs  # all that was given for them
+    positives: Pairs
     keys: NDArray[np.uint32]  # a hash of each id that has a history
 
-    @property
-    def sources(self) -> NDArray[np.str_]:
-        return np.where(
-            self.rows != UNKNOWN, "model", np.where(self.liked.counts() > 0, "history", "popular")
-        )
-
-    def vectors(self, model: Model) -> NDArray[np.float32]:
+    def vectors(self, model: Model) -> UserVectors:
         """A cold-start user's is arbitrary."""
         vectors = model.user_vectors(np.maximum(self.rows, 0))
         if (new := np.flatnonzero(self.sources == "history")).size:
-            vectors[new] = model.fitted_vectors(self.liked.of_users(new), self.keys[new])
+            vectors[new] = model.fitted_vectors(self.positives.of_users(new), self.keys[new])
+            if (failed := new[~np.isfinite(vectors[new]).all(1)]).size:
+                raise DataError(
+                    f"No vector can be fitted to the history of {self.ids[failed[0]]!r}. Check its values, or "
+                    "leave them out with --value-col none."
+                )
         return vectors
 
     def seen(self, model: Model) -> Pairs:
-        stored = model.seen(np.maximum(self.rows, 0).astype(np.int64))
+        stored = model.seen(np.maximum(self.rows, 0))
         return stored.where(self.rows[stored.users()] != UNKNOWN).union(self.history)
 
 
 @dataclass(frozen=True)
 class Query:
+    """The users whom lists are wanted for, in order, with whatever history came with them."""
+
     vocabulary: Vocabulary
     ids: list[str] | None  # None for all of the vocabulary
     rows: NDArray[np.int32]
+    known: NDArray[np.bool_]  # whether the user was trained
     lines: NDArray[np.int32]  # each user's line of `histories`, whose last is empty
     histories: Pairs
-    liked: Pairs
+    positives: Pairs
     keys: NDArray[np.uint32]
-    mixed: bool  # whether some lists may not come from a trained row
 
     @classmethod
-    def of(
-        cls, model: Model, users: Ids | None, history: Interactions | None, min_value: float | None
-    ) -> "Query":
-        vocabulary = model.split.users
-        ids = (
-            as_text(users, "users") if users is not None else None if history is None else list(history.users)
-        )
-        rows = np.arange(len(vocabulary), dtype=np.int32) if ids is None else vocabulary.rows(ids)
-        lines, histories, keys = np.zeros(len(rows), np.int32), Pairs.of([], [], 1), np.zeros(1, np.uint32)
+    def of(cls, models: Sequence[Model], users: Ids | None, history: History | None) -> "Query":
+        """`models` are the stages that will rank, which have the same ids."""
+        split = models[0].split
+        ids = None if users is None else as_text(users, "users")
+        if ids is None and history is not None:
+            ids = list(history.data.users)
+        rows = np.arange(len(split.users), dtype=np.int32) if ids is None else split.users.rows(ids)
+        known = (rows != UNKNOWN) & np.all([model.knows(np.maximum(rows, 0)) for model in models], axis=0)
+
+        lines, keys = np.zeros(len(rows), np.int32), np.zeros(1, np.uint32)
+        histories = positives = Pairs.of([], [], 1)
         if history is not None and ids is not None:
-            histories = _in_model_rows(history, model.split.items)
-            lines = history.users.rows(ids) % histories.num_users
-            keys = np.append(id_hashes(history.users, 0).astype(np.uint32), keys)
-        liked, least = histories, min_value
-        if least is not None and histories.values is not None:
-            liked = histories.where(histories.values >= np.float32(least))
-        cold = np.flatnonzero((rows == UNKNOWN) & (liked.counts()[lines] == 0))
-        if ids and len(cold):
+            histories, positives = _in_model_rows(history, split.items)
+            lines = history.data.users.rows(ids) % histories.num_users
+            keys = np.append(id_hashes(history.data.users, 0).astype(np.uint32), keys)
+            if any(model.config.value_weights != "none" for model in models):
+                positives = _with_usable_weights(positives, lines[~known], history.data.users)
+
+        query = cls(split.users, ids, rows, known, lines, histories, positives, keys)
+        if (cold := np.flatnonzero(~known & (positives.counts()[lines] == 0))).size:
+            (example,) = query.group(slice(cold[0], cold[0] + 1)).ids
             warn(
-                f"Popular items go to {counted(len(cold), 'user')} whom the model does not know and who "
-                f"came with no usable --history, such as {ids[cold[0]]!r}."
+                f"Popular items go to {counted(len(cold), 'user')} whom the model does not know from training "
+                f"and who came with no usable --history, such as {example!r}."
             )
-        return cls(
-            vocabulary, ids, rows, lines, histories, liked, keys, history is not None or bool(len(cold))
-        )
+        return query
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether some lists may not come from a trained vector."""
+        return self.histories.num_users > 1 or not self.known.all()
+
     def group(self, part: slice) -> Group:
         ids = self.vocabulary.ids(self.rows[part]) if self.ids is None else self.ids[part]
         lines = self.lines[part]
+        positives = self.positives.of_users(lines)
+        sources = np.where(self.known[part], "model", np.where(positives.counts() > 0, "history", "popular"))
         return Group(
-            ids, self.rows[part], self.histories.of_users(lines), self.liked.of_users(lines), self.keys[lines]
+            ids, self.rows[part], sources, self.histories.of_users(lines), positives, self.keys[lines]
         )
 
 
-def _in_model_rows(history: Interactions, items: Vocabulary) -> Pairs:
-    rows = items.rows(history.items)
-    pairs = history.pairs
-    known = pairs.where(rows[pairs.items] != UNKNOWN)
-    if len(known) < len(pairs):
-        missing = np.flatnonzero(rows == UNKNOWN)
+def _in_model_rows(history: History, items: Vocabulary) -> tuple[Pairs, Pairs]:
+    """All pairs whose items the model knows, and the positive ones, each with an empty last line."""
+    pairs = history.data.pairs
+    rows = items.rows(history.data.items)[pairs.items]
+    if (skipped := pairs.items[history.positive & (rows == UNKNOWN)]).size:
+        missing = np.unique(skipped)
         warn(
-            f"Skipped {counted(len(pairs) - len(known), 'interaction')} of the history, with "
+            f"Skipped {counted(len(skipped), 'interaction')} of the history, with "
             f"{counted(len(missing), 'item')} that the model does not know, "
-            f"such as {history.items.ids(missing[:1])[0]!r}."
+            f"such as {history.data.items[int(missing[0])]!r}."
         )
     # Both vocabularies order ids in the same way, so each user's items still rise.
-    return Pairs(np.append(known.offsets, len(known)), rows[known.items], known.times, known.values)
+    renumbered = Pairs(np.append(pairs.offsets, len(pairs)), rows, pairs.times, pairs.values)
+    return renumbered.bare().where(rows != UNKNOWN), renumbered.where(history.positive & (rows != UNKNOWN))
+
+
+def _with_usable_weights(positives: Pairs, fitted: NDArray[np.int32], users: Vocabulary) -> Pairs:
+    """For a run that weighs pairs by their values. A pair of weight 0 teaches nothing, and is dropped."""
+    if positives.values is None:
+        return positives
+    owners, values = positives.users(), positives.values
+    if (wrong := np.flatnonzero(~(np.isfinite(values) & (values >= 0)) & np.isin(owners, fitted))).size:
+        raise DataError(
+            f"This run weighs interactions by their values (--value-weights), and the history of "
+            f"{users[int(owners[wrong[0]])]!r} has the value {values[wrong[0]]:g}, which cannot be a weight. "
+            "Mend it, or add --min-value 0 to count rows below 0 only as seen."
+        )
+    return positives.where(values > 0)

@@ -11,28 +11,36 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.models.network import NeuMF
+from ncf_jax.models.network import ITEMS, USERS, NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
+from ncf_jax.shapes import Float, Int
 
-# Takes the network's weights, user rows `[n, width]` and item rows `[m, width]` or `[n, m, width]`.
+# Takes the network's weights, user vectors `[n, width]` and item vectors `[m, width]` or `[n, m, width]`.
 Score = Callable[[Any, Array, Array], Array]
 
-_PAIRS_PER_CALL, _PLACES_PER_CALL, _MOST_USERS_PER_CALL = 1 << 27, 1 << 17, 1024
-_LINE_CELLS_PER_DEVICE = 1 << 14
+_SCORES_PER_CALL, _ENTRIES_PER_CALL, _MOST_USERS_PER_CALL = 1 << 27, 1 << 17, 1024
+_PAIRS_PER_DEVICE, _PAIRS_PER_LINE = 1 << 14, 50
+_EXCLUDED_PER_CALL, _EXCLUDED_PER_PIECE = 1 << 18, 512
 _GROUP = 16
 _RANKERS_KEPT = 4
-_CELLS_PER_CALL, _CELLS_AT_ONCE = 1 << 18, 512
 
 
-class Cells(NamedTuple):
-    """Pairs to leave out of the lists, flat and padded."""
+class Excluded(NamedTuple):
+    """The pairs that one call leaves out of its lists, by user and padded to a fixed length."""
 
-    offsets: Any  # [users + 1]
-    users: Any
-    items: Any
+    offsets: Int[Array | np.ndarray, "users+1"]
+    users: Int[Array | np.ndarray, "pairs"]
+    items: Int[Array | np.ndarray, "pairs"]
+
+    @classmethod
+    def of(cls, pairs: Pairs, num_users: int) -> "Excluded":
+        # A power of two keeps the programs few. The last piece may reach beyond the pairs.
+        length = max(_EXCLUDED_PER_CALL, 1 << (len(pairs) - 1).bit_length()) + _EXCLUDED_PER_PIECE
+        offsets = padded(pairs.offsets.astype(np.int32), num_users + 1, len(pairs))
+        return cls(offsets, padded(pairs.users(), length, PADDING), padded(pairs.items, length))
 
 
 class Ranker:
@@ -64,51 +72,50 @@ class Ranker:
 
     def users_per_call(self, k: int) -> int:
         k = min(k, self.num_items)
-        users = min(_PAIRS_PER_CALL * self.placement.devices.count // self.num_items, _PLACES_PER_CALL // k)
+        users = min(_SCORES_PER_CALL * self.placement.devices.count // self.num_items, _ENTRIES_PER_CALL // k)
         return max(min(users, _MOST_USERS_PER_CALL) // self.tile[0], 1) * self.tile[0]
 
     def top_k(
         self,
         network: Any,
         items: Array,
-        users: NDArray[np.float32],
+        users: Float[np.ndarray, "users width"],
         excluded: Pairs,
         k: int,
         *,
         eligible: NDArray[np.bool_] | None = None,
         evaluating: bool = False,
     ) -> tuple[Lists, NDArray[np.float32]]:
-        """The best `k` items that are `eligible` and not `excluded`, for each of the given user rows.
+        """The best `k` items that are `eligible` and not `excluded`, for each of the given user vectors.
 
         Equal scores go to the lower row, and NaN comes last. When `evaluating`, NaN comes first, and the
         scores of the excluded pairs are returned too, from the very arithmetic that scored their competitors.
         """
         k = min(k, self.num_items)
         size = self.users_per_call(k)
-        program = self._program(self._top, 4, k=k, evaluating=evaluating)
-        capacity = max(_CELLS_PER_CALL, 1 << int(excluded.counts().max(initial=0)).bit_length())
+        program, anchor = (
+            self._program(self._top, 4, k=k, evaluating=evaluating),
+            self.placement.devices.anchor(),
+        )
         lists, excluded_scores = Lists.empty(len(users), k), np.empty(len(excluded) * evaluating, np.float32)
-        for first, stop in _calls(excluded, size, capacity):
+        for first, stop in _calls(excluded, size):
             part = excluded.of_users(np.arange(first, stop))
-            cells = Cells(
-                padded(part.offsets.astype(np.int32), size + 1, len(part)),
-                padded(part.users(), capacity + _CELLS_AT_ONCE, PADDING),
-                padded(part.items, capacity + _CELLS_AT_ONCE),
-            )
             rows = padded(users[first:stop], size)
-            results = program(items, network, rows, np.int32(stop - first), cells, eligible)
-            scores, best, of_cells = map(np.asarray, results)
+            results = program(
+                anchor, items, network, rows, np.int32(stop - first), Excluded.of(part, size), eligible
+            )
+            scores, best, of_excluded = map(np.asarray, results)
             lists.scores[first:stop], lists.items[first:stop] = scores[: stop - first], best[: stop - first]
             if evaluating:
-                excluded_scores[excluded.offsets[first] : excluded.offsets[stop]] = of_cells[: len(part)]
+                excluded_scores[excluded.offsets[first] : excluded.offsets[stop]] = of_excluded[: len(part)]
         return lists, excluded_scores
 
     def pair_scores(
-        self, network: Any, items: Array, users: NDArray[np.float32], pairs: Pairs
+        self, network: Any, items: Array, users: Float[np.ndarray, "users width"], pairs: Pairs
     ) -> NDArray[np.float32]:
-        """The score of each pair, whose users number the given user rows."""
+        """The score of each pair, whose users number the given user vectors."""
         # A user's pairs fill lines of one width, so that the work on the user is shared along each.
-        width = 1 if len(pairs) < 16 * pairs.num_users else 50
+        width = 1 if len(pairs) < 16 * pairs.num_users else _PAIRS_PER_LINE
         lines = -(-pairs.counts() // width)
         owners = np.repeat(np.arange(pairs.num_users), lines)
         cells = np.arange(len(pairs)) + np.repeat(
@@ -117,26 +124,42 @@ class Ranker:
         grid = np.full((len(owners), width), PADDING, np.int32)
         grid.flat[cells] = pairs.items
 
-        devices = self.placement.devices
-        size = _LINE_CELLS_PER_DEVICE * (1 if devices.on_cpu else 16) // width * devices.count
+        size, anchor = self._lines_per_call(width), self.placement.devices.anchor()
         program, scores = self._program(self._lines, 2), np.empty(grid.shape, np.float32)
         for start in range(0, len(grid), size):
             part = slice(start, start + size)
             result = program(
-                items, network, padded(users[owners[part]], size), padded(grid[part], size, PADDING)
+                anchor, items, network, padded(users[owners[part]], size), padded(grid[part], size, PADDING)
             )
             scores[part] = np.asarray(result)[: len(grid[part])]
         return scores.ravel()[cells]
 
+    def lower(self, network: Any, items: Any, user_width: int, k: int) -> dict[str, jax.stages.Lowered]:
+        """The programs behind `top_k` and `pair_scores`, for weights of which only the shapes are given."""
+        shaped, k = jax.ShapeDtypeStruct, min(k, self.num_items)
+        weights = (shaped((self.placement.devices.local,), np.int32), items, network)
+        size, lines = self.users_per_call(k), self._lines_per_call(_PAIRS_PER_LINE)
+        top = (shaped((size, user_width), np.float32), np.int32(size), Excluded.of(Pairs.of([], [], 0), size))
+        eligible = shaped((self.num_items,), np.bool_)
+        pairs = shaped((lines, user_width), np.float32), shaped((lines, _PAIRS_PER_LINE), np.int32)
+        return {
+            "top_k": self._program(self._top, 4, k=k, evaluating=False).lower(*weights, *top, eligible),
+            "competitors": self._program(self._top, 4, k=k, evaluating=True).lower(*weights, *top, None),
+            "pair_scores": self._program(self._lines, 2).lower(*weights, *pairs),
+        }
+
+    def _lines_per_call(self, width: int) -> int:
+        devices = self.placement.devices
+        return _PAIRS_PER_DEVICE * (1 if devices.on_cpu else 16) // width * devices.count
+
     def _program(self, method: Callable[..., Any], arguments: int, **static: Any) -> Any:
-        """`method(item_table, network, *arguments)` under `pmap`, with all but the table the same everywhere."""
+        """`method` under `pmap`. It takes an anchor, the item vectors, the network and `arguments` more."""
         key, devices = (method.__name__, *static.values()), self.placement.devices
         if key not in self._programs:
             axes = (0, self.placement.tables.axis, None, *[None] * arguments)
             # A GPU would otherwise round the products' inputs to ten bits.
             exact = jax.default_matmul_precision("highest")(partial(method, **static))
-            program = devices.pmap(lambda _, *rest: exact(*rest), axes, None)
-            self._programs[key] = partial(program, devices.anchor())
+            self._programs[key] = devices.pmap(lambda _, *rest: exact(*rest), axes, None)
         return self._programs[key]
 
     def _lines(self, table: Array, network: Any, users: Array, grid: Array) -> Array:
@@ -150,20 +173,26 @@ class Ranker:
         network: Any,
         users: Array,
         count: Array,
-        cells: Cells,
+        excluded: Excluded,
         eligible: Array | None,
         *,
         k: int,
         evaluating: bool,
     ) -> tuple[Array, Array, Array]:
-        """Each device walks its share of the catalogue tile by tile, and the devices' lists are merged."""
+        """Each device walks its share of the catalogue tile by tile, and the devices' lists are merged.
+
+        On a GPU, a loop whose bound is known only at run time makes the host wait at every turn. So there all
+        trip counts are static: a call ranks its padding too, and each of its large tiles passes over all of
+        its excluded pairs at once. A CPU waits for nobody and has small tiles, so it skips what it can.
+        """
+        on_cpu = self.placement.devices.on_cpu
         tables, height = self.placement.tables, self.tile[0]
         first, length = tables.share(self.num_items)
         tiles = -(-length // max(self.tile[1], 16 * k))
         width = min(-(-length // (tiles * _GROUP)) * _GROUP, len(table))
 
         def one_tile(top: Array, tile: Array, carry: tuple[Lists, Array]) -> tuple[Lists, Array]:
-            best, of_cells = carry
+            best, of_excluded = carry
             # The last tile slides back to stay inside the table; what it sees twice is ruled out.
             wanted = first + tile * width
             left = jnp.clip(wanted, 0, len(table) - width)
@@ -178,41 +207,50 @@ class Ranker:
             scores = jnp.where(jnp.isnan(raw), jnp.inf if evaluating else LOWEST, jnp.maximum(raw, LOWEST))
             scores = jnp.where(live[None], scores, -jnp.inf)
 
-            start, stop = cells.offsets[top], cells.offsets[top + height]
-
-            def hide(piece: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                scores, of_cells = carry
-                at = start + piece * _CELLS_AT_ONCE
-                user, item = (lax.dynamic_slice_in_dim(each, at, _CELLS_AT_ONCE) for each in cells[1:])
+            def exclude(start: Array | int, size: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                """Takes those of `size` excluded pairs that lie in this tile out of its scores."""
+                scores, of_excluded = carry
+                user, item = (lax.dynamic_slice_in_dim(each, start, size) for each in excluded[1:])
                 row, place = user - top, tables.place(item)
-                here = (
-                    (row < height) & (place >= wanted) & (place < jnp.minimum(left + width, first + length))
-                )
+                end = jnp.minimum(left + width, first + length)
+                here = (row >= 0) & (row < height) & (place >= wanted) & (place < end)
                 row, column = jnp.where(here, row, height), place - left
                 if evaluating:
-                    spots = jnp.where(here, at + jnp.arange(_CELLS_AT_ONCE), PADDING)
-                    of_cells = of_cells.at[spots].set(raw.at[row, column].get(mode="clip"), mode="drop")
-                return scores.at[row, column].set(-jnp.inf, mode="drop"), of_cells
+                    spots = jnp.where(here, start + jnp.arange(size), PADDING)
+                    of_excluded = of_excluded.at[spots].set(raw.at[row, column].get(mode="clip"), mode="drop")
+                return scores.at[row, column].set(-jnp.inf, mode="drop"), of_excluded
 
-            pieces = -(-(stop - start) // _CELLS_AT_ONCE)
-            scores, of_cells = lax.fori_loop(0, pieces, hide, (scores, of_cells))
-            return _merged(best, scores, ids), of_cells
+            if on_cpu:
+                start, size = excluded.offsets[top], _EXCLUDED_PER_PIECE
+                pieces = -(-(excluded.offsets[top + height] - start) // size)
+                scores, of_excluded = lax.fori_loop(
+                    0,
+                    pieces,
+                    lambda piece, carry: exclude(start + piece * size, size, carry),
+                    (scores, of_excluded),
+                )
+            else:
+                scores, of_excluded = exclude(0, len(excluded.items), (scores, of_excluded))
+            return _merged(best, scores, ids), of_excluded
 
         def one_strip(strip: Array, carry: tuple[Lists, Array]) -> tuple[Lists, Array]:
-            lists, of_cells = carry
+            lists, of_excluded = carry
             top = strip * height
-            best, of_cells = lax.fori_loop(0, tiles, partial(one_tile, top), (_nothing(height, k), of_cells))
+            best, of_excluded = lax.fori_loop(
+                0, tiles, partial(one_tile, top), (_nothing(height, k), of_excluded)
+            )
             updated = (
                 lax.dynamic_update_slice_in_dim(*pair, top, 0) for pair in zip(lists, best, strict=True)
             )
-            return Lists(*updated), of_cells
+            return Lists(*updated), of_excluded
 
-        start = (_nothing(len(users), k), jnp.zeros(len(cells.items) if evaluating else 1))
-        (items, scores), of_cells = lax.fori_loop(0, -(-count // height), one_strip, start)
+        start = (_nothing(len(users), k), jnp.zeros(len(excluded.items) if evaluating else 1))
+        strips = -(-count // height) if on_cpu else len(users) // height
+        (items, scores), of_excluded = lax.fori_loop(0, strips, one_strip, start)
         if lax.axis_size(AXIS) > 1:
             falling, items = lax.sort((-all_gather(scores, 1), all_gather(items, 1)), num_keys=2)
-            scores, items, of_cells = -falling[:, :k], items[:, :k], lax.psum(of_cells, AXIS)
-        return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_cells
+            scores, items, of_excluded = -falling[:, :k], items[:, :k], lax.psum(of_excluded, AXIS)
+        return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_excluded
 
 
 class _Key:
@@ -235,7 +273,18 @@ class _Key:
 
 @lru_cache(_RANKERS_KEPT)
 def _of_net(key: _Key, placement: Placement) -> Ranker:
-    return Ranker(key.net.score, key.net.num_items, placement, tile_for(key.net.hidden_units(), placement))
+    net = key.net
+    return Ranker(net.score, net.num_items, placement, tile_for(net.hidden_units(), placement))
+
+
+def lowered(net: NeuMF, placement: Placement, k: int = 10) -> dict[str, jax.stages.Lowered]:
+    """The programs that serve and evaluate `net`, by name, lowered from shapes alone: no table is allocated."""
+    (_, user_width), (count, item_width) = net.shapes()[USERS], net.shapes()[ITEMS]
+    devices = placement.devices
+    rows = (count,) if placement.tables.axis is None else (devices.local, -(-count // devices.count))
+    items = jax.ShapeDtypeStruct((*rows, item_width), np.float32)
+    network = jax.eval_shape(lambda: net.init_scorer(jax.random.key(0)))
+    return _of_net.__wrapped__(_Key(net), placement).lower(network, items, user_width, k)
 
 
 def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
@@ -246,11 +295,14 @@ def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
     return 256, max(2**20 // (8 + hidden_units), 256)
 
 
-def _calls(excluded: Pairs, most_users: int, most_pairs: int) -> Iterator[tuple[int, int]]:
-    first = 0
+def _calls(excluded: Pairs, most_users: int) -> Iterator[tuple[int, int]]:
+    """Ranges of users. One who has more excluded pairs than a call usually holds gets a call alone."""
+    first, offsets = 0, excluded.offsets
     while first < excluded.num_users:
-        fitting = int(np.searchsorted(excluded.offsets, excluded.offsets[first] + most_pairs, "right")) - 1
-        yield first, (first := min(first + most_users, fitting))
+        fitting = int(np.searchsorted(offsets, offsets[first] + _EXCLUDED_PER_CALL, "right")) - 1
+        stop = min(first + most_users, max(fitting, first + 1))
+        yield first, stop
+        first = stop
 
 
 def _nothing(users: int, k: int) -> Lists:

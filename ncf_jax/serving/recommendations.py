@@ -19,7 +19,7 @@ from ncf_jax.frame import Frame
 from ncf_jax.readers.item_files import read_ids
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import Group, Ids, Query, as_text
+from ncf_jax.serving.query import Group, History, Ids, Query, as_text
 
 Listed = Ids | PathLike[str] | None
 
@@ -30,6 +30,8 @@ _MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
 
 @dataclass(frozen=True)
 class Lister:
+    """Makes the lists of one request. With a `retriever`, the model ranks only what that one finds."""
+
     model: Model
     config: ListConfig
     eligible: NDArray[np.bool_]
@@ -48,15 +50,16 @@ class Lister:
             raise DataError(
                 "--retrieve-with names a run with other users or items. Train both on the same data."
             )
-        if self.config.retrieve < self.config.k:
+        if self.config.retrieve < min(self.config.k, len(self.eligible)):
             raise ConfigError(
                 f"--retrieve {self.config.retrieve} is fewer than the {self.config.k} items asked for. Raise it."
             )
 
-    def frames(self, query: Query) -> Iterator[Frame]:
+    def frames(self, users: Ids | None, history: History | None) -> Iterator[Frame]:
         """At least one, so that a file gets its header."""
+        query = Query.of([self.model, *filter(None, [self.retriever])], users, history)
         num_items = len(self.eligible)
-        longest = self.config.retrieve if self.retriever else self.config.k
+        longest = min(self.config.retrieve if self.retriever else self.config.k, num_items)
         size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, _PAIRS_AT_ONCE // num_items)
         per_call = (self.retriever or self.model).users_per_call(longest)
         size = max(size // per_call, 1) * per_call
@@ -69,7 +72,7 @@ class Lister:
                     self._forecast((time.monotonic() - started) * (len(query) - 2 * size) / size)
                 personal = lists.items[group.sources != "popular"]
                 np.add.at(listed, personal[personal != NO_ITEM], 1)
-                sources = group.sources if query.mixed else None
+                sources = group.sources if query.is_mixed else None
                 yield as_frame("user", group.ids, lists, self.model.split.items, self.titles, sources)
                 advance(first + len(group.ids), f"{first + len(group.ids):,} users")
         self._check_variety(listed)
@@ -83,7 +86,7 @@ class Lister:
             vectors = group.vectors(self.retriever)
             found = self.retriever.top_k(vectors, excluded, self.config.retrieve, self.eligible).pairs()
             scores = model.pair_scores(group.vectors(model), found)
-            lists = Lists.best_of(found, scores, min(self.config.k, model.net.num_items))
+            lists = Lists.best_of(found, scores, min(self.config.k, len(self.eligible)))
         if (cold := np.flatnonzero(group.sources == "popular")).size:
             popular = model.popularity.top_k(excluded.of_users(cold), lists.items.shape[1], self.eligible)
             lists.items[cold], lists.scores[cold] = popular.items, LOWEST
@@ -139,6 +142,11 @@ def _shortened(scores: NDArray[np.float32]) -> NDArray[np.float64]:
 def eligible_items(items: Vocabulary, allow: Listed, block: Listed) -> NDArray[np.bool_]:
     eligible = np.full(len(items), allow is None)
     for name, ids in (("allow", allow), ("block", block)):
+        if isinstance(ids, Mapping):
+            raise ConfigError(
+                f"{name}= takes one list of item ids for all users, not a dict. For lists that differ by user, "
+                "call recommend once for each user."
+            )
         if ids is not None:
             texts = read_ids(Path(ids)) if isinstance(ids, PathLike) else as_text(ids, name)
             rows = items.rows(texts)

@@ -1,4 +1,4 @@
-"""Streams frames into CSV, JSON Lines or Parquet, and puts the file in place only when it is whole."""
+"""Streams frames into CSV, JSON, JSON Lines or Parquet, and puts the file in place only when it is whole."""
 
 import csv
 import errno
@@ -73,6 +73,18 @@ def write_csv(frames: Iterable[Frame], file: TextIO, *, spreadsheet_safe: bool =
         warn(
             f"A spreadsheet would run cells such as {example!r} as formulas. For one, add --spreadsheet-safe."
         )
+    return rows
+
+
+def write_json(frames: Iterable[Frame], file: TextIO) -> int:
+    """One JSON object with the key `recommendations`. Nothing is written before the first frame is made."""
+    rows, frames = 0, iter(frames)
+    first = next(frames)
+    file.write('{"recommendations": [')
+    for frame in filter(len, chain([first], frames)):
+        file.write(", " * bool(rows) + json.dumps(list(frame))[1:-1])
+        rows += len(frame)
+    file.write("]}\n")
     return rows
 
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+import ncf_jax as ncf
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
@@ -49,7 +50,7 @@ def by_item(request):
         scores = np.array(scores, np.float32)
         if request.param == "function":
             return FunctionScoring(lambda users: np.tile(scores, (len(users), 1)), 8)
-        placement = Placement(Devices(1 if request.param == "one device" else 3), KINDS["sharded"])
+        placement = Placement(Devices.take(1 if request.param == "one device" else 3), KINDS["sharded"])
         items = placement.write(placement.zeros(8, 1), np.arange(8), scores[:, None])
         params = {"network": {}, "user_table": placement.zeros(3, 1), "item_table": items}
         return Model(NeuMF(3, 8, 1, scorer=ItemScore()), params, placement, SPLIT, TrainConfig())
@@ -138,3 +139,41 @@ def test_a_capped_evaluator_says_what_it_capped(monkeypatch):
     monkeypatch.setattr(evaluator, "FEWEST_USERS", 1)
     protocol = Evaluator.capped(SPLIT, "test", config).protocol()
     assert (protocol["candidates"], protocol["users"], protocol["users_with_held_out_items"]) == ("all", 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("count", "expected"),
+    [
+        (2, "2 sampled unseen items"),
+        (4, "4 sampled unseen items (fewer for 1 user, who had no more)"),
+        (99, "all of each user's unseen items, which are at most 5"),
+    ],
+)
+def test_the_protocol_says_how_many_candidates_there_really_are(count, expected):
+    # User a has 5 unseen items, and user b has 2.
+    assert (
+        Evaluator.of(SPLIT, "test", EvaluationConfig(candidates=count)).protocol()["ranked_against"]
+        == expected
+    )
+
+
+def test_several_cutoffs_give_what_each_gives_alone():
+    def score(users):
+        return np.tile([8, 7, 6, 5, 5, 3, 2, 1], (len(users), 1))
+
+    cutoffs = [3, 1, 10**30]
+    alone = [ncf.evaluate(score, SPLIT, k, "all").metrics for k in cutoffs]
+    assert ncf.evaluate(score, SPLIT, cutoffs, "all").metrics == alone[0] | alone[1] | alone[2]
+    assert alone[2][f"recall@{10**30}"] == 1
+
+
+@pytest.mark.parametrize(("part", "known"), [("validation", ("train",)), ("test", ("train", "validation"))])
+def test_the_model_is_told_only_the_earlier_parts(part, known):
+    class Listening(Popularity):
+        def user_vectors(self, rows, history):
+            told.append(history)
+            return rows
+
+    told = []
+    Evaluator.of(SPLIT, part, EvaluationConfig()).metrics(Listening(8, SPLIT.train))
+    assert told == [known]

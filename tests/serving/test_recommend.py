@@ -1,13 +1,21 @@
 import csv
+import dataclasses
 import json
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.config.run import Config
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.runs.loading import RunInfo
+from ncf_jax.serving import recommendations
 
 MODELS = ["neumf", "gmf", "mlp", "mf"]
 
@@ -81,7 +89,7 @@ def test_any_number_of_users_needs_no_new_program(model, compilations):
     assert not compilations
 
 
-def test_strangers_get_popular_items_marked_as_such(trained, log):
+def test_cold_start_users_get_popular_items_marked_as_such(trained, log):
     model = ncf.load(trained(split="none"), devices=1)
     counts = np.bincount(log.pairs.items)
     order = log.items.ids(np.argsort(-counts, kind="stable"))
@@ -157,6 +165,141 @@ def test_bad_requests(model):
         model.recommend([1.5])
     with pytest.raises(ncf.ConfigError, match="-k must be at least 1"):
         model.recommend("u1", 0)
+
+
+def variant(model, split=None, **settings):
+    """The same weights without a run, as if they had been trained with other settings or on another split."""
+    config = Config.of(model.config | settings)
+    return ncf.Recommender(
+        dataclasses.replace(model._model, config=config.train, split=split or model.split), RunInfo(config)
+    )
+
+
+def test_other_weights_need_no_new_program(model, compilations):
+    before = model.recommend("u1")
+    params = jax.tree.map(lambda weights: -weights, model._model.params)
+    compilations.clear()
+    other = ncf.Recommender(dataclasses.replace(model._model, params=params), RunInfo(Config.of({})))
+    assert other.recommend("u1") != before
+    assert not compilations
+
+
+def test_a_model_that_has_served_can_be_pickled(model):
+    lists = model.recommend("u1")
+    assert pickle.loads(pickle.dumps(model)).recommend("u1") == lists
+
+
+def test_rows_labelled_0_count_as_seen_and_not_as_liked(model):
+    first, *rest = model.recommend("u1", 4)["item"]
+    history = pd.DataFrame({"user": ["u1", "u1", "new"], "item": [first, "i0", "i0"], "label": [0, 1, 0]})
+    with pytest.warns(ncf.NcfWarning, match="such as 'new'"):
+        frame = model.recommend(["u1", "new"], 120, history=history)
+    assert frame["item"][:3] == rest
+    assert "i0" not in frame["item"]
+    assert frame["source"][-1] == "popular"
+
+
+def test_a_history_rated_only_1_does_not_escape_the_runs_min_value(model):
+    history, strict = (
+        pd.DataFrame({"user": "new", "item": ["i1", "i2"], "rating": 1}),
+        variant(model, min_value=4),
+    )
+    with pytest.warns(ncf.NcfWarning, match="Popular items"):
+        assert set(strict.recommend(history=history)["source"]) == {"popular"}
+    assert set(strict.recommend(history=history, min_value=1)["source"]) == {"history"}
+
+
+def test_a_value_that_cannot_be_a_weight_is_refused_and_the_advice_works(model):
+    weighted = variant(model, value_weights="log")
+    history = pd.DataFrame({"user": "new", "item": ["i1", "i2", "i3"], "rating": [3, -1, 5]})
+    with pytest.raises(ncf.DataError, match="'new' has the value -1.*--min-value 0"):
+        weighted.recommend(history=history)
+    expected = weighted.recommend(history=history[history.rating > 0], block="i2")
+    assert weighted.recommend(history=history, min_value=0) == expected
+
+
+def test_a_user_without_training_pairs_is_not_served_from_an_untrained_row(model):
+    train = model.split.train
+    partial = variant(model, dataclasses.replace(model.split, train=train.where(train.users() != 5)))
+    with pytest.warns(ncf.NcfWarning, match="Popular items go to 1 user.*'u5'"):
+        frame = partial.recommend(k=1)
+    assert [row["user"] for row in frame if row["source"] == "popular"] == ["u5"]
+    history = pd.DataFrame({"user": "u5", "item": ["i1", "i2"]})
+    assert partial.recommend(k=1, history=history)["source"] == ["history"]
+    with pytest.warns(ncf.NcfWarning, match="'u5', mean nothing"):
+        partial.score("u5", "i1")
+
+
+def test_a_dict_or_a_table_is_no_list_of_items(model):
+    with pytest.raises(ncf.ConfigError, match="not a dict"):
+        model.recommend("u1", block={"u1": ["i1"]})
+    with pytest.raises(ncf.ConfigError, match="one of its columns"):
+        model.recommend("u1", allow=pd.DataFrame({"i1": ["i2"]}))
+
+
+def test_encoding_applies_to_titles_without_a_history(model, tmp_path):
+    path = tmp_path / "items.csv"
+    path.write_text("item,title\n" + "".join(f"{item},Michał\n" for item in model.items), "cp1250")
+    assert model.recommend("u1", 1, titles=path, encoding="cp1250")["title"] == ["Michał"]
+    with pytest.raises(ncf.ConfigError, match="--titles"):
+        model.recommend("u1", encoding="cp1250")
+
+
+def test_a_huge_k_lists_everything(model):
+    assert model.recommend("u3", 10**30) == model.recommend("u3", 500)
+
+
+def test_json_is_streamed_block_by_block(model, trained, command, monkeypatch):
+    monkeypatch.setattr(recommendations, "_MOST_USERS_AT_ONCE", 1)
+    users, run = list(model.users) * 6, trained(learning_rate=0.03)
+    output = command("recommend", run, "--json", "--devices", 1, "--users", *users)[1]
+    assert json.loads(output) == {"recommendations": list(model.recommend(users))}
+    assert command("recommend", run, "--json", "--devices", 1, "--history", "missing.csv")[:2] == (2, "")
+
+
+def test_output_paths_expand_the_home_folder_and_refuse_urls(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model.recommend_to("~/lists.csv", "u1")
+    assert (tmp_path / "lists.csv").exists()
+    for write in (model.recommend_to, model.export):
+        with pytest.raises(ncf.ConfigError, match="URL"):
+            write("gs://bucket/lists.csv")
+
+
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def with_long_item_id(model):
+    items = Vocabulary.of([*model.items[:-1], "é" * 2000])
+    return variant(model, dataclasses.replace(model.split, items=items))
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_exports_are_written_as_their_kept_examples(tmp_path, number):
+    """The examples lack the scorer, whose bytes change with JAX."""
+    kept, run = FORMATS / "exports" / str(number), FORMATS / "1" / "run"
+    model = ncf.load(run, devices=1)
+    manifest = (with_long_item_id(model) if number == 2 else model).export(tmp_path / "export")
+    assert manifest.items() >= json.loads((kept / "export.json").read_text()).items()
+    if number == 1:
+        assert (manifest["run"], manifest["run_id"]) == (
+            str(run),
+            json.loads((run / "config.json").read_text())["id"],
+        )
+    written = {path.name: path.read_bytes() for path in (tmp_path / "export").iterdir()}
+    scorer = jax.export.deserialize(bytearray(written.pop("scorer.jaxexport")))
+    assert written.keys() == {path.name for path in kept.iterdir()}
+    assert all(written[name] == (kept / name).read_bytes() for name in written.keys() - {"export.json"})
+    assert scorer.in_avals[0].shape[1] == np.load(kept / "user_vectors.npy").shape[1]
+
+
+def test_the_exported_scorer_asks_for_full_precision(model, tmp_path):
+    with jax.default_matmul_precision("default"):
+        model.export(tmp_path / "export")
+    scorer = jax.export.deserialize(bytearray((tmp_path / "export" / "scorer.jaxexport").read_bytes()))
+    products = [line for line in scorer.mlir_module().splitlines() if "dot_general %" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
 
 
 AWKWARD = ["=1+1", "007", "7", 'café, "large"', "-5", "<b>", "NA", "@x", "1e3"]

@@ -1,0 +1,44 @@
+"""The learning curves of several runs in one picture."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, cycle, product
+from pathlib import Path
+from typing import Any
+
+from ncf_jax import files
+
+PICTURES = (".png", ".svg", ".pdf")
+
+History = Sequence[Mapping[str, Any]]
+
+
+def plot(groups: Mapping[str, Sequence[History]], path: Path) -> None:
+    """Training loss by epoch, and validation NDCG by epoch and by time, in one colour for each group of runs."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    losses, by_epoch, by_time = figure.subplots(1, 3)
+    styles = cycle(product(("-", "--", ":"), (f"C{number}" for number in range(10))))
+    label, legend = "validation NDCG", {}
+    for (name, histories), (dashes, colour) in zip(groups.items(), styles, strict=False):
+        style: dict[str, Any] = {"color": colour, "linestyle": dashes, "marker": ".", "alpha": 0.8}
+        for history in filter(None, histories):
+            epochs = [epoch for epoch in history if not epoch.get("refit")]  # a refit has no validation
+            numbers = [epoch["epoch"] for epoch in epochs]
+            (legend[name],) = losses.plot(numbers, [epoch["loss"] for epoch in epochs], **style)
+            metrics = [epoch.get("validation", {}) for epoch in epochs]
+            if ndcg := next((key for each in metrics for key in each if key.startswith("ndcg@")), None):
+                label, values = f"validation {ndcg}", [each.get(ndcg, float("nan")) for each in metrics]
+                by_epoch.plot(numbers, values, **style)
+                by_time.plot(list(accumulate(epoch["train_seconds"] for epoch in epochs)), values, **style)
+    losses.set(xlabel="epoch", ylabel="training loss")
+    by_epoch.set(xlabel="epoch", ylabel=label)
+    by_time.set(xlabel="seconds of training", ylabel=label)
+    for axes in (losses, by_epoch):
+        axes.locator_params("x", integer=True)
+    if legend:
+        names = [name + f" ({len(groups[name])} seeds)" * (len(groups[name]) > 1) for name in legend]
+        for text in figure.legend(legend.values(), names, loc="outside upper center", ncols=4).get_texts():
+            text.set_parse_math(False)  # a run's name is text
+    with files.atomic(path) as partial:
+        figure.savefig(partial, format=path.suffix.lower()[1:], dpi=120)
