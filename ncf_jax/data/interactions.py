@@ -32,6 +32,11 @@ class Report:
     last_time: str | None = None
     parts: dict[str, int] | None = None
     synthetic: bool = False
+    corrections: list[str] = field(default_factory=list)
+
+    def correct(self, what: str) -> None:
+        if what not in self.corrections:
+            self.corrections.append(what)
 
     def leave_out(self, reason: str, rows: int) -> None:
         if rows:
@@ -70,6 +75,11 @@ class Interactions:
     def __repr__(self) -> str:
         return f"<Interactions from {self.source}: {self._sizes()}>"
 
+    @property
+    def corrections(self) -> tuple[str, ...]:
+        """Each way in which an earlier release may have read the same source differently."""
+        return tuple(self._report.corrections)
+
     def summary(self) -> dict[str, Any]:
         """What was read and how, as plain values."""
         report = self._report
@@ -100,7 +110,7 @@ class Interactions:
         ]
         parts = [f"{size:,} {name}" for name, size in (report.parts or {}).items() if size]
         details = {
-            "form": report.form,
+            "format": report.form,
             "columns": ", ".join(columns),
             "times": report.first_time and f"{report.first_time} to {report.last_time}",
             "ready split": ", ".join(parts + ["given candidates"] * (self.candidates is not None)),
@@ -112,7 +122,7 @@ class Interactions:
         return "\n  ".join([f"{self.source}: {self._sizes()}", *lines])
 
     def fingerprint(self) -> str:
-        """A hash of the content alone, whatever form, path or order of rows it came in."""
+        """A hash of the content alone, whatever format, path or order of rows it came in."""
         return arrays.fingerprint(self._stored.checksums if self._stored else arrays.checksums(flat(self)))
 
     def verify(self) -> None:

@@ -37,8 +37,14 @@ class Split:
 
     def describe(self) -> str:
         sizes = f"{len(self.train):,} train, {len(self.validation):,} validation, {len(self.test):,} test"
-        short = f"; too short to split, and left in train: {counted(self.short_users, 'user')}"
-        return f"Split ({self.description}): {sizes}{short if self.short_users else ''}"
+        users = {
+            "too short to split, and left in train": self.short_users,
+            "only in the held-out files, with nothing to train on": int(
+                np.count_nonzero(self.train.counts() == 0)
+            ),
+        }
+        remarks = "".join(f"; {what}: {counted(number, 'user')}" for what, number in users.items() if number)
+        return f"Split ({self.description}): {sizes}{remarks}"
 
     def matrix(self, *parts: str) -> Any:
         """The pairs of "train", or of the given parts, as a SciPy matrix of ones, users by items."""
@@ -135,12 +141,13 @@ def _latest(*held_out: int) -> _Rule:
     """Gives each user's latest pair to the first part, the one before it to the next, and keeps one."""
 
     def rule(histories: _Histories) -> int:
-        long_enough = histories.in_train() > len(held_out)
+        in_train = histories.in_train()
+        long_enough = in_train > len(held_out)
         eligible = histories.per_pair(long_enough)
         for part in held_out:
             among = eligible & (histories.parts == TRAIN)
             histories.parts[histories.highest(among, histories.times, histories.draws)] = part
-        return int(np.count_nonzero(~long_enough))
+        return int(np.count_nonzero(~long_enough & (in_train > 0)))
 
     return rule
 

@@ -55,6 +55,8 @@ def save_store(pieces: arrays.Pieces, folder: Path, source: str, config: ReadCon
     with files.replacing(folder) as partial:
         content = _write(pieces, partial)
         content |= {"source": source, "read_config": vars(config), "report": dataclasses.asdict(report)}
+        # Earlier releases refuse an unknown key in the report, and ignore one beside it.
+        content["corrections"] = content["report"].pop("corrections")
         files.write_sealed(partial / STORE_MANIFEST, content)
 
 
@@ -65,7 +67,8 @@ def open_store(folder: Path) -> Interactions:
         named = _map(folder, manifest["arrays"])
     except files.DamagedError as error:
         raise files.DamagedError(f"{error}. {REMAKE}") from error
-    config, report = ReadConfig.pick(manifest["read_config"]), Report(**manifest["report"])
+    config = ReadConfig.pick(manifest["read_config"])
+    report = Report(**manifest["report"], corrections=manifest.get("corrections", []))
     return assemble(named, str(folder), config, report, Stored(folder.absolute(), manifest["checksums"]))
 
 

@@ -10,6 +10,9 @@ from ncf_jax.readers.tolerant.literals import is_date, is_number, is_unix_time
 from ncf_jax.readers.tolerant.names import ROLES, called, named_for
 
 _COLUMNS_SHOWN = 12
+_WIDEST_NUMERIC_LOG = 6
+_DAY_OR_MONTH = re.compile(r"(0?\d|1[0-2])[-/.](0?\d|1[0-2])[-/.]")
+_UNPIVOT = "Give each interaction a row of its own, or pass a SciPy sparse matrix to `ncf.read`."
 
 
 def choose(table: Table, config: ReadConfig) -> Columns:
@@ -22,10 +25,13 @@ def choose(table: Table, config: ReadConfig) -> Columns:
         if taken.count(column) > 1:
             flags = " and ".join(f"--{role}-col" for role, found in columns.items() if column in found)
             raise DataError(f"{table.name}: {flags} name the same column. {_listing(table)}")
+    if not table.header and not columns:
+        _refuse_matrix(table)
     for role in ROLES:
         if role not in columns:
-            free = [column for column in range(_width(table)) if column not in taken]
-            columns[role] = _by_name(table, role, free) if table.header else _by_position(table, role, free)
+            columns[role] = _find(
+                table, role, [each for each in range(len(table.names)) if each not in taken], columns, config
+            )
             taken += columns[role]
     if flagged["item"] is None and _holds_lists(table, columns["item"][0]):
         raise DataError(
@@ -38,14 +44,50 @@ def choose(table: Table, config: ReadConfig) -> Columns:
 
 def labels(table: Table, columns: Columns) -> dict[str, str | int]:
     """Each role's column as the user would name it."""
-    if table.header:
-        return {role: " + ".join(table.header[each] for each in found) for role, found in columns.items()}
-    return {role: found[0] + 1 for role, found in columns.items()}
+    return {
+        role: " + ".join(table.names[each] for each in found)
+        if table.header or found[0] >= table.width
+        else found[0] + 1
+        for role, found in columns.items()
+    }
+
+
+def by_position(table: Table, columns: Columns, config: ReadConfig) -> str | None:
+    """A warning if any role was given to a column only because of where it stands."""
+    guessed = [
+        role
+        for role, found in columns.items()
+        if found[0] < table.width and getattr(config, f"{role}_col") is None
+    ]
+    if table.header or not guessed:
+        return None
+    roles = ", ".join(
+        f"{role} = {_names(table, [found[0]])} (such as {shown(next(iter(_cells(table, found[0])), ''))})"
+        for role, found in columns.items()
+    )
+    return (
+        f"{table.name} has no header, so its columns were taken by position: {roles}. Confirm or change that "
+        "with --user-col, --item-col, --time-col and --value-col (the last two also take none). If each line "
+        "is a user and then their items, add --layout lists."
+    )
+
+
+def corrections(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
+    """How this choice of columns may differ from that of the first release."""
+    taken = [None, *(column for found in columns.values() for column in found)]
+    yield from (what for column, what in table.corrections.items() if column in taken)
+    for role, (column, *_) in columns.items():
+        name = table.names[column]
+        is_added = column >= table.width - table.nested or named_for(role, [name], further=True)
+        if is_added and getattr(config, f"{role}_col") is None:
+            yield f"the {role} is read from {shown(name)}"
+    if not table.header and "value" not in columns and config.value_col is None and _zeros(table, columns):
+        yield "a column of zeros is not read as labels"
 
 
 def notes(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
     taken = {column for found in columns.values() for column in found}
-    if unused := [each for each in range(_width(table)) if each not in taken and _cells(table, each)]:
+    if unused := [each for each in range(len(table.names)) if each not in taken and _cells(table, each)]:
         yield f"not used: {_names(table, unused)}"
     dated = [each for each in unused if _all(table, each, _is_time)]
     if dated and "time" not in columns and config.time_col is None:
@@ -59,7 +101,7 @@ def notes(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
 def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...] | None:
     if given is None:
         return None
-    found = called(given, table.header or []) if isinstance(given, str) else []
+    found = called(given, table.names) if isinstance(given, str) else []
     if len(found) == 1:
         return tuple(found)
     if found:
@@ -69,34 +111,97 @@ def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...
         )
     if str(given).lower() == "none" and role in ("time", "value"):
         return ()
-    if re.fullmatch(r"[0-9]{1,9}", str(given)) and 1 <= int(given) <= _width(table):
+    if re.fullmatch(r"[0-9]{1,9}", str(given)) and 1 <= int(given) <= table.width:
         return (int(given) - 1,)
     raise DataError(
         f"{table.name} has no column {shown(str(given))} for --{role}-col. {_listing(table)} "
-        f"Give a name, or a number from 1 to {_width(table)}."
+        f"Give a name, or a number from 1 to {table.width}."
     )
 
 
+def _find(table: Table, role: str, free: list[int], chosen: Columns, config: ReadConfig) -> tuple[int, ...]:
+    """The table's own columns come first. Further names, struct fields and the path only fill a gap."""
+    own = [column for column in free if column < table.width - table.nested]
+    added = _named(table, role, free[len(own) :]) or _named(table, role, free, further=True)
+    if role in ("user", "item"):
+        if not table.header and not added:
+            return _by_position(table, role, own)
+        found = _named(table, role, own) or added
+        if len(found) != 1:
+            raise _ambiguous(table, role, found) if found else _unnamed(table, role, own)
+        return tuple(found)
+
+    if role == "value" and not table.header:
+        own = [column for column in own if column not in _zeros(table, chosen)]
+    if usual := _by_name(table, role, own) if table.header else _by_position(table, role, own):
+        return usual
+    if len(added) != 1:
+        return ()
+    cells = [cell for cell in _cells(table, added[0]) if cell.lower() not in MISSING]
+    if role == "time":
+        is_clear = config.time_format or not all(map(_DAY_OR_MONTH.match, cells))
+        fits = all(map(_is_time, cells)) and is_clear
+    else:
+        # A value changes which rows count, so it is new only to a file whose ids were not found before.
+        ids = {
+            each: table.names[chosen[each][0]]
+            for each in ("user", "item")
+            if getattr(config, f"{each}_col") is None
+        }
+        is_new = any(
+            chosen[each][0] >= table.width - table.nested or not named_for(each, [name])
+            for each, name in ids.items()
+        )
+        fits = all(map(_is_value, cells)) and (is_new or added[0] >= table.width)
+    is_null_partition = not cells and added[0] >= table.width
+    return tuple(added) if fits or is_null_partition else ()
+
+
+def _named(table: Table, role: str, among: list[int], further: bool = False) -> list[int]:
+    names = table.names
+    return [among[each] for each in named_for(role, [names[column] for column in among], further)]
+
+
 def _by_name(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
-    assert table.header is not None
-    found = [free[each] for each in named_for(role, [table.header[column] for column in free])]
+    found = _named(table, role, free)
     if role == "time" and len(found) == 2:
         for day, clock in (found, found[::-1]):
             if _all(table, day, is_date) and _all(table, clock, _is_clock):
                 return day, clock
     if len(found) > 1:
         raise _ambiguous(table, role, found)
-    if not found and role in ("user", "item"):
-        missing = [each for each in ("user", "item") if each == role or not named_for(each, table.header)]
-        missing = missing[missing.index(role) :]
-        is_matrix = role == "item" or not table.header[0]
-        is_matrix = is_matrix and len(free) > 2 and all(_all(table, each, is_number) for each in free[1:])
-        matrix = " If each column is an item, give each interaction a row of its own." if is_matrix else ""
-        raise DataError(
-            f"{table.name} has no column with a usual name for the {role}. {_listing(table)} "
-            f"Say which to take with {' and '.join(f'--{each}-col' for each in missing)}.{matrix}"
-        )
     return tuple(found)
+
+
+def _unnamed(table: Table, role: str, free: list[int]) -> DataError:
+    has_item = any(named_for("item", table.names, further) for further in (False, True))
+    flags = "--user-col and --item-col" if role == "user" and not has_item else f"--{role}-col"
+    is_matrix = role == "item" or not table.names[0]
+    is_matrix = is_matrix and len(free) > 2 and all(_all(table, each, is_number) for each in free[1:])
+    return DataError(
+        f"{table.name} has no column with a usual name for the {role}. {_listing(table)} "
+        f"Say which to take with {flags}.{f' If each column is an item, this is a matrix. {_UNPIVOT}' * is_matrix}"
+    )
+
+
+def _refuse_matrix(table: Table) -> None:
+    numeric = [
+        each
+        for each in range(table.width)
+        if _all(table, each, is_number) and not _all(table, each, _is_time)
+    ]
+    if len(numeric) > _WIDEST_NUMERIC_LOG:
+        raise DataError(
+            f"{table.name} has {len(numeric):,} columns of numbers and no header, so it looks like a matrix of "
+            f"users by items. {_UNPIVOT} If each line is a user and then their items, add --layout lists. "
+            "If it is a log after all, name --user-col, --item-col and --value-col."
+        )
+
+
+def _zeros(table: Table, chosen: Columns) -> list[int]:
+    """Columns of zeros. Where the ids do not come first, nothing suggests that they are labels."""
+    ids = {*chosen["user"], *chosen["item"]}
+    return [] if ids == {0, 1} else [each for each in range(table.width) if set(_cells(table, each)) == {"0"}]
 
 
 def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
@@ -112,7 +217,7 @@ def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
             )
         first = free[0]
         is_only_time = times == [first] and len(free) > (2 if role == "user" else 1)
-        has_third_ids = role == "user" and len(free) > 2 and free[2] not in times + numbers
+        has_third_ids = role == "user" and any(column not in times + numbers for column in free[2:])
         is_index = has_third_ids and _counts_rows(table, first)
         if _all(table, first, is_date) or is_only_time or _holds_ratings(table, first) or is_index:
             raise DataError(
@@ -122,7 +227,7 @@ def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
             )
         return (first,)
     found = times if role == "time" else numbers
-    if role == "time" and not times and numbers == [2, 3] and _width(table) == 4:
+    if role == "time" and not times and numbers == [2, 3] and table.width == 4:
         return (3,)
     if role == "time" and len(times) == 1 and times[0] + 1 in free and _all(table, times[0] + 1, _is_clock):
         return times[0], times[0] + 1
@@ -159,11 +264,9 @@ def _holds_lists(table: Table, column: int) -> bool:
     return len(lists) > len(table.sample) / 2 and len({len(re.findall(r"\w+", cell)) for cell in lists}) > 1
 
 
-def _width(table: Table) -> int:
-    return len(table.header or table.sample[0])
-
-
 def _cells(table: Table, column: int) -> list[str]:
+    if column >= table.width:
+        return list(filter(None, [table.partitions[table.names[column]]]))
     return [row[column] for row in table.sample if row[column]]
 
 
@@ -191,7 +294,7 @@ def _ambiguous(table: Table, role: str, found: list[int]) -> DataError:
 
 def _names(table: Table, columns: list[int]) -> str:
     names = [
-        shown(table.header[each]) if table.header and table.header[each] else f"column {each + 1}"
+        shown(table.names[each]) if table.names[each] else f"column {each + 1}"
         for each in columns[:_COLUMNS_SHOWN]
     ]
     return ", ".join(names) + (f" and {len(columns) - len(names)} more" if len(columns) > len(names) else "")
@@ -199,5 +302,5 @@ def _names(table: Table, columns: list[int]) -> str:
 
 def _listing(table: Table) -> str:
     if table.header:
-        return f"Its columns are {_names(table, list(range(_width(table))))}."
+        return f"Its columns are {_names(table, list(range(len(table.names))))}."
     return f"Its first row is {', '.join(map(shown, table.sample[0][:_COLUMNS_SHOWN]))}."

@@ -1,22 +1,29 @@
 """Opens the tables of one log, chooses their columns, and checks that they belong together."""
 
 import dataclasses
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data.interactions import PARTS, TRAIN, Report
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.readers import columns, sources
 from ncf_jax.readers.formats import delimited
 from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.formats.text import as_text
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Input
-from ncf_jax.readers.table import Columns, EmptyError, Format, Request, Table
+from ncf_jax.readers.table import Columns, EmptyError, Format, Request, Table, shown
 from ncf_jax.readers.tolerant.fields import SPACE
+from ncf_jax.readers.tolerant.names import plain
 
+# The files of MovieLens and of He's split.
+_KNOWN_LAYOUTS = re.compile(
+    r"(^|[/\\])(u\.data|u[1-5ab]\.(base|test)|ratings\.dat|.*\.(train|test)\.rating)(\.\w+)?$"
+)
 # The flags that would be ignored in each format.
 _REFUSED_FLAGS = {
     Format.DELIMITED: ("sheet",),
@@ -39,6 +46,10 @@ def file_tables(paths: Sequence[str], request: Request, report: Report) -> Itera
             empty = empty or error
             report.notes.append(f"{file.name} has no rows")
             continue
+        if file.partitions and table.format is not Format.LISTS:
+            own = set(map(plain, table.names))
+            partitions = {name: cell for name, cell in file.partitions.items() if plain(name) not in own}
+            table = dataclasses.replace(table, partitions=partitions)
         # A later file may be too regular to show by itself whether it has lists or columns.
         if table.format is Format.LISTS:
             request = _with_layout(request, "lists")
@@ -69,11 +80,17 @@ def with_columns(
             if config.layout == "lists" and table.format is not Format.LISTS:
                 _refuse_flags(config, what, "layout")
         if first:
-            yield Input(part or TRAIN, table, _like_first(part or TRAIN, table, first, config, report))
+            chosen = _like_first(part or TRAIN, table, first, config, report)
         else:
-            first = Input(part or TRAIN, table, columns.choose(table, config))
-            _describe(table, first.columns, config, report)
-            yield first
+            chosen = columns.choose(table, config)
+            first = Input(part or TRAIN, table, chosen)
+            _describe(table, chosen, config, report)
+            if warning := _guessed_roles(table, chosen, config, is_ready=part is not None):
+                warn(warning)
+        if table.format is not Format.LISTS:
+            for what in columns.corrections(table, chosen, config):
+                report.correct(what)
+        yield Input(part or TRAIN, table, chosen)
 
 
 def _like_first(part: int, table: Table, first: Input, config: ReadConfig, report: Report) -> Columns:
@@ -81,8 +98,10 @@ def _like_first(part: int, table: Table, first: Input, config: ReadConfig, repor
     if table.format is Format.LISTS:
         return columns.choose(table, config)
     # Pieces cut from one file have its columns, though only the first has its header.
-    if not table.header and first.table.sample and len(table.sample[0]) == len(first.table.sample[0]):
-        return first.columns
+    if not table.header and first.table.sample and table.width == first.table.width:
+        from_path = any(found[0] >= table.width for found in first.columns.values())
+        if not from_path or list(table.partitions) == list(first.table.partitions):
+            return first.columns
     chosen = columns.choose(table, config)
     if part == first.part and (chosen.keys() != first.columns.keys() or not table.header):
         raise DataError(
@@ -109,6 +128,22 @@ def _describe(table: Table, chosen: Columns, config: ReadConfig, report: Report)
     if table.format is not Format.LISTS:
         report.columns = columns.labels(table, chosen)
         report.notes += columns.notes(table, chosen, config)
+
+
+def _guessed_roles(table: Table, chosen: Columns, config: ReadConfig, is_ready: bool) -> str | None:
+    """A warning for a file whose roles come from position, unless its name shows a published layout."""
+    if table.format is Format.MEMORY or _KNOWN_LAYOUTS.search(table.name):
+        return None
+    if table.format is not Format.LISTS:
+        return columns.by_position(table, chosen, config)
+    if is_ready or config.layout == "lists":
+        return None
+    _, (user, item) = next(table.rows(Counter()))
+    return (
+        f"{table.name} has no header, so each line was taken for a user (such as {shown(user)}) and then "
+        f"their items (such as {shown(item)}). Confirm that with --layout lists. If the lines are baskets, "
+        "put an id in front of each."
+    )
 
 
 def _with_layout(request: Request, layout: Any) -> Request:

@@ -1,6 +1,7 @@
 """MovieLens by name: downloaded once, checked, and kept in the user's cache."""
 
 import os
+import ssl
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,8 +39,11 @@ def archive(name: str) -> Path:
         try:
             _download(address, partial)
         except _Failed as error:
+            remedy = "Try again when online"
+            if isinstance(getattr(error.__cause__, "reason", None), ssl.SSLCertVerificationError):
+                remedy = "Python does not trust the server's certificate. Set SSL_CERT_FILE to a bundle that has it"
             raise DataError(
-                f"Cannot download {name} ({error}). Try again when online; or {by_hand}; "
+                f"Cannot download {name} ({error}). {remedy}; or {by_hand}; "
                 "or leave out the data to train on the demo set."
             ) from error
         if files.checksum(partial) != CHECKSUMS[name]:

@@ -49,7 +49,7 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
     ends: Counter[str] = Counter()
     yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ["users", "items", *groups])
     yield from _vocabulary(staged, "item", wanted, ends)
-    report.notes += _id_notes(workspace, "item", _placeholders(workspace, "item"), is_whole=True)
+    report.notes += _id_notes(workspace, "item", _placeholders(workspace, "item", wanted), is_whole=True)
     partitioned, user_range = workspace.new_path(), _range_of(_boundaries(staged, wanted))
     workspace.write(
         f"SELECT user, {columns}, {user_range} AS range FROM {wanted} JOIN items USING (item)",
@@ -62,7 +62,7 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         advance(0.6 + 0.4 * done / len(ranges), "")
         source = parquet(folder, "/*")
         yield from _vocabulary(staged, "user", source, ends)
-        placeholders += _placeholders(workspace, "user")
+        placeholders += _placeholders(workspace, "user", source)
         rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
         user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
@@ -195,19 +195,25 @@ def _merged_parts(rows: Rows, report: Report) -> dict[str, Rows]:
     return {"pairs": merged, "candidates": {"key": negatives}}
 
 
-def _placeholders(workspace: Workspace, role: str) -> list[str]:
-    """The ids in the table `users` or `items` that tools write where they have none."""
+def _placeholders(workspace: Workspace, role: str, source: str) -> list[str]:
+    """The ids that tools write where they have none, each with its number of rows in `source`."""
     found = workspace.query(
         f"SELECT {role} FROM {role}s WHERE strlen({role}) <= {max(map(len, _PLACEHOLDERS))} "
         f"AND lower({role}) IN ({', '.join(map(literal, _PLACEHOLDERS))}) ORDER BY {role}_row"
     )
-    return [each for (each,) in found]
+    if not found:
+        return []
+    ids = ", ".join(literal(each) for (each,) in found)
+    rows = dict(
+        workspace.query(f"SELECT {role}, count(*) FROM {source} WHERE {role} IN ({ids}) GROUP BY ALL")
+    )
+    return [f"{shown(each)} ({counted(rows[each], 'row')})" for (each,) in found]
 
 
 def _id_notes(workspace: Workspace, role: str, found: list[str], *, is_whole: bool) -> Iterator[str]:
     """Remarks on the placeholders `found`, and on near-duplicates if the table holds all of the role's ids."""
     if found:
-        yield f"kept as {role} ids, but perhaps meant as missing: {', '.join(map(shown, found[:5]))}"
+        yield f"kept as {role} ids, but perhaps meant as missing: {', '.join(found[:5])}"
     if not is_whole or workspace.one(f"SELECT count(*) FROM {role}s") > MOST_COMPARED:
         return
     firsts: dict[str, str] = {}

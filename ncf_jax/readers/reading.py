@@ -17,6 +17,7 @@ from ncf_jax.data import arrays, store
 from ncf_jax.data.interactions import PARTS, TRAIN, Interactions, Report, assemble, flat
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import filtering, kcore, movielens, numbering, staging
+from ncf_jax.readers.formats import columnar
 from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.inputs import file_tables, with_columns
 from ncf_jax.readers.sources import printable
@@ -101,8 +102,9 @@ def _parsed(
         if paths:
             tables = file_tables(paths, request, report)
         else:
-            table = open_table(source, request)
-            name, tables = table.name, [(None, table)]
+            is_parts = isinstance(source, list) and source and all(map(columnar.is_frame, source))
+            tables = [(None, open_table(each, request)) for each in (source if is_parts else [source])]
+            name = tables[0][1].name
         yield (
             name,
             _pieces(with_columns(tables, config, report), name, request, report, keep_negatives),

@@ -1,14 +1,16 @@
 """From a path, a glob, a folder or an archive to the files that hold the log, and the part each one is."""
 
+import dataclasses
 import glob
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Report, counted
-from ncf_jax.errors import DataError
+from ncf_jax.errors import DataError, warn
 from ncf_jax.readers import archives, limits, movielens
 from ncf_jax.readers.formats import workbooks
 from ncf_jax.readers.table import File, shown
@@ -26,6 +28,11 @@ _NOT_DATA = re.compile(
     r"|(.*/)?(readme|licen[cs]e|thumbs\.db|desktop\.ini)[^/]*|.*\.(md|pdf|crc|md5|sha256|py|ipynb|sh)",
     re.DOTALL,
 )
+_HIDDEN = re.compile(r"[._][^=]*")
+_DELTA = (
+    "Its files also hold deleted and replaced rows. Export the table to Parquet, or pass "
+    "`deltalake.DeltaTable(path).to_pyarrow_table()` to `ncf.read`."
+)
 # The log among the other tables of a published data set, from the surest name down.
 _MAIN_FILES = (r"u\.data", r"(ratings|interactions)\..*", r".*\.inter", r"user_artists\.dat")
 
@@ -34,15 +41,14 @@ def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iter
     """Each file with its part, train first, unpacked only when its turn comes."""
     if len(paths) == 1 and os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises on bad names
         names = {path.relative_to(paths[0]).as_posix(): path for path in _below(Path(paths[0]))}
-        chosen = _choose(paths[0], sorted(names), report, by_name=True)
+        chosen, depth = _choose(paths[0], sorted(names), report, by_name=True), 0
     else:
-        found = [path for pattern in paths for path in _matches(pattern)]
-        names = {str(path): path for path in found}
-        chosen = (
-            _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, str(found[0]))]
-        )
+        names = {path.as_posix(): path for pattern in paths for path in _matches(pattern, report)}
+        chosen = _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, *names)]
+        depth = len(_base(os.path.commonprefix(paths)).parts)  # noqa: RUF071 - `_base` cuts at a slash
     for part, name in chosen:
-        yield from _opened(part, File(printable(names[name]), names[name]), workspace, report, depth=0)
+        file = File(printable(names[name]), names[name], _partitions(PurePosixPath(name).parts[depth:-1]))
+        yield from _opened(part, file, workspace, report, depth=0)
 
 
 def printable(path: str | Path) -> str:
@@ -58,7 +64,34 @@ def _below(folder: Path) -> list[Path]:
     return [Path(parent, name) for parent, _, names in os.walk(folder, onerror=refuse) for name in names]
 
 
-def _matches(pattern: str) -> list[Path]:
+def _base(pattern: str) -> Path:
+    """The last folder before any wildcard. What the user spelled out is neither hidden nor a column."""
+    return Path(re.split(r"[*?[]", pattern)[0] + "*").parent
+
+
+def _partitions(folders: Sequence[str]) -> dict[str, str]:
+    """The columns that Spark and Hive write as folders, such as `date=2024-01-01`."""
+    found = dict(map(unquote, printable(folder).split("=", 1)) for folder in folders if "=" in folder[1:])
+    if {"year", "month", "day"} <= found.keys():
+        found.setdefault("date", "{}-{:0>2}-{:0>2}".format(*map(found.pop, ("year", "month", "day"))))
+    return {name: "" if cell == "__HIVE_DEFAULT_PARTITION__" else cell for name, cell in found.items()}
+
+
+def _visible(where: str, names: list[str], depth: int, report: Report) -> list[str]:
+    """Without the files in hidden folders, where writers keep unfinished and old output."""
+    folders = {name: PurePosixPath(name).parts[depth:-1] for name in names}
+    if any("_delta_log" in each for each in folders.values()):
+        raise DataError(f"{where} is a Delta table. {_DELTA}")
+    visible = [name for name in names if not any(map(_HIDDEN.fullmatch, folders[name]))]
+    if not visible:
+        # All of it may lie in a folder such as `_export`.
+        visible = [name for name in names if "_temporary" not in folders[name]]
+    if len(visible) < len(names):
+        report.correct("files in hidden folders are skipped")
+    return visible
+
+
+def _matches(pattern: str, report: Report) -> list[Path]:
     if os.path.exists(pattern):  # noqa: PTH110 - Path.exists raises on bad names
         matches = [pattern]
     elif re.match(r"[a-z][a-z0-9+]+://", pattern):
@@ -70,7 +103,11 @@ def _matches(pattern: str) -> list[Path]:
         raise DataError(f"{printable(pattern) or 'An empty path'} {fault}. Check the path{hint}.")
     paths = [each for path in map(Path, matches) for each in (_below(path) if path.is_dir() else [path])]
     if matches != [pattern] or paths != [Path(pattern)]:
-        paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name.lower())]
+        base = Path(pattern) if matches == [pattern] else _base(pattern)
+        names = [path.as_posix() for path in paths if not _NOT_DATA.fullmatch(path.name.lower())]
+        paths = list(map(Path, _visible(printable(pattern), names, len(base.parts), report)))
+        if (base / "_delta_log").is_dir():
+            warn(f"{printable(pattern)} reads the files of a Delta table. {_DELTA}")
     if not paths:
         raise DataError(f"{printable(pattern)} holds no data files. Check the path.")
     return paths
@@ -79,7 +116,7 @@ def _matches(pattern: str) -> list[Path]:
 def _opened(
     part: int | None, file: File, workspace: Workspace, report: Report, depth: int
 ) -> Iterator[tuple[int | None, File]]:
-    file = archives.unpacked(file, workspace)
+    file = dataclasses.replace(archives.unpacked(file, workspace), partitions=file.partitions)
     if not archives.is_zip(file) or workbooks.is_workbook(file):
         yield part, file
         return
@@ -97,7 +134,8 @@ def _opened(
     chosen = _choose(file.name, sorted(sizes), report, by_name=True)
     limits.check_unpacked(file.name, file.path.stat().st_size, sum(sizes[name] for _, name in chosen))
     for inner_part, name in chosen:
-        member = archives.extracted(file, name, workspace)
+        partitions = {**file.partitions, **_partitions(name.split("/")[:-1])}
+        member = dataclasses.replace(archives.extracted(file, name, workspace), partitions=partitions)
         yield from _opened(inner_part if part is None else part, member, workspace, report, depth + 1)
 
 
@@ -106,7 +144,7 @@ def _choose(
 ) -> list[tuple[int | None, str]]:
     """A ready split; or else, `by_name`, the one file that is the log; or else all files, as its pieces."""
     if by_name:
-        names = [name for name in names if not _NOT_DATA.fullmatch(name.lower())]
+        names = _visible(where, [name for name in names if not _NOT_DATA.fullmatch(name.lower())], 0, report)
     if not names:
         raise DataError(f"{where} is empty: it holds no data files. Check the path.")
     chosen = _ready_split(where, names) or [(None, name) for name in (by_name and _main_file(names)) or names]
@@ -155,7 +193,9 @@ def _main_file(names: list[str]) -> list[str]:
 
     for pattern in _MAIN_FILES:
         if found := matching(re.compile(pattern).fullmatch):
-            # `ratings-2.csv` beside `ratings.csv` is more of the same log.
+            # `ratings-2.csv` beside `ratings.csv` is more of the same log, but `u1.base` repeats `u.data`.
+            if pattern == _MAIN_FILES[0]:
+                return found
             stem = PurePosixPath(found[0]).name.lower().split(".")[0]
             return matching(re.compile(rf"{pattern}|{re.escape(stem)}[-_ (]*\d.*").fullmatch)
     return []

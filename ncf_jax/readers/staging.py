@@ -5,6 +5,7 @@ text, since what it means may depend on the rest of its column.
 """
 
 import csv
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -59,7 +60,7 @@ class Staged:
     def _place(self, role: str, cell: str | float) -> str:
         holders = [each for each in self.inputs if role in each.columns]
         for each in holders:
-            for number, cells in each.table.rows(Counter()):
+            for number, cells in each.table.rows_with_partitions(Counter()):
                 text = " ".join([cells[column] for column in each.columns[role]]).strip(BLANKS)
                 with suppress(ValueError):
                     if text == cell.strip(BLANKS) if isinstance(cell, str) else float(text) == cell:
@@ -71,37 +72,47 @@ def stage(inputs: Iterable[Input], config: ReadConfig, workspace: Workspace, rep
     """Copies the chosen columns to disk, and counts in `report` the lines that hold no data."""
     folder = workspace.new_path()
     folder.mkdir()
+    targets = (folder / f"{number}.parquet" for number in itertools.count())
     done: list[Input] = []
+    # The tables that Python reads share one CSV, and so one query, with all that are parsed alike.
+    spools: dict[str, tuple[Input, Path]] = {}
     for each in inputs:
-        path = folder / f"{len(done)}.parquet"
         done.append(each)
-        if _scanned(each, config, workspace, path):
+        if _scanned(each, config, workspace, next(targets), is_first=len(done) == 1):
             continue
-        spool = workspace.new_path()
+        alike = _parsed("", each, config, check_quotes=False)
+        _, spool = spools.setdefault(alike, (each, workspace.new_path()))
         skipped = _spool(each.table, each.columns, spool)
-        workspace.write(_parsed(_spooled(spool, each.columns), each, config, check_quotes=False), path)
-        workspace.discard(spool)
         if each.part != CANDIDATES:
             report.rows += skipped.total()
             for reason, rows in skipped.items():
                 report.leave_out(reason, rows)
+    for each, spool in spools.values():
+        workspace.write(
+            _parsed(_spooled(spool, each.columns), each, config, check_quotes=False), next(targets)
+        )
+        workspace.discard(spool)
     return Staged(workspace, config, report, done, parquet(folder, "/*"))
 
 
-def _scanned(each: Input, config: ReadConfig, workspace: Workspace, path: Path) -> bool:
+def _scanned(each: Input, config: ReadConfig, workspace: Workspace, path: Path, is_first: bool) -> bool:
     """Lets DuckDB read a table by itself. Where that fails, Python reads the rows or finds the faulty line."""
     if not each.table.scan:
         return False
+    constants = dict(enumerate(map(literal, each.table.partitions.values()), each.table.width))
     selected = []
     for role, found in each.columns.items():
-        cells = ", ".join(f"c{column}" for column in found)
+        cells = ", ".join(constants.get(column, f"c{column}") for column in found)
         selected.append(f"{cells} AS {role}" if len(found) == 1 else f"concat_ws(' ', {cells}) AS {role}")
-    try:
+    with suppress(QueryError):
         scan = each.table.scan(each.columns)
+        if each.table.is_small and not is_first:
+            return False
         sql = _parsed(f"(SELECT {', '.join(selected)} FROM {scan.sql})", each, config, check_quotes=True)
-        return scan.rows in (None, workspace.write(sql, path))
-    except QueryError:
-        return False
+        if scan.rows in (None, workspace.write(sql, path)):
+            return True
+    path.unlink(missing_ok=True)
+    return False
 
 
 def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) -> str:
@@ -115,6 +126,7 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
     by_pattern = "%" in (config.time_format or "")
     # DuckDB reads ISO 8601 well, but would take `01-02-03` for it too, and has its own names for zones.
     is_iso = "time LIKE '____-__-__%' AND (right(time, 1) <= '9' OR right(time, 1) = 'Z')"
+    whole_hour = r"regexp_replace(time, '^(.{10}[ T]\d\d)(Z|[-+].*)?$', '\1:00:00\2')"
     ungrouped = (
         f"CASE WHEN time NOT LIKE '____-%' AND regexp_full_match(time, {literal(GROUPED_DIGITS)}) "
         "THEN regexp_replace(time, '[^0-9]', '', 'g')::DOUBLE END"
@@ -132,7 +144,8 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
         ), instants AS (
             SELECT *,
                 CASE WHEN {not by_pattern} AND time_number IS NULL AND {is_iso}
-                    THEN epoch_us(try_cast(time AS TIMESTAMPTZ)) END AS instant
+                    THEN epoch_us(coalesce(try_cast(time AS TIMESTAMPTZ), try_cast({whole_hour} AS TIMESTAMPTZ)))
+                END AS instant
             FROM numbers
         )
         SELECT user, item, {each.part}::UTINYINT AS part, instant,
@@ -185,9 +198,9 @@ def _spool(table: Table, columns: Columns, path: Path) -> Counter[str]:
         return DataError(f"{table.name}, {table.unit} {number}: {problem}.")
 
     (user,), (item,), *others = columns.values()
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("a", encoding="utf-8", newline="") as file:
         write = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
-        for number, cells in table.rows(skipped):
+        for number, cells in table.rows_with_partitions(skipped):
             row = [cells[user], cells[item]]
             if isinstance(cell := row[0], NoId) or isinstance(cell := row[1], NoId):
                 role = "user" if cell is row[0] else "item"

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import date
+from decimal import Decimal
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from ncf_jax.config.data import ReadConfig
-from ncf_jax.errors import DataError
+from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.workspace import Workspace
 
 SAMPLE_ROWS = 200
+SMALL_ROWS = 2000
 # What is trimmed from the ends of a cell: blanks of any width, stray byte-order marks and NUL padding.
 BLANKS = " \t\r\n\0\xa0\u2007\u2009\u200b\u202f\u3000\ufeff"
 # These mean "nothing" as a time or a value, in any letter case. As ids they are ids.
@@ -33,6 +35,8 @@ class File:
 
     name: str
     path: Path
+    # What its folders say of all its rows, as in `date=2024-01-01/`.
+    partitions: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,13 @@ class Request:
     key: str | None = None
     # Whether rows of the wrong width are cut or padded instead of refused.
     ragged: bool = False
+    _warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """A log in thousands of files gets one warning on a topic, and not one for each file."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
 
 
 class Format(Enum):
@@ -78,10 +89,30 @@ class Table:
     # A faster way to the chosen columns, where DuckDB can read the source by itself.
     scan: Callable[[Columns], Scan] | None = None
     separator: str | None = None
+    # Whether Python reads the rows in less time than DuckDB takes to start a query.
+    is_small: bool = False
+    # How many of the last columns are fields of structs.
+    nested: int = 0
+    # Constant columns from the path. They are numbered after the table's own.
+    partitions: Mapping[str, str] = field(default_factory=dict)
+    # What an earlier release read differently, in every column (None) or in one.
+    corrections: Mapping[int | None, str] = field(default_factory=dict)
     # The rest is only shown to the user.
     description: str = ""
     unit: str = "row"
     notes: tuple[str, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.header or self.sample[0])
+
+    @property
+    def names(self) -> list[str]:
+        return [*(self.header or [""] * self.width), *self.partitions]
+
+    def rows_with_partitions(self, skipped: Counter[str]) -> Iterator[Row]:
+        rows, constants = self.rows(skipped), list(self.partitions.values())
+        return ((number, cells + constants) for number, cells in rows) if constants else rows
 
     @property
     def trims_ids(self) -> bool:
@@ -114,13 +145,15 @@ DATED = "is a date. Choose another column, or export the ids as text"
 
 
 def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
-    """A Python or NumPy value as text. Whole floats lose their `.0`: they are integers with gaps."""
+    """A Python or NumPy value as text. Whole numbers lose their `.0`, since they stand for integers."""
     if isinstance(value, str):
         return value
     if isinstance(value, float | np.floating):
         if not math.isfinite(value) or value != int(value):
             return "" if math.isnan(value) else str(value)
         return str(int(value)) if abs(int(value)) < exact_below else NoId.because(str(int(value)), ROUNDED)
+    if isinstance(value, Decimal) and value.is_finite() and value == int(value):
+        return str(int(value))
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return ""
     if isinstance(value, date | np.datetime64):

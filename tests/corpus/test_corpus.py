@@ -20,3 +20,22 @@ CASES = json.loads((FOLDER / "fingerprints.json").read_text())
 def test_a_file_is_read_as_it_was_released(name):
     data = read(FOLDER / "inputs" / name, ReadConfig(**CASES[name]["settings"]))
     assert data.fingerprint() == CASES[name]["fingerprint"]
+
+
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+
+
+@pytest.mark.parametrize(("name", "expected"), EXPECTED.items(), ids=EXPECTED)
+def test_a_hard_case_is_read_correctly_or_reported(command, name, expected):
+    status, out, err = command("inspect", FOLDER / "cases" / name, "--json", *expected.get("flags", []))
+    message = err.replace(name, "")
+    if words := expected.get("error_mentions_one_of"):
+        assert status == 2
+        assert any(word in message for word in words)
+    elif words := expected.get("warning_or_error_mentions_one_of"):
+        assert status == 2 or message.count("warning:") == 1
+        assert any(word in message for word in words)
+    else:
+        summary = json.loads(out)
+        for key in expected.keys() - {"flags"}:
+            assert (summary[key][:10] if "time" in key else summary[key]) == expected[key]

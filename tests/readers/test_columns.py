@@ -9,6 +9,9 @@ from ncf_jax.data import pairs
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers.reading import read_history
 
+# test_warnings.py checks these.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no header|read as cp1252):ncf_jax.errors.NcfWarning")
+
 
 def column(name, *cells, separator="\t"):
     rows = [("user", "item", name), *((f"u{n}", "tea", cell) for n, cell in enumerate(cells))]
@@ -182,7 +185,8 @@ def test_near_duplicates_are_kept_apart_and_noted(read, one, other):
     data = read(f"user,item\n{one},{one}\n{other},{other}\n007,x\n7,x\n")
     assert (len(data.users), len(data.items)) == (4, 3)
     assert data.summary()["notes"] == [
-        f"1 {role} id kept apart from a near-duplicate, such as {one!r} and {other!r}" for role in ("item", "user")
+        f"1 {role} id kept apart from a near-duplicate, such as {one!r} and {other!r}"
+        for role in ("item", "user")
     ]
 
 
@@ -190,7 +194,9 @@ def test_placeholders_are_ids_and_are_noted_in_every_range(read, monkeypatch):
     monkeypatch.setattr(pairs, "PAIRS_PER_RANGE", 4)
     data = read([(user, "tea") for user in ["-", *map(str, range(10, 20)), "NULL"]])
     assert len(data.users) == 12
-    assert data.summary()["notes"] == ["kept as user ids, but perhaps meant as missing: '-', 'NULL'"]
+    assert data.summary()["notes"] == [
+        "kept as user ids, but perhaps meant as missing: '-' (1 row), 'NULL' (1 row)"
+    ]
 
 
 @pytest.mark.parametrize(

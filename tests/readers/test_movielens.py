@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import ssl
 import threading
+import urllib.error
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -76,6 +78,16 @@ def test_offline(server):
     server.server_close()
     with pytest.raises(DataError, match="Cannot download ml-1m.*demo set"):
         read("ml-1m", ReadConfig())
+
+
+def test_an_untrusted_certificate_is_not_called_offline(monkeypatch):
+    def refuse(*arguments, **options):
+        raise urllib.error.URLError(ssl.SSLCertVerificationError("certificate verify failed"))
+
+    monkeypatch.setattr("urllib.request.urlopen", refuse)
+    with pytest.raises(DataError, match="SSL_CERT_FILE") as caught:
+        read("ml-1m", ReadConfig())
+    assert "online" not in str(caught.value)
 
 
 def test_a_local_file_of_that_name_comes_first(server, write):

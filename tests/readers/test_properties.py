@@ -20,6 +20,9 @@ from ncf_jax.data import pairs
 from ncf_jax.errors import DataError
 from ncf_jax.readers import numbering
 
+# test_warnings.py checks these.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no header|read as cp1252):ncf_jax.errors.NcfWarning")
+
 SEEDS = range(int(os.environ.get("NCF_TEST_SEEDS", "50")))
 IDS = [
     "007",

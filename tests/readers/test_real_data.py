@@ -1,31 +1,10 @@
-"""The sample files and public data sets in the folder that NCF_SHARED names."""
-
-import json
+"""The public data sets in the folder that NCF_SHARED names."""
 
 import pytest
 
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data.splits import split
-from ncf_jax.errors import DataError
 from ncf_jax.readers.item_files import read_titles
-
-
-def test_sample_files(shared, read):
-    for name, expected in json.loads((shared / "inputs/expected.json").read_text()).items():
-        flags = expected.pop("flags", [])
-        settings = {
-            flag[2:].replace("-", "_"): float(value) if flag == "--min-value" else value
-            for flag, value in zip(flags[::2], flags[1::2], strict=True)
-        }
-        if "error_mentions_one_of" in expected:
-            words = "|".join(expected["error_mentions_one_of"])
-            with pytest.raises(DataError, match=f"{name}.*({words})"):
-                read(shared / "inputs" / name, **settings)
-        else:
-            summary = read(shared / "inputs" / name, **settings).summary()
-            assert {
-                key: summary[key][:10] if "time" in key else summary[key] for key in expected
-            } == expected, name
 
 
 @pytest.mark.parametrize(
@@ -54,6 +33,7 @@ def test_the_split_of_he_et_al(shared, read):
 
 
 @pytest.mark.parametrize(("name", "count"), [("ml-100k/u.item", 1682), ("ml-latest-small/movies.csv", 9742)])
+@pytest.mark.filterwarnings("ignore:.*read as cp1252")
 def test_titles(shared, name, count):
     titles = read_titles(shared / "data" / name)
     assert (len(titles), titles["1"]) == (count, "Toy Story (1995)")

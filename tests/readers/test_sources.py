@@ -17,6 +17,9 @@ from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.item_files import read_ids, read_titles
 
+# test_warnings.py checks these.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no header|read as cp1252):ncf_jax.errors.NcfWarning")
+
 PAIRS = {("a", "1"), ("b", "2")}
 LOG = "user,item\na,1\nb,2\n"
 

@@ -5,6 +5,9 @@ import pytest
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
 
+# test_warnings.py checks these.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no header|read as cp1252):ncf_jax.errors.NcfWarning")
+
 PLAIN = "user,item,rating\nann,7,4.5\nann,007,3\nbob,7,2\n"
 EXPECTED = {("ann", "7"): (None, 4.5), ("ann", "007"): (None, 3), ("bob", "7"): (None, 2)}
 FORMS = {

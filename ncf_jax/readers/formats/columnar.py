@@ -3,14 +3,17 @@
 Each library is recognised by its objects, and none is imported.
 """
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.formats import json_records
@@ -19,6 +22,7 @@ from ncf_jax.readers.table import (
     NESTED,
     ROUNDED,
     SAMPLE_ROWS,
+    SMALL_ROWS,
     Columns,
     EmptyError,
     File,
@@ -34,6 +38,7 @@ from ncf_jax.readers.workspace import QueryError, Workspace, parquet
 
 # A floating-point id is exact only below these.
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
+_WHOLE_DECIMALS = "whole DECIMAL numbers have no decimal places"
 
 
 def parquet_table(file: File, workspace: Workspace) -> Table:
@@ -41,6 +46,10 @@ def parquet_table(file: File, workspace: Workspace) -> Table:
         return _relation(file.name, Format.PARQUET, parquet(workspace.link(file.path)), workspace)
     except QueryError as error:
         raise DataError(f"{file.name} is truncated or damaged ({error}). Copy or export it again.") from error
+
+
+def is_frame(source: Any) -> bool:
+    return hasattr(source, "iloc") or hasattr(source, "collect") or hasattr(source, "__arrow_c_stream__")
 
 
 def frame_table(source: Any, workspace: Workspace) -> Table:
@@ -80,8 +89,13 @@ def _sparse(matrix: Any, workspace: Workspace) -> Table:
     matrix = matrix.tocoo(copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
-    columns = [matrix.row, matrix.col, matrix.data]
-    return _columns("SciPy sparse matrix", ["user", "item", "value"], columns, workspace)
+    known = ~np.isnan(matrix.data)
+    columns = [matrix.row[known], matrix.col[known], matrix.data[known]]
+    table = _columns("SciPy sparse matrix", ["user", "item", "value"], columns, workspace)
+    if known.all():
+        return table
+    note = f"left out {counted(int(np.count_nonzero(~known)), 'cell')} with NaN, which is no interaction"
+    return dataclasses.replace(table, notes=(note,), corrections={None: "NaN in a matrix is no interaction"})
 
 
 def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
@@ -146,7 +160,18 @@ def _columns(name: str, header: list[str] | None, columns: Sequence[Any], worksp
         relation = workspace.register(wanted)
         return _scan(name, relation, workspace.types(relation), chosen, workspace)
 
-    return Table(name=name, format=Format.MEMORY, header=header, sample=sample, rows=rows, scan=scan)
+    decimals = [
+        column for column, cells in enumerate(starts) if any(isinstance(cell, Decimal) for cell in cells)
+    ]
+    return Table(
+        name=name,
+        format=Format.MEMORY,
+        header=header,
+        sample=sample,
+        rows=rows,
+        scan=scan,
+        corrections=dict.fromkeys(decimals, _WHOLE_DECIMALS),
+    )
 
 
 def _plain(column: Any) -> NDArray[Any]:
@@ -166,24 +191,43 @@ def _plain(column: Any) -> NDArray[Any]:
 def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Table:
     """A table over anything that can stand after FROM."""
     named = workspace.types(source)
-    types = {f"c{column}": each for column, each in enumerate(named.values())}
+    header, types = list(named), {f"c{column}": each for column, each in enumerate(named.values())}
     relation = f"{source} AS source({', '.join(types)})"
-    limits.check_rows(name, workspace.one(f"SELECT count(*) FROM {source}"))
+    # The fields of structs follow the other columns as `outer.inner`, and may be structs themselves.
+    while struct := next(
+        (column for column, each in types.items() if re.fullmatch(r"(?s)STRUCT\(.*\)", each)), None
+    ):
+        inner, place = workspace.types(f"(SELECT {struct}.* FROM {relation})"), int(struct[1:])
+        header += [f"{header[place]}.{each}" for each in inner]
+        types |= {f"c{column}": each for column, each in enumerate(inner.values(), len(types))}
+        header[place], types[struct] = "", "VARCHAR"
+        flattened = f"SELECT * REPLACE (NULL::VARCHAR AS {struct}), {struct}.* FROM {relation}"
+        relation = f"({flattened}) AS source({', '.join(types)})"
+    size = workspace.one(f"SELECT count(*) FROM {source}")
+    limits.check_rows(name, size)
     sample = workspace.query(f"FROM {_as_text(relation, types)} LIMIT {SAMPLE_ROWS}")
     if not sample:
         raise EmptyError(name)
 
     def rows(_: Counter[str]) -> Iterator[Row]:
-        for number, row in enumerate(workspace.stream(f"FROM {_as_text(relation, types)}"), 1):
+        found = sample if size <= SAMPLE_ROWS else workspace.stream(f"FROM {_as_text(relation, types)}")
+        for number, row in enumerate(found, 1):
             yield number, [cell or "" for cell in row]
 
     return Table(
         name=name,
         format=kind,
-        header=list(named),
+        header=header,
         sample=[[cell or "" for cell in row] for row in sample],
         rows=rows,
         scan=lambda chosen: _scan(name, relation, types, chosen, workspace),
+        is_small=size <= SMALL_ROWS,
+        nested=len(header) - len(named),
+        corrections={
+            column: _WHOLE_DECIMALS
+            for column, each in enumerate(types.values())
+            if each.startswith("DECIMAL")
+        },
         description="Parquet" if kind is Format.PARQUET else "",
     )
 
@@ -192,7 +236,7 @@ def _scan(name: str, relation: str, types: dict[str, str], chosen: Columns, work
     """The relation as text, unless the type of an id column has lost or hidden the ids."""
     for role in ("user", "item"):
         column = f"c{chosen[role][0]}"
-        kind, condition = types[column], f"{column} IS NOT NULL"
+        kind, condition = types.get(column, "VARCHAR"), f"{column} IS NOT NULL"
         if kind in _EXACT_BELOW:
             reason, condition = ROUNDED, f"abs({column}) >= {_EXACT_BELOW[kind]} AND NOT isnan({column})"
         elif re.match(r"(STRUCT|MAP|UNION)\(|.*\]$", kind):
@@ -216,6 +260,8 @@ def _as_text(relation: str, types: dict[str, str]) -> str:
             text = (
                 f"CASE WHEN {whole} THEN {column}::BIGINT::VARCHAR WHEN NOT isnan({column}) THEN {text} END"
             )
+        elif kind.startswith("DECIMAL"):
+            text = rf"regexp_replace({text}, '\.0+$', '')"
         elif kind == "BLOB":
             text = f"coalesce(try(decode({column})), {text})"
         selected.append(f"{text} AS {column}")

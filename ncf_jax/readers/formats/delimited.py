@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ncf_jax.errors import DataError
 from ncf_jax.readers.formats.text import Text
-from ncf_jax.readers.table import BLANKS, SAMPLE_ROWS, Format, Request, Row, Scan, Table, shown
+from ncf_jax.readers.table import BLANKS, SAMPLE_ROWS, SMALL_ROWS, Format, Request, Row, Scan, Table, shown
 from ncf_jax.readers.tolerant.fields import (
     SPACE,
     Splitter,
@@ -34,7 +34,9 @@ def table(text: Text, request: Request) -> Table:
     separator = given or separator_of(text.name, lines, request)
     layout = find_layout(text.name, "line", first_rows_of(_records(text, separator)), request)
     single_spaces = not any(re.search(r"^ |  |\t| $", line) for _, line in lines)
-    strict = layout.regular and (separator != SPACE or single_spaces) and not _ends_in_totals(text.path)
+    strict = (
+        layout.regular and (separator != SPACE or single_spaces) and not _ends_in_totals(text.path, separator)
+    )
     return Table(
         name=text.name,
         format=Format.DELIMITED,
@@ -43,6 +45,7 @@ def table(text: Text, request: Request) -> Table:
         rows=lambda skipped: layout.body(_records(text, separator), skipped),
         scan=(lambda _: _scan(text, separator, layout, request.workspace)) if strict else None,
         separator=separator,
+        is_small=text.lines <= SMALL_ROWS,
         description=text.describe(f"text separated by {_NAMES.get(separator, repr(separator))}"),
         unit="line",
         notes=layout.notes,
@@ -98,11 +101,11 @@ def _records(text: Text, separator: str) -> Splitter:
     return Splitter(text.name, text.numbered_lines(), separator)
 
 
-def _ends_in_totals(path: Path) -> bool:
+def _ends_in_totals(path: Path, separator: str) -> bool:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 4096))
         last = file.read().decode(errors="ignore").rstrip(BLANKS + ",;|").splitlines()[-1:]
-    return any(TOTAL.match(line.lstrip(' "')) for line in last)
+    return any(TOTAL.fullmatch(line.lstrip().split(separator)[0].strip(BLANKS + '"')) for line in last)
 
 
 def _scan(text: Text, separator: str, layout: Layout, workspace: Workspace) -> Scan:

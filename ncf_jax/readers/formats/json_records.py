@@ -36,7 +36,7 @@ def table(text: Text) -> Table:
 def of_records(name: str, unit: str, records: Records) -> Table:
     """A table of dictionaries, whose keys are the header, or of sequences, which have none."""
     first = [record for _, record in islice(records(), 5 * SAMPLE_ROWS)]
-    if not first or not first[0]:
+    if not first or (isinstance(first[0], dict | list | tuple) and not first[0]):
         raise EmptyError(name)
     keys = [key for record in first if isinstance(record, dict) for key in _flat(record)]
     header = list(dict.fromkeys(keys)) if isinstance(first[0], dict) else None

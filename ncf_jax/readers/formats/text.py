@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.table import File, Request
+from ncf_jax.readers.table import File, Request, shown
 
 BLOCK_BYTES = 1 << 20
 # The byte-order mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
@@ -52,7 +52,17 @@ def as_text(file: File, request: Request) -> Text:
         except UnicodeDecodeError:
             encoding = encoding or ("cp1252" if _is_cp1252(file.path) else "utf-8")
     assert encoding is not None
-    return _checked(file.name, _transcoded(file, encoding, workspace.new_path()), encoding)
+    text = _checked(file.name, _transcoded(file, encoding, workspace.new_path()), encoding)
+    if encoding == "cp1252" and not request.config.encoding:
+        line = next(line for _, line in text.numbered_lines() if not line.isascii())
+        sample = re.findall(r".{0,20}[^\0-\x7f].{0,20}", line[: 1 << 16]) or [line]
+        request.warn_once(
+            "encoding",
+            f"{file.name} is not Unicode and was read as cp1252 (Western European), which gives "
+            f"{shown(sample[0])}. If that is wrong, name the encoding with --encoding (such as cp1250), "
+            "or save the file as UTF-8.",
+        )
+    return text
 
 
 def _known(encoding: str) -> str:

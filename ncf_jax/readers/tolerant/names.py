@@ -1,5 +1,6 @@
 """The usual names of columns."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -63,15 +64,39 @@ _RANKS: dict[str, list[set[str]]] = {
 }
 
 
+# Names that the first release did not know. They count only where none of those above is present, so that a
+# file that was read before keeps its columns. Add any new name here.
+_FURTHER_RANKS: dict[str, list[set[str]]] = {
+    "user": [
+        _ids("household subscriber consumer guest student")
+        | _joined("用户 客户 会员 买家 用戶", "id 编号 編號"),
+        {"household", "用户", "客户", "会员", "买家", "用戶", "用户名"},
+    ],
+    "item": [
+        _ids("goods good commodity album")
+        | _joined("商品 物品 产品 电影 视频 图书 歌曲", "id 编号 編號 编码"),
+        {"goods", "商品", "物品", "产品", "电影", "视频", "图书", "歌曲", "商品名称"},
+    ],
+    "time": [
+        _joined("create add pay buy trans behavior behaviour", "timestamp ts time date datetime at")
+        | {"时间", "時間", "时间戳", "日期"}
+        | _joined("创建 下单 购买 交易 行为 评分 评论", "时间 日期"),
+        {"dt", "ds", "day"},
+    ],
+    "value": [{"评分", "評分", "打分", "标签"}, {"数量", "购买数量", "次数"}],
+}
+
+
+@functools.lru_cache(4096)
 def plain(name: str) -> str:
     """Lower-case letters and digits only, without the type that RecBole puts after a colon."""
     return re.sub(r"[\W_]+", "", re.sub(r":(token|float)(_seq)?\s*$", "", name).casefold())
 
 
-def named_for(role: str, header: Sequence[str]) -> list[int]:
+def named_for(role: str, header: Sequence[str], further: bool = False) -> list[int]:
     """The columns with the surest names for a role."""
     names = [plain(name) for name in header]
-    for rank in _RANKS[role]:
+    for rank in (_FURTHER_RANKS if further else _RANKS)[role]:
         if found := [column for column, name in enumerate(names) if name in rank]:
             return found
     return []
@@ -80,7 +105,7 @@ def named_for(role: str, header: Sequence[str]) -> list[int]:
 def id_columns(role: str, header: Sequence[str]) -> list[int]:
     """The columns that could hold the ids in a table with one row for each item, or for each user."""
     others = ["" if TITLE.fullmatch(plain(name)) else name for name in header]
-    return named_for(role, others) or called("id", others)
+    return named_for(role, others) or called("id", others) or named_for(role, others, further=True)
 
 
 def called(name: str, header: Sequence[str]) -> list[int]:

@@ -1,0 +1,132 @@
+"""What the first release missed or misread, and how a reading says that it differs from that release's."""
+
+import json
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import scipy.sparse
+
+from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.data.splits import split
+from ncf_jax.errors import DataError
+from ncf_jax.readers import reading, staging, workspace
+from ncf_jax.readers.item_files import keyed_table
+
+DAY = 1704153600
+
+
+@pytest.mark.parametrize("source", ["label=7/log", "label=7/log/**/*.csv"])
+@pytest.mark.parametrize("date", ["date=2024-01-02%2000%3A00", "dt=20240102", "year=2024/month=1/day=2"])
+def test_columns_in_the_path(read, write, content, tmp_path, source, date):
+    for folder, item in [("label=0", "x"), ("label=1", "y"), ("label=1/_temporary/0", "z")]:
+        write(f"user,item\na,{item}\n", f"label=7/log/{date}/{folder}/part-0.csv")
+    data = read(tmp_path / source)
+    assert content(data) == {("a", "y"): (DAY, None)}
+    assert "the value is read from 'label'" in data.corrections
+
+
+def test_ids_in_the_path_and_own_columns_first(read, write, content, tmp_path):
+    for item in ("x", "it's"):
+        frame = pd.DataFrame({"user": ["a"], "event_time": [DAY]})
+        write(frame.to_parquet(), f"log/date=2020-01-01/item={item}/part-0.parquet")
+    assert content(read(tmp_path / "log")) == {("a", "x"): (DAY, None), ("a", "it's"): (DAY, None)}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "is_corrected"),
+    [
+        (
+            f"household_id,goods_id,transaction_timestamp\n1,2,{DAY}",
+            ("household_id", "goods_id", "transaction_timestamp", None),
+            True,
+        ),
+        ("用户ID,商品ID,评分\nu1,i1,5", ("用户ID", "商品ID", None, "评分"), True),
+        ("用户,商品\n张三,茶\n李四,米", ("用户", "商品", None, None), True),
+        (f"user,item,create_time\n1,2,{DAY}", ("user", "item", "create_time", None), True),
+        (
+            f"session,household_id,title,goods_id,date,create_time,评分\n1,2,3,4,{DAY},{DAY},0",
+            ("session", "title", "date", None),
+            False,
+        ),
+        ("user,item,create_time\n1,2,soon", ("user", "item", None, None), False),
+        ("user,item,create_time\n1,2,01/02/2024", ("user", "item", None, None), False),
+    ],
+)
+def test_further_names_only_fill_gaps(read, text, expected, is_corrected):
+    data = read(text)
+    assert tuple(data.summary()["columns"].values()) == expected
+    assert bool(data.corrections) == is_corrected
+
+
+@pytest.mark.parametrize("time", ["2024-01-02 14", "2024-01-02T14Z", "2024-01-02T15+01:00"])
+def test_a_date_with_only_an_hour(read, content, time):
+    assert content(read(f"user,item,time\na,x,{time}"))["a", "x"][0] == DAY + 14 * 3600
+
+
+def test_structs(read, content):
+    table = pa.table({"event": [{"on": {"x": 1}, "time": DAY}], "user": [{"id": "a"}], "item": [{"id": 7}]})
+    assert content(read(table, time_col="event.time")) == {("a", "7"): (DAY, None)}
+
+
+@pytest.mark.parametrize("frame", [pa.table, pd.DataFrame])
+def test_whole_decimals(read, frame):
+    data = read(frame({"user": [Decimal("10.0000"), Decimal("1.5000")], "item": [1, 1]}))
+    assert list(data.users) == ["10", "1.5000"]
+    assert data.corrections
+
+
+def test_nan_in_a_matrix(read, content):
+    data = read(scipy.sparse.csr_array(np.array([[np.nan, 3], [2, np.nan]])))
+    assert set(content(data)) == {("0", "1"), ("1", "0")}
+    assert data.corrections
+
+
+def test_a_list_of_frames_is_one_log(read, content):
+    frames = [pd.DataFrame({"user": ["a"], "item": [1]}), pa.table({"item": [2], "user": ["b"]})]
+    assert set(content(read(frames))) == {("a", "1"), ("b", "2")}
+    with pytest.raises(DataError, match="row 1"):
+        read([frames[0], 5])
+
+
+def test_an_id_that_starts_like_a_total_keeps_the_fast_parser(read, monkeypatch):
+    monkeypatch.delattr(staging, "_spool")
+    assert list(read("user,item\nann,1\nsummer,2\n").users) == ["ann", "summer"]
+
+
+def test_small_parts_share_one_query(read, write, content, tmp_path, monkeypatch):
+    for n in range(20):
+        write(f"user,item\nu{n},i{n}\n", f"log/part-{n}.csv")
+    writes, real = [], workspace.Workspace.write
+    monkeypatch.setattr(workspace.Workspace, "write", lambda *given: writes.append(1) or real(*given))
+    assert set(content(read(tmp_path / "log"))) == {(f"u{n}", f"i{n}") for n in range(20)}
+    assert len(writes) < 5
+
+
+def test_corrections_survive_a_store_outside_its_report(write, tmp_path):
+    source = write(f"user,item,create_time\n1,2,{DAY}")
+    stored = reading.prepare(source, tmp_path / "store", ReadConfig())
+    assert stored.corrections == ("the time is read from 'create_time'",)
+    assert "corrections" not in json.loads((tmp_path / "store/store.json").read_text())["report"]
+
+
+def test_a_user_who_is_only_in_the_test_file(read, write, tmp_path):
+    write("user,item\na,1\na,2\nb,1\n", "ready/train.csv")
+    write("user,item\na,3\nc,1\nd,1\n", "ready/test.csv")
+    described = split(read(tmp_path / "ready"), SplitConfig()).describe()
+    assert described.endswith(
+        "left in train: 1 user; only in the held-out files, with nothing to train on: 2 users"
+    )
+
+
+FEATURES = pd.DataFrame({"genre": ["Video", "jazz"], "item_id": ["a", "b"], "price": [1.5, 2.5]})
+
+
+@pytest.mark.parametrize("save", [None, "to_csv", "to_parquet"])
+def test_a_table_of_items_has_all_its_columns(write, save):
+    source = write(getattr(FEATURES, save)(index=False)) if save else FEATURES
+    with keyed_table(source, "item", ReadConfig()) as table:
+        assert table.header == ["genre", "item_id", "price"]
+        assert [cells for _, cells in table.rows({})] == [["Video", "a", "1.5"], ["jazz", "b", "2.5"]]
