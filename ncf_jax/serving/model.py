@@ -16,6 +16,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
+from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.serving.fold_in import FoldIn
 from ncf_jax.serving.lists import Lists, Popularity, Rows
@@ -47,8 +48,18 @@ class Model:
     trained_on: tuple[str, ...] = ("train",)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached, since compiled programs cannot be pickled."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        """Neither compiled programs nor devices can be pickled, so the copy takes as many devices anew."""
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return state | {"placement": (self.placement.devices.local, self.placement.tables)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        count, tables = state["placement"]
+        devices = Devices.take(count)
+        params = {
+            name: devices.put(weights, None if name == "network" else tables.axis)
+            for name, weights in state["params"].items()
+        }
+        vars(self).update(state, params=params, placement=Placement(devices, tables))
 
     def knows(self, rows: Rows) -> Bool[np.ndarray, "users"]:
         """Whether each user has a meaningful vector. The row of one without training pairs is still random."""

@@ -184,7 +184,9 @@ def test_other_weights_need_no_new_program(model, compilations):
     assert not compilations
 
 
-def test_a_model_that_has_served_can_be_pickled(model):
+@pytest.mark.parametrize("devices", [1, 3])
+def test_a_model_that_has_served_can_be_pickled(trained, devices):
+    model = ncf.load(trained(learning_rate=0.03), devices=devices)
     lists = model.recommend("u1")
     assert pickle.loads(pickle.dumps(model)).recommend("u1") == lists
 
