@@ -12,6 +12,8 @@ from ncf_jax.readers.tolerant.names import ROLES, called, named_for
 _COLUMNS_SHOWN = 12
 _WIDEST_NUMERIC_LOG = 6
 _DAY_OR_MONTH = re.compile(r"(0?\d|1[0-2])[-/.](0?\d|1[0-2])[-/.]")
+# How a spreadsheet counts the days from 1982 to 2064.
+_DAY_NUMBER = re.compile(r"[3-5]\d{4}(\.\d+)?")
 _UNPIVOT = "Give each interaction a row of its own, or pass a SciPy sparse matrix to `ncf.read`."
 
 
@@ -140,7 +142,7 @@ def _find(table: Table, role: str, free: list[int], chosen: Columns, config: Rea
     cells = [cell for cell in _cells(table, added[0]) if cell.lower() not in MISSING]
     if role == "time":
         is_clear = config.time_format or not all(map(_DAY_OR_MONTH.match, cells))
-        fits = all(map(_is_time, cells)) and is_clear
+        fits = is_clear and (all(map(_is_time, cells)) or all(map(_DAY_NUMBER.fullmatch, cells)))
     else:
         # A value changes which rows count, so it is new only to a file whose ids were not found before.
         ids = {

@@ -44,7 +44,7 @@ def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iter
         chosen, depth = _choose(paths[0], sorted(names), report, by_name=True), 0
     else:
         names = {path.as_posix(): path for pattern in paths for path in _matches(pattern, report)}
-        chosen = _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, *names)]
+        chosen = _choose(", ".join(paths), sorted(names), report) if len(names) > 1 else [(None, min(names))]
         depth = len(_base(os.path.commonprefix(paths)).parts)  # noqa: RUF071 - `_base` cuts at a slash
     for part, name in chosen:
         file = File(printable(names[name]), names[name], _partitions(PurePosixPath(name).parts[depth:-1]))
@@ -71,7 +71,8 @@ def _base(pattern: str) -> Path:
 
 def _partitions(folders: Sequence[str]) -> dict[str, str]:
     """The columns that Spark and Hive write as folders, such as `date=2024-01-01`."""
-    found = dict(map(unquote, printable(folder).split("=", 1)) for folder in folders if "=" in folder[1:])
+    named = (printable(folder).split("=", 1) for folder in folders if "=" in folder[1:])
+    found = {unquote(name): unquote(cell) for name, cell in named}
     if {"year", "month", "day"} <= found.keys():
         found.setdefault("date", "{}-{:0>2}-{:0>2}".format(*map(found.pop, ("year", "month", "day"))))
     return {name: "" if cell == "__HIVE_DEFAULT_PARTITION__" else cell for name, cell in found.items()}

@@ -51,6 +51,7 @@ def test_ids_in_the_path_and_own_columns_first(read, write, content, tmp_path):
             ("session", "title", "date", None),
             False,
         ),
+        ("user,item,create_time\n1,2,45322.5", ("user", "item", "create_time", None), True),
         ("user,item,create_time\n1,2,soon", ("user", "item", None, None), False),
         ("user,item,create_time\n1,2,01/02/2024", ("user", "item", None, None), False),
     ],
