@@ -88,7 +88,8 @@ def train(
         quiet: Show no progress.
         on_epoch: Called with each epoch's line of `metrics.jsonl`.
         **settings: The flags of `ncf train`, such as `epochs=5` or `preset="paper"`. `model` also takes a
-            Flax scorer, `optimizer` an optax optimizer and `loss` a function.
+            Flax scorer, `user_encoder` a Flax module over a `History`,
+            `optimizer` an optax optimizer and `loss` a function.
     """
     with _job(data, out, settings, overwrite, quiet) as job:
         try:
@@ -97,7 +98,7 @@ def train(
             again = "Run the same command again to go on" + ", but without --overwrite" * overwrite
             console.note("Without out=, nothing is kept." if out is None else f"{again}.")
             raise
-        return load(job.run.path, model=job.custom.model, devices=job.placement.devices.local)
+        return load(job.run.path, model=job.custom.model, user_encoder=job.custom.user_encoder, devices=job.placement.devices.local)
 
 
 def profile(
@@ -135,12 +136,13 @@ def _job(
             yield job
 
 
-def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settings: Any) -> "Recommender":
+def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, user_encoder: "nn.Module | None" = None, **settings: Any) -> "Recommender":
     """The model of a run, which may still be training.
 
     Args:
-        run: The folder that `train` wrote.
+        run: The folder that `train` or `Recommender.save` wrote.
         model: A scorer of your own, if the run was trained with one. It is checked against the run.
+        user_encoder: The same for an encoder.
         **settings: The device flags, such as `devices=2`.
     """
     from ncf_jax.parallel import processes
@@ -153,9 +155,8 @@ def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, **settin
     refuse_unknown(settings, DeviceConfig)
     devices = processes.start(DeviceConfig(**settings))
     with memory.explained():
-        return Recommender(
-            *loading.load(files.run_path(run), Custom.take_from({"model": model}).model, devices)
-        )
+        custom = Custom.take_from({"model": model, "user_encoder": user_encoder})
+        return Recommender(*loading.load(files.run_path(run), custom, devices))
 
 
 def evaluate(

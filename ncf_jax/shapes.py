@@ -5,6 +5,8 @@ steps       the train steps of one call
 positives   the interactions in a batch
 negatives   the negatives of one positive
 shared      the negatives that a whole batch shares
+sequences   the sequences of a batch
+length      the events of a sequence
 users       some users, or all
 items       some items, or all
 pairs       (user, item) pairs

@@ -6,41 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.errors import ConfigError
 
 GROUPS = (ReadConfig, SplitConfig, ModelConfig, TrainConfig, EvaluationConfig)
-
-# What each preset changes in the declared defaults, which are those of `fast`.
-PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {},
-    "paper": {
-        "factors": 8,
-        "layers": (64, 32, 16, 8),
-        "dropout": 0.0,
-        "bound_gmf": False,
-        "popularity_power": 0.0,
-        "l2": 0.0,
-        "learning_rate": 0.001,
-        "schedule": "constant",
-        "batch_size": 256,
-        "epochs": 20,
-        "patience": 0,
-        "tables": "dense",
-    },
-    "best": {
-        "model": "mf",
-        "factors": 128,
-        "loss": "softmax",
-        "negatives": 8,
-        "l2": 0.03,
-        "learning_rate": 0.01,
-        "batch_size": 16384,
-        "epochs": 12,
-        "refit": "validation",
-    },
-}
 
 LIKE_ADAM = ("adam", "adamw", "rmsprop")  # whose steps are about as long as their rate
 HIGHEST_RATE = 0.04
@@ -60,11 +31,16 @@ class Config:
         return cls(*(group.pick(values) for group in GROUPS))  # type: ignore[arg-type]
 
     @classmethod
-    def resolve(cls, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}) -> "Config":
-        """What was given wins over what an earlier run hands down, and that over the preset."""
+    def resolve(
+        cls, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}, size: Size = MOVIELENS_1M
+    ) -> "Config":
+        """What was given wins over what an earlier run hands down, and that over the preset for this much data."""
         preset = TrainConfig(preset=given.get("preset", inherited.get("preset", "fast"))).preset
-        defaults = {**PRESETS[preset], **inherited}
+        defaults = {**PRESETS[preset](size), **inherited}
         config = cls.of({**defaults, **given})
+        if config.train.schedule == "cosine":  # which gains most near its end
+            defaults.setdefault("patience", 0)
+            config = cls.of({**defaults, **given})
         if "learning_rate" in given:
             return config
         if config.train.optimizer not in (*LIKE_ADAM, defaults.get("optimizer")):

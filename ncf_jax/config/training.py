@@ -16,11 +16,21 @@ class ModelConfig(Settings):
     layers: tuple[int, ...] = setting(
         (32, 16, 8), "MLP widths; the first is that of its two embeddings together", least=1
     )
-    dropout: float = setting(0.5, "share of the MLP's hidden units dropped in training", least=0, below=1)
+    dropout: float = setting(0.5, "share dropped in training, in the MLP and the user encoder", least=0, below=1)
     bound_gmf: bool = setting(True, "keep GMF's output weights within 1, so that they cannot undo --l2")
+    temperature: float | None = setting(
+        None, "score by the cosine of the factors, divided by this", above=0, metavar="T"
+    )
+    user_encoder: Literal["id", "pool", "recurrent"] = setting(
+        "id", "what a user's vector is made from: a row of its own, or the user's history"
+    )
+    max_history: int = setting(128, "latest items of a user that a history encoder sees", least=1, below=2**16)
+    encoder_blocks: int = setting(2, "blocks of the recurrent encoder", least=1, below=2**8)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.temperature and self.model == "mlp":
+            raise ConfigError("--temperature applies to the factors, and --model mlp has none. Leave one out.")
         if self.model in ("neumf", "mlp") and (len(self.layers) < 2 or self.layers[0] % 2):
             raise ConfigError(
                 "--layers needs two widths or more, and the first must be even, since a user's and an item's "
@@ -32,7 +42,7 @@ class ModelConfig(Settings):
 class TrainConfig(Settings):
     """Training"""
 
-    preset: Literal["fast", "paper", "best"] = setting("fast", "sets the defaults of the other flags")
+    preset: Literal["fast", "paper", "best", "next"] = setting("fast", "sets the defaults of the other flags")
     loss: Literal["log", "bpr", "softmax"] = setting("log", "what is minimised")
     negatives: int = setting(4, "unseen items drawn for each positive", least=0)
     shared_negatives: int = setting(0, "further negatives that a whole batch shares", least=0)
@@ -52,6 +62,7 @@ class TrainConfig(Settings):
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
     )
+    weight_decay: float = setting(0.0001, "of --optimizer adamw", least=0)
     learning_rate: float = setting(0.007, "peak rate; unless given, it follows the batch size", above=0)
     schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)
@@ -59,7 +70,7 @@ class TrainConfig(Settings):
         8192, "samples a step over all devices: positives and their own negatives", least=1
     )
     epochs: int = setting(16, "most passes over the training set", least=1)
-    patience: int = setting(5, "stop after this many epochs with no gain on validation; 0: never", least=0)
+    patience: int = setting(5, "stop after this many epochs with no gain on validation; 0, as under a cosine schedule unless given: never", least=0)
     refit: Literal["none", "validation", "all"] = setting(
         "none",
         "then train anew for the chosen epochs, on validation too, or on all rows",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data import arrays
-from ncf_jax.data.hashing import id_hashes, mix
+from ncf_jax.data.chronology import Chronology
 from ncf_jax.data.interactions import PARTS, TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.data.vocabulary import Vocabulary
@@ -29,11 +30,17 @@ class Split:
     method: str
     description: str
     short_users: int = 0
+    seed: int = 0
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.
     _checksums: Mapping[str, str] | None = field(default=None, init=False)
 
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
+
+    @cached_property
+    def chronology(self) -> Chronology:
+        """The order in time that the split went by."""
+        return Chronology.of(self.users, self.items, self.seed)
 
     def describe(self) -> str:
         sizes = f"{len(self.train):,} train, {len(self.validation):,} validation, {len(self.test):,} test"
@@ -121,17 +128,17 @@ def split(data: Interactions, config: SplitConfig) -> Split:
     train = data.pairs.where(parts == TRAIN) if parts.any() else data.pairs
     candidates = data.candidates if method == "ready" else None
     return Split(
-        data.users, data.items, train, validation, test, candidates, method, description, short_users
+        data.users, data.items, train, validation, test, candidates, method, description, short_users, config.split_seed
     )
 
 
 def _apply(rule: _Rule, data: Interactions, parts: NDArray[np.uint8], seed: int) -> int:
     pairs, short_users = data.pairs, 0
-    user_hashes, item_hashes = mix(id_hashes(data.users, seed)), id_hashes(data.items, seed)
+    chronology = Chronology.of(data.users, data.items, seed)
     for first, stop in user_ranges(pairs.offsets):
         span = slice(pairs.offsets[first], pairs.offsets[stop])
         counts = np.diff(pairs.offsets[first : stop + 1])
-        draws = mix(np.repeat(user_hashes[first:stop], counts) ^ item_hashes[pairs.items[span]])
+        draws = chronology.draws(np.repeat(np.arange(first, stop), counts), pairs.items[span])
         times = None if pairs.times is None else pairs.times[span]
         short_users += rule(_Histories(counts[counts > 0], times, draws, parts[span]))
     return short_users

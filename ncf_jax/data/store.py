@@ -84,6 +84,7 @@ def save_split(split: Split, folder: Path) -> None:
             "method": split.method,
             "description": split.description,
             "short_users": split.short_users,
+            "seed": split.seed,
         }
         files.write_sealed(partial / SPLIT_MANIFEST, content)
 
@@ -103,6 +104,7 @@ def open_split(folder: Path) -> Split:
         method=manifest["method"],
         description=manifest["description"],
         short_users=manifest["short_users"],
+        seed=manifest.get("seed", 0),
     )
     object.__setattr__(split, "_checksums", manifest["checksums"])
     return split

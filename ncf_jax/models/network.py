@@ -1,8 +1,10 @@
-"""A model: a table for the users, a table for the items, and a scorer."""
+"""A model: named tables, encoders that turn their rows into vectors, and a scorer of those vectors."""
 
-import inspect
-from collections.abc import Sequence
-from typing import Any
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,15 +13,29 @@ from jax import Array
 
 from ncf_jax.config.training import ModelConfig
 from ncf_jax.errors import ConfigError
+from ncf_jax.models import modules
+from ncf_jax.models.encoders import History, PoolEncoder, RecurrentEncoder
+from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
+from ncf_jax.shapes import Float
 
-USERS, ITEMS = TABLES = ("user_table", "item_table")
-Params = dict[str, Any]
+__all__ = ["DENSE", "ENCODER", "ITEMS", "TABLE", "USERS", "NeuMF", "Params", "Table", "build"]
+
+# The weights are tables, whose names end alike, and the groups of dense weights.
+TABLE, USERS, ITEMS = "_table", "user_table", "item_table"
+ENCODER = "user_encoder"
+DENSE = ("network", ENCODER)
+
+
+class Table(NamedTuple):
+    rows: int
+    width: int
+    of: str | None = None  # "users" or "items", where it has a row for each
 
 
 class NeuMF(nn.Module):
-    """Neural matrix factorisation (He et al. 2017), or the same two tables under a `scorer` of your own.
+    """Neural matrix factorisation (He et al. 2017), or its tables under a `scorer` or `user_encoder` of your own.
 
     >>> net = NeuMF(num_users=100, num_items=50)
     >>> users, items = jnp.array([0, 1]), jnp.array([3, 4])
@@ -27,8 +43,9 @@ class NeuMF(nn.Module):
     (2,)
 
     `layers=()` gives GMF and `factors=0` the MLP. A scorer of your own is called as `scorer(user, items)`,
-    and with `train=` if it takes that. Its rows are `factors` wide unless it has the attributes `user_width`
-    and `item_width`.
+    and with `train=` if it takes that. Its vectors are `factors` wide unless it has the attributes `user_width`
+    and `item_width`. A `user_encoder` computes the user's vector from a `History` of `max_history` events, in place of the user table.
+    With a `temperature`, the first `factors` numbers of a vector get length 1, and a user's are divided by it.
     """
 
     num_users: int
@@ -38,16 +55,26 @@ class NeuMF(nn.Module):
     dropout: float = 0.0
     bound_gmf: bool = False
     scorer: nn.Module | None = None
+    user_encoder: nn.Module | None = None
+    max_history: int = 128
+    temperature: float | None = None
 
     @nn.compact
     def __call__(self, users: Array, items: Array, train: bool = False) -> Array:
         """The logits of `users [n]` with `items [n]` or `[n, m]`. An id out of range gives NaN."""
-        params = {name: self.param(name, lambda key, name=name: self.init_rows(key, name)) for name in TABLES}
+        if self.user_encoder is not None:
+            raise ConfigError(
+                "A model with a user encoder needs histories. Create its weights with TrainState.create, and "
+                "score with Recommender.from_state."
+            )
+        params = {name: self.param(name, partial(self.init_rows, table=name)) for name in (USERS, ITEMS)}
         scorer = self.param("network", self.init_scorer)
-        user_rows = jnp.take(params[USERS], users, axis=0)
-        item_rows = jnp.take(params[ITEMS], jnp.reshape(items, (len(users), -1)), axis=0)
+        user_rows = self.scaled_users(jnp.take(params[USERS], users, axis=0))
+        item_rows = self.scaled_items(jnp.take(params[ITEMS], jnp.reshape(items, (len(users), -1)), axis=0))
         keys = jax.random.split(self.make_rng("dropout"), len(users)) if train else None
         return self.score(scorer, user_rows, item_rows, keys).reshape(jnp.shape(items))
+
+    # Shapes
 
     @nn.nowrap
     def module(self) -> nn.Module:
@@ -56,25 +83,60 @@ class NeuMF(nn.Module):
         return NeuMFScorer(self.factors, tuple(self.layers), self.dropout, self.bound_gmf, parent=None)
 
     @nn.nowrap
+    def widths(self) -> tuple[int, int]:
+        """Of a user's vector and of an item's."""
+        user, item = (modules.declared(self.module(), name, self.factors) for name in ("user_width", "item_width"))
+        return user, item
+
+    @nn.nowrap
+    def tables(self) -> dict[str, Table]:
+        (user_width, item_width), counts = self.widths(), {"users": self.num_users, "items": self.num_items}
+        tables = {ITEMS: Table(self.num_items, item_width, "items")}
+        if self.user_encoder is None:
+            return {USERS: Table(self.num_users, user_width, "users")} | tables
+        for name, (rows, width) in modules.declared(self.user_encoder, "tables", {}).items():
+            if name + TABLE in tables or not name.isidentifier() or not (rows in counts or isinstance(rows, int)):
+                raise ConfigError(
+                    f"The encoder's table {name!r} needs a name of its own, and as its size "
+                    '("users", width), ("items", width) or (rows, width).'
+                )
+            tables[name + TABLE] = Table(counts.get(rows, rows), width, rows if rows in counts else None)
+        return tables
+
+    @nn.nowrap
     def shapes(self) -> dict[str, tuple[int, int]]:
-        scorer = self.module()
-        return {
-            USERS: (self.num_users, getattr(scorer, "user_width", self.factors)),
-            ITEMS: (self.num_items, getattr(scorer, "item_width", self.factors)),
-        }
+        return {name: (table.rows, table.width) for name, table in self.tables().items()}
 
     @nn.nowrap
     def outline(self) -> Params:
         """The shapes and types of all weights."""
-        tables = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in self.shapes().items()}
-        return tables | {"network": jax.eval_shape(self.init_scorer, jax.random.key(0))}
+        return jax.eval_shape(self.init_params, jax.random.key(0))
 
     @nn.nowrap
     def hidden_units(self) -> int:
         """How many numbers the scorer computes for one pair on the way to its score. A guess for the user's own."""
         if self.scorer is None:
             return sum(self.layers[1:])
-        return 0 if type(self.scorer) is MFScorer else 2 * self.shapes()[ITEMS][1]
+        return 0 if type(self.scorer) is MFScorer else 2 * self.widths()[1]
+
+    # First weights
+
+    @nn.nowrap
+    def init_params(self, key: Array, held: Callable[[int], Array] = jnp.arange) -> Params:
+        """`held` says which of a table's rows to make."""
+        keys = dict(zip(("network", USERS, ITEMS), jax.random.split(key, 3), strict=True))
+
+        def key_of(name: str) -> Array:
+            return keys[name] if name in keys else jax.random.fold_in(keys[ITEMS], zlib.crc32(name.encode()) >> 1)
+
+        params: Params = {"network": self.init_scorer(key_of("network"))}
+        if self.user_encoder is not None:
+            history = self.example_history(jnp.arange(self.max_history))
+            shape = (self.max_history, self.widths()[0])
+            params[ENCODER] = modules.initial(self.user_encoder, "user encoder", key_of(ENCODER), shape, history)
+        return params | {
+            name: self.init_rows(key_of(name), name, held(table.rows)) for name, table in self.tables().items()
+        }
 
     @nn.nowrap
     def init_rows(self, key: Array, table: str, rows: Array | None = None) -> Array:
@@ -85,43 +147,111 @@ class NeuMF(nn.Module):
 
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:
-        (_, user_width), (_, item_width) = self.shapes().values()
-        rows = jnp.zeros(user_width), jnp.zeros((3, item_width))
-        scores, variables = self.module().init_with_output(key, *rows, **self._mode(train=False))
-        if others := sorted(set(variables) - {"params"}):
-            raise ConfigError(
-                f"The scorer keeps mutable state ({', '.join(others)}), which would depend on how a batch is "
-                "divided among devices. Use layers without state, such as LayerNorm in place of BatchNorm."
-            )
-        if jnp.shape(scores) != (3,):
-            raise ConfigError(
-                f"A scorer must give one score an item, but for 3 items this one gave shape {jnp.shape(scores)}."
-            )
-        return dict(variables.get("params", {}))
+        user_width, item_width = self.widths()
+        return modules.initial(self.module(), "scorer", key, (3,), jnp.zeros(user_width), jnp.zeros((3, item_width)))
+
+    @nn.nowrap
+    def example_history(self, positions: Array, seeds: Array | None = None) -> History:
+        """Arbitrary events, each of which follows from its seed."""
+        seeds = jnp.arange(len(positions)) if seeds is None else seeds
+
+        def numbers(*shape: int) -> Array:
+            columns = jnp.arange(math.prod(shape)).reshape(1, *shape)
+            return normal(mix(jnp.uint32(0), seeds).reshape(-1, *[1] * len(shape)), columns) / 4
+
+        history = History(jnp.zeros_like(positions), seeds % 2, jnp.asarray(positions))
+        rows = {
+            name.removesuffix(TABLE): numbers(*ids.shape[1:], self.shapes()[name][1])
+            for name, ids in self.lookups(history).items()
+        }
+        return history._replace(vectors=numbers(self.widths()[0]), rows=rows)
+
+    # From rows to vectors
+
+    @nn.nowrap
+    def lookups(self, history: History) -> dict[str, Array]:
+        """The rows `[length, ...]` that the user encoder needs from each table of its own, for one sequence."""
+        assert self.user_encoder is not None
+        own = modules.declared(self.user_encoder, "lookups", lambda history: {})(history)
+        ids = {}
+        for name, table in self.tables().items():
+            if name.removesuffix(TABLE) in modules.declared(self.user_encoder, "tables", {}):
+                ids[name] = own.get(name.removesuffix(TABLE), table.of and getattr(history, table.of))
+                if ids[name] is None or jnp.shape(ids[name])[:1] != history.items.shape:
+                    raise ConfigError(
+                        f"The encoder needs a method lookups(history) that gives the rows [length, ...] of its "
+                        f"table {name.removesuffix(TABLE)!r}, in a dict by name."
+                    )
+        return ids
+
+    @nn.nowrap
+    def encode(
+        self, params: Params, histories: History, keys: Array | None = None
+    ) -> tuple[Float[Array, "sequences length width"], Float[Array, "sequences"]]:
+        """The user's vector after each event of some sequences, and each sequence's auxiliary loss.
+
+        `params` holds the rows that `lookups` asked for in place of the tables. With `keys`, this is training.
+        """
+        assert self.user_encoder is not None
+        assert histories.vectors is not None
+        width, rows = self.widths()[0], {}
+        for name, ids in jax.vmap(self.lookups)(histories._replace(vectors=None)).items():
+            known = (ids >= 0) & (ids < self.shapes()[name][0])  # a new user's row is zero
+            rows[name.removesuffix(TABLE)] = jnp.where(known[..., None], params[name].reshape(*ids.shape, -1), 0)
+        vectors = histories.vectors[..., :width]
+        vectors = jnp.pad(vectors, [(0, 0), (0, 0), (0, width - vectors.shape[-1])])
+        call = partial(modules.called, self.user_encoder, params[ENCODER])
+        return jax.vmap(call)(keys, histories._replace(vectors=vectors, rows=rows))
+
+    @nn.nowrap
+    def scaled_users(self, vectors: Float[Array, "*users width"]) -> Float[Array, "*users width"]:
+        return self._scaled(vectors, 1 / self.temperature) if self.temperature else vectors
+
+    @nn.nowrap
+    def scaled_items(self, vectors: Float[Array, "*items width"]) -> Float[Array, "*items width"]:
+        return self._scaled(vectors, 1.0) if self.temperature else vectors
+
+    @nn.nowrap
+    def _scaled(self, vectors: Array, length: float) -> Array:
+        factors, rest = jnp.split(vectors, [self.factors], axis=-1)
+        scale = length * jax.lax.rsqrt((factors**2).sum(-1, keepdims=True) + 1e-12)
+        return jnp.concatenate([factors * scale, rest], axis=-1)
+
+    # From vectors to scores
 
     @nn.nowrap
     def score(self, network: Params, users: Array, items: Array, keys: Array | None = None) -> Array:
-        """Scores `[n, m]` of `n` users' rows with their own items `[n, m, width]` or the same `[m, width]`.
+        """Scores `[n, m]` of `n` users' vectors with their own items `[n, m, width]` or the same `[m, width]`.
 
         With `keys`, one a user, the scorer runs as in training.
         """
-        scorer, mode = self.module(), self._mode(train=keys is not None)
-
-        def one_user(user: Array, items: Array, key: Array | None) -> Any:
-            rngs = None if key is None else {"dropout": key}
-            return scorer.apply({"params": network}, user, items, rngs=rngs, **mode)
-
-        return jax.vmap(one_user, (0, 0 if items.ndim == 3 else None, 0))(users, items, keys)
+        return self.score_with_losses(network, users, items, keys)[0]
 
     @nn.nowrap
-    def _mode(self, train: bool) -> dict[str, Any]:
-        return {"train": train} if "train" in inspect.signature(self.module().__call__).parameters else {}
+    def score_with_losses(
+        self, network: Params, users: Array, items: Array, keys: Array | None
+    ) -> tuple[Float[Array, "users items"], Float[Array, "users"]]:
+        call = partial(modules.called, self.module(), network)
+        return jax.vmap(call, (0, 0, 0 if items.ndim == 3 else None))(keys, users, items)
 
 
-def build(config: ModelConfig, num_users: int, num_items: int, scorer: nn.Module | None = None) -> NeuMF:
-    """The model that `config` names, or the one around the user's own `scorer`."""
+def build(
+    config: ModelConfig,
+    num_users: int,
+    num_items: int,
+    scorer: nn.Module | None = None,
+    encoder: nn.Module | None = None,
+    *,
+    ordered: bool = True,
+) -> NeuMF:
+    """The model that `config` names, with any `scorer` or `encoder` of the user's own in its place."""
     if scorer is None and config.model == "mf":
-        scorer = MFScorer(config.factors)
+        scorer = MFScorer(config.factors, bias=not config.temperature)
     factors = 0 if config.model == "mlp" and scorer is None else config.factors
     layers = () if config.model == "gmf" else config.layers
-    return NeuMF(num_users, num_items, factors, layers, config.dropout, config.bound_gmf, scorer)
+    net = NeuMF(num_users, num_items, factors, layers, config.dropout, config.bound_gmf, scorer)
+    if encoder is None and config.user_encoder == "pool":
+        encoder = PoolEncoder(net.widths()[0], PoolEncoder.decays if ordered else (1.0,), config.dropout)
+    if encoder is None and config.user_encoder == "recurrent":
+        encoder = RecurrentEncoder(config.encoder_blocks, config.dropout)
+    return net.clone(user_encoder=encoder, max_history=config.max_history, temperature=config.temperature)

@@ -81,3 +81,14 @@ def shuffle(positions: Array, size: int, key: Array) -> Array:
     ends = permute(size + jnp.arange(max(spare, 1), dtype=jnp.uint32))
     ends = lax.fori_loop(0, spare.bit_length(), lambda _, ends: walked(ends, ends), ends)
     return walked(permute(positions.astype(jnp.uint32)), ends).astype(jnp.int32)
+
+
+def shuffle_each(positions: Array, sizes: Array, keys: Array) -> Array:
+    """Like `shuffle`, with a size and a key for each position. This is the swap-or-not shuffle, which fits any size."""
+
+    def swap_or_not(turn: Array, positions: Array) -> Array:
+        key = mix(keys, turn)
+        partners = (_high(key, sizes.astype(jnp.uint32)).astype(jnp.int32) - positions) % sizes
+        return jnp.where(mix(key, jnp.maximum(positions, partners)) & 1, partners, positions)
+
+    return lax.fori_loop(0, 2 * _ROUNDS, swap_or_not, positions)

@@ -1,6 +1,6 @@
 """The built-in scorers.
 
-A scorer is any Flax module from one user's row `[user_width]` and some items' rows `[n, item_width]` to
+A scorer is any Flax module from one user's vector `[user_width]` and some items' vectors `[n, item_width]` to
 their scores `[n]`. Callers `vmap` it over users, so that whatever it computes from the items alone is
 computed once for all users who meet the same items.
 """
@@ -102,9 +102,10 @@ class NeuMFScorer(nn.Module):
 
 
 class MFScorer(nn.Module):
-    """Matrix factorisation, `p . q + b`. An item's row ends with its bias `b`."""
+    """Matrix factorisation, `p . q + b`. An item's vector ends with its bias `b`, if there is a `bias`."""
 
     factors: int
+    bias: bool = True
 
     @property
     def user_width(self) -> int:
@@ -112,10 +113,10 @@ class MFScorer(nn.Module):
 
     @property
     def item_width(self) -> int:
-        return self.factors + 1
+        return self.factors + self.bias
 
     def __call__(self, user: Array, items: Array) -> Array:
-        return jnp.append(user, jnp.ones(1, user.dtype)) @ items.T
+        return jnp.append(user, jnp.ones(int(self.bias), user.dtype)) @ items.T
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class DotProduct:
     @classmethod
     def of(cls, scorer: nn.Module, network: dict[str, Array]) -> "DotProduct | None":
         if type(scorer) is MFScorer:
-            return cls(lambda users: np.pad(users, [(0, 0), (0, 1)], constant_values=1), 0.0)
+            return cls(lambda users: np.pad(users, [(0, 0), (0, int(scorer.bias))], constant_values=1), 0.0)
         if type(scorer) is NeuMFScorer and not scorer.layers:
             weights = np.asarray(gmf_weights(network["output"][:, 0], scorer.bound_gmf))
             return cls(lambda users: users * weights, float(network["bias"]))

@@ -1,4 +1,4 @@
-"""A user's own scorer, optimizer and loss. A run stores their output on a fixed test input, and never their code."""
+"""A user's own scorer, encoder, optimizer and loss. A run stores their output on a fixed input, never their code."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,81 +9,86 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
-from ncf_jax.config.training import TrainConfig
+from ncf_jax.config.training import ModelConfig, TrainConfig
+from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
+from ncf_jax.models import modules, network
 from ncf_jax.models.losses import Loss
-from ncf_jax.models.network import NeuMF
+from ncf_jax.models.network import ENCODER, NeuMF, Params
 from ncf_jax.training.optimizers import named, probe_values, trial
+
+MODULES = ("model", "user_encoder")
+_MODULE = (
+    lambda value: isinstance(value, nn.Module),
+    "an instance of a Flax Linen module (for NNX, flax.nnx.bridge.to_linen(YourClass, ...))",
+)
+_CHECKS = dict.fromkeys(MODULES, _MODULE) | {
+    "optimizer": (lambda value: isinstance(value, optax.GradientTransformation), "an optax optimizer"),
+    "loss": (callable, "a function of a positive's score and its negatives' scores"),
+}
 
 
 @dataclass(frozen=True)
 class Custom:
     model: nn.Module | None = None
+    user_encoder: nn.Module | None = None
     optimizer: optax.GradientTransformation | None = None
     loss: Loss | None = None
 
     @classmethod
     def take_from(cls, settings: dict[str, Any]) -> "Custom":
         """Removes from `settings` what is an object and not a name."""
-        checks = {
-            "model": (lambda value: isinstance(value, nn.Module), "an instance of a Flax module"),
-            "optimizer": (
-                lambda value: isinstance(value, optax.GradientTransformation),
-                "an optax optimizer",
-            ),
-            "loss": (callable, "a function of a positive's score and its negatives' scores"),
-        }
-        own = {name: settings.pop(name) for name in checks if not isinstance(settings.get(name, ""), str)}
+        own = {name: settings.pop(name) for name in _CHECKS if not isinstance(settings.get(name, ""), str)}
         for name, value in own.items():
-            if value is not None and not checks[name][0](value):
-                raise ConfigError(f"{name}= must be a name or {checks[name][1]}, not {value!r}.")
+            if value is not None and not _CHECKS[name][0](value):
+                found = type(value).__name__ if len(repr(value)) > 80 else repr(value)
+                raise ConfigError(f"{name}= must be a name or {_CHECKS[name][1]}, not {found}.")
         if isinstance(own.get("model"), NeuMF):
             raise ConfigError(
                 "model= takes a scorer, without the tables. For a NeuMF, give factors= and layers=."
             )
         return cls(**own)
 
+    def net(self, config: ModelConfig, split: Split) -> NeuMF:
+        sizes, ordered = (len(split.users), len(split.items)), split.train.times is not None
+        return network.build(config, *sizes, self.model, self.user_encoder, ordered=ordered)
+
     def optimizer_for(self, config: TrainConfig, steps: int = 1) -> optax.GradientTransformation:
         return self.optimizer or named(config, steps)
 
+    @jax.default_matmul_precision("highest")
     def signatures(self, net: NeuMF) -> dict[str, Any]:
-        signatures = {}
+        if self == Custom():
+            return {}
+        signatures, outline = {}, net.outline()
+        dense = {name: outline[name] for name in outline if name not in net.tables()}
+        weights = jax.tree.map(lambda leaf: (0.3 * probe_values(leaf.shape, 0)).astype(leaf.dtype), dense)
         if self.model is not None:
-            shapes = jax.eval_shape(net.init_scorer, jax.random.key(0))
-            network = jax.tree.map(
-                lambda leaf: (0.3 * probe_values(leaf.shape, 0)).astype(leaf.dtype), shapes
-            )
-            (_, user_width), (_, item_width) = net.shapes().values()
-            with jax.default_matmul_precision("highest"):
-                scores = jax.jit(net.score)(
-                    network, probe_values((2, user_width), 1), probe_values((3, item_width), 2)
-                )
-            signatures["model"] = _signature(type(self.model).__name__, scores)
+            users, items = probe_values((2, net.widths()[0]), 1), probe_values((3, net.widths()[1]), 2)
+            signatures["model"] = _signature(_name(self.model), jax.jit(net.score)(weights["network"], users, items))
+        if self.user_encoder is not None:
+            signatures["user_encoder"] = _signature(_name(self.user_encoder), _causal_output(net, weights))
         if (optimizer := self.optimizer) is not None:
-            shapes = jax.eval_shape(net.init_scorer, jax.random.key(0))
 
-            def tree(moment: int) -> dict[str, Any]:
+            def tree(moment: int) -> Params:
                 tables = {name: probe_values((4, width), moment) for name, (_, width) in net.shapes().items()}
-                return tables | {
-                    "network": jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), shapes)
-                }
+                return tables | jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), dense)
 
             updates = jax.jit(lambda: trial(optimizer, tree))()
             sizes = [[np.abs(step[name]).mean() for name in net.shapes()] for step in updates]
             signatures["optimizer"] = _signature("an optax optimizer", sizes)
         if self.loss is not None:
-            losses = jax.vmap(self.loss)(
-                jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1))
-            )
-            if np.shape(losses) != (3,):
+            losses = jax.vmap(self.loss)(jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1)))
+            if not isinstance(losses, jax.Array) or losses.shape != (3,):
                 raise ConfigError(
                     "loss= must give one number for a positive's score and its negatives' scores."
                 )
             signatures["loss"] = _signature(getattr(self.loss, "__name__", "a function"), losses)
         return signatures
 
-    def require_same(self, stored: dict[str, Any], net: NeuMF, names: Collection[str]) -> None:
+    def require_same(self, stored: dict[str, Any], net: NeuMF, names: Collection[str] = tuple(_CHECKS)) -> None:
         given = self.signatures(net)
         for name in names:
             if name in stored and name not in given:
@@ -99,10 +104,38 @@ class Custom:
                 )
 
 
+def _causal_output(net: NeuMF, weights: Params) -> Array:
+    """The encoder's output for two short histories, after checking that it sees only what it may."""
+    assert net.user_encoder is not None
+    encoder, events = net.user_encoder, np.arange(net.max_history)
+    second = min(2, net.max_history - 1)  # where the second user starts
+    positions = np.where(events < second, events, events - second)
+
+    @jax.jit
+    def output(seeds: Array) -> Array:
+        return modules.called(encoder, weights[ENCODER], None, net.example_history(positions, seeds))[0]
+
+    expected = np.asarray(output(events))
+    for changed, kept, fault in (
+        (events > second, events <= second, "a later event, which it would learn to copy"),
+        (events < second, events >= second, "the events of the user before, which end where history.positions is 0"),
+    ):
+        if not _alike(np.asarray(output(events + 1001 * changed))[kept].ravel(), expected[kept].ravel()):
+            raise ConfigError(
+                f"The user encoder's output for an event depends on {fault}. history.mask() says which events "
+                "each may see."
+            )
+    return expected[:4]
+
+
+def _name(module: nn.Module) -> str:
+    return getattr(module, "nnx_class", type(module)).__name__
+
+
 def _signature(name: str, probe: Any) -> dict[str, Any]:
     return {"name": name, "probe": np.nan_to_num(np.asarray(probe, np.float32)).ravel().tolist()}
 
 
-def _alike(first: list[float], second: list[float]) -> bool:
+def _alike(first: Any, second: Any) -> bool:
     """With room for another device's arithmetic."""
-    return bool(np.allclose(first, second, rtol=1e-2, atol=1e-3 * max(map(abs, second))))
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-2, atol=1e-3 * max(map(abs, second)))

@@ -89,8 +89,9 @@ class Job:
         loss = self.custom.loss or config.loss
         step = make_train_step(net, loss=loss, l2=config.l2, precision=config.precision)
         steps_per_call = phase.batching.steps_per_call(net, config, placement)
+        chronology = self.split.chronology if phase.batching.length else None
         loader = DeviceLoader(
-            phase.train, net.num_items, config, phase.batching, steps_per_call, placement.devices
+            phase.train, net.num_items, config, phase.batching, steps_per_call, placement.devices, chronology
         )
         return step, state, loader
 
@@ -129,7 +130,7 @@ class Job:
             if checkpoint:
                 state = restore(state, checkpoint, self.net)
             elif sources := self.sources or warm_start.reopen(self.run):
-                state = warm_start.apply(state, self.split, sources, self.net.factors)
+                state = warm_start.apply(state, self.split, sources, self.net)
             step.compile(
                 state, *loader.batches(progress.step, state.step)
             )  # so that epochs time training alone
@@ -223,6 +224,9 @@ class Job:
     def _announce(self, phase: Phase, progress: Progress) -> None:
         run, batching, placement = self.run, phase.batching, self.placement
         name = run.custom["model"]["name"] if self.custom.model else run.config.model.model
+        if self.net.user_encoder is not None:
+            encoder = run.custom.get("user_encoder", {"name": run.config.model.user_encoder})["name"]
+            name += f" over a history encoder ({encoder})"
         data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
         console.note(
             f"Training {name} on {placement.devices}: {placement.tables.name} tables, data {data}, "

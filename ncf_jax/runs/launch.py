@@ -12,6 +12,7 @@ from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW, Config
+from ncf_jax.config.presets import Size
 from ncf_jax.config.settings import flag
 from ncf_jax.data import splits, store
 from ncf_jax.data.demo import demo
@@ -26,7 +27,7 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
 from ncf_jax.runs import folder, memory, warm_start
-from ncf_jax.runs.custom import Custom
+from ncf_jax.runs.custom import MODULES, Custom
 from ncf_jax.runs.fit import Job
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Plan, ValidationCaps, place_tables, updates_touched_rows
@@ -85,26 +86,30 @@ def _define(
 ) -> Job:
     """A new run, not yet written."""
     sources = warm_start.open_sources(given, path)
-    config = Config.resolve(given, warm_start.inherited(sources, given, filters=not _is_read(source)))
+    inherited = warm_start.inherited(sources, given, filters=not _is_read(source))
+    config = Config.resolve(given, inherited)
     warm_start.require_fit(sources, config.model)
     if custom.optimizer and (ignored := sorted({"learning_rate", "schedule", "warmup"} & set(given))):
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
 
     data = _read(demo() if source is None else source, config.read)
-    config = replace(config, read=data.read_config)
+    size = Size(len(data.users), len(data.items), len(data))
+    config = replace(Config.resolve(given, inherited, size), read=data.read_config)
     split = warm_start.without_leaks(splits.split(data, config.split), sources)
     console.note(split.describe())
     check_weights(split.train, config.train)
+    _check_histories(split, config, custom)
     resolve_candidates(split, "test", config.evaluation)
-    net = network.build(config.model, len(split.users), len(split.items), custom.model)
+    net = custom.net(config.model, split)
     for each in sources.values():
-        custom.require_same(each.run.custom, net, ["model"])
+        custom.require_same(each.run.custom, net, MODULES)
 
     caps = None
     if len(split.validation):
         evaluator = Evaluator.capped(split, "validation", config.evaluation)
         caps = ValidationCaps(evaluator.candidates, len(evaluator.users))
-    preloaded, resources = Batching.of(split.train.counts(), config.train), ResourceConfig.pick(given)
+    length, resources = 0 if net.user_encoder is None else net.max_history, ResourceConfig.pick(given)
+    preloaded = Batching.of(split.train.counts(), config.train, length=length)
     optimizer = custom.optimizer_for(config.train)
     touched_only = updates_touched_rows(net, optimizer, config.train, preloaded.positives)
     origins = {name: each.origin() for name, each in sources.items()}
@@ -112,6 +117,17 @@ def _define(
     facts = _facts(data) | {"split_fingerprint": split.fingerprint()}
     run = Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net))
     return _placed(run, split, net, custom, devices, free, resources, sources, is_new=True)
+
+
+def _check_histories(split: Split, config: Config, custom: Custom) -> None:
+    if config.model.user_encoder == "recurrent" and not custom.user_encoder and split.train.times is None:
+        what = "--preset next" if config.train.preset == "next" else "--user-encoder recurrent"
+        raise DataError(
+            f"{what} learns from the order of events, and this data has no times. Name their column with "
+            "--time-col, or use --user-encoder pool, which also takes a history as a set."
+        )
+    if (custom.user_encoder or config.model.user_encoder != "id") and split.train.counts().max() < 2:
+        raise DataError("A history encoder needs users with two training items or more. Use --user-encoder id.")
 
 
 def _placed(
@@ -130,11 +146,11 @@ def _placed(
     config, plan, optimizer = run.config.train, run.plan, custom.optimizer_for(run.config.train)
     placement = place_tables(net, optimizer, config.tables, plan.touched_only, devices)
     needs = memory.Estimate.of(net, optimizer, config, plan.search, placement, free)
-    pair = bytes_per_pair(split.train, config)
+    pair = bytes_per_pair(split.train, config, bool(plan.search.length))
 
     def batching(parts: Sequence[str]) -> Batching:
         counts = sum(getattr(split, part).counts() for part in parts)
-        return Batching.of(counts, config, needs.room_for_data(plan.data_memory) / pair)
+        return Batching.of(counts, config, needs.room_for_data(plan.data_memory) / pair, plan.search.length)
 
     if is_new:
         plan = replace(plan, search=batching(["train"]))
@@ -158,8 +174,6 @@ def _reopen(
     run, resources = replace(run, config=config), ResourceConfig.pick(given)
     if resources.data_memory not in (None, run.plan.data_memory):
         warn("--data-memory is ignored: a run keeps the windows that it started with.")
-    net = network.build(config.model, run.data["users"], run.data["items"], custom.model)
-    custom.require_same(run.custom, net, ["model", "optimizer", "loss"])
 
     data = None
     if source is not None:
@@ -174,6 +188,8 @@ def _reopen(
     except DamagedError as error:
         split, is_stored = _split_again(run, data, error), False
     console.note(split.describe())
+    net = custom.net(config.model, split)
+    custom.require_same(run.custom, net)
     return _placed(run, split, net, custom, devices, free, resources, {}, is_new=False), is_stored
 
 

@@ -13,7 +13,7 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import load_model
-from ncf_jax.runs.custom import Custom
+from ncf_jax.runs.custom import MODULES, Custom
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.progress import Epoch
 from ncf_jax.serving.model import Model
@@ -37,12 +37,12 @@ class RunInfo:
     history: list[Epoch] = field(default_factory=list)
 
 
-def load(path: Path, scorer: nn.Module | None, devices: Devices) -> tuple[Model, RunInfo]:
+def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
     with processes.together():
         run = Run.open(path)
-        net = network.build(run.config.model, run.data["users"], run.data["items"], scorer)
-        Custom(model=scorer).require_same(run.custom, net, ["model"])
         split = run.split()
+        net = custom.net(run.config.model, split)
+        custom.require_same(run.custom, net, MODULES)
         # Ranking divides the items among the devices anyway, so none needs a whole table.
         placement = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"])
         choice, params = load_model(

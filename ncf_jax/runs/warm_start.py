@@ -15,10 +15,11 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
-from ncf_jax.models.network import ITEMS, USERS
+from ncf_jax.models.network import DENSE, NeuMF
 from ncf_jax.models.scorers import gmf_weights
 from ncf_jax.runs.checkpoints.choice import Choice, load_model
 from ncf_jax.runs.checkpoints.state import leaf_name
+from ncf_jax.runs.custom import MODULES
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Origin
 from ncf_jax.training.state import TrainState
@@ -98,22 +99,26 @@ def require_fit(sources: Sources, model: ModelConfig) -> None:
     for name, source in sources.items():
         run = source.run
         fields = {
-            "init_from": ("model", "factors", "layers", "bound_gmf"),
+            "init_from": ("model", "factors", "layers", "bound_gmf", "temperature", "user_encoder", "encoder_blocks"),
             "pretrained_gmf": ("factors",),
             "pretrained_mlp": ("layers",),
         }[name]
         kind = name.removeprefix("pretrained_")
-        if name != "init_from" and (run.config.model.model != kind or run.custom.get("model")):
-            raise ConfigError(f"{flag(name)} needs a run trained with --model {kind}, and {run.path} is not.")
-        if name != "init_from" and (model.model != "neumf" or model.bound_gmf):
+        if name != "init_from" and (run.config.model.model != kind or run.custom.keys() & set(MODULES) or _encodes(run.config.model)):
+            raise ConfigError(f"{flag(name)} needs a run trained with --model {kind} on ids alone, and {run.path} is not.")
+        if name != "init_from" and (model.model != "neumf" or model.bound_gmf or _encodes(model)):
             raise ConfigError(
-                "Pre-trained runs are fused into a plain NeuMF. Leave out --model and --bound-gmf."
+                "Pre-trained runs are fused into a plain NeuMF. Leave out --model, --bound-gmf, --temperature and --user-encoder."
             )
         for field in fields:
             if (old := getattr(run.config.model, field)) != getattr(model, field):
                 raise ConfigError(
                     f"{run.path} has {flag(field)} {old}, and its weights fit no other. Leave it out."
                 )
+
+
+def _encodes(model: ModelConfig) -> bool:
+    return model.user_encoder != "id" or bool(model.temperature)
 
 
 def without_leaks(split: Split, sources: Sources) -> Split:
@@ -140,18 +145,19 @@ def without_leaks(split: Split, sources: Sources) -> Split:
     return dataclasses.replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
 
 
-def apply(state: TrainState, split: Split, sources: Sources, factors: int) -> TrainState:
+def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> TrainState:
     """Consumes a fresh state. Rows of ids that the earlier runs did not know stay as they are."""
     params, networks = dict(state.params), list[dict[str, Any]]()
     for name, source in sources.items():
         run, old = source.run, source.split
-        places = {USERS: split.users.rows(old.users), ITEMS: split.items.rows(old.items)}
-        if (places[ITEMS] == UNKNOWN).all():
+        new_rows = {"users": split.users.rows(old.users), "items": split.items.rows(old.items)}
+        places = {key: new_rows.get(table.of or "", np.arange(table.rows)) for key, table in net.tables().items()}
+        if (new_rows["items"] == UNKNOWN).all():
             raise DataError(
                 f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
             )
 
-        for noun, rows, now in (("users", places[USERS], split.users), ("items", places[ITEMS], split.items)):
+        for (noun, rows), now in zip(new_rows.items(), (split.users, split.items), strict=True):
             _report(run, noun, int(np.count_nonzero(rows != UNKNOWN)), len(rows), len(now))
 
         networks.append({})
@@ -160,7 +166,7 @@ def apply(state: TrainState, split: Split, sources: Sources, factors: int) -> Tr
                 if key not in places:
                     networks[-1][key] = values
                     continue
-                rows, column = places[key][first : first + len(values)], factors * (name == "pretrained_mlp")
+                rows, column = places[key][first : first + len(values)], net.factors * (name == "pretrained_mlp")
                 kept = rows != UNKNOWN
                 params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
 
@@ -169,9 +175,9 @@ def apply(state: TrainState, split: Split, sources: Sources, factors: int) -> Tr
         if len(networks) == 1
         else _fused(networks[0], networks[1], sources["pretrained_gmf"].run.config.model)
     )
-    params["network"] = jax.tree.map_with_path(
-        lambda path, _: state.placement.devices.put(np.asarray(network[f"network.{leaf_name(path)}"])),
-        params["network"],
+    params |= jax.tree.map_with_path(
+        lambda path, _: state.placement.devices.put(np.asarray(network[leaf_name(path)])),
+        {name: params[name] for name in DENSE if name in params},
     )
     return dataclasses.replace(state, params=params)
 

@@ -72,7 +72,8 @@ class FoldIn:
 
         def loss(shift: Array, items: Array, batch: Batch) -> Array:
             users = jnp.repeat(self._rows(shift), POSITIVES, axis=0)
-            return self._objective({"network": network, USERS: users, ITEMS: items}, batch, None)[0]
+            items = items.reshape(*batch.items.shape, -1)
+            return self._objective.of_vectors(network, users, items, None, batch, None)[0]
 
         def one_step(step: Array, carry: Any) -> Any:
             (shift, state), batch = carry, self._draw(window, members, mix(keys, step))
@@ -81,7 +82,8 @@ class FoldIn:
             return shift + updates, state
 
         shift = jnp.zeros((len(members), len(self._start)))
-        return all_gather(self._rows(lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))[0]))
+        shift, _ = lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))
+        return all_gather(self._objective.net.scaled_users(self._rows(shift)))
 
     def _rows(self, shift: Array) -> Array:
         return self._start[None] + self._spread[None] * shift

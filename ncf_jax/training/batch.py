@@ -2,11 +2,22 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ncf_jax.errors import DataError
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
+from ncf_jax.shapes import AnyArray, Float, Int
+
+
+class Sequences(NamedTuple):
+    """Says that a batch's positives are sequences of consecutive events, and describes the event before each."""
+
+    first: Int[AnyArray, "sequences"]  # the item before each sequence; the others are the batch's own positives
+    users: Int[AnyArray, "sequences length"]
+    positions: Int[AnyArray, "sequences length"]
 
 
 class Batch(NamedTuple):
@@ -20,18 +31,35 @@ class Batch(NamedTuple):
         log_q: `[positives, 1 + negatives]`, taken off the scores of `items` before the loss: the logarithm
             of how likely each is to be drawn as a negative.
         shared_log_q: `[shared]`, the same for the shared negatives.
+        sequences: For a model with a user encoder. `Loader` fills it in.
     """
 
-    users: Any
-    items: Any
-    weights: Any = None
-    shared: Any = None
-    log_q: Any = None
-    shared_log_q: Any = None
+    users: Int[AnyArray, "positives"]
+    items: Int[AnyArray, "positives 1+negatives"]
+    weights: Float[AnyArray, "positives"] = None
+    shared: Int[AnyArray, "shared"] = None
+    log_q: Float[AnyArray, "positives 1+negatives"] = None
+    shared_log_q: Float[AnyArray, "shared"] = None
+    sequences: Sequences | None = None
+
+
+def all_items(batch: Batch) -> Int[Array, "ids"]:
+    """Every item of a batch, in one flat array."""
+    groups = batch.items.ravel(), batch.shared, batch.sequences and batch.sequences.first
+    return jnp.concatenate([each for each in groups if each is not None])
+
+
+def split_items(batch: Batch, vectors: Float[Array, "ids width"]) -> tuple[Array, Array | None, Array]:
+    """Divides the vectors of `all_items` into the positives' own, the shared ones, and the sequences' first."""
+    shared = 0 if batch.shared is None else len(batch.shared)
+    own, others, first = jnp.split(vectors, [batch.items.size, batch.items.size + shared])
+    return own.reshape(*batch.items.shape, -1), others if shared else None, first
 
 
 def shard(batch: Batch, devices: int | None = None) -> Batch:
     """Pads a batch and reshapes it to `[devices, per_device, ...]`. Padding has no weight and touches no row."""
+    if batch.sequences is not None:
+        raise DataError("A batch of sequences comes from a Loader, and is sharded already.")
     count = Devices.take(devices).local
     users, items = _ids("users", batch.users), _ids("items", batch.items)
     if users.ndim != 1 or items.ndim != 2 or len(items) != len(users) or not items.size:

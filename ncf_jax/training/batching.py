@@ -27,14 +27,17 @@ class Batching:
     positives: int  # in a batch
     windows: int
     steps_per_window: int
+    length: int = 0  # of the sequences that a batch consists of, if it does
 
     @classmethod
     def of(
-        cls, counts: Int[np.ndarray, "users"], config: TrainConfig, pairs_that_fit: float = math.inf
+        cls, counts: Int[np.ndarray, "users"], config: TrainConfig, pairs_that_fit: float = math.inf, length: int = 0
     ) -> "Batching":
         """For users with `counts` pairs each."""
         pairs = int(counts.sum())
         positives = min(config.batch_size // (1 + config.negatives), pairs)
+        if length:
+            positives = max(round(positives / length), 1) * length
         windows, capacity = 1, pairs
         if pairs > min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW):
             # The next window loads while this one trains, and a window ends only where a user does.
@@ -47,7 +50,7 @@ class Batching:
                 )
             windows = -(-pairs // room)
             capacity = -(-pairs // windows) + overhang
-        return cls(positives, windows, -(-capacity // positives))
+        return cls(positives, windows, -(-capacity // positives), length)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -64,6 +67,7 @@ class Batching:
         # Roughly what a step costs, in samples of a small NeuMF.
         network = net.hidden_units() / 64
         scores = (1 + config.negatives) * max(network, 1) + config.shared_negatives * max(network, 1 / 32)
+        scores += 4 * bool(self.length)
         swept = 0 if placement.tables.touched_only else sum(rows for rows, _ in net.shapes().values())
         work = self.positives * scores + swept / 32
 

@@ -9,6 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.chronology import Chronology
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError
 from ncf_jax.parallel.devices import Devices, Program
@@ -18,9 +19,9 @@ from ncf_jax.training.batching import Batching
 from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Sampler, Window
 
 
-def bytes_per_pair(train: Pairs, config: TrainConfig) -> float:
+def bytes_per_pair(train: Pairs, config: TrainConfig, sequences: bool) -> float:
     """Device memory for one training pair, with its share of what is held for each user."""
-    arrays = 2 + config.weighted + bool(config.popularity_power)
+    arrays = 2 + config.weighted + bool(config.popularity_power) + sequences
     return 4 * arrays + 8 * train.num_users / len(train)
 
 
@@ -47,7 +48,9 @@ class DeviceLoader:
         batching: Batching,
         steps_per_call: int,
         devices: Devices,
+        chronology: Chronology | None = None,
     ) -> None:
+        self._chronology = chronology
         self.batching, self.steps_per_call = batching, steps_per_call
         self._train, self._config, self._devices = train, config, devices
         self._distribution = distribution_of(train, num_items, config.popularity_power)
@@ -92,6 +95,9 @@ class DeviceLoader:
         window = host_window(
             self._train, users, self._config, self._distribution, self._most_users(), self.batching.capacity
         )
+        if self._chronology and self._train.times is not None:
+            order = self._chronology.order(self._train.of_users(users), users).astype(np.int32)
+            window = window._replace(order=padded(order, self.batching.capacity))
         return jax.block_until_ready(self._devices.put(window))
 
     def _members(self, epoch: int, window: int) -> NDArray[np.int64]:

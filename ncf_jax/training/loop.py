@@ -128,6 +128,10 @@ class TrainStep:
         net, devices = self.objective.net, state.placement.devices.local
         if batch.weights is None or batch.items.ndim != 3 or len(batch.items) != devices:
             raise DataError(f"Pass the batch through shard(batch, devices={devices}) first.")
+        if (batch.sequences is None) != (net.user_encoder is None):
+            raise DataError(
+                "A model with a user encoder trains on the batches of Loader(split, max_history=N), and no other does."
+            )
         check_rows("users", batch.users, net.num_users)
         check_rows("items", batch.items, net.num_items)
         check_rows("shared negatives", batch.shared, net.num_items)

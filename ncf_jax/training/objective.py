@@ -1,15 +1,18 @@
-"""What training minimises, as a function of a batch's rows."""
+"""What training minimises, as a function of a batch's rows: encode, score, loss."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ncf_jax.models.encoders import History
 from ncf_jax.models.losses import ABSENT, Loss
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
 from ncf_jax.parallel.tables import PADDING, ByTable
-from ncf_jax.training.batch import Batch
+from ncf_jax.shapes import Float
+from ncf_jax.training.batch import Batch, all_items, split_items
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,32 +24,79 @@ class Objective:
 
     def ids(self, batch: Batch) -> ByTable:
         """The rows that a batch needs from each table, in the order in which a call expects them."""
-        items = batch.items.ravel()
-        return {USERS: batch.users, ITEMS: items if batch.shared is None else jnp.append(items, batch.shared)}
+        ids = {ITEMS: all_items(batch)}
+        if batch.sequences is None:
+            return ids | {USERS: batch.users}
+        lookups = jax.vmap(self.net.lookups)(_histories(batch))
+        # Padding, and a row that the table lacks, touch nothing.
+        real = batch.sequences.users != PADDING
+        for name, rows in lookups.items():
+            wanted = real.reshape(real.shape + (1,) * (rows.ndim - 2)) & (rows >= 0)
+            ids[name] = jnp.where(wanted & (rows < self.net.shapes()[name][0]), rows, PADDING).ravel()
+        return ids
 
-    def __call__(self, inputs: Params, batch: Batch, keys: Array | None) -> tuple[Array, Array]:
-        """The weighted sum of the positives' losses, with the L2 penalty and without."""
-        users, (items, shared) = inputs[USERS], jnp.split(inputs[ITEMS], [batch.items.size])
-        items = items.reshape(*batch.items.shape, -1)
+    def __call__(self, params: Params, batch: Batch, keys: Array) -> tuple[Array, Array]:
+        """The weighted sum of the positives' losses, with the penalties and without.
+
+        `params` holds the rows that `ids` asked for in place of the tables.
+        """
+        items, shared, first = split_items(batch, params[ITEMS])
+        if batch.sequences is None:
+            return self.of_vectors(params["network"], params[USERS], items, shared, batch, keys)
+
+        sequences, length = batch.sequences.positions.shape
+        histories = _histories(batch)._replace(vectors=_preceding(first, items[:, 0]))
+        encoder_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[::length], 1)
+        users, sown = self.net.encode(*self._cast((params, histories)), encoder_keys)
+        users = users.reshape(sequences * length, -1).astype(jnp.float32)
+        total, loss = self.of_vectors(params["network"], users, items, shared, batch, keys)
+        return total + batch.weights.reshape(sequences, length).sum(1) @ sown, loss
+
+    def of_vectors(
+        self,
+        network: Params,
+        users: Float[Array, "positives width"],
+        items: Float[Array, "positives 1+negatives width"],
+        shared: Float[Array, "shared width"] | None,
+        batch: Batch,
+        keys: Array | None,
+    ) -> tuple[Array, Array]:
         present = batch.items != PADDING
-
-        scores = self._score(inputs["network"], users, items, keys)
+        scores, penalties = self._score(network, users, items, keys)
         scores = scores if batch.log_q is None else scores - batch.log_q
         negatives = jnp.where(present, scores, ABSENT)[:, 1:]
-        if batch.shared is not None:
-            more = self._score(inputs["network"], users, shared, keys)
+        if shared is not None:
+            more, _ = self._score(network, users, shared, keys)
             more = more if batch.shared_log_q is None else more - batch.shared_log_q[None]
             is_the_positive = batch.shared[None] == batch.items[:, :1]
             negatives = jnp.hstack([negatives, jnp.where(is_the_positive, ABSENT, more)])
 
         loss = batch.weights @ jax.vmap(self.loss)(scores[:, 0], negatives)
-        if not self.l2:
-            return loss, loss
-        squares = (users**2).sum(-1) + jnp.where(present, (items**2).sum(-1), 0).mean(-1)
-        return loss + self.l2 * (batch.weights @ squares), loss
+        if self.l2:
+            penalties += self.l2 * jnp.where(present, (items**2).sum(-1), 0).mean(-1)
+        if self.l2 and batch.sequences is None:
+            penalties += self.l2 * (users**2).sum(-1)
+        return loss + batch.weights @ penalties, loss
 
-    def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> Array:
-        network, users, items = jax.tree.map(
-            lambda each: each.astype(self.precision), (network, users, items)
+    def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> tuple[Array, Array]:
+        vectors = self.net.scaled_users(users), self.net.scaled_items(items)
+        scores, sown = self.net.score_with_losses(*self._cast((network, *vectors)), keys)
+        return scores.astype(jnp.float32), sown
+
+    def _cast(self, tree: Any) -> Any:
+        return jax.tree.map(
+            lambda each: each.astype(self.precision) if jnp.issubdtype(each.dtype, jnp.floating) else each, tree
         )
-        return self.net.score(network, users, items, keys).astype(jnp.float32)
+
+
+def _histories(batch: Batch) -> History:
+    """The event before each positive."""
+    assert batch.sequences is not None
+    first, users, positions = batch.sequences
+    return History(users, _preceding(first, batch.items[:, 0]), positions)
+
+
+def _preceding(first: Array, positives: Array) -> Array:
+    """Shifts each sequence by one event, so that one gather serves both the inputs and the targets."""
+    by_sequence = positives.reshape(len(first), -1, *positives.shape[1:])
+    return jnp.concatenate([first[:, None], by_sequence[:, :-1]], axis=1)

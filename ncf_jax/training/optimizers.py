@@ -11,10 +11,10 @@ import optax
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
-from ncf_jax.models.network import TABLES, NeuMF, Params
+from ncf_jax.models.network import NeuMF, Params
 from ncf_jax.parallel.tables import Tables
 
-OPTIMIZERS: dict[str, Callable[[optax.Schedule], optax.GradientTransformation]] = {
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": optax.adam,
     "adamw": optax.adamw,
     # Gradients are means over the batch, and would be lost beside the usual start of 0.1 and epsilon of 1e-7.
@@ -38,7 +38,8 @@ def named(config: TrainConfig, steps: int) -> optax.GradientTransformation:
         after = optax.cosine_decay_schedule(config.learning_rate, max(steps - warmup, 1), FINAL_RATE)
     rising = optax.linear_schedule(config.learning_rate / (warmup + 1), config.learning_rate, max(warmup, 1))
     schedule = optax.join_schedules([rising, after], [warmup]) if warmup else after
-    return Tested(*OPTIMIZERS[config.optimizer](schedule))
+    options = {"weight_decay": config.weight_decay} if config.optimizer == "adamw" else {}
+    return Tested(*OPTIMIZERS[config.optimizer](schedule, **options))
 
 
 def require_fit(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) -> None:
@@ -62,15 +63,15 @@ def fits(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) ->
     if not tables.touched_only or isinstance(optimizer, Tested):
         return True
     touched, others = 8, 200
-    network = jax.eval_shape(net.init_scorer, jax.random.key(0))
-    widths = {name: width for name, (_, width) in net.shapes().items()}
+    outline, widths = net.outline(), {name: width for name, (_, width) in net.shapes().items()}
+    dense = {name: outline[name] for name in outline if name not in widths}
 
     def turned(rows: jax.Array) -> jax.Array:
         return jax.vmap(jnp.roll)(rows, jnp.arange(len(rows)))
 
     def alone(moment: int) -> Params:
         rows = {name: probe_values((touched, width), moment) for name, width in widths.items()}
-        return {"network": jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), network)} | rows
+        return jax.tree.map(lambda leaf: probe_values(leaf.shape, moment), dense) | rows
 
     def inside(moment: int) -> Params:
         size, tree = 3.0 * (moment == 0 or tables.axis is not None), alone(moment)
@@ -86,7 +87,7 @@ def fits(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) ->
     return all(
         np.allclose(turned(small[name]), large[name][:touched], rtol=1e-3, atol=1e-4 * abs(small[name]).max())
         for small, large in zip(expected, found, strict=True)
-        for name in TABLES
+        for name in widths
     )
 
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ncf_jax.models.randomness import below, mix, shuffle
+from ncf_jax.models.randomness import below, mix, shuffle, shuffle_each
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING
-from ncf_jax.shapes import AnyArray, Float, Int
-from ncf_jax.training.batch import Batch
+from ncf_jax.shapes import AnyArray, Bool, Float, Int
+from ncf_jax.training.batch import Batch, Sequences
 from ncf_jax.training.batching import Batching
 
 TOTAL_MASS = 2**30  # at most
@@ -38,6 +38,7 @@ class Window(NamedTuple):
     weights: Float[AnyArray, "pairs"] | None
     distribution: Distribution | None  # None is uniform
     unseen_mass: Int[AnyArray, "pairs"] | None  # of the items before this one that the member lacks
+    order: Int[AnyArray, "pairs"] | None = None  # the pairs by member and oldest first, for sequences
 
 
 @dataclass(frozen=True)
@@ -59,26 +60,32 @@ class Sampler:
         key = mix(mix(jnp.uint32(0), seed), window_index)
         step = first + jnp.arange(steps)[:, None]
 
-        per_device = -(-batching.positives // lax.axis_size(AXIS))
+        # A batch consists of units: single pairs, or sequences of them.
+        length = batching.length or 1
+        units, per_device = batching.positives // length, -(-batching.positives // length // lax.axis_size(AXIS))
         position = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
-        in_batch = (step < batching.steps_per_window) & (position < batching.positives)
+        in_batch = (step < batching.steps_per_window) & (position < units)
         # The window's padding is shuffled along with its pairs, so that no batch is much the smallest.
-        position = jnp.where(in_batch, step * batching.positives + position, 0)
-        pair = shuffle(position, batching.capacity, mix(key, 0))
-        real = in_batch & (pair < window.offsets[-1])
+        unit = shuffle(jnp.where(in_batch, step * units + position, 0), batching.capacity // length, mix(key, 0))
+        pair, sequences = unit, None
+        real = counts = in_batch & (unit < window.offsets[-1])
+        if batching.length:
+            pair, real, counts, sequences = _sequences(window, batching, unit, in_batch, mix(key, 3))
         pair = jnp.where(real, pair, 0)
 
         member = _at(window.members, pair)
         negatives = self.unseen(window, member, mix(key, 1), pair)
         items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
         shared = self._any(window, mix(key, 2), step) if self.shared else None
+        weights = jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0)
         return Batch(
             users=jnp.where(real, _at(window.users, member), PADDING),
             items=jnp.where(real[..., None], items, PADDING),
-            weights=jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0),
+            weights=weights * counts,
             shared=shared,
             log_q=self.log_q(window, items),
             shared_log_q=self.log_q(window, shared),
+            sequences=sequences,
         )
 
     def unseen(
@@ -126,6 +133,33 @@ class Sampler:
 
     def _total_mass(self, window: Window) -> Array:
         return jnp.asarray(self.num_items if window.distribution is None else window.distribution.cdf[-1])
+
+
+def _sequences(
+    window: Window, batching: Batching, units: Int[Array, "steps sequences"], in_batch: Array, key: Array
+) -> tuple[Int[Array, "steps positives"], Bool[Array, "steps positives"], Bool[Array, "steps positives"], Sequences]:
+    """The pair of each positive, whether it is no padding, whether it has a history, and the events before them.
+
+    The histories lie end to end, oldest first, and are cut into sequences at other places in each epoch.
+    """
+    length, capacity = batching.length, batching.capacity
+    start = units * length + below(jnp.int32(capacity), mix(key, 0), jnp.int32(0))
+    events = (start[..., None] + jnp.arange(length + 1)[None, None]) % capacity
+    real = in_batch[..., None] & (events < window.offsets[-1])
+    members = _at(window.members, jnp.where(real, events, 0))
+    first, stop = (_at(window.offsets, members + end) for end in (0, 1))
+    age = jnp.where(real, events - first, 0)
+    if window.order is None:  # histories without times are sets, in a new order each epoch
+        pairs = first + shuffle_each(age, jnp.maximum(stop - first, 1), mix(mix(key, 1), members))
+    else:
+        pairs = _at(window.order, events)
+    before = Sequences(
+        first=jnp.where(real, _at(window.items, pairs), PADDING)[..., 0],
+        users=jnp.where(real, _at(window.users, members), PADDING)[..., :-1],
+        positions=jnp.minimum(age, jnp.arange(length + 1)[None, None])[..., :-1],
+    )
+    pairs, real, has_history = (each[..., 1:].reshape(len(units), -1) for each in (pairs, real, age > 0))
+    return pairs, real, has_history, before
 
 
 def _at(array: AnyArray, index: Array) -> Array:

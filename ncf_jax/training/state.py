@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from ncf_jax.errors import ConfigError
-from ncf_jax.models.network import TABLES, NeuMF, Params
+from ncf_jax.models.network import DENSE, TABLE, NeuMF, Params
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
@@ -57,12 +57,9 @@ class TrainState:
         kind, place = placement.tables, placement.devices
 
         def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
-            network_key, *table_keys = jax.random.split(jax.random.key(seed), 3)
-            params: Params = {"network": net.init_scorer(network_key)}
-            for (name, (count, _width)), key in zip(net.shapes().items(), table_keys, strict=True):
-                params[name] = net.init_rows(key, name, held(count))
+            params = net.init_params(jax.random.key(seed), held)
             slots = {
-                name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32) for name in TABLES
+                name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32) for name in net.tables()
             }
             return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, placement)
 
@@ -78,10 +75,10 @@ class TrainState:
 
 def table_of(path: tuple[Any, ...], leaf: Any) -> str | None:
     """The table whose rows a leaf of the state runs along, if any: optax's state mirrors the parameters."""
-    keys = [getattr(entry, "key", None) for entry in path]
-    if "network" in keys or not leaf.ndim:
+    keys = [key for entry in path if isinstance(key := getattr(entry, "key", None), str)]
+    if set(DENSE) & set(keys) or not leaf.ndim:
         return None
-    return next((name for name in TABLES if name in keys), None)
+    return next((key for key in reversed(keys) if key.endswith(TABLE)), None)
 
 
 def map_rows(function: Callable[..., Array], tree: Any, *others: Any) -> Any:
