@@ -98,7 +98,12 @@ def train(
             again = "Run the same command again to go on" + ", but without --overwrite" * overwrite
             console.note("Without out=, nothing is kept." if out is None else f"{again}.")
             raise
-        return load(job.run.path, model=job.custom.model, user_encoder=job.custom.user_encoder, devices=job.placement.devices.local)
+        return load(
+            job.run.path,
+            model=job.custom.model,
+            user_encoder=job.custom.user_encoder,
+            devices=job.placement.devices.local,
+        )
 
 
 def profile(
@@ -136,7 +141,13 @@ def _job(
             yield job
 
 
-def load(run: str | PathLike[str], *, model: "nn.Module | None" = None, user_encoder: "nn.Module | None" = None, **settings: Any) -> "Recommender":
+def load(
+    run: str | PathLike[str],
+    *,
+    model: "nn.Module | None" = None,
+    user_encoder: "nn.Module | None" = None,
+    **settings: Any,
+) -> "Recommender":
     """The model of a run, which may still be training.
 
     Args:

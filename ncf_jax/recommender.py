@@ -15,7 +15,7 @@ from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
-from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
@@ -23,12 +23,15 @@ from ncf_jax.evaluation import metrics
 from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.frame import Frame
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.readers import item_files, reading
 from ncf_jax.runs import loading
+from ncf_jax.runs.custom import Custom
 from ncf_jax.serving import export, recommendations, writers
 from ncf_jax.serving.model import Model
 from ncf_jax.serving.query import History, Ids, as_text, known_rows, warn_of_untrained
+from ncf_jax.training.state import TrainState
 
 Titles = str | PathLike[str] | Mapping[Any, str]
 
@@ -41,6 +44,27 @@ class Recommender:
 
     def __init__(self, model: Model, run: loading.RunInfo) -> None:
         self._model, self._run = model, run
+
+    @classmethod
+    def from_state(cls, net: NeuMF, state: TrainState, split: Split, **settings: Any) -> "Recommender":
+        """The model of a training loop of your own, with a copy of the state's weights.
+
+        Args:
+            net: The model that the state was created for.
+            state: It stays usable.
+            split: The split that it was trained on, whose `train` part the `Loader` drew from.
+            **settings: How it was trained (`loss`, `l2`, `negatives` and so on), which new users are fitted
+                by, and the default `k` and `candidates` of its evaluation.
+        """
+        refuse_unknown(settings, TrainConfig, EvaluationConfig)
+        return cls(*loading.of_state(net, state, split, settings))
+
+    def save(self, out: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the model and its split to a folder that `ncf.load`, the command and `--init-from` take.
+
+        It holds no optimizer state, so it cannot resume. `overwrite` replaces a model that was saved earlier.
+        """
+        loading.save(self._model, self._run, Path(out), overwrite=overwrite)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
@@ -252,7 +276,7 @@ class Recommender:
 
     def _retriever(self, run: "str | PathLike[str] | Recommender | None") -> Model | None:
         if isinstance(run, str | PathLike):
-            return loading.load(files.run_path(run), None, self._model.placement.devices)[0]
+            return loading.load(files.run_path(run), Custom(), self._model.placement.devices)[0]
         if run is not None and not isinstance(run, Recommender):
             raise ConfigError(f"retrieve_with= takes one run folder or one model, not {run!r}.")
         return None if run is None else run._model

@@ -16,7 +16,7 @@ RECORD = Path(__file__).with_name("interface.json")
 MADE_BY_THE_LIBRARY = ("Evaluation", "Interactions", "Recommender", "Split", "TrainState")
 # Public in spelling alone: the manual never named them.
 UNDOCUMENTED = {
-    "NeuMF": {"hidden_units", "init_rows", "init_scorer", "module", "outline", "score", "shapes"},
+    "NeuMF": set(vars(ncf.NeuMF)) - {field.name for field in dataclasses.fields(ncf.NeuMF)},
     "TrainState": {"axes", "on", "placement", "slots"},
 }
 

@@ -52,19 +52,25 @@ def _next(size: Size) -> dict[str, Any]:
     return {
         "model": "mf",
         "user_encoder": "recurrent",
-        "dropout": 0.1,
+        "temperature": 0.1,
+        "dropout": 0.5,
         "loss": "softmax",
         "negatives": 0,
-        "shared_negatives": 256,
+        "shared_negatives": 512,
         "popularity_power": 0.5,
         "l2": 0.0,
         "optimizer": "adamw",
         "weight_decay": 0.05,
-        "learning_rate": 0.01,
+        "learning_rate": 0.02,
         "warmup": 0.05,
-        "batch_size": 2048,
-        "epochs": 20,
+        "batch_size": 4096,
+        "epochs": 10,
     }
 
 
-PRESETS: dict[str, Callable[[Size], dict[str, Any]]] = {"fast": _fast, "paper": _paper, "best": _best, "next": _next}
+PRESETS: dict[str, Callable[[Size], dict[str, Any]]] = {
+    "fast": _fast,
+    "paper": _paper,
+    "best": _best,
+    "next": _next,
+}

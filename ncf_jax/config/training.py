@@ -16,7 +16,9 @@ class ModelConfig(Settings):
     layers: tuple[int, ...] = setting(
         (32, 16, 8), "MLP widths; the first is that of its two embeddings together", least=1
     )
-    dropout: float = setting(0.5, "share dropped in training, in the MLP and the user encoder", least=0, below=1)
+    dropout: float = setting(
+        0.5, "share dropped in training, in the MLP and the user encoder", least=0, below=1
+    )
     bound_gmf: bool = setting(True, "keep GMF's output weights within 1, so that they cannot undo --l2")
     temperature: float | None = setting(
         None, "score by the cosine of the factors, divided by this", above=0, metavar="T"
@@ -24,13 +26,17 @@ class ModelConfig(Settings):
     user_encoder: Literal["id", "pool", "recurrent"] = setting(
         "id", "what a user's vector is made from: a row of its own, or the user's history"
     )
-    max_history: int = setting(128, "latest items of a user that a history encoder sees", least=1, below=2**16)
-    encoder_blocks: int = setting(2, "blocks of the recurrent encoder", least=1, below=2**8)
+    max_history: int = setting(
+        128, "latest items of a user that a history encoder sees", least=1, below=2**16
+    )
+    encoder_blocks: int = setting(1, "blocks of the recurrent encoder", least=1, below=2**8)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.temperature and self.model == "mlp":
-            raise ConfigError("--temperature applies to the factors, and --model mlp has none. Leave one out.")
+            raise ConfigError(
+                "--temperature applies to the factors, and --model mlp has none. Leave one out."
+            )
         if self.model in ("neumf", "mlp") and (len(self.layers) < 2 or self.layers[0] % 2):
             raise ConfigError(
                 "--layers needs two widths or more, and the first must be even, since a user's and an item's "
@@ -70,7 +76,11 @@ class TrainConfig(Settings):
         8192, "samples a step over all devices: positives and their own negatives", least=1
     )
     epochs: int = setting(16, "most passes over the training set", least=1)
-    patience: int = setting(5, "stop after this many epochs with no gain on validation; 0, as under a cosine schedule unless given: never", least=0)
+    patience: int = setting(
+        5,
+        "stop after this many epochs with no gain on validation; 0, as under a cosine schedule unless given: never",
+        least=0,
+    )
     refit: Literal["none", "validation", "all"] = setting(
         "none",
         "then train anew for the chosen epochs, on validation too, or on all rows",

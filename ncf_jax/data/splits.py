@@ -128,7 +128,16 @@ def split(data: Interactions, config: SplitConfig) -> Split:
     train = data.pairs.where(parts == TRAIN) if parts.any() else data.pairs
     candidates = data.candidates if method == "ready" else None
     return Split(
-        data.users, data.items, train, validation, test, candidates, method, description, short_users, config.split_seed
+        data.users,
+        data.items,
+        train,
+        validation,
+        test,
+        candidates,
+        method,
+        description,
+        short_users,
+        config.split_seed,
     )
 
 

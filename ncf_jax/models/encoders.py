@@ -75,29 +75,40 @@ class PoolEncoder(nn.Module):
 class RecurrentEncoder(nn.Module):
     """Residual blocks of a gated linear recurrence and a feed-forward layer, over the item vectors.
 
-    The recurrence is `h = a * h + (1 - a) * v`, where `a`, `v` and an output gate depend on the input alone.
+    The recurrence is `h = a * h + (1 - a) * x`, where `a` and an output gate depend on the input `x` alone. A block
+    starts out as a moving average of its inputs, with another decay in each dimension. Sparse data learns far
+    better from there than from random weights.
     """
 
-    blocks: int = 2
+    blocks: int = 1
     dropout: float = 0.0
 
     @nn.compact
     def __call__(self, history: History, train: bool = False) -> Float[Array, "length width"]:
         assert history.vectors is not None
+        width, continues = history.vectors.shape[-1], history.positions[:, None] > 0
         key = bits_of(self.make_rng("dropout")) if train and self.dropout else None
 
         def dropped(values: Array, site: int) -> Array:
             return values if key is None else dropout(values, self.dropout, mix(key, site))
 
-        width, continues = history.vectors.shape[-1], history.positions[:, None] > 0
-        hidden = dropped(history.vectors * width**0.5, 0)
+        def dense(values: Array, scale: float = 0.1) -> Array:
+            # The scale makes a matrix start small and learn slowly, beside tables that need a high rate.
+            return scale * nn.Dense(width, use_bias=False)(values)
+
+        def vector(name: str, start: Array) -> Array:
+            return self.param(name, lambda _: start)[None]
+
+        hidden = dropped(nn.RMSNorm(use_scale=False)(history.vectors), 0)
         for block in range(self.blocks):
-            forget, value, gate = jnp.split(nn.Dense(3 * width)(nn.RMSNorm()(hidden)), 3, axis=-1)
-            forget = nn.sigmoid(forget)
-            states = linear_recurrence(jnp.where(continues, forget, 0), (1 - forget) * value)
-            hidden += dropped(nn.Dense(width)(states * nn.silu(gate)), 2 * block + 1)
-            inner = nn.relu(nn.Dense(2 * width)(nn.RMSNorm()(hidden)))
-            hidden += dropped(nn.Dense(width)(inner), 2 * block + 2)
+            inputs = nn.RMSNorm()(hidden)
+            decays = nn.sigmoid(dense(inputs) + vector(f"decay_{block}", jnp.linspace(-1, 3, width)))
+            states = linear_recurrence(jnp.where(continues, decays, 0), (1 - decays) * inputs)
+            gated = 2 * nn.sigmoid(dense(inputs)) * states
+            hidden += dropped(
+                dense(gated) + vector(f"skip_{block}", jnp.full(width, 2.0)) * gated, 2 * block + 1
+            )
+            hidden += dropped(dense(nn.relu(dense(nn.RMSNorm()(hidden), 0.3)), 0.3), 2 * block + 2)
         return nn.RMSNorm()(hidden)
 
 

@@ -29,7 +29,9 @@ def initial(module: nn.Module, role: str, key: Array, shape: tuple[int, ...], *a
         )
     if output.shape != shape:
         given = jax.tree.map(jnp.shape, arguments)
-        raise ConfigError(f"For inputs of the shapes {given}, the {role} must give {shape}, not {output.shape}.")
+        raise ConfigError(
+            f"For inputs of the shapes {given}, the {role} must give {shape}, not {output.shape}."
+        )
     return dict(variables.get("params", {}))
 
 

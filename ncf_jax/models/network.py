@@ -44,8 +44,8 @@ class NeuMF(nn.Module):
 
     `layers=()` gives GMF and `factors=0` the MLP. A scorer of your own is called as `scorer(user, items)`,
     and with `train=` if it takes that. Its vectors are `factors` wide unless it has the attributes `user_width`
-    and `item_width`. A `user_encoder` computes the user's vector from a `History` of `max_history` events, in place of the user table.
-    With a `temperature`, the first `factors` numbers of a vector get length 1, and a user's are divided by it.
+    and `item_width`. A `user_encoder` computes the user's vector from a `History` of `max_history` events,
+    in place of the user table. With a `temperature`, the first `factors` numbers of a vector get length 1, and a user's are divided by it.
     """
 
     num_users: int
@@ -85,7 +85,9 @@ class NeuMF(nn.Module):
     @nn.nowrap
     def widths(self) -> tuple[int, int]:
         """Of a user's vector and of an item's."""
-        user, item = (modules.declared(self.module(), name, self.factors) for name in ("user_width", "item_width"))
+        user, item = (
+            modules.declared(self.module(), name, self.factors) for name in ("user_width", "item_width")
+        )
         return user, item
 
     @nn.nowrap
@@ -95,7 +97,11 @@ class NeuMF(nn.Module):
         if self.user_encoder is None:
             return {USERS: Table(self.num_users, user_width, "users")} | tables
         for name, (rows, width) in modules.declared(self.user_encoder, "tables", {}).items():
-            if name + TABLE in tables or not name.isidentifier() or not (rows in counts or isinstance(rows, int)):
+            if (
+                name + TABLE in tables
+                or not name.isidentifier()
+                or not (rows in counts or isinstance(rows, int))
+            ):
                 raise ConfigError(
                     f"The encoder's table {name!r} needs a name of its own, and as its size "
                     '("users", width), ("items", width) or (rows, width).'
@@ -127,15 +133,22 @@ class NeuMF(nn.Module):
         keys = dict(zip(("network", USERS, ITEMS), jax.random.split(key, 3), strict=True))
 
         def key_of(name: str) -> Array:
-            return keys[name] if name in keys else jax.random.fold_in(keys[ITEMS], zlib.crc32(name.encode()) >> 1)
+            return (
+                keys[name]
+                if name in keys
+                else jax.random.fold_in(keys[ITEMS], zlib.crc32(name.encode()) >> 1)
+            )
 
         params: Params = {"network": self.init_scorer(key_of("network"))}
         if self.user_encoder is not None:
             history = self.example_history(jnp.arange(self.max_history))
             shape = (self.max_history, self.widths()[0])
-            params[ENCODER] = modules.initial(self.user_encoder, "user encoder", key_of(ENCODER), shape, history)
+            params[ENCODER] = modules.initial(
+                self.user_encoder, "user encoder", key_of(ENCODER), shape, history
+            )
         return params | {
-            name: self.init_rows(key_of(name), name, held(table.rows)) for name, table in self.tables().items()
+            name: self.init_rows(key_of(name), name, held(table.rows))
+            for name, table in self.tables().items()
         }
 
     @nn.nowrap
@@ -148,7 +161,9 @@ class NeuMF(nn.Module):
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:
         user_width, item_width = self.widths()
-        return modules.initial(self.module(), "scorer", key, (3,), jnp.zeros(user_width), jnp.zeros((3, item_width)))
+        return modules.initial(
+            self.module(), "scorer", key, (3,), jnp.zeros(user_width), jnp.zeros((3, item_width))
+        )
 
     @nn.nowrap
     def example_history(self, positions: Array, seeds: Array | None = None) -> History:
@@ -197,7 +212,9 @@ class NeuMF(nn.Module):
         width, rows = self.widths()[0], {}
         for name, ids in jax.vmap(self.lookups)(histories._replace(vectors=None)).items():
             known = (ids >= 0) & (ids < self.shapes()[name][0])  # a new user's row is zero
-            rows[name.removesuffix(TABLE)] = jnp.where(known[..., None], params[name].reshape(*ids.shape, -1), 0)
+            rows[name.removesuffix(TABLE)] = jnp.where(
+                known[..., None], params[name].reshape(*ids.shape, -1), 0
+            )
         vectors = histories.vectors[..., :width]
         vectors = jnp.pad(vectors, [(0, 0), (0, 0), (0, width - vectors.shape[-1])])
         call = partial(modules.called, self.user_encoder, params[ENCODER])

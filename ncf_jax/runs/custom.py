@@ -67,7 +67,9 @@ class Custom:
         weights = jax.tree.map(lambda leaf: (0.3 * probe_values(leaf.shape, 0)).astype(leaf.dtype), dense)
         if self.model is not None:
             users, items = probe_values((2, net.widths()[0]), 1), probe_values((3, net.widths()[1]), 2)
-            signatures["model"] = _signature(_name(self.model), jax.jit(net.score)(weights["network"], users, items))
+            signatures["model"] = _signature(
+                _name(self.model), jax.jit(net.score)(weights["network"], users, items)
+            )
         if self.user_encoder is not None:
             signatures["user_encoder"] = _signature(_name(self.user_encoder), _causal_output(net, weights))
         if (optimizer := self.optimizer) is not None:
@@ -80,7 +82,9 @@ class Custom:
             sizes = [[np.abs(step[name]).mean() for name in net.shapes()] for step in updates]
             signatures["optimizer"] = _signature("an optax optimizer", sizes)
         if self.loss is not None:
-            losses = jax.vmap(self.loss)(jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1)))
+            losses = jax.vmap(self.loss)(
+                jnp.array(probe_values((3,), 0)), jnp.array(2 * probe_values((3, 4), 1))
+            )
             if not isinstance(losses, jax.Array) or losses.shape != (3,):
                 raise ConfigError(
                     "loss= must give one number for a positive's score and its negatives' scores."
@@ -88,7 +92,9 @@ class Custom:
             signatures["loss"] = _signature(getattr(self.loss, "__name__", "a function"), losses)
         return signatures
 
-    def require_same(self, stored: dict[str, Any], net: NeuMF, names: Collection[str] = tuple(_CHECKS)) -> None:
+    def require_same(
+        self, stored: dict[str, Any], net: NeuMF, names: Collection[str] = tuple(_CHECKS)
+    ) -> None:
         given = self.signatures(net)
         for name in names:
             if name in stored and name not in given:
@@ -118,7 +124,11 @@ def _causal_output(net: NeuMF, weights: Params) -> Array:
     expected = np.asarray(output(events))
     for changed, kept, fault in (
         (events > second, events <= second, "a later event, which it would learn to copy"),
-        (events < second, events >= second, "the events of the user before, which end where history.positions is 0"),
+        (
+            events < second,
+            events >= second,
+            "the events of the user before, which end where history.positions is 0",
+        ),
     ):
         if not _alike(np.asarray(output(events + 1001 * changed))[kept].ravel(), expected[kept].ravel()):
             raise ConfigError(
@@ -138,4 +148,6 @@ def _signature(name: str, probe: Any) -> dict[str, Any]:
 
 def _alike(first: Any, second: Any) -> bool:
     """With room for another device's arithmetic."""
-    return len(first) == len(second) and np.allclose(first, second, rtol=1e-2, atol=1e-3 * max(map(abs, second)))
+    return len(first) == len(second) and np.allclose(
+        first, second, rtol=1e-2, atol=1e-3 * max(map(abs, second))
+    )

@@ -26,10 +26,18 @@ from ncf_jax.runs.progress import Epoch
 from ncf_jax.serving import export
 from ncf_jax.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD, EXPORT = "tensorboard", "export"
 _CLEARED = (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Why these weights were chosen, and the parts of the split that they were fitted to."""
+
+    reason: str
+    trained_on: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,8 @@ class Run:
         id: Marks its checkpoints.
         data: Where the interactions came from, their sizes, and the fingerprints of them and of their split.
         plan: What was decided automatically, once.
-        custom: The signatures of the user's own scorer, optimizer and loss.
+        custom: The signatures of the user's own scorer, encoder, optimizer and loss.
+        saved: Set where `Recommender.save` wrote the folder, which then holds one model and cannot resume.
     """
 
     path: Path
@@ -49,6 +58,7 @@ class Run:
     data: dict[str, Any]
     plan: Plan
     custom: dict[str, Any]
+    saved: Saved | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Run":
@@ -68,15 +78,22 @@ class Run:
                 f"{path} was written by ncf_jax {stored['ncf_jax']}, with a setting that this release lacks "
                 f"({min(unknown)}). Upgrade ncf_jax."
             )
+        saved = stored.get("saved") and Saved(stored["saved"]["reason"], tuple(stored["saved"]["trained_on"]))
         return cls(
-            path, stored["id"], config, stored["data"], Plan.from_json(stored["plan"]), stored["custom"]
+            path, stored["id"], config, stored["data"], Plan.from_json(stored["plan"]), stored["custom"], saved
         )
 
     def save(self) -> None:
         header = {"ncf_jax": __version__, "format": FORMAT, "id": self.id, "settings": self.config.flat()}
         files.write_sealed(
             self.path / CONFIG,
-            header | {"data": self.data, "plan": self.plan.to_json(), "custom": self.custom},
+            header
+            | {
+                "data": self.data,
+                "plan": self.plan.to_json(),
+                "custom": self.custom,
+                "saved": self.saved and vars(self.saved),
+            },
         )
 
     def checkpoints(self, *, refit: bool = False) -> Checkpoints:
@@ -128,6 +145,10 @@ def is_run(path: Path) -> bool:
 def holds(path: Path, other: Path) -> bool:
     """Whether `other` lies among what `clear` removes."""
     return any(other.resolve().is_relative_to(path.resolve() / name) for name in _CLEARED)
+
+
+def foreign_files(path: Path) -> list[str]:
+    return sorted(each.name for each in path.iterdir() if each.name not in (CONFIG, *_CLEARED))
 
 
 def clear(path: Path) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.machine import ResourceConfig
-from ncf_jax.config.run import START_ANEW, Config
 from ncf_jax.config.presets import Size
+from ncf_jax.config.run import START_ANEW, Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data import splits, store
 from ncf_jax.data.demo import demo
@@ -21,7 +21,6 @@ from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.evaluation.evaluator import Evaluator, resolve_candidates
 from ncf_jax.files import DamagedError
-from ncf_jax.models import network
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
@@ -32,7 +31,7 @@ from ncf_jax.runs.fit import Job
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Plan, ValidationCaps, place_tables, updates_touched_rows
 from ncf_jax.training.batching import Batching
-from ncf_jax.training.loader import bytes_per_pair, check_weights
+from ncf_jax.training.windows import bytes_per_pair, check_weights
 
 
 @contextmanager
@@ -127,7 +126,9 @@ def _check_histories(split: Split, config: Config, custom: Custom) -> None:
             "--time-col, or use --user-encoder pool, which also takes a history as a set."
         )
     if (custom.user_encoder or config.model.user_encoder != "id") and split.train.counts().max() < 2:
-        raise DataError("A history encoder needs users with two training items or more. Use --user-encoder id.")
+        raise DataError(
+            "A history encoder needs users with two training items or more. Use --user-encoder id."
+        )
 
 
 def _placed(
@@ -168,6 +169,11 @@ def _reopen(
 
     Without a `source` the run goes on with its own data.
     """
+    if run.saved:
+        raise ConfigError(
+            f"{run.path} is a saved model, without the optimizer's state, so it cannot resume. To go on from its "
+            f"weights, use --init-from {run.path} and another --out."
+        )
     # How the data is read may differ, as long as the same interactions come of it.
     reading_flags = {name: given[name] for name in ReadConfig.names() if name in given and source is not None}
     config = run.config.resumed_with({name: given[name] for name in given.keys() - reading_flags.keys()})

@@ -1,22 +1,35 @@
-"""Opens the model of a run for evaluation and serving."""
+"""Between a model and a run folder: opening one for evaluation and serving, and saving one."""
 
+import uuid
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
 
+from ncf_jax import files
 from ncf_jax.config.run import Config
-from ncf_jax.models import network
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError, StorageError
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.runs import folder
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import load_model
+from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import MODULES, Custom
-from ncf_jax.runs.folder import Run
-from ncf_jax.runs.progress import Epoch
+from ncf_jax.runs.folder import Run, Saved
+from ncf_jax.runs.plan import Plan
+from ncf_jax.runs.progress import Epoch, Progress
 from ncf_jax.serving.model import Model
+from ncf_jax.training.batching import Batching
+from ncf_jax.training.state import TrainState
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class RunInfo:
         source: The name of the data.
         checkpoint: Which checkpoint the weights are from, and why, in words.
         history: The lines of `metrics.jsonl`.
+        custom: The signatures of the user's own code.
     """
 
     config: Config
@@ -35,6 +49,7 @@ class RunInfo:
     source: str | None = None
     checkpoint: str | None = None
     history: list[Epoch] = field(default_factory=list)
+    custom: dict[str, Any] = field(default_factory=dict)
 
 
 def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
@@ -50,4 +65,61 @@ def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
         )
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
-    return model, RunInfo(run.config, run.path, run.id, run.data["source"], choice.reason, choice.history)
+    return model, RunInfo(
+        run.config, run.path, run.id, run.data["source"], choice.reason, choice.history, run.custom
+    )
+
+
+def of_state(
+    net: NeuMF, trained: TrainState, split: Split, settings: dict[str, Any]
+) -> tuple[Model, RunInfo]:
+    """A copy of the weights of a hand-made loop, since its next step would consume them."""
+    if not (isinstance(net, NeuMF) and isinstance(trained, TrainState) and isinstance(split, Split)):
+        raise ConfigError("from_state takes a NeuMF, its TrainState, and the split that it was trained on.")
+    if (net.num_users, net.num_items) != (len(split.users), len(split.items)):
+        raise ConfigError(
+            f"The model has {net.num_users:,} users and {net.num_items:,} items, but the split has "
+            f"{len(split.users):,} and {len(split.items):,}. Make it with len(split.users) and len(split.items)."
+        )
+    if jax.tree.structure(trained.params) != jax.tree.structure(net.outline()):
+        raise ConfigError("This state was not created for this model.")
+    kind = "gmf" if not net.layers else "mlp" if not net.factors else "neumf"
+    fields = {name: getattr(net, name) for name in ("dropout", "bound_gmf", "temperature", "max_history")}
+    fields |= {name: getattr(net, name) for name in ("factors", "layers") if getattr(net, name)}
+    config = Config.of({"l2": 0.0, **settings, "model": kind, **fields})
+    params = jax.tree.map(jnp.copy, trained.params)
+    signatures = Custom(net.scorer, net.user_encoder).signatures(net)
+    info = RunInfo(config, checkpoint=f"a state at step {int(trained.step):,}", custom=signatures)
+    return Model(net, params, trained.placement, split, config.train), info
+
+
+def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
+    """Writes a run folder with one checkpoint, of the weights alone. It appears whole or not at all."""
+    if jax.process_count() > 1:
+        raise ConfigError("Save from a single process, or train with out=.")
+    path, split = files.run_path(path), model.split
+    data = {"source": info.source, "synthetic": False, "split_fingerprint": split.fingerprint()}
+    plan = Plan(False, 0, Batching.of(split.train.counts(), info.config.train))
+    saved = Saved(info.checkpoint or "", model.trained_on)
+    with folder.claim(path):
+        if folder.is_run(path) and not (Run.open(path).saved and overwrite):
+            remedy = "add overwrite=True" if Run.open(path).saved else "remove that run yourself"
+            raise StorageError(f"{path} holds a model already. Choose another folder, or {remedy}.")
+        if strays := folder.foreign_files(path):
+            raise StorageError(
+                f"{path} holds {strays[0]}, which is no part of a model. Choose another folder."
+            )
+        with files.replacing(path) as partial:
+            run = Run(partial, uuid.uuid4().hex, info.config, data, plan, info.custom, saved)
+            run.save()
+            run.save_split(split)
+            run.rewrite_log(info.history, with_tensorboard=False)
+            weights = TrainState(
+                jnp.int32(1), model.params, (), jnp.uint32(0), {}, optax.identity(), model.placement
+            )
+            with closing(Saver(run.checkpoints(), model.net, keep=1, saved_step=0)) as saver:
+                try:
+                    saver.save(weights, Progress(1, history=info.history, finished=True))
+                except NotFiniteError:
+                    raise StorageError("The model's weights are not finite, so it was not saved.") from None
+                saver.wait()

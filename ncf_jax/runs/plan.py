@@ -55,7 +55,9 @@ class Plan:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
         def batching(phase: dict[str, int]) -> Batching:
-            return Batching(phase["positives"], phase["windows"], phase["steps_per_window"], phase.get("length", 0))
+            return Batching(
+                phase["positives"], phase["windows"], phase["steps_per_window"], phase.get("length", 0)
+            )
 
         return cls(
             stored["touched_only"],

@@ -82,7 +82,7 @@ def inherited(sources: Sources, given: dict[str, Any], filters: bool) -> dict[st
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
         settings = {name: value for name, value in config.flat().items() if name not in ReadConfig.names()}
         settings |= dict.fromkeys(SOURCES) | {name: getattr(config.read, name) for name in FILTERS if filters}
-        if config.train.init_from:  # it has taken its share already
+        if config.train.init_from or not sources["init_from"].choice.history:  # there is no share to take
             return settings
         history = sources["init_from"].choice.history
         return settings | {
@@ -99,16 +99,29 @@ def require_fit(sources: Sources, model: ModelConfig) -> None:
     for name, source in sources.items():
         run = source.run
         fields = {
-            "init_from": ("model", "factors", "layers", "bound_gmf", "temperature", "user_encoder", "encoder_blocks"),
+            "init_from": (
+                "model",
+                "factors",
+                "layers",
+                "bound_gmf",
+                "temperature",
+                "user_encoder",
+                "encoder_blocks",
+            ),
             "pretrained_gmf": ("factors",),
             "pretrained_mlp": ("layers",),
         }[name]
         kind = name.removeprefix("pretrained_")
-        if name != "init_from" and (run.config.model.model != kind or run.custom.keys() & set(MODULES) or _encodes(run.config.model)):
-            raise ConfigError(f"{flag(name)} needs a run trained with --model {kind} on ids alone, and {run.path} is not.")
+        if name != "init_from" and (
+            run.config.model.model != kind or run.custom.keys() & set(MODULES) or _encodes(run.config.model)
+        ):
+            raise ConfigError(
+                f"{flag(name)} needs a run trained with --model {kind} on ids alone, and {run.path} is not."
+            )
         if name != "init_from" and (model.model != "neumf" or model.bound_gmf or _encodes(model)):
             raise ConfigError(
-                "Pre-trained runs are fused into a plain NeuMF. Leave out --model, --bound-gmf, --temperature and --user-encoder."
+                "Pre-trained runs are fused into a plain NeuMF. Leave out --model, --bound-gmf, "
+                "--temperature and --user-encoder."
             )
         for field in fields:
             if (old := getattr(run.config.model, field)) != getattr(model, field):
@@ -151,7 +164,9 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
     for name, source in sources.items():
         run, old = source.run, source.split
         new_rows = {"users": split.users.rows(old.users), "items": split.items.rows(old.items)}
-        places = {key: new_rows.get(table.of or "", np.arange(table.rows)) for key, table in net.tables().items()}
+        places = {
+            key: new_rows.get(table.of or "", np.arange(table.rows)) for key, table in net.tables().items()
+        }
         if (new_rows["items"] == UNKNOWN).all():
             raise DataError(
                 f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
@@ -166,7 +181,10 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
                 if key not in places:
                     networks[-1][key] = values
                     continue
-                rows, column = places[key][first : first + len(values)], net.factors * (name == "pretrained_mlp")
+                rows, column = (
+                    places[key][first : first + len(values)],
+                    net.factors * (name == "pretrained_mlp"),
+                )
                 kept = rows != UNKNOWN
                 params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
 

@@ -19,9 +19,9 @@ from ncf_jax.parallel.devices import all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.loader import distribution_of, host_window, longest_guide_gap
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler, Window
+from ncf_jax.training.windows import distribution_of, host_window, longest_guide_gap
 
 STEPS, POSITIVES = 100, 16  # for each user
 NEGATIVES_FOR_SHARED = 16  # stand in for a batch's shared negatives

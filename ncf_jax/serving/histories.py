@@ -43,7 +43,9 @@ class HistoryEncoder:
         packed[:, starts[members] + positions] = users[members], latest, positions
 
         events = EVENTS_PER_DEVICE_ON_CPU if devices.on_cpu else EVENTS_PER_DEVICE_ON_ACCELERATOR
-        size = devices.count * self._length * (1 if sequences <= devices.count else -(-events // self._length))
+        size = (
+            devices.count * self._length * (1 if sequences <= devices.count else -(-events // self._length))
+        )
         tables = {name: params[name] for name in self._net.tables() if name != ITEMS}
         call = partial(self.program, devices.anchor(), params[ENCODER], items, tables)
         vectors, ends = np.zeros((len(counts), self._net.widths()[0]), np.float32), starts + counts - 1

@@ -1,7 +1,7 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +18,11 @@ from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.parallel.tables import PADDING
 from ncf_jax.serving.fold_in import FoldIn
+from ncf_jax.serving.histories import HistoryEncoder
 from ncf_jax.serving.lists import Lists, Popularity, Rows
+from ncf_jax.serving.programs import shared
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.shapes import Bool, Float
 
@@ -63,16 +66,22 @@ class Model:
 
     def knows(self, rows: Rows) -> Bool[np.ndarray, "users"]:
         """Whether each user has a meaningful vector. The row of one without training pairs is still random."""
-        offsets = [getattr(self.split, part).offsets for part in self.trained_on]
+        parts = self.trained_on if self.net.user_encoder is None else PARTS  # any history will do
+        offsets = [getattr(self.split, part).offsets for part in parts]
         return np.any([each[rows + 1] > each[rows] for each in offsets], axis=0)
 
     def user_vectors(self, rows: Rows, history: Sequence[str] = PARTS) -> UserVectors:
         """`history` names the parts of the split that the model may know. A plain lookup needs none."""
-        return self.placement.read(self.params[USERS], rows)
+        if self.net.user_encoder is None:
+            return np.array(self.net.scaled_users(self.placement.read(self.params[USERS], rows)))
+        first, *others = (getattr(self.split, part).of_users(rows) for part in history)
+        return self._encoded(first.union(*others), rows, self.split.chronology.user_hashes[rows])
 
     def fitted_vectors(self, histories: Pairs, keys: NDArray[np.uint32]) -> UserVectors:
         """Vectors for users outside the split. Each has an item in `histories`, and a key for random draws."""
-        return self._fold_in(histories, keys)
+        if self.net.user_encoder is None:
+            return self._fold_in(histories, keys)
+        return self._encoded(histories, np.full(len(keys), PADDING), keys.astype(np.uint64))
 
     def item_vectors(self, rows: Rows) -> Float[np.ndarray, "items width"]:
         return self.placement.read(self._items, rows)
@@ -129,10 +138,17 @@ class Model:
     def popularity(self) -> Popularity:
         return Popularity(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
 
-    @property
+    def _encoded(self, histories: Pairs, rows: Rows, hashes: NDArray[np.uint64]) -> UserVectors:
+        order = replace(self.split.chronology, user_hashes=hashes).order(histories, np.arange(len(rows)))
+        encoder = shared(HistoryEncoder, self.net, self.placement)
+        return encoder(
+            self.params, self.params[ITEMS], Pairs(histories.offsets, histories.items[order]), rows
+        )
+
+    @cached_property
     def _items(self) -> Array:
         """The vectors of all items, on the devices as `placement` says."""
-        return self.params[ITEMS]
+        return self.net.scaled_items(self.params[ITEMS])
 
     @property
     def _network(self) -> Params:
@@ -140,7 +156,7 @@ class Model:
 
     @cached_property
     def _ranker(self) -> Ranker:
-        return Ranker.of(self.net, self.placement)
+        return shared(Ranker.of, self.net, self.placement)
 
     @cached_property
     def _fold_in(self) -> FoldIn:

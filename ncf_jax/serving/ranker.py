@@ -53,8 +53,7 @@ class Ranker:
 
     @staticmethod
     def of(net: NeuMF, placement: Placement) -> "Ranker":
-        """The same ranker for the same model, so that nothing is compiled twice."""
-        return _of_net(_Key(net), placement)
+        return Ranker(net.score, net.num_items, placement, tile_for(net.hidden_units(), placement))
 
     @staticmethod
     @lru_cache(_RANKERS_KEPT)
@@ -253,30 +252,6 @@ class Ranker:
         return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_excluded
 
 
-class _Key:
-    """A model as a cache's key. One with an unhashable field, such as a list, equals only itself."""
-
-    def __init__(self, net: NeuMF) -> None:
-        self.net = net
-        try:
-            hash(net)
-            self._value: Any = net
-        except TypeError:
-            self._value = id(net)
-
-    def __hash__(self) -> int:
-        return hash(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self._value == other._value
-
-
-@lru_cache(_RANKERS_KEPT)
-def _of_net(key: _Key, placement: Placement) -> Ranker:
-    net = key.net
-    return Ranker(net.score, net.num_items, placement, tile_for(net.hidden_units(), placement))
-
-
 def lowered(net: NeuMF, placement: Placement, k: int = 10) -> dict[str, jax.stages.Lowered]:
     """The programs that serve and evaluate `net`, by name, lowered from shapes alone: no table is allocated."""
     (_, user_width), (count, item_width) = net.shapes()[USERS], net.shapes()[ITEMS]
@@ -284,7 +259,7 @@ def lowered(net: NeuMF, placement: Placement, k: int = 10) -> dict[str, jax.stag
     rows = (count,) if placement.tables.axis is None else (devices.local, -(-count // devices.count))
     items = jax.ShapeDtypeStruct((*rows, item_width), np.float32)
     network = jax.eval_shape(lambda: net.init_scorer(jax.random.key(0)))
-    return _of_net.__wrapped__(_Key(net), placement).lower(network, items, user_width, k)
+    return Ranker.of(net, placement).lower(network, items, user_width, k)
 
 
 def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:

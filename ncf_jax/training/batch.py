@@ -15,7 +15,9 @@ from ncf_jax.shapes import AnyArray, Float, Int
 class Sequences(NamedTuple):
     """Says that a batch's positives are sequences of consecutive events, and describes the event before each."""
 
-    first: Int[AnyArray, "sequences"]  # the item before each sequence; the others are the batch's own positives
+    first: Int[
+        AnyArray, "sequences"
+    ]  # the item before each sequence; the others are the batch's own positives
     users: Int[AnyArray, "sequences length"]
     positions: Int[AnyArray, "sequences length"]
 

@@ -31,7 +31,11 @@ class Batching:
 
     @classmethod
     def of(
-        cls, counts: Int[np.ndarray, "users"], config: TrainConfig, pairs_that_fit: float = math.inf, length: int = 0
+        cls,
+        counts: Int[np.ndarray, "users"],
+        config: TrainConfig,
+        pairs_that_fit: float = math.inf,
+        length: int = 0,
     ) -> "Batching":
         """For users with `counts` pairs each."""
         pairs = int(counts.sum())

@@ -1,5 +1,6 @@
-"""Builds the training arrays in NumPy and places them on the devices: once, or window by window."""
+"""Places the training data on the devices, once or window by window, and gives the batches drawn from it."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -8,33 +9,93 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ncf_jax.config.training import TrainConfig
+from ncf_jax.config.training import ModelConfig, TrainConfig
 from ncf_jax.data.chronology import Chronology
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.errors import DataError
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError
 from ncf_jax.parallel.devices import Devices, Program
 from ncf_jax.parallel.placement import padded
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.batching import Batching
-from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Sampler, Window
+from ncf_jax.training.batching import MOST_STEPS_PER_CALL, WORK_PER_CALL_ON_CPU, Batching
+from ncf_jax.training.sampler import Sampler, Window
+from ncf_jax.training.windows import check_weights, distribution_of, host_window, longest_guide_gap
 
 
-def bytes_per_pair(train: Pairs, config: TrainConfig, sequences: bool) -> float:
-    """Device memory for one training pair, with its share of what is held for each user."""
-    arrays = 2 + config.weighted + bool(config.popularity_power) + sequences
-    return 4 * arrays + 8 * train.num_users / len(train)
+class Loader:
+    """The trainer's own batches, for a training loop of yours.
 
+    It preloads `split.train` into device memory, and draws shuffled positives with their negatives there.
 
-def check_weights(train: Pairs, config: TrainConfig) -> None:
-    if config.recency and train.times is None:
-        raise DataError("--recency needs times, and this data has none. Name their column with --time-col.")
-    if config.value_weights != "none":
-        if train.values is None:
-            raise DataError(
-                "--value-weights needs values, and this data has none. Name them with --value-col."
-            )
-        if not (train.values.min() >= 0 and train.values.max() > 0):
-            raise DataError("--value-weights needs values above zero. Leave the others out with --min-value.")
+    >>> loader = Loader(split, batch_size=8192, negatives=4, seed=0)
+    >>> for batch in loader.epoch(0):
+    ...     state, loss = step(state, batch)
+
+    Args:
+        split: What `ncf.split` gives.
+        batch_size: Positives and their own negatives in a batch, over all devices.
+        negatives: Items that the user lacks, for each positive.
+        seed: Of the shuffle and the negatives.
+        max_history: Make the batches sequences of this many events, for a model with a user encoder.
+        devices: How many to shard over. By default all.
+        shared_negatives: With `popularity_power`, `value_weights` and `recency`, as for `ncf.train`.
+    """
+
+    def __init__(
+        self,
+        split: Split,
+        batch_size: int = 8192,
+        negatives: int = 4,
+        seed: int = 0,
+        *,
+        max_history: int | None = None,
+        devices: int | None = None,
+        shared_negatives: int = 0,
+        popularity_power: float = 0.75,
+        value_weights: str = "none",
+        recency: float = 0.0,
+    ) -> None:
+        if not isinstance(split, Split):
+            raise ConfigError("Loader takes a split. Make one with ncf.split(data).")
+        config = TrainConfig(
+            batch_size=batch_size,
+            negatives=negatives,
+            seed=seed,
+            shared_negatives=shared_negatives,
+            popularity_power=popularity_power,
+            value_weights=value_weights,  # type: ignore[arg-type]
+            recency=recency,
+        )
+        check_weights(split.train, config)
+        length = 0 if max_history is None else ModelConfig(max_history=max_history).max_history
+        batching, place = Batching.of(split.train.counts(), config, length=length), Devices.take(devices)
+        steps = max(
+            min(WORK_PER_CALL_ON_CPU // batch_size, MOST_STEPS_PER_CALL, batching.steps_per_window), 1
+        )
+        chronology = split.chronology if length else None
+        self._loader = DeviceLoader(split.train, len(split.items), config, batching, steps, place, chronology)
+        self._loader.window(0)
+        self._indices = [place.put(np.int32(index)) for index in range(steps)]
+        self._pick = place.pmap(
+            lambda batches, at: jax.tree.map(lambda each: each[at], batches), (0, None), 0
+        )
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        return self._loader.batching.steps_per_epoch
+
+    def epoch(self, number: int, start: int = 0) -> Iterator[Batch]:
+        """The sharded batches of an epoch, counted from 0. They follow from the seed and that number alone.
+
+        `start` skips so many of them, so `epoch(*divmod(step, len(loader)))` resumes at any step.
+        """
+        if number < 0 or not 0 <= start <= len(self):
+            raise ConfigError(f"Epochs count from 0, and start lies between 0 and {len(self)}.")
+        step = number * len(self) + start
+        while step < (number + 1) * len(self):
+            batches, count = self._loader.batches(step)
+            yield from (self._pick(batches, index) for index in self._indices[:count])
+            step += count
 
 
 class DeviceLoader:
@@ -126,61 +187,3 @@ class DeviceLoader:
 
 def draw_program(sampler: Sampler, batching: Batching, steps: int, devices: Devices) -> Program:
     return devices.pmap(partial(sampler.draw, batching, steps), (None, 0, None), 0)
-
-
-def host_window(
-    train: Pairs,
-    users: NDArray[np.int64],
-    config: TrainConfig,
-    distribution: Distribution | None,
-    most_users: int,
-    most_pairs: int,
-) -> Window:
-    """The window of the given users, in NumPy."""
-    part = (train if config.weighted else train.bare()).of_users(users)
-    members, weights, unseen_mass = part.users(), None, None
-    if config.value_weights != "none" and part.values is not None:
-        weights = np.log1p(part.values) if config.value_weights == "log" else part.values
-    if config.recency and part.times is not None:
-        decay = 1 / (1 + _ages(part.times, members, part.offsets) / config.recency)
-        weights = decay if weights is None else weights * decay
-    if distribution is not None:
-        running = np.concatenate([[0], np.cumsum(np.diff(distribution.cdf)[part.items], dtype=np.int64)])
-        unseen_mass = distribution.cdf[part.items] - (running[:-1] - running[part.offsets[members]])
-    return Window(
-        users=padded(users.astype(np.int32), most_users),
-        offsets=padded(part.offsets.astype(np.int32), most_users + 1, len(part)),
-        members=padded(members, most_pairs),
-        items=padded(part.items, most_pairs),
-        weights=None if weights is None else padded(weights.astype(np.float32), most_pairs),
-        distribution=distribution,
-        unseen_mass=None if unseen_mass is None else padded(unseen_mass.astype(np.int32), most_pairs),
-    )
-
-
-def _ages(
-    times: NDArray[np.int64], members: NDArray[np.int32], offsets: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    """How many of the same user's pairs are strictly later than each pair."""
-    order = np.lexsort((-times, members))
-    newer = np.ones(len(order), bool)
-    newer[1:] = (np.diff(times[order]) != 0) | (np.diff(members) != 0)
-    ages = np.empty(len(order), np.int64)
-    ages[order] = np.maximum.accumulate(np.where(newer, np.arange(len(order)), 0)) - offsets[members]
-    return ages
-
-
-def distribution_of(train: Pairs, num_items: int, power: float) -> Distribution | None:
-    """Popularity to a power. Whole numbers keep the draw exact, and every item has a mass of at least 1."""
-    if not power:
-        return None
-    share = (np.bincount(train.items, minlength=num_items) + 1.0) ** power
-    mass = 1 + (share * ((TOTAL_MASS - num_items) / share.sum())).astype(np.int64)
-    cdf = np.concatenate([[0], np.cumsum(mass)]).astype(np.int32)
-    stride = max(TOTAL_MASS >> (2 * num_items).bit_length(), 1)  # two to four entries an item
-    guide = np.searchsorted(cdf[1:], np.arange(0, TOTAL_MASS + 1, stride, dtype=np.int32), "right")
-    return Distribution(cdf, guide.astype(np.int32))
-
-
-def longest_guide_gap(distribution: Distribution | None) -> int:
-    return 0 if distribution is None else int(np.diff(distribution.guide).max())

@@ -85,7 +85,8 @@ class Objective:
 
     def _cast(self, tree: Any) -> Any:
         return jax.tree.map(
-            lambda each: each.astype(self.precision) if jnp.issubdtype(each.dtype, jnp.floating) else each, tree
+            lambda each: each.astype(self.precision) if jnp.issubdtype(each.dtype, jnp.floating) else each,
+            tree,
         )
 
 

@@ -62,11 +62,16 @@ class Sampler:
 
         # A batch consists of units: single pairs, or sequences of them.
         length = batching.length or 1
-        units, per_device = batching.positives // length, -(-batching.positives // length // lax.axis_size(AXIS))
+        units, per_device = (
+            batching.positives // length,
+            -(-batching.positives // length // lax.axis_size(AXIS)),
+        )
         position = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
         in_batch = (step < batching.steps_per_window) & (position < units)
         # The window's padding is shuffled along with its pairs, so that no batch is much the smallest.
-        unit = shuffle(jnp.where(in_batch, step * units + position, 0), batching.capacity // length, mix(key, 0))
+        unit = shuffle(
+            jnp.where(in_batch, step * units + position, 0), batching.capacity // length, mix(key, 0)
+        )
         pair, sequences = unit, None
         real = counts = in_batch & (unit < window.offsets[-1])
         if batching.length:
@@ -137,7 +142,9 @@ class Sampler:
 
 def _sequences(
     window: Window, batching: Batching, units: Int[Array, "steps sequences"], in_batch: Array, key: Array
-) -> tuple[Int[Array, "steps positives"], Bool[Array, "steps positives"], Bool[Array, "steps positives"], Sequences]:
+) -> tuple[
+    Int[Array, "steps positives"], Bool[Array, "steps positives"], Bool[Array, "steps positives"], Sequences
+]:
     """The pair of each positive, whether it is no padding, whether it has a history, and the events before them.
 
     The histories lie end to end, oldest first, and are cut into sequences at other places in each epoch.

@@ -59,7 +59,8 @@ class TrainState:
         def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
             params = net.init_params(jax.random.key(seed), held)
             slots = {
-                name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32) for name in net.tables()
+                name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32)
+                for name in net.tables()
             }
             return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, placement)
 

@@ -15,7 +15,7 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.runs.memory import Estimate
-from ncf_jax.training import loader, optimizers
+from ncf_jax.training import loader, optimizers, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loop import make_train_step
 from ncf_jax.training.sampler import Sampler
@@ -63,8 +63,8 @@ class Case:
         """The shapes of a real window, at this case's size."""
         users, items, _ = SIZES[self.size]
         train = Pairs(np.array([0, 1]), np.zeros(1, np.int32), np.zeros(1, np.int64))
-        law = loader.distribution_of(train, items, config.train.popularity_power)
-        small = loader.host_window(train, np.zeros(1, int), config.train, law, 2, 7)
+        law = windows.distribution_of(train, items, config.train.popularity_power)
+        small = windows.host_window(train, np.zeros(1, int), config.train, law, 2, 7)
         lengths = {2: users, 3: users + 1, 7: capacity}
         return jax.tree.map(lambda each: shape(lengths.get(len(each), len(each)), each.dtype), small)
 

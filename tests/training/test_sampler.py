@@ -12,8 +12,9 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.batching import Batching
-from ncf_jax.training.loader import DeviceLoader, distribution_of, longest_guide_gap
+from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.sampler import Sampler
+from ncf_jax.training.windows import distribution_of, longest_guide_gap
 
 
 def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):

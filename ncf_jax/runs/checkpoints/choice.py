@@ -80,6 +80,8 @@ def _choose(run: Run, faults: list[str]) -> Choice:
     steps = search.steps()
     newest = next(filter(None, (sound(search.progress, step) for step in steps)), Progress())
 
+    if run.saved:
+        return Choice(search.open(1), run.saved.reason, run.saved.trained_on, newest.history)
     for step in refit.steps()[:1]:
         if (checkpoint := sound(refit.open, step)) and checkpoint.progress.finished:
             parts = run.config.train.refit_parts
