@@ -30,7 +30,7 @@ from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.serving import export, recommendations, writers
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import History, Ids, as_text, known_rows, warn_of_untrained
+from ncf_jax.serving.query import GivenHistory, Ids, as_text, known_rows, warn_of_untrained
 from ncf_jax.training.state import TrainState
 
 Titles = str | PathLike[str] | Mapping[Any, str]
@@ -265,14 +265,14 @@ class Recommender:
             lister = recommendations.Lister(self._model, config, eligible, named, retriever)
             yield from lister.frames(users, history)
 
-    def _history(self, source: Any, config: ReadConfig) -> History:
+    def _history(self, source: Any, config: ReadConfig) -> GivenHistory:
         """A row counts in an item's favour if it passes the `min_value` given here, or else the run's."""
         data, positive = reading.read_history(source, config)
         data.verify()
         least = self._run.config.read.min_value
         if config.min_value is None and least is not None and data.pairs.values is not None:
             positive = positive & (data.pairs.values >= np.float32(least))
-        return History(data, positive)
+        return GivenHistory(data, positive)
 
     def _retriever(self, run: "str | PathLike[str] | Recommender | None") -> Model | None:
         if isinstance(run, str | PathLike):

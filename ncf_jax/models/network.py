@@ -44,8 +44,9 @@ class NeuMF(nn.Module):
 
     `layers=()` gives GMF and `factors=0` the MLP. A scorer of your own is called as `scorer(user, items)`,
     and with `train=` if it takes that. Its vectors are `factors` wide unless it has the attributes `user_width`
-    and `item_width`. A `user_encoder` computes the user's vector from a `History` of `max_history` events,
-    in place of the user table. With a `temperature`, the first `factors` numbers of a vector get length 1, and a user's are divided by it.
+    and `item_width`. A `user_encoder` computes the user's vector from a `History` of `max_history` events, in
+    place of the user table. With a `temperature`, the first `factors` numbers of a vector get length 1, and a
+    user's are then divided by it.
     """
 
     num_users: int

@@ -80,7 +80,13 @@ class Run:
             )
         saved = stored.get("saved") and Saved(stored["saved"]["reason"], tuple(stored["saved"]["trained_on"]))
         return cls(
-            path, stored["id"], config, stored["data"], Plan.from_json(stored["plan"]), stored["custom"], saved
+            path,
+            stored["id"],
+            config,
+            stored["data"],
+            Plan.from_json(stored["plan"]),
+            stored["custom"],
+            saved,
         )
 
     def save(self) -> None:

@@ -53,7 +53,7 @@ def warn_of_untrained(model: Model, rows: NDArray[np.integer]) -> None:
         )
 
 
-class History(NamedTuple):
+class GivenHistory(NamedTuple):
     """Interactions that come with a query."""
 
     data: Interactions
@@ -101,7 +101,7 @@ class Query:
     keys: NDArray[np.uint32]
 
     @classmethod
-    def of(cls, models: Sequence[Model], users: Ids | None, history: History | None) -> "Query":
+    def of(cls, models: Sequence[Model], users: Ids | None, history: GivenHistory | None) -> "Query":
         """`models` are the stages that will rank, which have the same ids."""
         split = models[0].split
         ids = None if users is None else as_text(users, "users")
@@ -146,7 +146,7 @@ class Query:
         )
 
 
-def _in_model_rows(history: History, items: Vocabulary) -> tuple[Pairs, Pairs]:
+def _in_model_rows(history: GivenHistory, items: Vocabulary) -> tuple[Pairs, Pairs]:
     """All pairs whose items the model knows, and the positive ones, each with an empty last line."""
     pairs = history.data.pairs
     rows = items.rows(history.data.items)[pairs.items]

@@ -11,7 +11,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.models.network import ITEMS, USERS, NeuMF
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING
@@ -254,7 +254,7 @@ class Ranker:
 
 def lowered(net: NeuMF, placement: Placement, k: int = 10) -> dict[str, jax.stages.Lowered]:
     """The programs that serve and evaluate `net`, by name, lowered from shapes alone: no table is allocated."""
-    (_, user_width), (count, item_width) = net.shapes()[USERS], net.shapes()[ITEMS]
+    (user_width, item_width), count = net.widths(), net.num_items
     devices = placement.devices
     rows = (count,) if placement.tables.axis is None else (devices.local, -(-count // devices.count))
     items = jax.ShapeDtypeStruct((*rows, item_width), np.float32)

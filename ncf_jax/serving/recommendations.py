@@ -19,7 +19,7 @@ from ncf_jax.frame import Frame
 from ncf_jax.readers.item_files import read_ids
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import Group, History, Ids, Query, as_text
+from ncf_jax.serving.query import GivenHistory, Group, Ids, Query, as_text
 
 Listed = Ids | PathLike[str] | None
 
@@ -55,7 +55,7 @@ class Lister:
                 f"--retrieve {self.config.retrieve} is fewer than the {self.config.k} items asked for. Raise it."
             )
 
-    def frames(self, users: Ids | None, history: History | None) -> Iterator[Frame]:
+    def frames(self, users: Ids | None, history: GivenHistory | None) -> Iterator[Frame]:
         """At least one, so that a file gets its header."""
         query = Query.of([self.model, *filter(None, [self.retriever])], users, history)
         num_items = len(self.eligible)

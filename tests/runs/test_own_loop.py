@@ -1,0 +1,57 @@
+"""A hand-made loop over the public loader, and models that have no run."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import ncf_jax as ncf
+
+
+def test_a_hand_made_loop_becomes_a_model_that_can_be_saved(log, tmp_path):
+    split, net = ncf.split(log), ncf.NeuMF(200, 120, layers=(16, 8))
+    loader, step = ncf.Loader(split, 500, devices=2), ncf.make_train_step(net)
+    state = ncf.TrainState.create(net, optax.adam(0.03), devices=2)
+    for epoch in range(3):
+        for batch in loader.epoch(epoch):
+            state, _ = step(state, batch)
+    assert state.step == 3 * len(loader) == 108
+    jax.tree.map(np.testing.assert_array_equal, next(loader.epoch(*divmod(107, len(loader)))), batch)
+
+    model, expected = (
+        ncf.Recommender.from_state(net, state, split),
+        net.apply({"params": state.params}, *np.eye(2, dtype=int)),
+    )
+    step(state, batch)
+    np.testing.assert_allclose(
+        model.score(split.users.ids([1, 0]), split.items.ids([0, 1])), expected, atol=1e-6
+    )
+    result = model.evaluate()
+    assert result["ndcg@10"] > result.popularity["ndcg@10"]
+    model.save(tmp_path / "kept")
+    assert ncf.load(tmp_path / "kept", devices=2).evaluate().metrics == pytest.approx(result.metrics)
+    with pytest.raises(ncf.ConfigError, match="len.split.users"):
+        ncf.Recommender.from_state(net.clone(num_users=3), state, split)
+
+
+def test_a_saved_model_keeps_its_facts_replaces_only_its_like_and_cannot_resume(trained, log, tmp_path):
+    run, out = trained(refit=True, recency=True), tmp_path / "kept"
+    model = ncf.load(run, devices=1)
+    model.save(out)
+    again = ncf.load(out, devices=1)
+    assert (again.recommend(), again.history, again.config) == (
+        model.recommend(),
+        model.history,
+        model.config,
+    )
+    with pytest.raises(ncf.DataError, match="refit"):
+        again.evaluate(on="validation")
+
+    again.save(out, overwrite=True)
+    for place, options in ((out, {}), (run, {"overwrite": True})):
+        with pytest.raises(ncf.StorageError, match="holds a model"):
+            model.save(place, **options)
+    with pytest.raises(ncf.ConfigError, match="--init-from"):
+        ncf.train(out=out, epochs=9)
+    started = ncf.train(log, init_from=out, learning_rate=1e-20, epochs=1, devices=1, quiet=True, refit=False)
+    np.testing.assert_allclose(started.score("u1", "i1"), model.score("u1", "i1"), atol=1e-6)
