@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CUDA := $(VENV)/gpu-compiler
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-experiments test-gpu-compile lint
 
 demo: $(VENV)/.with-package
 	$(BIN)/ncf train --out runs/demo
@@ -10,7 +12,14 @@ demo: $(VENV)/.with-package
 	$(BIN)/ncf recommend runs/demo --users u1 u2 -k 5
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(PYTEST) -m 'not experiments and not gpu_compile' $(TESTS)
+
+test-experiments: $(VENV)/.with-test
+	$(PYTEST) -m experiments
+
+test-gpu-compile: $(VENV)/.with-test $(CUDA)/.installed
+	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cuda_nvcc \
+		$(PYTEST) tests/gpu $(TESTS)
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .
@@ -21,6 +30,13 @@ lint: $(VENV)/.with-test $(VENV)/.with-lint
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ncf_jax needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
+
+# JAX's CUDA plugin and ptxas, for Linux. They stay apart from the rest, where JAX would look for a card.
+$(CUDA)/.installed: $(VENV)/.with-test
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target $(CUDA) \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.$(if $(filter package,$*),,[$*])'

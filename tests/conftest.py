@@ -1,8 +1,10 @@
+import hashlib
 import os
 from pathlib import Path
 
 import jax
 import pytest
+from filelock import FileLock
 
 import ncf_jax as ncf
 from ncf_jax.cli.main import main
@@ -14,12 +16,17 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compiled_programs(tmp_path_factory):
-    """One compilation cache for all workers and subprocesses."""
+@pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """One that all workers share."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if os.getenv("PYTEST_XDIST_WORKER") else base) / "compiled"
-    folder = os.getenv("JAX_COMPILATION_CACHE_DIR", folder)
+    return base.parent if os.getenv("PYTEST_XDIST_WORKER") else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_programs(common_folder):
+    """One compilation cache for all workers and subprocesses."""
+    folder = os.getenv("JAX_COMPILATION_CACHE_DIR", common_folder / "compiled")
     for name, value in [
         ("compilation_cache_dir", str(folder)),
         ("persistent_cache_min_compile_time_secs", 0),
@@ -47,17 +54,17 @@ def small():
 
 
 @pytest.fixture(scope="session")
-def trained(log, small, tmp_path_factory):
-    """`trained(**settings)` gives the folder of a finished run, which is shared and must not be changed."""
-    folders = {}
+def trained(log, small, common_folder):
+    """`trained(**settings)` gives the folder of a finished run, which all workers share and none may change."""
 
     def run(**settings):
-        key = repr(sorted(settings.items()))
-        if key not in folders:
-            folder = tmp_path_factory.mktemp("run")
-            ncf.train(log, folder, **small | settings)
-            folders[key] = folder
-        return folders[key]
+        key = repr(sorted((small | settings).items()))
+        folder = common_folder / f"run-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+        with FileLock(folder.with_suffix(".lock")):
+            if not (done := folder.with_suffix(".done")).exists():
+                ncf.train(log, folder, **small | settings)
+                done.touch()
+        return folder
 
     return run
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ncf_jax import api
+from ncf_jax import api, console
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.readers.item_files import read_ids
 
@@ -33,6 +33,9 @@ def prepare(data: str, **flags: Any) -> Result:
 
 def train(**flags: Any) -> Result:
     model = api.train(**flags)
+    config = model.config
+    if model.split.train.times is not None and (config["preset"], config["user_encoder"]) == ("fast", "id"):
+        console.note("This data has times. To learn from the order of events, train with --preset next.")
     summary = {"run": flags["out"], "epochs": len(model.history)}
     if not model._has_test:
         return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
@@ -58,7 +61,6 @@ def profile(**flags: Any) -> Result:
 
 def recommend(stream_json: bool = False, **flags: Any) -> Result:
     """Prints its own JSON, since the lists need not fit in memory."""
-    flags.pop("as_json", None)
     if "users_file" in flags:
         flags["users"] = read_ids(Path(flags.pop("users_file")))
     flags |= {name: Path(flags[name]) for name in ("allow", "block") if name in flags}

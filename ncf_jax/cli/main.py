@@ -70,7 +70,7 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
         # Gloo reports each connection on the C library's stdout, where only results belong.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         _discard(1)
-    result = getattr(commands, name)(**flags, **({"as_json": as_json} if name == "recommend" else {}))
+    result = getattr(commands, name)(**flags)
     if console.is_primary() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text)
 

@@ -6,13 +6,16 @@ same from one JAX release to the next.
 """
 
 import math
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
 _ROUNDS = 6
 
 
+@jax.jit  # here and below, so that the many uses in a program are traced only once
 def mix(key: Array, number: Array | int) -> Array:
     """32 well-stirred bits, which can be the key of a further `mix`. The constants are MurmurHash3's."""
     bits = jnp.asarray(number).astype(jnp.uint32) * jnp.uint32(0x9E3779B9) + jnp.uint32(0x7F4A7C15)
@@ -33,6 +36,7 @@ def dropout(values: Array, rate: float, key: Array) -> Array:
     return jnp.where(bits >= jnp.uint32(rate * 2**32), values / (1 - rate), 0)
 
 
+@jax.jit
 def _high(a: Array, b: Array) -> Array:
     """The upper half of a 64-bit product. `lax.mulhi` does not compile under `pmap` in JAX 0.10."""
     (a_high, a_low), (b_high, b_low) = (a >> 16, a & 0xFFFF), (b >> 16, b & 0xFFFF)
@@ -41,6 +45,7 @@ def _high(a: Array, b: Array) -> Array:
     return a_high * b_high + (first >> 16) + (second >> 16)
 
 
+@jax.jit
 def below(limit: Array, key: Array, number: Array) -> Array:
     """Uniform on `[0, limit)`: the top of a 64-bit fraction times `limit`, so with no bias to speak of."""
     high, low = mix(mix(key, 0), number), mix(mix(key, 1), number)
@@ -50,12 +55,14 @@ def below(limit: Array, key: Array, number: Array) -> Array:
     return (_high(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
 
+@jax.jit
 def normal(key: Array, number: Array) -> Array:
     """Standard normal, by the inverse of its distribution function."""
     uniform = ((mix(key, number) >> 9).astype(jnp.float32) + 0.5) / 2**22 - 1
     return math.sqrt(2) * lax.erf_inv(uniform)
 
 
+@partial(jax.jit, static_argnums=1)
 def shuffle(positions: Array, size: int, key: Array) -> Array:
     """Where a random permutation of `range(size)` sends `positions`, without building it.
 

@@ -230,16 +230,24 @@ def _read(source: Any, config: ReadConfig) -> Interactions:
 def _facts(data: Interactions) -> dict[str, Any]:
     summary = data.summary()
     names = ("source", "synthetic", "users", "items", "interactions", "first_time", "last_time")
-    return {name: summary[name] for name in names} | {"fingerprint": data.fingerprint()}
+    return {name: summary[name] for name in names} | {"fingerprint": data.fingerprint(), "corrected": True}
 
 
 def _require_same_data(run: Run, data: Interactions) -> None:
     facts = _facts(data)
-    if facts["fingerprint"] != run.data["fingerprint"]:
+    if facts["fingerprint"] == run.data["fingerprint"]:
+        return
+    # A run of format 1 may have been started on a misreading of this very source.
+    if data.corrections and not run.data.get("corrected") and facts["source"] == run.data["source"]:
+        warn(
+            f"{data.source} now reads differently than when this run started ({'; '.join(data.corrections)}). The "
+            "run goes on with the data that it stored. To train on the corrected reading, start a new run."
+        )
+    else:
         differences = "".join(
             f"\n  {name}: the run has {run.data[name]}, not {value}"
             for name, value in facts.items()
-            if value != run.data[name] and name != "synthetic"
+            if name not in ("synthetic", "corrected") and value != run.data[name]
         )
         raise DataError(
             f"This run was trained on other data:{differences}\n{START_ANEW} "

@@ -1,6 +1,5 @@
 """Fits rows for users that the model has not seen, against its frozen items and network."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -51,7 +50,7 @@ class FoldIn:
         rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])
         self._start, self._spread = rows.mean(0), np.maximum(rows.std(0), 0.01)
         axes = (0, placement.tables.axis, None, None, None)
-        self._call = partial(placement.devices.pmap(self._on_device, axes, None), placement.devices.anchor())
+        self.program = placement.devices.pmap(self._on_device, axes, None)
 
     def __call__(self, histories: Pairs, keys: NDArray[np.uint32]) -> NDArray[np.float32]:
         """A row for each user, who must have an item."""
@@ -60,8 +59,12 @@ class FoldIn:
             users = np.arange(first, min(first + size, histories.num_users))
             pairs = max(1 << 16, 1 << int(histories.counts()[users].sum()).bit_length())
             window = host_window(histories, users, self._config, self._distribution, size, pairs)
-            fitted = self._call(
-                self._params[ITEMS], self._params["network"], window, padded(keys[users], size)
+            fitted = self.program(
+                self._placement.devices.anchor(),
+                self._params[ITEMS],
+                self._params["network"],
+                window,
+                padded(keys[users], size),
             )
             rows.append(np.asarray(fitted)[: len(users)])
         return np.concatenate(rows)

@@ -10,11 +10,13 @@ import pytest
 from ncf_jax.config.run import Config
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models import network
+from ncf_jax.models.encoders import History
 from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.runs.memory import Estimate
+from ncf_jax.serving import fold_in, histories, ranker
 from ncf_jax.training import loader, optimizers, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loop import make_train_step
@@ -65,6 +67,7 @@ class Case:
         train = Pairs(np.array([0, 1]), np.zeros(1, np.int32), np.zeros(1, np.int64))
         law = windows.distribution_of(train, items, config.train.popularity_power)
         small = windows.host_window(train, np.zeros(1, int), config.train, law, 2, 7)
+        small = small._replace(order=small.items if config.model.user_encoder == "recurrent" else None)
         lengths = {2: users, 3: users + 1, 7: capacity}
         return jax.tree.map(lambda each: shape(lengths.get(len(each), len(each)), each.dtype), small)
 
@@ -77,6 +80,9 @@ TRAINING = [
     Case("10M", 1, "sparse", {"batch_size": 65536, "precision": "bfloat16"}),
     Case("10M", 8, "sparse", {"preset": "paper", "batch_size": 65536}),
     Case("10M", 8, "sharded", {"preset": "best", "batch_size": 2**19}),
+    Case("nvidia", 1, "dense", {"preset": "next", "batch_size": 2**16}),
+    Case("10M", 8, "sharded", {"preset": "next", "batch_size": 2**19, "precision": "bfloat16"}),
+    Case("nvidia", 8, "sparse", {"user_encoder": "pool", "batch_size": 2**19}),
     Case("30M", 1, "sparse", {"batch_size": 65536}),
     Case("30M", 8, "sharded", {"batch_size": 2**19, "precision": "bfloat16"}),
 ]
@@ -106,14 +112,15 @@ def bytes_held(program):
 
 def documented_bytes(case, config, net, positives):
     """What docs/scaling.md says that each device sends in a step, less the network's few gradients."""
-    ids = {"user_table": positives, "item_table": positives * (1 + config.train.negatives)}
+    items = positives * (1 + config.train.negatives) + case.devices * config.train.shared_negatives
+    ids = {name: items if name == "item_table" else positives for name in net.tables()}
     rows = {
         "dense": lambda count, _: count,
         "sparse": lambda _, ids: ids,
         "sharded": lambda count, ids: min(1.25 * ids / case.devices, count),
     }[case.tables]
     sizes = [rows(count, ids[name]) * width for name, (count, width) in net.shapes().items()]
-    dense = sum(leaf.size for leaf in jax.tree.leaves(net.outline()["network"]))
+    dense = sum(leaf.size for leaf in jax.tree.leaves([net.outline().get(name) for name in network.DENSE]))
     return 2 * (case.devices - 1) / case.devices * 4 * (sum(sizes) + dense)
 
 
@@ -121,7 +128,8 @@ def documented_bytes(case, config, net, positives):
 def test_a_training_call(h100, case):
     config, net, placement = case.made(h100)
     train, state = config.train, case.state(config, net, placement)
-    batching = Batching.of(np.full(1000, SIZES[case.size][2] // 1000), train)
+    length = 0 if net.user_encoder is None else net.max_history
+    batching = Batching.of(np.full(1000, SIZES[case.size][2] // 1000), train, length=length)
     steps, window = batching.steps_per_call(net, train, placement), case.window(config, batching.capacity)
     sampler = Sampler(net.num_items, train.negatives, train.shared_negatives, 10_000, 10)
     draw = loader.draw_program(sampler, batching, steps, placement.devices)
@@ -138,7 +146,9 @@ def test_a_training_call(h100, case):
     tables = sum(4 * rows * width for rows, width in net.shapes().values()) / share
     memory = call.memory_analysis()
     assert memory.alias_size_in_bytes >= 3 * tables  # the weights and Adam's two moments
-    if case.size != "nvidia":
+    if (
+        case.size != "nvidia" and net.user_encoder is None
+    ):  # only then are the tables much larger than a batch
         assert memory.temp_size_in_bytes < tables / 2, "a table is copied"
 
     data = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(window))
@@ -151,3 +161,48 @@ def test_a_training_call(h100, case):
     assert sent == pytest.approx(documented_bytes(case, config, net, batching.positives), rel=0.03)
     if case.tables == "sharded":  # and one for the ids of the whole call
         assert sorted(each.kind for each in exchanges) == ["all-reduce", *["all-to-all"] * 3]
+
+
+SERVING = [
+    Case("nvidia", 1, "dense", NVIDIA),
+    Case("10M", 1, "dense", {"preset": "best"}),
+    Case("30M", 8, "sharded"),
+]
+
+
+def require_lean(program, most_bytes=2e9):
+    assert host_waits(program) == 0
+    assert program.memory_analysis().temp_size_in_bytes < most_bytes
+
+
+@pytest.mark.parametrize("case", SERVING, ids=str)
+@pytest.mark.parametrize("name", ["top_k", "competitors", "pair_scores"])
+def test_ranking(h100, case, name):
+    _, net, placement = case.made(h100)
+    require_lean(ranker.lowered(net, placement, k=100)[name].compile())
+
+
+@pytest.mark.parametrize("case", SERVING[::2], ids=str)
+def test_fold_in(h100, case, monkeypatch):
+    config, net, placement = case.made(h100)
+    params, train = case.state(config, net, placement).params, Pairs.of([0], [0], 1)
+    monkeypatch.setattr(Placement, "read", lambda *_: np.ones((2, net.widths()[0]), np.float32))
+    program = fold_in.FoldIn(net, params, config.train, train, placement).program
+    keys = shape(fold_in.USERS_PER_DEVICE * case.devices, np.uint32)
+    arguments = params["item_table"], params["network"], case.window(config, 2**16), keys
+    require_lean(program.lower(shape(case.devices, np.int32), *arguments).compile())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case("10M", 8, "sharded", {"preset": "next"}), Case("nvidia", 1, "dense", {"user_encoder": "pool"})],
+    ids=str,
+)
+def test_encoding_histories(h100, case):
+    config, net, placement = case.made(h100)
+    params = dict(case.state(config, net, placement).params)
+    sequences = case.devices * histories.EVENTS_PER_DEVICE_ON_ACCELERATOR // net.max_history
+    history = History(*[shape((sequences, net.max_history), np.int32)] * 3)
+    encoder, items, _ = (params.pop(name) for name in ("user_encoder", "item_table", "network"))
+    program = histories.HistoryEncoder(net, placement).program
+    require_lean(program.lower(shape(case.devices, np.int32), encoder, items, params, history).compile())

@@ -110,6 +110,7 @@ def test_a_disk_without_room_gives_a_clear_error_and_damages_nothing(trained, tm
     assert len(ncf.train(out=run, devices=1, quiet=True).history) == 6
 
 
+@pytest.mark.experiments
 def test_killed_runs_end_with_the_weights_of_an_unbroken_one():
     arguments = [sys.executable, ROOT / "experiments/faults.py", "--kills", "3"]
     assert "3 of 3" in subprocess.run(arguments, check=True, stdout=subprocess.PIPE, text=True).stdout

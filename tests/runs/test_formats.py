@@ -8,7 +8,7 @@ import pytest
 
 import ncf_jax as ncf
 
-FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
+FORMATS = sorted((Path(__file__).parents[1] / "formats").glob("[0-9]*"))
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
