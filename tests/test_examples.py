@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -16,8 +17,8 @@ import ncf_jax as ncf
 ROOT = Path(__file__).parents[1]
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def blocks(language, page="README.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def experiment(script, *arguments):
@@ -53,17 +54,29 @@ def test_the_readmes_commands_and_python(orders, command):
     assert names["state"].step == 1
 
 
+def test_the_reference_is_what_the_docstrings_say(capsys):
+    runpy.run_path(str(ROOT / "docs/make_reference.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs/reference.md").read_text(), "run docs/make_reference.py"
+
+
+@pytest.mark.experiments
+def test_the_tutorial(tmp_path):
+    code = "\n".join([*blocks("python", "docs/extending.md"), "print(ncf.load('runs/kept'))"])
+    assert "a state at step" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+
+
 @pytest.mark.experiments
 def test_the_notebook():
     cells = json.loads((ROOT / "experiments/quickstart.ipynb").read_text())["cells"]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     code.append(
-        "for each in (model.evaluate(), mine.evaluate(), ncf.evaluate(score, split)):\n"
+        "assert len(losses) == state.step == 4 * len(loader)\n"
+        "for each in (model.evaluate(), mine.evaluate(), attentive.evaluate(), by_hand.evaluate()):\n"
         "    print(each['ndcg@10'] > 2 * each.popularity['ndcg@10'], each._repr_html_()[:7])"
     )
     environment = os.environ | {"MPLBACKEND": "agg", "XLA_FLAGS": ""}
     output = subprocess.check_output([sys.executable, "-c", "\n".join(code)], env=environment, text=True)
-    assert output == "True <table>\n" * 3
+    assert output == "True <table>\n" * 4
 
 
 def test_a_frame_is_read_in_a_notebook_without_ipywidgets():

@@ -68,7 +68,7 @@ class TrainState:
         return place.pmap(initial, (0, None), outline.axes())(place.anchor(), place.put(jnp.uint32(seed)))
 
     def axes(self) -> Any:
-        """This state's axes in `pmap`."""
+        # Not public: the `in_axes` of this state in `pmap`.
         if (axis := self.placement.tables.axis) is None:
             return None
         return jax.tree.map_with_path(lambda path, leaf: axis if table_of(path, leaf) else None, self)

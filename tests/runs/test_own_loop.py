@@ -39,8 +39,8 @@ def test_a_saved_model_keeps_its_facts_replaces_only_its_like_and_cannot_resume(
     model = ncf.load(run, devices=1)
     model.save(out)
     again = ncf.load(out, devices=1)
-    assert (again.recommend(), again.history, again.config) == (
-        model.recommend(),
+    assert (again.recommend("u1"), again.history, again.config) == (
+        model.recommend("u1"),
         model.history,
         model.config,
     )
