@@ -1,6 +1,6 @@
-"""Trains the paper's models, the presets and the baselines on ML-1M, and writes their table and figure.
+"""Trains the paper's models and the baselines on ML-1M, and writes their table and figure.
 
-    python experiments/reproduce.py ML-1M --out runs/reproduce [--factors 8 16 32 64] [--only paper presets]
+    python experiments/reproduce.py ML-1M --out runs/reproduce [--factors 8 16 32 64] [--only paper]
 
 The same command again goes on where it was stopped, so after changing the code choose a new --out. Validation
 chooses every checkpoint.
@@ -9,7 +9,6 @@ chooses every checkpoint.
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import baselines
@@ -34,21 +33,10 @@ PUBLISHED = {
     "NeuMF, 16, pre-trained": (0.707, 0.426),
     "NeuMF, 32, pre-trained": (0.726, 0.445),
     "NeuMF, 64, pre-trained": (0.730, 0.447),
-    "--preset paper": (0.688, 0.410),
-    "--preset best": (0.7310, 0.4521),
 }
 RECIPE: dict[str, Any] = {"preset": "paper", "batch_size": 2048, "patience": 4}
 # Plain SGD, as in the paper. Gradients are means over a batch, so the rate grows with it.
 AFTER_PRETRAINING: dict[str, Any] = {"optimizer": "sgd", "learning_rate": 0.008, "epochs": 3}
-PRESETS: dict[str, tuple[dict[str, Any], int]] = {
-    "--preset paper": ({"preset": "paper"}, 1),
-    "--preset fast": ({}, 1),
-    "--preset best": ({"preset": "best"}, 3),
-    "--preset best, tuned with --recency": (
-        {"preset": "best", "recency": 3, "l2": 0.04, "learning_rate": 0.005, "epochs": 8},
-        1,
-    ),
-}
 FIGURES = ("HR@10", "NDCG@10", "HR@10, all items", "NDCG@10, all items")
 
 
@@ -71,13 +59,6 @@ def paper_rows(data: str, out: Path, sizes: list[int]) -> Iterator[tuple[str, Ro
         recipe |= {"pretrained_gmf": out / f"GMF-{factors}", "pretrained_mlp": out / f"MLP-{factors}"}
         fused = trained(data, out / f"fused-{factors}", **recipe | AFTER_PRETRAINING)
         yield f"NeuMF, {factors}, pre-trained", fused
-
-
-def preset_rows(data: str, out: Path) -> Iterator[tuple[str, Row]]:
-    for name, (settings, seeds) in PRESETS.items():
-        stem = "-".join(name.replace("--", "").split())
-        rows = [trained(data, out / f"{stem}-{seed}", seed=seed, **settings) for seed in range(seeds)]
-        yield name, {figure: fmean(row[figure] for row in rows) for figure in FIGURES}
 
 
 def baseline_rows(data: str, out: Path) -> Iterator[tuple[str, Row]]:
@@ -111,13 +92,12 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/reproduce"))
     parser.add_argument("--factors", type=int, nargs="+", default=[8, 32])
-    parser.add_argument("--only", nargs="+", choices=["baselines", "paper", "presets"])
+    parser.add_argument("--only", nargs="+", choices=["baselines", "paper"])
     arguments = parser.parse_args()
     data, out = arguments.ml_1m, arguments.out
     parts = {
         "baselines": baseline_rows(data, out),
         "paper": paper_rows(data, out, arguments.factors),
-        "presets": preset_rows(data, out),
     }
     results = {name: row for part in arguments.only or parts for name, row in parts[part]}
     published = {name: "{:.3f} / {:.3f}".format(*pair) for name, pair in PUBLISHED.items()}

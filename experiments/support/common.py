@@ -93,6 +93,17 @@ def run_measured(command: Sequence[object], **options: Any) -> tuple[str, float,
     return output, time.perf_counter() - started, gigabytes(int(peak))
 
 
+def trained_and_tested(data: str, run: Path, *flags: object) -> Row:
+    """The wall seconds of `ncf train` as a whole process, and the test metrics over all users."""
+    output, seconds, _ = run_measured(
+        ncf_command("train", data, "--out", run, "--overwrite", "--json", *flags)
+    )
+    result = json.loads(output)
+    if result["protocol"]["users"] < result["protocol"]["users_with_held_out_items"]:
+        result = json.loads(run_measured(ncf_command("evaluate", run, "--json"))[0])
+    return {"seconds": seconds} | result["metrics"]
+
+
 def gigabytes(max_rss: int) -> float:
     return max_rss * (1 if sys.platform == "darwin" else 1024) / 1e9
 

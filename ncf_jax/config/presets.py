@@ -1,5 +1,6 @@
 """What each preset changes in the declared defaults. A preset may depend on the size of the data."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,16 @@ class Size(NamedTuple):
     users: int
     items: int
     pairs: int
+
+    def between(self, sparse: float, dense: float) -> float:
+        """A setting that was tuned at 32 pairs an item or fewer, and at 256 or more, interpolated in logarithms."""
+        share = min(max(math.log2(self.pairs / self.items / 32) / 3, 0), 1)
+        return round(sparse + share * (dense - sparse), 3)
+
+    def batch(self, usual: int) -> int:
+        """Halved until an epoch has 32 steps, or doubled until it has at most 2,048."""
+        largest, smallest = (1 << max(self.pairs // steps, 128).bit_length() for steps in (64, 2048))
+        return min(max(usual, smallest), largest)
 
 
 MOVIELENS_1M = Size(6040, 3706, 1_000_209)
@@ -52,19 +63,20 @@ def _next(size: Size) -> dict[str, Any]:
     return {
         "model": "mf",
         "user_encoder": "recurrent",
-        "temperature": 0.1,
-        "dropout": 0.5,
+        "encoder_rate": size.between(0.05, 0.5),
+        "temperature": size.between(0.07, 0.06),
+        "dropout": size.between(0.6, 0.15),
         "loss": "softmax",
         "negatives": 0,
-        "shared_negatives": 512,
-        "popularity_power": 0.5,
+        "shared_negatives": 256 if size.items < 5000 else 512,
+        "popularity_power": size.between(0.25, 0.5),
         "l2": 0.0,
         "optimizer": "adamw",
         "weight_decay": 0.05,
         "learning_rate": 0.02,
         "warmup": 0.05,
-        "batch_size": 4096,
-        "epochs": 10,
+        "batch_size": size.batch(4096),
+        "epochs": 14,
     }
 
 

@@ -29,7 +29,8 @@ class ModelConfig(Settings):
     max_history: int = setting(
         128, "latest items of a user that a history encoder sees", least=1, below=2**16
     )
-    encoder_blocks: int = setting(1, "blocks of the recurrent encoder", least=1, below=2**8)
+    encoder_blocks: int = setting(2, "blocks of the recurrent encoder", least=1, below=2**8)
+    encoder_rate: float = setting(0.2, "its matrices' learning rate, as a share of --learning-rate", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +66,9 @@ class TrainConfig(Settings):
         alone=5.0,
     )
     l2: float = setting(0.0035, "penalty on the squares of the rows in use", least=0)
+    embedding_dropout: float = setting(
+        0.0, "share of the numbers in the gathered rows that is dropped", least=0, below=1
+    )
     optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
         "adam", "from optax"
     )

@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ncf_jax.models.randomness import bits_of, dropout, mix
+from ncf_jax.models.randomness import bits_of, dropout
 from ncf_jax.shapes import Bool, Float, Int
 
 
@@ -46,29 +46,22 @@ class History(NamedTuple):
 
 
 class PoolEncoder(nn.Module):
-    """Moving averages of a second item table at several `decays`, mixed in each dimension.
+    """Moving averages of the item vectors at several `decays`, mixed in each dimension.
 
-    A decay of 1 is the plain mean, and alone it treats the history as a set.
+    A decay of 1 is the plain mean, and alone it treats the history as a set. `dropout` applies to the item vectors.
     """
 
-    width: int = 64
     decays: Sequence[float] = (0.0, 0.6, 0.9, 0.98)
     dropout: float = 0.0
 
-    @property
-    def tables(self) -> dict[str, tuple[str, int]]:
-        return {"context": ("items", self.width)}
-
     @nn.compact
     def __call__(self, history: History, train: bool = False) -> Float[Array, "length width"]:
-        assert history.rows is not None
-        rows = history.rows["context"]
-        if train and self.dropout:
-            rows = dropout(rows, self.dropout, bits_of(self.make_rng("dropout")))
+        assert history.vectors is not None
+        vectors = _dropped(self, history.vectors, self.dropout * train)
         powers = jnp.array(self.decays)[:, None, None] ** jnp.maximum(history.ages(), 0)[None]
         weights = jnp.where(history.mask()[None], powers, 0)
-        averages = (weights / weights.sum(-1, keepdims=True)).astype(rows.dtype) @ rows
-        mixture = self.param("mixture", nn.initializers.ones, (len(self.decays), 1, self.width))
+        averages = (weights / weights.sum(-1, keepdims=True)).astype(vectors.dtype) @ vectors
+        mixture = self.param("mixture", nn.initializers.ones, (len(self.decays), 1, vectors.shape[-1]))
         return (mixture * averages).sum(0)
 
 
@@ -77,39 +70,39 @@ class RecurrentEncoder(nn.Module):
 
     The recurrence is `h = a * h + (1 - a) * x`, where `a` and an output gate depend on the input `x` alone. A block
     starts out as a moving average of its inputs, with another decay in each dimension. Sparse data learns far
-    better from there than from random weights.
+    better from there than from random weights. `dropout` applies to the item vectors. The matrices learn at `rate`
+    times the optimizer's rate, since the tables need a higher one than they can bear.
     """
 
-    blocks: int = 1
+    blocks: int = 2
     dropout: float = 0.0
+    rate: float = 0.2
 
     @nn.compact
     def __call__(self, history: History, train: bool = False) -> Float[Array, "length width"]:
         assert history.vectors is not None
         width, continues = history.vectors.shape[-1], history.positions[:, None] > 0
-        key = bits_of(self.make_rng("dropout")) if train and self.dropout else None
 
-        def dropped(values: Array, site: int) -> Array:
-            return values if key is None else dropout(values, self.dropout, mix(key, site))
-
-        def dense(values: Array, scale: float = 0.1) -> Array:
-            # The scale makes a matrix start small and learn slowly, beside tables that need a high rate.
-            return scale * nn.Dense(width, use_bias=False)(values)
+        def dense(values: Array, outputs: int = width, size: float = 0.1) -> Array:
+            start = nn.initializers.variance_scaling((size / self.rate) ** 2, "fan_in", "uniform")
+            return self.rate * nn.Dense(outputs, use_bias=False, kernel_init=start)(values)
 
         def vector(name: str, start: Array) -> Array:
             return self.param(name, lambda _: start)[None]
 
-        hidden = dropped(nn.RMSNorm(use_scale=False)(history.vectors), 0)
+        hidden = _dropped(self, nn.RMSNorm(use_scale=False)(history.vectors), self.dropout * train)
         for block in range(self.blocks):
             inputs = nn.RMSNorm()(hidden)
-            decays = nn.sigmoid(dense(inputs) + vector(f"decay_{block}", jnp.linspace(-1, 3, width)))
+            decays = nn.sigmoid(dense(inputs) + vector(f"decay_{block}", jnp.linspace(-0.7, 2, width)))
             states = linear_recurrence(jnp.where(continues, decays, 0), (1 - decays) * inputs)
             gated = 2 * nn.sigmoid(dense(inputs)) * states
-            hidden += dropped(
-                dense(gated) + vector(f"skip_{block}", jnp.full(width, 2.0)) * gated, 2 * block + 1
-            )
-            hidden += dropped(dense(nn.relu(dense(nn.RMSNorm()(hidden), 0.3)), 0.3), 2 * block + 2)
+            hidden += dense(gated) + vector(f"skip_{block}", jnp.full(width, 2.0)) * gated
+            hidden += dense(nn.relu(dense(nn.RMSNorm()(hidden), 2 * width, size=1)))
         return nn.RMSNorm()(hidden)
+
+
+def _dropped(module: nn.Module, values: Array, rate: float) -> Array:
+    return dropout(values, rate, bits_of(module.make_rng("dropout"))) if rate else values
 
 
 def linear_recurrence(

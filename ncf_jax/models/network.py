@@ -269,7 +269,7 @@ def build(
     layers = () if config.model == "gmf" else config.layers
     net = NeuMF(num_users, num_items, factors, layers, config.dropout, config.bound_gmf, scorer)
     if encoder is None and config.user_encoder == "pool":
-        encoder = PoolEncoder(net.widths()[0], PoolEncoder.decays if ordered else (1.0,), config.dropout)
+        encoder = PoolEncoder(PoolEncoder.decays if ordered else (1.0,), config.dropout)
     if encoder is None and config.user_encoder == "recurrent":
-        encoder = RecurrentEncoder(config.encoder_blocks, config.dropout)
+        encoder = RecurrentEncoder(config.encoder_blocks, config.dropout, config.encoder_rate)
     return net.clone(user_encoder=encoder, max_history=config.max_history, temperature=config.temperature)

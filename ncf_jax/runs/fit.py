@@ -87,7 +87,13 @@ class Job:
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
         state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
         loss = self.custom.loss or config.loss
-        step = make_train_step(net, loss=loss, l2=config.l2, precision=config.precision)
+        step = make_train_step(
+            net,
+            loss=loss,
+            l2=config.l2,
+            embedding_dropout=config.embedding_dropout,
+            precision=config.precision,
+        )
         steps_per_call = phase.batching.steps_per_call(net, config, placement)
         chronology = self.split.chronology if phase.batching.length else None
         loader = DeviceLoader(

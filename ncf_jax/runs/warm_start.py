@@ -107,6 +107,7 @@ def require_fit(sources: Sources, model: ModelConfig) -> None:
                 "temperature",
                 "user_encoder",
                 "encoder_blocks",
+                "encoder_rate",
             ),
             "pretrained_gmf": ("factors",),
             "pretrained_mlp": ("layers",),

@@ -147,6 +147,7 @@ def make_train_step(
     *,
     loss: str | Loss = "log",
     l2: float = 0.0,
+    embedding_dropout: float = 0.0,
     precision: str = "float32",
     average: Average = lax.pmean,
 ) -> TrainStep:
@@ -157,6 +158,7 @@ def make_train_step(
         loss: "log", "bpr", "softmax", or a function of one positive's score and its negatives' scores.
         l2: Penalty on the rows in use: `l2 * (|user|² + |item|²)`, averaged over the samples. The loss that
             the step returns leaves it out.
+        embedding_dropout: The share of the numbers in the gathered rows that is dropped in training.
         precision: "float32" or "bfloat16", for the network's arithmetic. The state and the loss stay float32.
         average: What averages gradients over the devices, called like `lax.pmean(flat_array, axis_name)`.
     """
@@ -164,4 +166,6 @@ def make_train_step(
         raise ConfigError(f"loss must be a function or one of {', '.join(LOSSES)}, not {loss!r}.")
     if precision not in ("float32", "bfloat16"):
         raise ConfigError(f"precision must be float32 or bfloat16, not {precision!r}.")
-    return TrainStep(Objective(net, loss if callable(loss) else LOSSES[loss], l2, precision), average)
+    return TrainStep(
+        Objective(net, loss if callable(loss) else LOSSES[loss], l2, precision, embedding_dropout), average
+    )

@@ -5,11 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ncf_jax.models.encoders import History
 from ncf_jax.models.losses import ABSENT, Loss
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
+from ncf_jax.models.randomness import bits_of, dropout, mix
+from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING, ByTable
 from ncf_jax.shapes import Float
 from ncf_jax.training.batch import Batch, all_items, split_items
@@ -21,6 +23,7 @@ class Objective:
     loss: Loss
     l2: float
     precision: str = "float32"
+    embedding_dropout: float = 0.0
 
     def ids(self, batch: Batch) -> ByTable:
         """The rows that a batch needs from each table, in the order in which a call expects them."""
@@ -35,11 +38,16 @@ class Objective:
             ids[name] = jnp.where(wanted & (rows < self.net.shapes()[name][0]), rows, PADDING).ravel()
         return ids
 
-    def __call__(self, params: Params, batch: Batch, keys: Array) -> tuple[Array, Array]:
+    def __call__(self, params: Params, batch: Batch, key: Array) -> tuple[Array, Array]:
         """The weighted sum of the positives' losses, with the penalties and without.
 
-        `params` holds the rows that `ids` asked for in place of the tables.
+        `params` holds the rows that `ids` asked for in place of the tables, and `key` is the same on all devices.
         """
+        # A key for each position of the global batch, whichever device it falls to.
+        positions = lax.axis_index(AXIS) * len(batch.users) + jnp.arange(len(batch.users))
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
+        if self.embedding_dropout:
+            params = params | self._dropped(params, batch, bits_of(key))
         items, shared, first = split_items(batch, params[ITEMS])
         if batch.sequences is None:
             return self.of_vectors(params["network"], params[USERS], items, shared, batch, keys)
@@ -77,6 +85,14 @@ class Objective:
         if self.l2 and batch.sequences is None:
             penalties += self.l2 * (users**2).sum(-1)
         return loss + batch.weights @ penalties, loss
+
+    def _dropped(self, params: Params, batch: Batch, key: Array) -> ByTable:
+        """A row's mask follows from its id, so that it is the same wherever the row occurs in a step."""
+        drop = jax.vmap(dropout, (0, None, 0))
+        return {
+            name: drop(params[name], self.embedding_dropout, mix(mix(key, number), ids))
+            for number, (name, ids) in enumerate(self.ids(batch).items())
+        }
 
     def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> tuple[Array, Array]:
         vectors = self.net.scaled_users(users), self.net.scaled_items(items)

@@ -1,14 +1,13 @@
 """The train step, as one device sees it: gather, score, loss, average, update."""
 
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from ncf_jax.parallel.devices import AXIS, Average
+from ncf_jax.parallel.devices import Average
 from ncf_jax.parallel.tables import Route
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.objective import Objective
@@ -20,7 +19,8 @@ def train_step(
 ) -> tuple[TrainState, Array]:
     # Differentiating by the gathered rows, and not by the tables, keeps gradients the size of the batch.
     rows = route.gather(state.params)
-    grads, loss = jax.grad(objective, has_aux=True)(state.params | rows, batch, _dropout_keys(state, batch))
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), 3), state.step)
+    grads, loss = jax.grad(objective, has_aux=True)(state.params | rows, batch, key)
 
     touched = route.reduce(state.params, grads, state.slots)
     sums = {name: each.gradients for name, each in touched.items()}
@@ -39,10 +39,3 @@ def train_step(
 
     slots = {name: each.slots for name, each in touched.items()}
     return replace(state, step=state.step + 1, params=params, opt_state=opt_state, slots=slots), loss * scale
-
-
-def _dropout_keys(state: TrainState, batch: Batch) -> Array:
-    """A key for each position of the global batch, whichever device it falls to."""
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), 3), state.step)
-    positions = lax.axis_index(AXIS) * len(batch.users) + jnp.arange(len(batch.users))
-    return jax.vmap(partial(jax.random.fold_in, key))(positions)

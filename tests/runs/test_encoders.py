@@ -97,7 +97,7 @@ def test_the_recurrence_is_the_same_in_order_and_in_parallel(monkeypatch):
     np.testing.assert_allclose(linear_recurrence(decays, inputs), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("encoder", [ncf.PoolEncoder(8), ncf.RecurrentEncoder(2)], ids=["pool", "recurrent"])
+@pytest.mark.parametrize("encoder", [ncf.PoolEncoder(), ncf.RecurrentEncoder(2)], ids=["pool", "recurrent"])
 def test_a_prediction_sees_only_its_users_earlier_events_and_serving_computes_the_same(log, encoder):
     split = ncf.split(log)
     net = ncf.NeuMF(200, 120, 8, (), user_encoder=encoder, max_history=8)
@@ -112,8 +112,10 @@ def test_a_prediction_sees_only_its_users_earlier_events_and_serving_computes_th
     def users_of(params, batch):
         objective = Watched(net, None, 0)
         rows = {name: params[name].at[ids].get(mode="clip") for name, ids in objective.ids(batch).items()}
-        keys = jax.random.split(jax.random.key(0), len(batch.users))
-        return objective(params | rows, batch, keys)[1].reshape(-1, 8, 8)
+        on_one_device = jax.vmap(
+            lambda _: objective(params | rows, batch, jax.random.key(0)), axis_name="devices"
+        )
+        return on_one_device(jnp.zeros(1))[1].reshape(-1, 8, 8)
 
     users_of = jax.jit(users_of)
     vectors, (_, users, positions) = np.asarray(users_of(state.params, batch)), batch.sequences
