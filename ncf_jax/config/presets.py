@@ -77,6 +77,8 @@ def _next(size: Size) -> dict[str, Any]:
         "warmup": 0.05,
         "batch_size": size.batch(4096),
         "epochs": 14,
+        # Worth its time only where validation holds a good part of each history.
+        "refit": "validation" if size.pairs < 32 * size.users else "none",
     }
 
 

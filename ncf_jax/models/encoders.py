@@ -6,12 +6,14 @@ of several users are packed end to end. It may have tables of its own: see `Hist
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ncf_jax.models.layers import affine, normalise
 from ncf_jax.models.randomness import bits_of, dropout
 from ncf_jax.shapes import Bool, Float, Int
 
@@ -83,22 +85,26 @@ class RecurrentEncoder(nn.Module):
         assert history.vectors is not None
         width, continues = history.vectors.shape[-1], history.positions[:, None] > 0
 
-        def dense(values: Array, outputs: int = width, size: float = 0.1) -> Array:
+        def dense(name: str, values: Array, bias: Array, size: float = 0.1) -> Array:
+            """The weights start at `size` times the usual spread, and the bias at `bias`."""
             start = nn.initializers.variance_scaling((size / self.rate) ** 2, "fan_in", "uniform")
-            return self.rate * nn.Dense(outputs, use_bias=False, kernel_init=start)(values)
+            kernel = self.param(f"{name}_kernel", start, (values.shape[-1], len(bias)))
+            return affine(values, self.rate * kernel, self.param(f"{name}_bias", lambda _: bias))
 
-        def vector(name: str, start: Array) -> Array:
-            return self.param(name, lambda _: start)[None]
+        def scaled(name: str, values: Array, start: float = 1.0) -> Array:
+            return self.param(name, nn.initializers.constant(start), (1, width)) * values
 
-        hidden = _dropped(self, nn.RMSNorm(use_scale=False)(history.vectors), self.dropout * train)
+        zeros, rms_norm = jnp.zeros(width), partial(normalise, length=width**0.5)
+        hidden = _dropped(self, rms_norm(history.vectors), self.dropout * train)
         for block in range(self.blocks):
-            inputs = nn.RMSNorm()(hidden)
-            decays = nn.sigmoid(dense(inputs) + vector(f"decay_{block}", jnp.linspace(-0.7, 2, width)))
+            inputs = scaled(f"scale_{block}", rms_norm(hidden))
+            decays = nn.sigmoid(dense(f"decay_{block}", inputs, jnp.linspace(-0.7, 2, width)))
             states = linear_recurrence(jnp.where(continues, decays, 0), (1 - decays) * inputs)
-            gated = 2 * nn.sigmoid(dense(inputs)) * states
-            hidden += dense(gated) + vector(f"skip_{block}", jnp.full(width, 2.0)) * gated
-            hidden += dense(nn.relu(dense(nn.RMSNorm()(hidden), 2 * width, size=1)))
-        return nn.RMSNorm()(hidden)
+            gated = 2 * nn.sigmoid(dense(f"gate_{block}", inputs, zeros)) * states
+            hidden += dense(f"mix_{block}", gated, zeros) + scaled(f"skip_{block}", gated, 2.0)
+            inner = nn.relu(dense(f"inner_{block}", rms_norm(hidden), zeros, size=1))
+            hidden += dense(f"outer_{block}", inner, zeros)
+        return scaled("scale", rms_norm(hidden))
 
 
 def _dropped(module: nn.Module, values: Array, rate: float) -> Array:

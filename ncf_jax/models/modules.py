@@ -32,7 +32,10 @@ def initial(module: nn.Module, role: str, key: Array, shape: tuple[int, ...], *a
         raise ConfigError(
             f"For inputs of the shapes {given}, the {role} must give {shape}, not {output.shape}."
         )
-    return dict(variables.get("params", {}))
+    # A weakly typed weight would change its type in the first step, which would then be compiled again.
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), dict(variables.get("params", {}))
+    )
 
 
 def called(module: nn.Module, params: Params, key: Array | None, *arguments: Any) -> tuple[Any, Array]:

@@ -15,6 +15,7 @@ from ncf_jax.config.training import ModelConfig
 from ncf_jax.errors import ConfigError
 from ncf_jax.models import modules
 from ncf_jax.models.encoders import History, PoolEncoder, RecurrentEncoder
+from ncf_jax.models.layers import normalise
 from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
@@ -232,8 +233,7 @@ class NeuMF(nn.Module):
     @nn.nowrap
     def _scaled(self, vectors: Array, length: float) -> Array:
         factors, rest = jnp.split(vectors, [self.factors], axis=-1)
-        scale = length * jax.lax.rsqrt((factors**2).sum(-1, keepdims=True) + 1e-12)
-        return jnp.concatenate([factors * scale, rest], axis=-1)
+        return jnp.concatenate([normalise(factors, length), rest], axis=-1)
 
     # From vectors to scores
 

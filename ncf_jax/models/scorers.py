@@ -11,35 +11,14 @@ from dataclasses import dataclass
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax import Array
 
+from ncf_jax.models.layers import affine
 from ncf_jax.models.randomness import bits_of, dropout, mix
 
 
 def gmf_weights(stored: Array, bound: bool) -> Array:
     return stored.clip(-1, 1) if bound else stored
-
-
-@custom_vmap
-def _affine(rows: Array, kernel: Array, bias: Array) -> Array:
-    return rows @ kernel + bias[None]
-
-
-@_affine.def_vmap
-def _affine_for_all_users(
-    _: int, batched: Sequence[bool], rows: Array, kernel: Array, bias: Array
-) -> tuple[Array, bool]:
-    """One flat product. Given `[users, n, width]`, XLA would transpose all activations for the kernel's gradient."""
-    rows = rows if batched[0] else rows[None]
-    if batched[1]:  # several models at once, as under `vmap(net.init)`
-        products = rows @ kernel
-    else:
-        flat = rows.reshape(-1, len(kernel))
-        # On a GPU, XLA 0.10 fuses the reshape into the product and then finds no tiling for it.
-        flat = lax.platform_dependent(flat, cpu=lambda flat: flat, default=lax.optimization_barrier)
-        products = (flat @ kernel).reshape(*rows.shape[:2], kernel.shape[1])
-    return products + bias.reshape(-1, 1, kernel.shape[-1]), True
 
 
 class NeuMFScorer(nn.Module):
@@ -95,7 +74,7 @@ class NeuMFScorer(nn.Module):
             if depth == 0:
                 # The same as a product with [user, item], but each half is computed only once.
                 bias, kernel = bias + user @ kernel[: len(user)], kernel[len(user) :]
-            hidden = nn.relu(_affine(hidden, kernel, bias))
+            hidden = nn.relu(affine(hidden, kernel, bias))
             if key is not None:
                 hidden = dropout(hidden, self.dropout, mix(key, depth))
         return hidden

@@ -70,11 +70,12 @@ class Objective:
         keys: Array | None,
     ) -> tuple[Array, Array]:
         present = batch.items != PADDING
-        scores, penalties = self._score(network, users, items, keys)
+        scaled = self.net.scaled_users(users)
+        scores, penalties = self._score(network, scaled, items, keys)
         scores = scores if batch.log_q is None else scores - batch.log_q
         negatives = jnp.where(present, scores, ABSENT)[:, 1:]
         if shared is not None:
-            more, _ = self._score(network, users, shared, keys)
+            more, _ = self._score(network, scaled, shared, keys)
             more = more if batch.shared_log_q is None else more - batch.shared_log_q[None]
             is_the_positive = batch.shared[None] == batch.items[:, :1]
             negatives = jnp.hstack([negatives, jnp.where(is_the_positive, ABSENT, more)])
@@ -95,7 +96,7 @@ class Objective:
         }
 
     def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> tuple[Array, Array]:
-        vectors = self.net.scaled_users(users), self.net.scaled_items(items)
+        vectors = users, self.net.scaled_items(items)
         scores, sown = self.net.score_with_losses(*self._cast((network, *vectors)), keys)
         return scores.astype(jnp.float32), sown
 

@@ -17,7 +17,14 @@ from ncf_jax.models.encoders import linear_recurrence
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.objective import Objective
 
-NEXT = {"preset": "next", "max_history": 8, "shared_negatives": 32, "batch_size": 200, "dropout": 0.1}
+NEXT = {
+    "preset": "next",
+    "max_history": 8,
+    "shared_negatives": 32,
+    "batch_size": 200,
+    "dropout": 0.1,
+    "refit": False,
+}
 
 
 class Attention(nn.Module):
