@@ -46,6 +46,26 @@ def _paper(size: Size) -> dict[str, Any]:
 
 
 def _best(size: Size) -> dict[str, Any]:
+    """Where users have had much of the catalogue, shared negatives are too often positives."""
+    if size.pairs < 0.01 * size.users * size.items:
+        return {
+            "model": "mf",
+            "factors": 128,
+            "temperature": 0.11,
+            "embedding_dropout": 0.2,
+            "loss": "softmax",
+            "negatives": 0,
+            "shared_negatives": 1024,
+            "popularity_power": 0.0,
+            "l2": 0.0,
+            "optimizer": "adamw",
+            "weight_decay": 0.1,
+            "learning_rate": 0.05,
+            "warmup": 0.05,
+            "batch_size": size.batch(16384),
+            "epochs": 20,
+            "refit": "validation",
+        }
     return {
         "model": "mf",
         "factors": 128,
@@ -72,11 +92,12 @@ def _next(size: Size) -> dict[str, Any]:
         "popularity_power": size.between(0.25, 0.5),
         "l2": 0.0,
         "optimizer": "adamw",
-        "weight_decay": 0.05,
+        "weight_decay": size.between(0.2, 0.05),
+        "beta2": 0.98,
         "learning_rate": 0.02,
         "warmup": 0.05,
         "batch_size": size.batch(4096),
-        "epochs": 14,
+        "epochs": round(size.between(20, 14)),
         # Worth its time only where validation holds a good part of each history.
         "refit": "validation" if size.pairs < 32 * size.users else "none",
     }

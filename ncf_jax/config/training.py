@@ -73,6 +73,7 @@ class TrainConfig(Settings):
         "adam", "from optax"
     )
     weight_decay: float = setting(0.0001, "of --optimizer adamw", least=0)
+    beta2: float = setting(0.999, "decay of the second moment, in adam and adamw", least=0, below=1)
     learning_rate: float = setting(0.007, "peak rate; unless given, it follows the batch size", above=0)
     schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)

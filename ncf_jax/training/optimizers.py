@@ -38,7 +38,8 @@ def named(config: TrainConfig, steps: int) -> optax.GradientTransformation:
         after = optax.cosine_decay_schedule(config.learning_rate, max(steps - warmup, 1), FINAL_RATE)
     rising = optax.linear_schedule(config.learning_rate / (warmup + 1), config.learning_rate, max(warmup, 1))
     schedule = optax.join_schedules([rising, after], [warmup]) if warmup else after
-    options = {"weight_decay": config.weight_decay} if config.optimizer == "adamw" else {}
+    options = {"b2": config.beta2} if config.optimizer in ("adam", "adamw") else {}
+    options |= {"weight_decay": config.weight_decay} if config.optimizer == "adamw" else {}
     return Tested(*OPTIMIZERS[config.optimizer](schedule, **options))
 
 
