@@ -9,8 +9,14 @@ from filelock import FileLock
 import ncf_jax as ncf
 from ncf_jax.cli.main import main
 
-# Most of the suite's time is compiling. This spares LLVM's passes and leaves XLA's own as they are.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Most of the suite's time is compiling. These flags spare the code generator's passes and leave XLA's own as they are.
+QUICK_CODEGEN = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_use_fusion_emitters=false",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODEGEN))
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")

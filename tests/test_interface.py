@@ -36,7 +36,7 @@ def members(cls):
     hidden = UNDOCUMENTED.get(cls.__name__, set()) | {"name", "parent", "scope"}
     names = [name for name in {*vars(cls), *fields} - hidden if not name.startswith("_")]
     values = {name: getattr(cls, name, None) for name in sorted(names)}
-    return {name: parameters(value) if inspect.isroutine(value) else [] for name, value in values.items()}
+    return {name: parameters(value) if callable(value) else [] for name, value in values.items()}
 
 
 def python_interface():

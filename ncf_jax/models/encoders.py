@@ -85,25 +85,26 @@ class RecurrentEncoder(nn.Module):
         assert history.vectors is not None
         width, continues = history.vectors.shape[-1], history.positions[:, None] > 0
 
-        def dense(name: str, values: Array, bias: Array, size: float = 0.1) -> Array:
-            """The weights start at `size` times the usual spread, and the bias at `bias`."""
+        def dense(name: str, values: Array, outputs: int = width, size: float = 0.1) -> Array:
+            """The weights start at `size` times the usual spread."""
             start = nn.initializers.variance_scaling((size / self.rate) ** 2, "fan_in", "uniform")
-            kernel = self.param(f"{name}_kernel", start, (values.shape[-1], len(bias)))
-            return affine(values, self.rate * kernel, self.param(f"{name}_bias", lambda _: bias))
+            kernel = self.param(name, start, (values.shape[-1], outputs))
+            return affine(values, self.rate * kernel, jnp.zeros(outputs, values.dtype))
 
         def scaled(name: str, values: Array, start: float = 1.0) -> Array:
             return self.param(name, nn.initializers.constant(start), (1, width)) * values
 
-        zeros, rms_norm = jnp.zeros(width), partial(normalise, length=width**0.5)
+        rms_norm = partial(normalise, length=width**0.5)
         hidden = _dropped(self, rms_norm(history.vectors), self.dropout * train)
         for block in range(self.blocks):
             inputs = scaled(f"scale_{block}", rms_norm(hidden))
-            decays = nn.sigmoid(dense(f"decay_{block}", inputs, jnp.linspace(-0.7, 2, width)))
+            bias = self.param(f"decay_bias_{block}", lambda _: jnp.linspace(-0.7, 2, width)[None])
+            decays = nn.sigmoid(dense(f"decay_{block}", inputs) + bias)
             states = linear_recurrence(jnp.where(continues, decays, 0), (1 - decays) * inputs)
-            gated = 2 * nn.sigmoid(dense(f"gate_{block}", inputs, zeros)) * states
-            hidden += dense(f"mix_{block}", gated, zeros) + scaled(f"skip_{block}", gated, 2.0)
-            inner = nn.relu(dense(f"inner_{block}", rms_norm(hidden), zeros, size=1))
-            hidden += dense(f"outer_{block}", inner, zeros)
+            gated = 2 * nn.sigmoid(dense(f"gate_{block}", inputs)) * states
+            hidden += dense(f"mix_{block}", gated) + scaled(f"skip_{block}", gated, 2.0)
+            inner = nn.relu(dense(f"inner_{block}", rms_norm(hidden), 2 * width, size=1))
+            hidden += dense(f"outer_{block}", inner)
         return scaled("scale", rms_norm(hidden))
 
 

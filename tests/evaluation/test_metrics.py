@@ -161,10 +161,10 @@ def test_several_cutoffs_give_what_each_gives_alone():
     def score(users):
         return np.tile([8, 7, 6, 5, 5, 3, 2, 1], (len(users), 1))
 
-    cutoffs = [3, 1, 10**30]
+    cutoffs = [3, 1, 10**18]
     alone = [ncf.evaluate(score, SPLIT, k, "all").metrics for k in cutoffs]
     assert ncf.evaluate(score, SPLIT, cutoffs, "all").metrics == alone[0] | alone[1] | alone[2]
-    assert alone[2][f"recall@{10**30}"] == 1
+    assert alone[2][f"recall@{10**18}"] == 1
 
 
 @pytest.mark.parametrize(("part", "known"), [("validation", ("train",)), ("test", ("train", "validation"))])

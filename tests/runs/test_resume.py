@@ -189,3 +189,24 @@ def test_a_reader_chooses_again_when_its_checkpoint_is_pruned(finished, monkeypa
     with pytest.warns(ncf.NcfWarning, match="is gone"):
         assert len(ncf.load(finished, devices=1).recommend("u1")) == 10
     assert len(set(seen)) == 2
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_only_a_run_from_before_a_correction_resumes_on_a_source_that_reads_differently(
+    small, tmp_path, is_old
+):
+    rows = "".join(f"u{user},i{user * item % 11}\n" for user in range(1, 9) for item in range(6))
+    (tmp_path / "log/part").mkdir(parents=True)
+    (tmp_path / "log/part/0.csv").write_text("user,item\n" + rows)
+    run, settings = tmp_path / "run", small | {"epochs": 1}
+    ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings)
+    (tmp_path / "log/part").rename(tmp_path / "log/date=2024-01-02")  # which the first release did not read
+    if not is_old:
+        with pytest.raises(ncf.DataError, match="other data"):
+            ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings)
+        return
+    config = files.read_sealed(run / "config.json", newest_format=2)
+    del config["data"]["corrected"]
+    files.write_sealed(run / "config.json", config)
+    with pytest.warns(ncf.NcfWarning, match="now reads differently.*date"):
+        assert ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings).split.train.times is None

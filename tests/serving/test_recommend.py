@@ -248,7 +248,7 @@ def test_encoding_applies_to_titles_without_a_history(model, tmp_path):
 
 
 def test_a_huge_k_lists_everything(model):
-    assert model.recommend("u3", 10**30) == model.recommend("u3", 500)
+    assert model.recommend("u3", 10**18) == model.recommend("u3", 500)
 
 
 def test_json_is_streamed_block_by_block(model, trained, command, monkeypatch):
