@@ -13,8 +13,8 @@ from ncf_jax.cli.main import main
 QUICK_CODEGEN = [
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
-    "--xla_cpu_use_fusion_emitters=false",
     "--xla_cpu_parallel_codegen_split_count=1",
+    *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),  # later ones lack the flag
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODEGEN))
 jax.config.update("jax_num_cpu_devices", 8)

@@ -53,6 +53,9 @@ class TrainConfig(Settings):
     loss: Literal["log", "bpr", "softmax"] = setting("log", "what is minimised")
     negatives: int = setting(4, "unseen items drawn for each positive", least=0)
     shared_negatives: int = setting(0, "further negatives that a whole batch shares", least=0)
+    group_size: int = setting(
+        1, "positives of one user that are scored against the shared negatives together", least=1, below=2**16
+    )
     popularity_power: float = setting(
         0.75, "draw negatives by their count in train to this power; 0 is uniform", least=0, below=4
     )

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
+from jax import lax
+
 from ncf_jax import console
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.training import EvaluationConfig
@@ -14,6 +16,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, TrainingError
 from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.network import NeuMF, Params
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.placement import Placement
@@ -27,7 +30,8 @@ from ncf_jax.runs.progress import Epoch, Progress, epoch_line, rate
 from ncf_jax.serving.model import Model
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
-from ncf_jax.training.loop import TrainStep, make_train_step
+from ncf_jax.training.loop import TrainStep
+from ncf_jax.training.objective import Objective
 from ncf_jax.training.state import TrainState
 
 OnEpoch = Callable[[Epoch], object]
@@ -86,13 +90,9 @@ class Job:
         config, net, placement = self.run.config.train, self.net, self.placement
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
         state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
-        loss = self.custom.loss or config.loss
-        step = make_train_step(
-            net,
-            loss=loss,
-            l2=config.l2,
-            embedding_dropout=config.embedding_dropout,
-            precision=config.precision,
+        loss, group = self.custom.loss or LOSSES[config.loss], phase.batching.group
+        step = TrainStep(
+            Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group), lax.pmean
         )
         steps_per_call = phase.batching.steps_per_call(net, config, placement)
         chronology = self.split.chronology if phase.batching.length else None

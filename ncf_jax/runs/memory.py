@@ -57,6 +57,7 @@ class Estimate:
         per_score = 12 * (2 + net.hidden_units())
         own = 4 * copies * ids * width + per_score * positives * (1 + config.negatives)
         shared = per_score * positives * config.shared_negatives
+        shared /= batching.group if config.loss == "softmax" else 1
         if batching.length:  # a guess at an encoder's activations, from its weights and its mask
             own += positives * (8 * gradients[1] / width + 32 * batching.length)
         drawn = 32 * ids * batching.steps_per_call(net, config, placement)

@@ -56,7 +56,11 @@ class Plan:
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
         def batching(phase: dict[str, int]) -> Batching:
             return Batching(
-                phase["positives"], phase["windows"], phase["steps_per_window"], phase.get("length", 0)
+                phase["positives"],
+                phase["windows"],
+                phase["steps_per_window"],
+                phase.get("length", 0),
+                phase.get("group", 1),
             )
 
         return cls(

@@ -20,6 +20,10 @@ WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
 MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
 
 
+def in_whole_groups(counts: Int[np.ndarray, "users"], group: int) -> Int[np.ndarray, "users"]:
+    return counts + -counts % group
+
+
 @dataclass(frozen=True)
 class Batching:
     """Every window takes the same number of steps. This changes the mathematics, so a run stores it."""
@@ -28,6 +32,7 @@ class Batching:
     windows: int
     steps_per_window: int
     length: int = 0  # of the sequences that a batch consists of, if it does
+    group: int = 1  # otherwise, so many positions in a row belong to one user
 
     @classmethod
     def of(
@@ -38,10 +43,11 @@ class Batching:
         length: int = 0,
     ) -> "Batching":
         """For users with `counts` pairs each."""
+        group = 1 if length else config.group_size
+        counts = in_whole_groups(counts, group)
         pairs = int(counts.sum())
         positives = min(config.batch_size // (1 + config.negatives), pairs)
-        if length:
-            positives = max(round(positives / length), 1) * length
+        positives = max(round(positives / (length or group)), 1) * (length or group)
         windows, capacity = 1, pairs
         if pairs > min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW):
             # The next window loads while this one trains, and a window ends only where a user does.
@@ -54,7 +60,7 @@ class Batching:
                 )
             windows = -(-pairs // room)
             capacity = -(-pairs // windows) + overhang
-        return cls(positives, windows, -(-capacity // positives), length)
+        return cls(positives, windows, -(-capacity // positives), length, group)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -70,7 +76,9 @@ class Batching:
         devices = placement.devices
         # Roughly what a step costs, in samples of a small NeuMF.
         network = net.hidden_units() / 64
-        scores = (1 + config.negatives) * max(network, 1) + config.shared_negatives * max(network, 1 / 32)
+        scores = (1 + config.negatives) * max(network, 1) + config.shared_negatives * max(
+            network, 1 / 32
+        ) / self.group
         scores += 4 * bool(self.length)
         swept = 0 if placement.tables.touched_only else sum(rows for rows, _ in net.shapes().values())
         work = self.positives * scores + swept / 32

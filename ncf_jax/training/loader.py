@@ -17,7 +17,7 @@ from ncf_jax.errors import ConfigError
 from ncf_jax.parallel.devices import Devices, Program
 from ncf_jax.parallel.placement import padded
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.batching import MOST_STEPS_PER_CALL, WORK_PER_CALL_ON_CPU, Batching
+from ncf_jax.training.batching import MOST_STEPS_PER_CALL, WORK_PER_CALL_ON_CPU, Batching, in_whole_groups
 from ncf_jax.training.sampler import Sampler, Window
 from ncf_jax.training.windows import check_weights, distribution_of, host_window, longest_guide_gap
 
@@ -115,7 +115,7 @@ class DeviceLoader:
         self.batching, self.steps_per_call = batching, steps_per_call
         self._train, self._config, self._devices = train, config, devices
         self._distribution = distribution_of(train, num_items, config.popularity_power)
-        self._counts = train.counts()
+        self._counts = in_whole_groups(train.counts(), batching.group)
         self._active = np.flatnonzero(self._counts)
         self._loads: dict[int, Future[Window]] = {}
         self._order = (-1, self._active)
@@ -169,7 +169,7 @@ class DeviceLoader:
             # NumPy promises that this generator's stream never changes.
             self._order = (epoch, np.random.RandomState([self._config.seed, epoch]).permutation(self._active))
         order = self._order[1]
-        share = -(-len(self._train) // self.batching.windows)
+        share = -(-int(self._counts.sum()) // self.batching.windows)
         first, stop = np.searchsorted(
             np.cumsum(self._counts[order]), [window * share, (window + 1) * share], "right"
         )

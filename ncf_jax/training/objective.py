@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ncf_jax.models.encoders import History
-from ncf_jax.models.losses import ABSENT, Loss
+from ncf_jax.models.losses import ABSENT, Loss, softmax
 from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
 from ncf_jax.models.randomness import bits_of, dropout, mix
 from ncf_jax.parallel.devices import AXIS
@@ -24,6 +24,7 @@ class Objective:
     l2: float
     precision: str = "float32"
     embedding_dropout: float = 0.0
+    group: int = 1  # so many positives in a row have one user, whose first is no padding
 
     def ids(self, batch: Batch) -> ByTable:
         """The rows that a batch needs from each table, in the order in which a call expects them."""
@@ -75,10 +76,7 @@ class Objective:
         scores = scores if batch.log_q is None else scores - batch.log_q
         negatives = jnp.where(present, scores, ABSENT)[:, 1:]
         if shared is not None:
-            more, _ = self._score(network, scaled, shared, keys)
-            more = more if batch.shared_log_q is None else more - batch.shared_log_q[None]
-            is_the_positive = batch.shared[None] == batch.items[:, :1]
-            negatives = jnp.hstack([negatives, jnp.where(is_the_positive, ABSENT, more)])
+            negatives = jnp.hstack([negatives, self._shared_scores(network, scaled, shared, batch, keys)])
 
         loss = batch.weights @ jax.vmap(self.loss)(scores[:, 0], negatives)
         if self.l2:
@@ -86,6 +84,18 @@ class Objective:
         if self.l2 and batch.sequences is None:
             penalties += self.l2 * (users**2).sum(-1)
         return loss + batch.weights @ penalties, loss
+
+    def _shared_scores(
+        self, network: Params, users: Array, shared: Array, batch: Batch, keys: Array | None
+    ) -> Float[Array, "positives _"]:
+        scores, _ = self._score(
+            network, users[:: self.group], shared, None if keys is None else keys[:: self.group]
+        )
+        scores = scores if batch.shared_log_q is None else scores - batch.shared_log_q[None]
+        if self.group > 1 and self.loss is softmax:  # which needs only their logsumexp, once for a group
+            return jnp.repeat(jax.nn.logsumexp(scores, axis=1, keepdims=True), self.group, axis=0)
+        is_the_positive = batch.shared[None] == batch.items[:, :1]
+        return jnp.where(is_the_positive, ABSENT, jnp.repeat(scores, self.group, axis=0))
 
     def _dropped(self, params: Params, batch: Batch, key: Array) -> ByTable:
         """A row's mask follows from its id, so that it is the same wherever the row occurs in a step."""

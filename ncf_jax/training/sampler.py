@@ -60,8 +60,8 @@ class Sampler:
         key = mix(mix(jnp.uint32(0), seed), window_index)
         step = first + jnp.arange(steps)[:, None]
 
-        # A batch consists of units: single pairs, or sequences of them.
-        length = batching.length or 1
+        # A batch consists of units: single pairs, groups of one user's pairs, or sequences.
+        length = batching.length or batching.group
         units, per_device = (
             batching.positives // length,
             -(-batching.positives // length // lax.axis_size(AXIS)),
@@ -76,6 +76,9 @@ class Sampler:
         real = counts = in_batch & (unit < window.offsets[-1])
         if batching.length:
             pair, real, counts, sequences = _sequences(window, batching, unit, in_batch, mix(key, 3))
+        elif batching.group > 1:
+            pair, real = _groups(window, batching.group, unit, in_batch, mix(key, 3))
+            counts = real
         pair = jnp.where(real, pair, 0)
 
         member = _at(window.members, pair)
@@ -138,6 +141,23 @@ class Sampler:
 
     def _total_mass(self, window: Window) -> Array:
         return jnp.asarray(self.num_items if window.distribution is None else window.distribution.cdf[-1])
+
+
+def _groups(
+    window: Window, size: int, units: Int[Array, "steps groups"], in_batch: Array, key: Array
+) -> tuple[Int[Array, "steps positives"], Bool[Array, "steps positives"]]:
+    """The pair of each positive, and whether it is no padding. Each epoch deals a user's pairs to their groups anew."""
+    counts = jnp.diff(window.offsets)
+    groups = -(-counts // size)
+    ends = jnp.cumsum(groups)
+    members = _bisect(lambda member: _at(ends, member) <= units, 0 * units, 0 * units + len(ends), len(ends))
+    count, group_count, end = (_at(each, members)[..., None] for each in (counts, groups, ends))
+    places = units[..., None] - (end - group_count) + group_count * jnp.arange(size)[None, None]
+    real = (in_batch & (units < ends[-1]))[..., None] & (places < count)
+    places = shuffle_each(jnp.where(real, places, 0), jnp.maximum(count, 1), mix(key, members)[..., None])
+    return (_at(window.offsets, members)[..., None] + places).reshape(len(units), -1), real.reshape(
+        len(units), -1
+    )
 
 
 def _sequences(

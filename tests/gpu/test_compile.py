@@ -7,10 +7,12 @@ import jax
 import numpy as np
 import pytest
 
+from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models import network
 from ncf_jax.models.encoders import History
+from ncf_jax.models.losses import LOSSES
 from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
@@ -19,7 +21,8 @@ from ncf_jax.runs.memory import Estimate
 from ncf_jax.serving import fold_in, histories, ranker
 from ncf_jax.training import loader, optimizers, windows
 from ncf_jax.training.batching import Batching
-from ncf_jax.training.loop import make_train_step
+from ncf_jax.training.loop import TrainStep
+from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler
 from ncf_jax.training.state import TrainState
 
@@ -45,7 +48,7 @@ class Case:
         return "-".join([self.size, str(self.devices), self.tables, *settings])
 
     def made(self, h100):
-        config = Config.resolve(self.settings)
+        config = Config.resolve(self.settings, size=Size(*SIZES[self.size]))
         users, items, _ = SIZES[self.size]
         return (
             config,
@@ -135,7 +138,12 @@ def test_a_training_call(h100, case):
     draw = loader.draw_program(sampler, batching, steps, placement.devices)
     arguments = window, shape(case.devices, np.uint32), state.step
     batches = jax.eval_shape(draw, *arguments)
-    step = make_train_step(net, loss=train.loss, l2=train.l2, precision=train.precision)
+    step = TrainStep(
+        Objective(
+            net, LOSSES[train.loss], train.l2, train.precision, train.embedding_dropout, batching.group
+        ),
+        jax.lax.pmean,
+    )
     lowered = [step.lower(state, batches, steps), draw.lower(*arguments)]
     lowered += [step.router(state).lower(batches)] if case.tables == "sharded" else []
     call, drawing, *_ = programs = [each.compile() for each in lowered]

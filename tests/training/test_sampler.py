@@ -72,6 +72,24 @@ def test_every_epoch_has_each_positive_once_in_a_new_order_with_new_unseen_negat
     assert (negatives[0] == negatives[1]).mean() < 0.05
 
 
+@pytest.mark.parametrize("fitting", [10**9, 2000], ids=["preloaded", "streamed"])
+def test_groups_hold_each_positive_once_beside_others_of_its_user(log, fitting):
+    config = TrainConfig(batch_size=128, negatives=1, group_size=8)
+    batching = Batching.of(log.pairs.counts(), config, fitting)
+    loader = DeviceLoader(log.pairs, 120, config, batching, batching.steps_per_window, Devices.take(3))
+    batches = [loader.batches(window * batching.steps_per_window)[0] for window in range(batching.windows)]
+    users, items = (
+        np.stack(each).reshape(-1, 8)
+        for each in zip(*((b.users, b.items[..., 0]) for b in batches), strict=True)
+    )
+    real = users != PADDING
+    assert (users == users[:, :1])[real].all()
+    assert sorted(zip(users[real], items[real], strict=True)) == list(
+        zip(log.pairs.users(), log.pairs.items, strict=True)
+    )
+    loader.close()
+
+
 def test_batches_do_not_depend_on_the_devices(log):
     one, eight = (next(epochs_of(log.pairs, 120, devices=count, batch_size=333)) for count in (1, 8))
     np.testing.assert_array_equal(one.users, eight.users)

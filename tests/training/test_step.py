@@ -1,5 +1,7 @@
 """The public step against plain NumPy, and the same on any number of devices."""
 
+from dataclasses import replace
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -124,6 +126,16 @@ def test_losses_match_numpy(kind, shared):
     state = ncf.TrainState.create(NET, optax.sgd(1.0), devices=2)
     expected = numpy_loss(logical(state), batch, kind=kind)
     _, loss = ncf.make_train_step(NET, loss=kind, l2=5.0)(state, ncf.shard(batch, 2))
+    assert loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bpr", "softmax"])
+def test_scoring_shared_negatives_once_for_a_group_changes_no_loss(kind):
+    logs = {"shared": np.array([12, 13, 15]), "shared_log_q": np.array([0.1, 0.5, -1])}
+    batch = batch_of(0, 12)._replace(users=np.repeat([1, 5, 2, 1], 3), **logs)
+    state = ncf.TrainState.create(NET, optax.sgd(1.0), devices=2)
+    expected, step = numpy_loss(logical(state), batch, kind=kind), ncf.make_train_step(NET, loss=kind)
+    _, loss = replace(step, objective=replace(step.objective, group=3))(state, ncf.shard(batch, 2))
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
