@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.features import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
 from ncf_jax.config.settings import refuse_unknown
@@ -22,6 +23,7 @@ from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.readers import reading
+from ncf_jax.readers.features.reading import for_log
 
 if TYPE_CHECKING:
     import flax.linen as nn
@@ -62,12 +64,15 @@ def split(data: Any, **settings: Any) -> Split:
 
     Args:
         data: Whatever `read` takes or gives.
-        **settings: The reading and splitting flags of `ncf train`, such as `split="time"`.
+        **settings: The reading and splitting flags of `ncf train`, such as `split="time"`, and its
+            `item_features` and `user_features`.
     """
-    refuse_unknown(settings, ReadConfig, SplitConfig)
+    described = take_sources(settings)
+    refuse_unknown(settings, ReadConfig, SplitConfig, FeatureConfig)
     interactions = reading.read(data, ReadConfig.pick(settings))
     interactions.verify()
-    return splits.split(interactions, SplitConfig.pick(settings))
+    features = for_log(described, interactions, FeatureConfig.pick(settings))
+    return splits.with_features(splits.split(interactions, SplitConfig.pick(settings)), features)
 
 
 def train(
@@ -89,7 +94,8 @@ def train(
         on_epoch: Called with each epoch's line of `metrics.jsonl`.
         **settings: The flags of `ncf train`, such as `epochs=5` or `preset="paper"`. `model` also takes a
             Flax scorer, `user_encoder` a Flax module over a `History`,
-            `optimizer` an optax optimizer and `loss` a function.
+            `optimizer` an optax optimizer and `loss` a function. `item_features` and `user_features` also take
+            frames, and `events` a dict of weights.
     """
     with _job(data, out, settings, overwrite, quiet) as job:
         try:
@@ -129,7 +135,9 @@ def _job(
     from ncf_jax.runs.custom import Custom
 
     custom = Custom.take_from(settings)
-    refuse_unknown(settings, *GROUPS, DeviceConfig, ResourceConfig)
+    refuse_unknown(
+        [name for name in settings if name not in SOURCES.values()], *GROUPS, DeviceConfig, ResourceConfig
+    )
     settings = {
         name: os.fspath(value) if isinstance(value, PathLike) else value for name, value in settings.items()
     }
@@ -177,6 +185,7 @@ def evaluate(
     candidates: str | int = "auto",
     *,
     on: Literal["test", "validation"] = "test",
+    items: Literal["all", "cold", "warm"] = "all",
 ) -> "Evaluation":
     """Evaluates any scoring function under the same protocols as `Recommender.evaluate`.
 
@@ -186,6 +195,7 @@ def evaluate(
         k: The length of the lists, or several lengths.
         candidates: "all", "given", or a number of sampled items. "auto" takes the given ones if there are any.
         on: Which held-out items to rank.
+        items: Rank only the items without earlier interactions, or only the others.
     """
     from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
     from ncf_jax.evaluation.scoring import FunctionScoring
@@ -193,7 +203,8 @@ def evaluate(
 
     if not callable(score) or not isinstance(split, Split):
         raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")
-    evaluator = Evaluator.of(split, on, EvaluationConfig.pick({"candidates": candidates})).at(cutoffs_of(k))
+    config = EvaluationConfig.pick({"candidates": candidates, "items": items})
+    evaluator = Evaluator.of(split, on, config).at(cutoffs_of(k))
     count = len(split.items)
     return evaluator.evaluate(FunctionScoring(score, count), Popularity(count, split.train))
 
@@ -205,6 +216,7 @@ def compare(
     *,
     on: Literal["test", "validation"] = "test",
     quick: bool = False,
+    items: Literal["all", "cold", "warm"] | None = None,
     group_seeds: bool = True,
     out: str | PathLike[str] | None = None,
     plot: str | PathLike[str] | None = None,
@@ -217,7 +229,7 @@ def compare(
         runs: A list of run folders, models or evaluations. Or a dict that names the rows, in which a list
             stands for several seeds: `{"mf": ["runs/mf-0", "runs/mf-1"], "mine": model}`.
         k: The length of the lists, or several lengths. The test uses the NDCG at the first.
-        candidates: As for `Recommender.evaluate`, like `on` and `quick`.
+        candidates: As for `Recommender.evaluate`, like `on`, `quick` and `items`.
         group_seeds: Give one row to those run folders of a list whose settings differ only in the seed.
         out: A .md, .csv or .tex file for the table.
         plot: A .png, .svg or .pdf file for the learning curves.
@@ -243,10 +255,12 @@ def compare(
             entries.append(comparison.Entry(row, name, run))
         else:
             model = run if isinstance(run, Recommender) else load(run, **settings)
-            evaluation = model.evaluate(k, candidates, on=on, quick=quick)
+            evaluation = model.evaluate(k, candidates, on=on, quick=quick, items=items)
             entry = comparison.Entry(row, name, evaluation, model.history)
             if by_seed and isinstance(run, str | PathLike):
-                recipe = model.config | {"seed": None, "custom": Run.open(files.run_path(run)).custom}
+                stored = Run.open(files.run_path(run))
+                own = {"custom": stored.custom, "features": stored.data.get("features", {})}
+                recipe = model.config | own | {"seed": None}
                 entry = dataclasses.replace(entry, recipe=recipe, seed=model.config["seed"])
             entries.append(entry)
         comparison.require_alike(entries[0], entries[-1])

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,8 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.features import SOURCES, take_sources
 from ncf_jax.config.serving import ListConfig
-from ncf_jax.config.settings import refuse_unknown
+from ncf_jax.config.settings import flag, refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
@@ -26,6 +28,7 @@ from ncf_jax.frame import Frame
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.readers import item_files, reading
+from ncf_jax.readers.features.reading import further
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.serving import export, recommendations, writers
@@ -66,6 +69,16 @@ class Recommender:
         """
         loading.save(self._model, self._run, Path(out), overwrite=overwrite)
 
+    def with_features(
+        self, item_features: Any = None, user_features: Any = None, *, encoding: str | None = None
+    ) -> "Recommender":
+        """A model that also has the items or users of these files or frames, with no training.
+
+        They need the columns that this model was trained with. An id that it has already gets the new features.
+        """
+        sources = take_sources({"item_features": item_features, "user_features": user_features})
+        return Recommender(_with_features(self._model, sources, encoding), self._run)
+
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
         origin = f" of {self._run.path}" if self._run.path else ""
@@ -103,6 +116,7 @@ class Recommender:
         *,
         on: Literal["test", "validation"] = "test",
         quick: bool = False,
+        items: Literal["all", "cold", "warm"] | None = None,
     ) -> Evaluation:
         """Ranks each user's held-out items, and gives the metrics beside those of popularity.
 
@@ -112,6 +126,7 @@ class Recommender:
                 items. The default is the run's.
             on: Which held-out items to rank.
             quick: Cap the users and candidates as validation does. The protocol says where that applied.
+            items: Rank only the items without earlier interactions, or only the others. The default is the run's.
         """
         model, stored = self._model, self._run.config.evaluation
         if on in model.trained_on[1:]:
@@ -119,7 +134,8 @@ class Recommender:
                 f"This model was refit on the {on} data, so it cannot be evaluated there. "
                 "Its validation metrics from before the refit are in metrics.jsonl."
             )
-        config = stored if candidates is None else EvaluationConfig.pick({"candidates": candidates})
+        given: dict[str, Any] = {"candidates": candidates, "items": items}
+        config = replace(stored, **{name: value for name, value in given.items() if value is not None})
         evaluator = (Evaluator.capped if quick else Evaluator.of)(model.split, on, config)
         evaluator = evaluator.at(cutoffs_of(stored.k if k is None else k))
         return evaluator.evaluate(model, model.popularity, self._run.source, self._run.checkpoint)
@@ -157,7 +173,8 @@ class Recommender:
             allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
             block: Never recommend these items, given in the same way.
             titles: An item file or a mapping from id to title, for a column `title`.
-            encoding: The encoding of the files `history` and `titles`.
+            item_features: With `user_features`, new items and users, as for `with_features`.
+            encoding: The encoding of the files of `history`, `titles` and features.
             retrieve_with: A GMF or MF run, or its model, that picks the candidates which this model ranks.
             retrieve: How many candidates it picks for each user.
             quiet: Show no progress.
@@ -248,10 +265,11 @@ class Recommender:
         quiet: bool = False,
         **settings: Any,
     ) -> Iterator[Frame]:
+        described = take_sources(settings)
         refuse_unknown(settings, ListConfig, ReadConfig)
         config, read = ListConfig.pick(settings | {"k": k}), ReadConfig.pick(settings)
-        for_titles = ReadConfig(encoding=read.encoding if isinstance(titles, str | PathLike) else None)
-        if history is None and read != for_titles:
+        has_files = any(isinstance(each, str | PathLike) for each in (titles, *described.values()))
+        if history is None and read != ReadConfig(encoding=read.encoding if has_files else None):
             raise ConfigError(
                 "The reading flags apply to --history, and --encoding also to --titles. Leave them out, or add "
                 "the file that they are for."
@@ -260,9 +278,14 @@ class Recommender:
             raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
         with console.silenced(quiet):
             history = None if history is None else self._history(history, read)
-            eligible = recommendations.eligible_items(self.items, allow, block)
-            named, retriever = _titles(titles, read.encoding, self.items), self._retriever(retrieve_with)
-            lister = recommendations.Lister(self._model, config, eligible, named, retriever)
+            model, retriever = (
+                each and _with_features(each, described, read.encoding)
+                for each in (self._model, self._retriever(retrieve_with))
+            )
+            assert model is not None
+            eligible = recommendations.eligible_items(model.split.items, allow, block)
+            named = _titles(titles, read.encoding, model.split.items)
+            lister = recommendations.Lister(model, config, eligible, named, retriever)
             yield from lister.frames(users, history)
 
     def _history(self, source: Any, config: ReadConfig) -> GivenHistory:
@@ -280,6 +303,16 @@ class Recommender:
         if run is not None and not isinstance(run, Recommender):
             raise ConfigError(f"retrieve_with= takes one run folder or one model, not {run!r}.")
         return None if run is None else run._model
+
+
+def _with_features(model: Model, sources: Mapping[str, Any], encoding: str | None) -> Model:
+    known = model.split.features
+    if lacking := [flag(SOURCES[side]) for side in sources if side not in known]:
+        raise ConfigError(
+            f"{lacking[0]} needs a model that was trained with {lacking[0]}, and this one was not."
+        )
+    given = {side: further(source, known[side], encoding) for side, source in sources.items()}
+    return model.with_features(given) if given else model
 
 
 def _write(frames: Iterator[Frame], write: Callable[[Iterator[Frame]], int]) -> int:

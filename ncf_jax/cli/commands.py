@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ncf_jax import api, console
+from ncf_jax.config.features import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.readers.features.reading import for_log
 from ncf_jax.readers.item_files import read_ids
 
 if TYPE_CHECKING:
@@ -21,9 +23,14 @@ class Result(NamedTuple):
 
 
 def inspect(data: str, **flags: Any) -> Result:
-    interactions = api.read(data, **flags)
+    described, config = take_sources(flags), FeatureConfig.pick(flags)
+    interactions = api.read(data, **{name: flags[name] for name in flags.keys() - vars(config).keys()})
     interactions.verify()
-    return Result(interactions.summary(), interactions.describe())
+    features = for_log(described, interactions, config)
+    return Result(
+        interactions.summary() | {SOURCES[side]: each.report for side, each in features.items()},
+        "\n".join([interactions.describe(), *(each.describe() for each in features.values())]),
+    )
 
 
 def prepare(data: str, **flags: Any) -> Result:

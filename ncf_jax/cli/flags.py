@@ -41,7 +41,7 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
     def convert(text: str) -> Any:
         """A number where one fits. The settings check the rest, in the same words as for Python."""
         for number in (int, float):
-            if str not in kinds:
+            if str not in (*kinds, *get_args(kinds[0])):
                 with suppress(ValueError):
                     return number(text)
         return text

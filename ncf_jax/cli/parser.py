@@ -6,6 +6,7 @@ from typing import Any
 
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.features import FeatureConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
@@ -50,6 +51,7 @@ def build() -> Parser:
     inspect = command("inspect", "DATA", "say what is read from the data, and how")
     inspect.add_argument("data", metavar="DATA", help=DATA)
     inspect.add_settings(ReadConfig)
+    _add_features(inspect)
 
     prepare = command("prepare", "DATA --out STORE", "parse the data once, into a store that opens at once")
     prepare.add_argument("data", metavar="DATA", help=DATA)
@@ -63,6 +65,7 @@ def build() -> Parser:
     )
     train.add_argument("--out", metavar="RUN", required=True, help="the run folder")
     train.add_argument("--overwrite", action="store_true", help="start anew where the folder holds a run")
+    _add_features(train)
     train.add_settings(*TRAINING)
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the popularity baseline")
@@ -81,6 +84,10 @@ def build() -> Parser:
     recommend.add_argument(
         "--history", metavar="DATA", help="interactions of the users to recommend for, new ones too"
     )
+    for side in ("item", "user"):
+        recommend.add_argument(
+            f"--{side}-features", metavar="FILE", help=f"add new {side}s by their features, with no training"
+        )
     recommend.add_argument("--allow", metavar="FILE", help="recommend only these items, one id a line")
     recommend.add_argument("--block", metavar="FILE", help="never recommend these items")
     recommend.add_argument("--titles", metavar="FILE", help="add titles from an item file such as movies.csv")
@@ -120,6 +127,7 @@ def build() -> Parser:
     profile = command("profile", "[DATA]", "measure where an epoch goes, and say what to change")
     profile.add_argument("data", metavar="DATA", nargs="?", help=f"{DATA} (default: a demo set)")
     profile.add_argument("--trace", metavar="FOLDER", help="write a trace for XProf or Perfetto")
+    _add_features(profile)
     profile.add_settings(*TRAINING)
 
     export = command("export", "RUN", "write ids, vectors and the scorer for NumPy, Faiss and jax.export")
@@ -127,6 +135,16 @@ def build() -> Parser:
     export.add_argument("--out", metavar="FOLDER", help="the folder to write (default: RUN/export)")
     export.add_argument("--overwrite", action="store_true", help="replace an export that is there")
     return parser
+
+
+def _add_features(command: Parser) -> None:
+    for side in ("item", "user"):
+        command.add_argument(
+            f"--{side}-features",
+            metavar="FILE",
+            help=f"a row for each {side}: categories, tags, numbers, vectors",
+        )
+    command.add_settings(FeatureConfig)
 
 
 def _add_protocol(command: Parser) -> None:

@@ -1,5 +1,6 @@
 """Settings for reading and splitting data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,14 @@ class ReadConfig(Settings):
     value_col: str | int | None = setting(
         None, "column of ratings, counts or labels, or none", least=1, metavar="COL"
     )
+    event_col: str | int | None = setting(None, "column of event types, or none", least=1, metavar="COL")
+    events: tuple[str, ...] | None = setting(
+        None, "keep only these event types, with these weights, as in view=1 cart=3 buy=5", metavar="TYPE=X"
+    )
+    repeats: Literal["max", "count", "sum"] = setting(
+        "max", "the value of a pair with several rows: their highest value, their number, or their sum"
+    )
+    repeat_time: Literal["first", "last"] = setting("first", "which of those rows gives the pair its time")
     min_value: float | None = setting(None, "leave out rows with a lower value")
     min_per_user: int = setting(1, "leave out users with fewer items (k-core)", least=1, metavar="N")
     min_per_item: int = setting(1, "leave out items with fewer users (k-core)", least=1, metavar="N")
@@ -34,6 +43,38 @@ class ReadConfig(Settings):
     decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark of the values")
     encoding: str | None = setting(None, "the encoding of a text file, such as cp1251", metavar="NAME")
     sheet: str | None = setting(None, "the sheet of a workbook, by name", metavar="NAME")
+
+    def __post_init__(self) -> None:
+        if isinstance(given := vars(self)["events"], Mapping):
+            object.__setattr__(self, "events", [f"{name}={weight}" for name, weight in given.items()])
+        super().__post_init__()
+        if not self.event_weights() and str(self.event_col).lower() != "none":
+            raise ConfigError(
+                "--event-col needs --events, which says what to keep, as in --events view=1 buy=5."
+            )
+
+    def event_weights(self) -> dict[str, float]:
+        """By type, in lower case. A type that is named without a weight has 1."""
+        weights: dict[str, float] = {}
+        for entry in self.events or ():
+            name, _, text = entry.rpartition("=") if "=" in entry else (entry, "", "1")
+            try:
+                name, weight = name.strip().lower(), float(text)
+            except ValueError:
+                weight = 0
+            if not name or name in weights or "=" in name or not 1e-9 <= weight <= 1e9:
+                raise ConfigError(
+                    f"--events cannot take {entry!r}. Name each type once, with a weight above 0 and spaces "
+                    "between them, as in --events view=1 buy=5. Types that are not named are left out."
+                )
+            weights[name] = weight
+        return weights
+
+    def implied(self) -> dict[str, str]:
+        """The defaults of training that make these values count."""
+        if self.repeats != "max":
+            return {"value_weights": "log"}
+        return {"value_weights": "linear"} if set(self.event_weights().values()) - {1} else {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ncf_jax.config.data import ReadConfig, SplitConfig
+from ncf_jax.config.features import FeatureConfig
 from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.errors import ConfigError
 
-GROUPS = (ReadConfig, SplitConfig, ModelConfig, TrainConfig, EvaluationConfig)
+GROUPS = (ReadConfig, SplitConfig, ModelConfig, TrainConfig, EvaluationConfig, FeatureConfig)
 
 LIKE_ADAM = ("adam", "adamw", "rmsprop")  # whose steps are about as long as their rate
 HIGHEST_RATE = 0.04
@@ -25,6 +26,7 @@ class Config:
     model: ModelConfig
     train: TrainConfig
     evaluation: EvaluationConfig
+    features: FeatureConfig
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Config":

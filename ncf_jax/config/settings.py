@@ -117,4 +117,6 @@ def _convert(annotation: Any, value: Any) -> Any:
 def _describe(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "one of " + ", ".join(get_args(annotation))
-    return "a list of whole numbers" if get_origin(annotation) is tuple else _NOUNS[annotation]
+    if get_origin(annotation) is tuple:
+        return "a list of names" if str in get_args(annotation) else "a list of whole numbers"
+    return _NOUNS[annotation]

@@ -68,6 +68,12 @@ class TrainConfig(Settings):
         least=0,
         alone=5.0,
     )
+    id_dropout: float = setting(
+        0.5, "with features, how often an id's own row is left out in training", least=0, below=1
+    )
+    feature_slots: int = setting(
+        16, "most feature values of one id in a step; a longer list is sampled", least=1, below=2**15
+    )
     l2: float = setting(0.0035, "penalty on the squares of the rows in use", least=0)
     embedding_dropout: float = setting(
         0.0, "share of the numbers in the gathered rows that is dropped", least=0, below=1
@@ -142,4 +148,7 @@ class EvaluationConfig(Settings):
         "auto",
         "rank against the whole catalogue, the split's given negatives, or N sampled ones",
         least=1,
+    )
+    items: Literal["all", "cold", "warm"] = setting(
+        "all", "rank only the items without earlier interactions (cold), or only the others"
     )

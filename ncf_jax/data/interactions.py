@@ -92,7 +92,7 @@ class Interactions:
             "last_time": report.last_time,
             "synthetic": report.synthetic,
             "form": report.form,
-            "columns": {role: report.columns.get(role) for role in ("user", "item", "time", "value")},
+            "columns": dict.fromkeys(("user", "item", "time", "value")) | report.columns,
             "rows": report.rows,
             "merged": report.merged,
             "left_out": dict(report.left_out),

@@ -1,7 +1,7 @@
 """Which pairs are trained on, and which are held out for validation and test."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.chronology import Chronology
+from ncf_jax.data.features import Features, FeatureShape
 from ncf_jax.data.interactions import PARTS, TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.data.vocabulary import Vocabulary
@@ -19,7 +20,10 @@ from ncf_jax.errors import ConfigError, DataError
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Three disjoint sets of pairs over the same ids, and perhaps each test user's given negatives."""
+    """Three disjoint sets of pairs over the same ids, and perhaps each test user's given negatives.
+
+    `features` holds those of the "items" and of the "users", where any were given.
+    """
 
     users: Vocabulary
     items: Vocabulary
@@ -31,6 +35,7 @@ class Split:
     description: str
     short_users: int = 0
     seed: int = 0
+    features: Mapping[str, Features] = field(default_factory=dict)
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.
     _checksums: Mapping[str, str] | None = field(default=None, init=False)
 
@@ -44,11 +49,10 @@ class Split:
 
     def describe(self) -> str:
         sizes = f"{len(self.train):,} train, {len(self.validation):,} validation, {len(self.test):,} test"
+        only_held_out = (self.train.counts() == 0) & (self.validation.counts() + self.test.counts() > 0)
         users = {
             "too short to split, and left in train": self.short_users,
-            "only in the held-out files, with nothing to train on": int(
-                np.count_nonzero(self.train.counts() == 0)
-            ),
+            "only in the held-out files, with nothing to train on": int(np.count_nonzero(only_held_out)),
         }
         remarks = "".join(f"; {what}: {counted(number, 'user')}" for what, number in users.items() if number)
         return f"Split ({self.description}): {sizes}{remarks}"
@@ -68,9 +72,35 @@ class Split:
         """A hash of the ids and of the pairs on each side."""
         return arrays.fingerprint(self._checksums or arrays.checksums(self.arrays()))
 
+    def feature_shapes(self) -> tuple[FeatureShape, ...]:
+        """The `features` argument of a `NeuMF` for this split."""
+        return tuple(self.features[side].shape() for side in sorted(self.features))
+
     def arrays(self) -> arrays.Arrays:
         names = ("users", "items", "train", "validation", "test", "candidates")
         return arrays.flatten(**{name: getattr(self, name) for name in names})
+
+
+def with_features(split: Split, given: Mapping[str, Features]) -> Split:
+    """With these features in place of any of the same side. Ids that occur only in them join the split."""
+    if not given:
+        return split
+    ids = {side: getattr(split, side).union(each.ids) for side, each in given.items()}
+    places = {side: new.rows(old) for side, new in ids.items() if new is not (old := getattr(split, side))}
+
+    def renumbered(pairs: Pairs) -> Pairs:
+        if "items" in places:  # both vocabularies have the same order, so each user's items still rise
+            pairs = replace(pairs, items=places["items"][pairs.items])
+        if "users" in places:
+            pairs = replace(
+                pairs, offsets=pairs.offsets[places["users"].searchsorted(np.arange(len(ids["users"]) + 1))]
+            )
+        return pairs
+
+    parts = {name: getattr(split, name) for name in (*PARTS, "candidates")}
+    changes: dict[str, Any] = {name: renumbered(pairs) for name, pairs in parts.items() if pairs is not None}
+    features = {**split.features, **{side: each.aligned(ids[side]) for side, each in given.items()}}
+    return replace(split, **ids, **changes, features=features)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,16 @@ from numpy.typing import NDArray
 from ncf_jax import files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
+from ncf_jax.data.features import Column, Features, Schema
 from ncf_jax.data.interactions import REMAKE, Interactions, Report, Stored, assemble
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import StorageError
 
 FORMAT = 1
+FORMAT_WITH_FEATURES = 2  # of a split
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
+_FEATURES = "features."
 _STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates")
 
 
@@ -79,7 +82,13 @@ def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
 
 def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
-        content = _write(split.arrays().items(), partial)
+        named = dict(split.arrays())
+        for side, features in split.features.items():
+            named |= {f"{_FEATURES}{side}.{name}": array for name, array in features.arrays().items()}
+        content = _write(named.items(), partial)
+        if split.features:
+            described = {side: _described(features) for side, features in split.features.items()}
+            content |= {"format": FORMAT_WITH_FEATURES, "features": described}
         content |= {
             "method": split.method,
             "description": split.description,
@@ -91,7 +100,7 @@ def save_split(split: Split, folder: Path) -> None:
 
 def open_split(folder: Path) -> Split:
     """Maps a saved split into memory, after checking every file against its checksum."""
-    manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=FORMAT)
+    manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=FORMAT_WITH_FEATURES)
     files.verify(folder, manifest["checksums"])
     named = _map(folder, manifest["arrays"])
     split = Split(
@@ -105,9 +114,26 @@ def open_split(folder: Path) -> Split:
         description=manifest["description"],
         short_users=manifest["short_users"],
         seed=manifest.get("seed", 0),
+        features={side: _features(side, each, named) for side, each in manifest.get("features", {}).items()},
     )
-    object.__setattr__(split, "_checksums", manifest["checksums"])
+    # Features are outside the fingerprint, so that a run with them can be compared with one without.
+    own = {name: each for name, each in manifest["checksums"].items() if not name.startswith(_FEATURES)}
+    object.__setattr__(split, "_checksums", own)
     return split
+
+
+def _described(features: Features) -> dict[str, Any]:
+    columns = list(map(vars, features.schema.columns))
+    return {"id_column": features.schema.id_column, "columns": columns, "report": features.report}
+
+
+def _features(side: str, described: Mapping[str, Any], named: arrays.Arrays) -> Features:
+    named = {name.removeprefix(f"{_FEATURES}{side}."): array for name, array in named.items()}
+    columns = tuple(Column(**each | {"mean": tuple(each["mean"])}) for each in described["columns"])
+    schema = Schema(described["id_column"], columns, arrays.vocabulary_in(named, "values"), named["idf"])
+    ids, entries = arrays.vocabulary_in(named, "ids"), arrays.pairs_in(named, "entries")
+    numbers = named["numbers"].reshape(len(ids), sum(len(each.mean) for each in columns))
+    return Features(side, ids, entries, numbers, schema, described["report"])
 
 
 def _write(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:

@@ -65,6 +65,11 @@ class Vocabulary:
                 rows[lengths == length] = np.where(known[found] == wanted, first + found, UNKNOWN)
         return rows
 
+    def union(self, other: "Vocabulary") -> "Vocabulary":
+        """This very one, if it has all of the other's ids."""
+        added = other.ids(np.flatnonzero(self.rows(other) == UNKNOWN))
+        return Vocabulary.of([*self, *added]) if added else self
+
     def _first_of_length(self, length: int) -> int:
         return bisect_left(
             range(len(self)), length, key=lambda row: self.offsets[row + 1] - self.offsets[row]

@@ -213,11 +213,11 @@ def require_alike(first: Entry, other: Entry) -> None:
             f"{first.name} and {other.name} have different data or splits, so their figures cannot be "
             "compared. Train both on the same data, with the same splitting flags."
         )
-    for fact in ("on", "k", "candidates", "users"):
+    for fact in ("on", "k", "items", "candidates", "users"):
         if ours[fact] != theirs[fact]:
             raise ConfigError(
                 f"The protocols differ in {fact}: {ours[fact]} for {first.name}, {theirs[fact]} for "
-                f"{other.name}. Give the same -k and --candidates for all."
+                f"{other.name}. Give the same -k, --candidates and --items for all."
             )
 
 

@@ -27,6 +27,7 @@ MOST_USERS, FEWEST_USERS = 10_000, 2_000
 MOST_PAIRS, SAMPLED_CANDIDATES = 1 << 25, 999
 
 _USERS_AT_ONCE, _ENTRIES_AT_ONCE = 2048, 1 << 22
+_HISTORY = {"validation": ("train",), "test": ("train", "validation")}
 
 
 class Block(NamedTuple):
@@ -50,6 +51,8 @@ class Evaluator:
     cutoffs: tuple[int, ...]  # the k of the metrics
     candidates: str | int
     users: Rows
+    items: str = "all"
+    eligible: NDArray[np.bool_] | None = None  # the cold or the warm items, where only those are ranked
     _kept: dict[int, Block] = field(default_factory=dict)
 
     @classmethod
@@ -58,12 +61,17 @@ class Evaluator:
     ) -> "Evaluator":
         if part not in ("validation", "test"):
             raise ConfigError(f"Evaluation is on 'test' or 'validation', not {part!r}.")
-        users = np.flatnonzero(getattr(split, part).counts())
-        if not len(users):
+        if not len(getattr(split, part)):
             raise DataError(f"There is no {part} data ({split.description}). Train with another --split.")
-        return cls(
-            split, part, (config.k,), resolve_candidates(split, part, config), sample_users(users, most_users)
-        )
+        eligible = _eligible(split, part, config.items)
+        users = np.flatnonzero(_among(getattr(split, part), eligible).counts())
+        if not len(users):
+            raise DataError(
+                f"No {part} item is {config.items} ({split.description}). An item is cold if it has no "
+                f"interaction in {' or '.join(_HISTORY[part])}. Use --items all, or another split."
+            )
+        candidates, users = resolve_candidates(split, part, config), sample_users(users, most_users)
+        return cls(split, part, (config.k,), candidates, users, config.items, eligible)
 
     @classmethod
     def capped(cls, split: Split, part: Part, config: EvaluationConfig) -> "Evaluator":
@@ -74,9 +82,7 @@ class Evaluator:
         if candidates == "all" and affordable >= min(having, FEWEST_USERS):
             return cls.of(split, part, config, min(affordable, MOST_USERS))
         if candidates == "all":
-            return cls.of(
-                split, part, EvaluationConfig(k=config.k, candidates=SAMPLED_CANDIDATES), 2 * FEWEST_USERS
-            )
+            return cls.of(split, part, replace(config, candidates=SAMPLED_CANDIDATES), 2 * FEWEST_USERS)
         return cls.of(split, part, config, MOST_USERS)
 
     def at(self, cutoffs: Sequence[int]) -> "Evaluator":
@@ -86,17 +92,19 @@ class Evaluator:
     @property
     def history(self) -> tuple[str, ...]:
         """The parts that count as known. Validation is not told the test items, not even to leave them out."""
-        return ("train", "validation") if self.part == "test" else ("train",)
+        return _HISTORY[self.part]
 
     def protocol(self) -> dict[str, Any]:
+        held_out = _among(getattr(self.split, self.part), self.eligible)
         return {
             "split": self.split.description,
             "on": self.part,
             "k": self.cutoffs[0] if len(self.cutoffs) == 1 else list(self.cutoffs),
+            "items": self.items,
             "candidates": self.candidates,
             "ranked_against": self._ranked_against(),
             "users": len(self.users),
-            "users_with_held_out_items": int(np.count_nonzero(getattr(self.split, self.part).counts())),
+            "users_with_held_out_items": int(np.count_nonzero(held_out.counts())),
             "ties": "count against the model",
         }
 
@@ -116,6 +124,11 @@ class Evaluator:
         )
 
     def _ranked_against(self) -> str:
+        if self.eligible is not None:
+            having = "no" if self.items == "cold" else "an"
+            kind = f"{counted(int(self.eligible.sum()), f'{self.items} item')} (with {having} interaction in"
+            some = "" if self.candidates == "all" else f"up to {self.candidates} sampled from "
+            return f"{some}the {kind} {' or '.join(self.history)}) that are new to each user"
         if self.candidates == "all":
             return f"the whole catalogue less each user's {' and '.join(self.history)} items"
         if isinstance(self.candidates, str):
@@ -149,14 +162,15 @@ class Evaluator:
             per_user = {name: np.concatenate([block[name] for block in result]) for name in result[0]}
             means = {name: float(values.mean()) for name, values in per_user.items()}
             if self.candidates == "all":
-                means |= {f"coverage@{k}": float((ranks <= min(k, longest)).mean()) for k in self.cutoffs}
+                ranked = ranks if self.eligible is None else ranks[self.eligible]
+                means |= {f"coverage@{k}": float((ranked <= min(k, longest)).mean()) for k in self.cutoffs}
             figures.append(Figures(per_user, means))
         return figures
 
     def _rank(self, block: Block, scoring: Scoring, k: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         users = scoring.user_vectors(block.users, self.history)
         if self.candidates == "all":
-            competitors, scores = scoring.competitors(users, block.scored, k)
+            competitors, scores = scoring.competitors(users, block.scored, k, self.eligible)
         else:
             scores = scoring.pair_scores(users, block.scored)
             competitors = Lists.best_of(
@@ -175,16 +189,35 @@ class Evaluator:
 
     def _build(self, users: Rows) -> Block:
         split = self.split
-        targets = getattr(split, self.part).bare().of_users(users)
+        targets = _among(getattr(split, self.part).bare().of_users(users), self.eligible)
         if self.candidates == "given":
             assert split.candidates is not None
             scored = targets.union(split.candidates.of_users(users))
         else:
             scored = targets.union(*(getattr(split, part).bare().of_users(users) for part in self.history))
         if isinstance(self.candidates, int):
-            sampled = sample_unseen(users, scored, len(split.items), self.candidates, self.part == "test")
-            scored = targets.union(sampled)
+            scored = targets.union(self._sampled(users, scored, self.candidates))
         return Block(users, targets, scored, targets.contains(scored.users(), scored.items))
+
+    def _sampled(self, users: Rows, seen: Pairs, count: int) -> Pairs:
+        if self.eligible is None:
+            return sample_unseen(users, seen, len(self.split.items), count, self.part == "test")
+        rows, seen = np.flatnonzero(self.eligible).astype(np.int32), _among(seen, self.eligible)
+        seen = Pairs(seen.offsets, rows.searchsorted(seen.items).astype(np.int32))
+        sampled = sample_unseen(users, seen, len(rows), count, self.part == "test")
+        return Pairs(sampled.offsets, rows[sampled.items])
+
+
+def _eligible(split: Split, part: Part, items: str) -> NDArray[np.bool_] | None:
+    """This follows from the split alone, so that every model meets the same items, refit or not."""
+    if items == "all":
+        return None
+    earlier = (getattr(split, each) for each in _HISTORY[part])
+    return (Popularity(len(split.items), *earlier).counts > 0) == (items == "warm")
+
+
+def _among(pairs: Pairs, eligible: NDArray[np.bool_] | None) -> Pairs:
+    return pairs if eligible is None else pairs.bare().where(eligible[pairs.items])
 
 
 def cutoffs_of(k: int | Iterable[int]) -> list[int]:
@@ -199,7 +232,11 @@ def resolve_candidates(split: Split, part: Part, config: EvaluationConfig) -> st
     """Given negatives belong to the test items, so validation samples as many of its own."""
     if config.candidates not in ("auto", "given"):
         return config.candidates
-    if split.candidates is not None:
+    if config.items != "all" and config.candidates == "given":
+        raise ConfigError(
+            f"The given candidates are not all {config.items}. Use --candidates all, or a number."
+        )
+    if split.candidates is not None and config.items == "all":
         return "given" if part == "test" else max(int(split.candidates.counts().max()), 1)
     if config.candidates == "given":
         raise ConfigError("This data comes with no given candidates. Use --candidates all, or a number.")

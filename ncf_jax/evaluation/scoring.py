@@ -24,8 +24,10 @@ class Scoring(Protocol):
 
     def pair_scores(self, users: NDArray[Any], pairs: Pairs) -> Scores: ...
 
-    def competitors(self, users: NDArray[Any], excluded: Pairs, k: int) -> tuple[Lists, Scores]:
-        """The best `k` items outside `excluded`, NaN first, and the scores of the excluded pairs."""
+    def competitors(
+        self, users: NDArray[Any], excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
+    ) -> tuple[Lists, Scores]:
+        """The best `k` eligible items outside `excluded`, NaN first, and the scores of the excluded pairs."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,16 @@ class FunctionScoring:
             [scores[part.users(), part.items] for part, scores in self._blocks(users, pairs)]
         )
 
-    def competitors(self, users: Rows, excluded: Pairs, k: int) -> tuple[Lists, Scores]:
+    def competitors(
+        self, users: Rows, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
+    ) -> tuple[Lists, Scores]:
         results = []
         for part, scores in self._blocks(users, excluded):
             of_excluded = scores[part.users(), part.items]
             scores = np.where(np.isnan(scores), np.inf, np.maximum(scores, LOWEST))
             scores[part.users(), part.items] = -np.inf
+            if eligible is not None:
+                scores[:, ~eligible] = -np.inf
             items = np.argpartition(-scores, k - 1, axis=1)[:, :k]
             items = np.take_along_axis(items, np.argsort(-np.take_along_axis(scores, items, 1), axis=1), 1)
             best = np.take_along_axis(scores, items, 1)

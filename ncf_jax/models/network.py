@@ -12,21 +12,36 @@ import jax.numpy as jnp
 from jax import Array
 
 from ncf_jax.config.training import ModelConfig
+from ncf_jax.data.features import FeatureShape
 from ncf_jax.errors import ConfigError
 from ncf_jax.models import modules
 from ncf_jax.models.encoders import History, PoolEncoder, RecurrentEncoder
+from ncf_jax.models.features import feature_table
 from ncf_jax.models.layers import normalise
 from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
 from ncf_jax.shapes import Float
 
-__all__ = ["DENSE", "ENCODER", "ITEMS", "TABLE", "USERS", "NeuMF", "Params", "Table", "build"]
+__all__ = [
+    "DENSE",
+    "ENCODER",
+    "FEATURES",
+    "ITEMS",
+    "OWN_TABLES",
+    "TABLE",
+    "USERS",
+    "NeuMF",
+    "Params",
+    "Table",
+    "build",
+]
 
 # The weights are tables, whose names end alike, and the groups of dense weights.
 TABLE, USERS, ITEMS = "_table", "user_table", "item_table"
-ENCODER = "user_encoder"
-DENSE = ("network", ENCODER)
+OWN_TABLES = {"users": USERS, "items": ITEMS}
+ENCODER, FEATURES = "user_encoder", "features"
+DENSE = ("network", ENCODER, FEATURES)
 
 
 class Table(NamedTuple):
@@ -47,7 +62,7 @@ class NeuMF(nn.Module):
     and with `train=` if it takes that. Its vectors are `factors` wide unless it has the attributes `user_width`
     and `item_width`. A `user_encoder` computes the user's vector from a `History` of `max_history` events, in
     place of the user table. With a `temperature`, the first `factors` numbers of a vector get length 1, and a
-    user's are then divided by it.
+    user's are then divided by it. `features` takes `split.feature_shapes()`.
     """
 
     num_users: int
@@ -60,14 +75,15 @@ class NeuMF(nn.Module):
     user_encoder: nn.Module | None = None
     max_history: int = 128
     temperature: float | None = None
+    features: tuple[FeatureShape, ...] = ()
 
     @nn.compact
     def __call__(self, users: Array, items: Array, train: bool = False) -> Array:
         """The logits of `users [n]` with `items [n]` or `[n, m]`. An id out of range gives NaN."""
-        if self.user_encoder is not None:
+        if self.user_encoder is not None or self.features:
             raise ConfigError(
-                "A model with a user encoder needs histories. Create its weights with TrainState.create, and "
-                "score with Recommender.from_state."
+                "A model with a user encoder or features needs more than ids. Create its weights with "
+                "TrainState.create, and score with Recommender.from_state."
             )
         params = {name: self.param(name, partial(self.init_rows, table=name)) for name in (USERS, ITEMS)}
         scorer = self.param("network", self.init_scorer)
@@ -93,9 +109,20 @@ class NeuMF(nn.Module):
         return user, item
 
     @nn.nowrap
+    def width_of(self, side: str) -> int:
+        return self.widths()[side == "items"]
+
+    @nn.nowrap
+    def has_features(self, side: str) -> bool:
+        return any(each.of == side for each in self.features)
+
+    @nn.nowrap
     def tables(self) -> dict[str, Table]:
         (user_width, item_width), counts = self.widths(), {"users": self.num_users, "items": self.num_items}
         tables = {ITEMS: Table(self.num_items, item_width, "items")}
+        for each in self.features:
+            if each.values:
+                tables[feature_table(each.of)] = Table(each.values, self.width_of(each.of))
         if self.user_encoder is None:
             return {USERS: Table(self.num_users, user_width, "users")} | tables
         for name, (rows, width) in modules.declared(self.user_encoder, "tables", {}).items():
@@ -148,6 +175,10 @@ class NeuMF(nn.Module):
             params[ENCODER] = modules.initial(
                 self.user_encoder, "user encoder", key_of(ENCODER), shape, history
             )
+        for each in self.features:
+            if each.numbers:
+                projection = _small_normal(key_of(each.of), jnp.arange(each.numbers), self.width_of(each.of))
+                params.setdefault(FEATURES, {})[each.of] = projection
         return params | {
             name: self.init_rows(key_of(name), name, held(table.rows))
             for name, table in self.tables().items()
@@ -157,8 +188,7 @@ class NeuMF(nn.Module):
     def init_rows(self, key: Array, table: str, rows: Array | None = None) -> Array:
         """Rows from N(0, 0.01). Each follows from its own number, wherever it is made."""
         count, width = self.shapes()[table]
-        rows = jnp.arange(count) if rows is None else rows
-        return 0.01 * normal(mix(bits_of(key), rows)[:, None], jnp.arange(width)[None])
+        return _small_normal(key, jnp.arange(count) if rows is None else rows, width)
 
     @nn.nowrap
     def init_scorer(self, key: Array) -> Params:
@@ -251,6 +281,10 @@ class NeuMF(nn.Module):
     ) -> tuple[Float[Array, "users items"], Float[Array, "users"]]:
         call = partial(modules.called, self.module(), network)
         return jax.vmap(call, (0, 0, 0 if items.ndim == 3 else None))(keys, users, items)
+
+
+def _small_normal(key: Array, rows: Array, width: int) -> Float[Array, "rows width"]:
+    return 0.01 * normal(mix(bits_of(key), rows)[:, None], jnp.arange(width)[None])
 
 
 def build(

@@ -7,7 +7,7 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
 from ncf_jax.readers.table import MISSING, Columns, Format, Table, shown
 from ncf_jax.readers.tolerant.literals import is_date, is_number, is_unix_time
-from ncf_jax.readers.tolerant.names import ROLES, called, named_for
+from ncf_jax.readers.tolerant.names import EVENT, EVENT_TYPE, ROLES, called, named_for, plain
 
 _COLUMNS_SHOWN = 12
 _WIDEST_NUMERIC_LOG = 6
@@ -20,7 +20,7 @@ _UNPIVOT = "Give each interaction a row of its own, or pass a SciPy sparse matri
 def choose(table: Table, config: ReadConfig) -> Columns:
     if table.format is Format.LISTS:
         return {"user": (0,), "item": (1,)}
-    flagged = {role: _flagged(table, role, getattr(config, f"{role}_col")) for role in ROLES}
+    flagged = {role: _flagged(table, role, getattr(config, f"{role}_col")) for role in (*ROLES, "event")}
     columns = {role: found for role, found in flagged.items() if found is not None}
     taken = [column for found in columns.values() for column in found]
     for column in taken:
@@ -42,6 +42,33 @@ def choose(table: Table, config: ReadConfig) -> Columns:
             "if each cell is one id, confirm the column with --item-col."
         )
     return {role: columns[role] for role in ROLES if columns[role]}
+
+
+def event_column(table: Table, columns: Columns, config: ReadConfig) -> Columns:
+    """The column of event types, by its flag, its name or its cells. It is found even if it will not be used."""
+    if table.format is Format.LISTS:
+        return {}
+    if (flagged := _flagged(table, "event", config.event_col)) is not None:
+        return {"event": flagged} if flagged else {}
+    taken, wanted = {column for found in columns.values() for column in found}, config.event_weights()
+    free = [column for column in range(len(table.names)) if column not in taken]
+
+    def holds_types(column: int) -> bool:
+        types = {cell.lower() for cell in _cells(table, column)}
+        usual = sum(bool(EVENT_TYPE.fullmatch(plain(cell))) for cell in types)
+        return usual > len(types) / 2 or any(not cell.isdigit() for cell in types & wanted.keys())
+
+    named = [column for column in free if EVENT.fullmatch(plain(table.names[column]))]
+    found = list(filter(holds_types, named)) or named or list(filter(holds_types, free))
+    if len(found) > 1 and wanted:
+        raise _ambiguous(table, "event", found)
+    return {"event": (found[0],)} if found else {}
+
+
+def no_event_column(table: Table) -> DataError:
+    return DataError(
+        f"{table.name} has no column of event types for --events. {_listing(table)} Name one with --event-col."
+    )
 
 
 def labels(table: Table, columns: Columns) -> dict[str, str | int]:
@@ -111,7 +138,7 @@ def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...
             f"{table.name} has {len(found)} columns called {shown(str(given))}. "
             f"Give --{role}-col the number of one: {' or '.join(str(column + 1) for column in found)}."
         )
-    if str(given).lower() == "none" and role in ("time", "value"):
+    if str(given).lower() == "none" and role in ("time", "value", "event"):
         return ()
     if re.fullmatch(r"[0-9]{1,9}", str(given)) and 1 <= int(given) <= table.width:
         return (int(given) - 1,)
@@ -305,4 +332,6 @@ def _names(table: Table, columns: list[int]) -> str:
 def _listing(table: Table) -> str:
     if table.header:
         return f"Its columns are {_names(table, list(range(len(table.names))))}."
+    if not table.sample:
+        return "It has a user and then their items on each line."
     return f"Its first row is {', '.join(map(shown, table.sample[0][:_COLUMNS_SHOWN]))}."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ncf_jax.data.interactions import counted, iso_time
 from ncf_jax.errors import DataError
-from ncf_jax.readers import limits
+from ncf_jax.readers import events, limits
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Staged
 from ncf_jax.readers.table import EmptyError
@@ -44,13 +44,16 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
     time = found_times or Times("NULL::BIGINT", staged.usable)
-    parsed = f"(SELECT user, item, part, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value FROM {time.source})"
+    selected = f"user, item, part, event, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
+    parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source)
     if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.
         workspace.write(f"FROM {parsed}", path := workspace.new_path())
         parsed = parquet(path)
 
-    negative, are_labels = _why_negative(staged, parsed, source, has_values=value is not None)
+    wanted = f"(FROM {parsed} WHERE {types.left_out} IS NULL)"
+    negative, are_labels = _why_negative(staged, wanted, source, has_values=value is not None)
+    negative = f"coalesce({types.left_out}, {negative})"
     reason = "NULL::VARCHAR" if keep_negatives else negative
     groups = workspace.query(
         f"SELECT {reason} AS reason, count(*), count(time), count(value), min(time), max(time), "
@@ -73,7 +76,16 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
         report.notes.append(
             f"{counted(not_positive, 'row')} with a value of 0 or less, kept as positive (see --min-value)"
         )
-    filled = f"coalesce(time, {(first or 0) - 1}) AS time, coalesce(value, 1)::FLOAT AS value"
+    config, weighted = staged.config, "coalesce(value, 1)"
+    if config.repeats == "sum" and value is None and not config.events:
+        raise DataError(
+            f"--repeats sum needs values, and {source} has none. Name their column with --value-col, or use "
+            "--repeats count."
+        )
+    if config.implied():
+        has_values, amount = True, 1 if config.repeats == "count" else weighted
+        weighted = f"CASE WHEN {negative} IS NULL THEN {types.weight} * {amount} ELSE 0 END"
+    filled = f"coalesce(time, {(first or 0) - 1}) AS time, ({weighted})::FLOAT AS value"
     return Kept(
         f"(SELECT user, item, part, {filled}, {negative} IS NULL AS positive FROM {parsed} WHERE {reason} IS NULL)",
         ["time"] * bool(with_time) + ["value"] * has_values + ["positive"] * keep_negatives,

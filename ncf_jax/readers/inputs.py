@@ -27,7 +27,7 @@ _KNOWN_LAYOUTS = re.compile(
 # The flags that would be ignored in each format.
 _REFUSED_FLAGS = {
     Format.DELIMITED: ("sheet",),
-    Format.LISTS: ("sheet", "user_col", "item_col", "time_col", "value_col"),
+    Format.LISTS: ("sheet", "user_col", "item_col", "time_col", "value_col", "event_col"),
     Format.JSON: ("sheet", "layout"),
     Format.WORKBOOK: ("separator", "encoding"),
     Format.PARQUET: ("separator", "encoding", "layout", "sheet"),
@@ -65,7 +65,7 @@ def with_columns(
     tables: Iterable[tuple[int | None, Table]], config: ReadConfig, report: Report
 ) -> Iterator[Input]:
     """Chooses the columns of each table, and describes the first in the report."""
-    first = None
+    first, first_event = None, Columns()
     for part, table in tables:
         if first and (part is None) != (report.parts is None):
             raise DataError(
@@ -81,16 +81,20 @@ def with_columns(
                 _refuse_flags(config, what, "layout")
         if first:
             chosen = _like_first(part or TRAIN, table, first, config, report)
+            event = first_event if chosen is first.columns else columns.event_column(table, chosen, config)
         else:
             chosen = columns.choose(table, config)
             first = Input(part or TRAIN, table, chosen)
-            _describe(table, chosen, config, report)
+            event = first_event = columns.event_column(table, chosen, config)
+            _describe(table, chosen | event if config.events else chosen, config, report)
             if warning := _guessed_roles(table, chosen, config, is_ready=part is not None):
                 warn(warning)
+        if config.events and not event and (part or TRAIN) == first.part:
+            raise columns.no_event_column(table)
         if table.format is not Format.LISTS:
             for what in columns.corrections(table, chosen, config):
                 report.correct(what)
-        yield Input(part or TRAIN, table, chosen)
+        yield Input(part or TRAIN, table, chosen | event)
 
 
 def _like_first(part: int, table: Table, first: Input, config: ReadConfig, report: Report) -> Columns:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ncf_jax.config.data import ReadConfig
 from ncf_jax.console import Advance
 from ncf_jax.data import arrays, pairs
 from ncf_jax.data.interactions import PARTS, TEST, Report, counted
@@ -66,7 +67,8 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
         user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
-        merged = _merged_parts(rows, report) if is_ready else {"pairs": _merged(rows, report)}
+        config = staged.config
+        merged = _merged_parts(rows, config, report) if is_ready else {"pairs": _merged(rows, config, report)}
         for group in groups:
             keys = merged[group].pop("key")
             yield f"{group}.offsets", ends[group] + np.searchsorted(keys, user_keys).astype(np.int64)
@@ -161,9 +163,10 @@ def _where(rows: Rows, keep: NDArray[Any]) -> Rows:
     return {name: column[keep] for name, column in rows.items()}
 
 
-def _merged(rows: Rows, report: Report) -> Rows:
-    """One row for each pair, with its first time and its highest value, whatever order they came in."""
-    rows = _where(rows, np.argsort(rows["key"]))
+def _merged(rows: Rows, config: ReadConfig, report: Report) -> Rows:
+    """One row for each pair, with the time and the value that `config` says, whatever order they came in."""
+    is_sum = config.repeats != "max"  # whose rounding depends on the order
+    rows = _where(rows, np.lexsort((rows["value"], rows["key"])) if is_sum else np.argsort(rows["key"]))
     starts = np.flatnonzero(starts_of_runs(rows["key"]))
     report.merged += len(rows["key"]) - len(starts)
     if "value" in rows:
@@ -171,13 +174,15 @@ def _merged(rows: Rows, report: Report) -> Rows:
         rows["value"] += np.float32(0)
     if len(starts) == len(rows["key"]):
         return rows
-    return {
-        name: (np.maximum if name in ("value", "positive") else np.minimum).reduceat(column, starts)
-        for name, column in rows.items()
+    merges = {
+        "value": np.add if is_sum else np.maximum,
+        "time": np.maximum if config.repeat_time == "last" else np.minimum,
+        "positive": np.maximum,
     }
+    return {name: merges.get(name, np.minimum).reduceat(column, starts) for name, column in rows.items()}
 
 
-def _merged_parts(rows: Rows, report: Report) -> dict[str, Rows]:
+def _merged_parts(rows: Rows, config: ReadConfig, report: Report) -> dict[str, Rows]:
     """A pair belongs to the first part that lists it, so nothing held out is also trained on."""
     assert report.parts is not None
     rows = _where(rows, np.lexsort((rows["part"], rows["key"])))
@@ -188,7 +193,7 @@ def _merged_parts(rows: Rows, report: Report) -> dict[str, Rows]:
     repeats_earlier = ~is_given & (rows["part"] != first_part)
     report.leave_out("held out, but also in an earlier part", int(np.count_nonzero(repeats_earlier)))
 
-    merged = _merged(_where(rows, ~is_given & ~repeats_earlier), report)
+    merged = _merged(_where(rows, ~is_given & ~repeats_earlier), config, report)
     for part, name in enumerate(PARTS):
         report.parts[name] += int(np.count_nonzero(merged["part"] == part))
     negatives = pairs.distinct(rows["key"][is_given & (first_part != TEST)])

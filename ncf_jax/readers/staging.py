@@ -123,6 +123,7 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
         for role in ("user", "item")
     )
     time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
+    event = f"lower(coalesce({_trimmed('event', False)}, ''))" if "event" in columns else "NULL::VARCHAR"
     by_pattern = "%" in (config.time_format or "")
     # DuckDB reads ISO 8601 well, but would take `01-02-03` for it too, and has its own names for zones.
     is_iso = "time LIKE '____-__-__%' AND (right(time, 1) <= '9' OR right(time, 1) = 'Z')"
@@ -133,7 +134,8 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
     )
     return f"""
         WITH cells AS (
-            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value FROM {source}
+            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value, {event} AS event
+            FROM {source}
         ), numbers AS (
             SELECT *,
                 CASE WHEN {not by_pattern} THEN coalesce(try_cast(time AS DOUBLE), {ungrouped}) END
@@ -148,7 +150,7 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
                 END AS instant
             FROM numbers
         )
-        SELECT user, item, {each.part}::UTINYINT AS part, instant,
+        SELECT user, item, event, {each.part}::UTINYINT AS part, instant,
             CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
             CASE WHEN isfinite(time_number) OR instant IS NOT NULL THEN NULL
                 ELSE {_unless_missing("time")} END AS time_text,

@@ -25,7 +25,7 @@ MISSING = ("", "-", "--", "?", "na", "n/a", "nan", "nat", "nil", "none", "null",
 
 # The number of a line, row or record, and its cells.
 Row = tuple[int, list[str]]
-# The columns that hold each of "user", "item", "time" and "value". Only a time can take two.
+# The columns that hold each of "user", "item", "time", "value" and "event". Only a time can take two.
 Columns = dict[str, tuple[int, ...]]
 
 
@@ -158,7 +158,12 @@ def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
         return ""
     if isinstance(value, date | np.datetime64):
         return NoId.because(str(value), DATED)
-    if isinstance(value, list | tuple | dict | set | np.ndarray):
+    if isinstance(value, np.ndarray):  # whose own text leaves out the middle of a long one
+        return NoId.because(str(value.ravel().tolist()), NESTED)
+    if isinstance(value, list | tuple | set):
+        elements = [each.item() if isinstance(each, np.generic) else each for each in value]
+        return NoId.because(str(elements), NESTED)
+    if isinstance(value, dict):
         return NoId.because(str(value), NESTED)
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 

@@ -53,7 +53,8 @@ class Custom:
 
     def net(self, config: ModelConfig, split: Split) -> NeuMF:
         sizes, ordered = (len(split.users), len(split.items)), split.train.times is not None
-        return network.build(config, *sizes, self.model, self.user_encoder, ordered=ordered)
+        net = network.build(config, *sizes, self.model, self.user_encoder, ordered=ordered)
+        return net.clone(features=split.feature_shapes())
 
     def optimizer_for(self, config: TrainConfig, steps: int = 1) -> optax.GradientTransformation:
         return self.optimizer or named(config, steps)

@@ -5,13 +5,12 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax import lax
 
 from ncf_jax import console
 from ncf_jax.config.machine import ResourceConfig
-from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, TrainingError
@@ -97,14 +96,21 @@ class Job:
         steps_per_call = phase.batching.steps_per_call(net, config, placement)
         chronology = self.split.chronology if phase.batching.length else None
         loader = DeviceLoader(
-            phase.train, net.num_items, config, phase.batching, steps_per_call, placement.devices, chronology
+            phase.train,
+            net.num_items,
+            config,
+            phase.batching,
+            steps_per_call,
+            placement.devices,
+            chronology,
+            self.split.features,
         )
         return step, state, loader
 
     def validator(self) -> Validate | None:
         if not (caps := self.run.plan.validation):
             return None
-        config = EvaluationConfig(k=self.run.config.evaluation.k, candidates=caps.candidates)
+        config = replace(self.run.config.evaluation, candidates=caps.candidates)
         evaluator = Evaluator.of(self.split, "validation", config, caps.users)
         protocol = evaluator.protocol()
         console.note(f"Validation: {protocol['users']:,} users, ranked against {protocol['ranked_against']}")
@@ -233,6 +239,8 @@ class Job:
         if self.net.user_encoder is not None:
             encoder = run.custom.get("user_encoder", {"name": run.config.model.user_encoder})["name"]
             name += f" over a history encoder ({encoder})"
+        if self.split.features:
+            name += f" with features of the {' and '.join(self.split.features)}"
         data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
         console.note(
             f"Training {name} on {placement.devices}: {placement.tables.name} tables, data {data}, "

@@ -109,13 +109,17 @@ class Run:
         files.refresh(self.path / DATA)
         try:
             split = store.open_split(self.path / DATA)
-            if split.fingerprint() != self.data["split_fingerprint"]:
+            if not self.has(split):
                 raise files.DamagedError(f"{self.path / DATA} belongs to another run")
         except files.DamagedError as error:
             raise files.DamagedError(
                 f"{error}. Run the same `ncf train` command, with its data, to write it again."
             ) from error
         return split
+
+    def has(self, split: Split) -> bool:
+        """Whether this is the run's split, with the run's features."""
+        return all(self.data.get(name, {}) == value for name, value in fingerprints(split).items())
 
     def save_split(self, split: Split) -> None:
         files.discard(self.path / DATA)
@@ -135,6 +139,12 @@ class Run:
             tensorboard.append(events.parent, history)
         with files.atomic(self.path / METRICS) as partial:
             partial.write_text("".join(json.dumps(epoch) + "\n" for epoch in history))
+
+
+def fingerprints(split: Split) -> dict[str, Any]:
+    """What `Run.data` says of a split."""
+    features = {side: each.fingerprint() for side, each in split.features.items()}
+    return {"split_fingerprint": split.fingerprint(), "features": features}
 
 
 def is_run(path: Path) -> bool:

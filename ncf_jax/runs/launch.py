@@ -10,6 +10,7 @@ from typing import Any
 
 from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.features import take_sources
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import START_ANEW, Config
@@ -25,12 +26,13 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
-from ncf_jax.runs import folder, memory, warm_start
+from ncf_jax.runs import features, folder, memory, warm_start
 from ncf_jax.runs.custom import MODULES, Custom
 from ncf_jax.runs.fit import Job
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Plan, ValidationCaps, place_tables, updates_touched_rows
 from ncf_jax.training.batching import Batching
+from ncf_jax.training.features import bytes_held
 from ncf_jax.training.windows import bytes_per_pair, check_weights
 
 
@@ -54,9 +56,8 @@ def job(
             else:
                 job, is_stored = _reopen(Run.open(path), source, given, custom, devices, free)
         facts = {flag(name): value for name, value in (job.run.config.flat() | vars(resources)).items()}
-        processes.require_same(
-            facts | {"data": job.run.data["fingerprint"], "own code": sorted(job.run.custom), "new": is_new}
-        )
+        facts |= {"data": job.run.data["fingerprint"], "features": job.run.data.get("features")}
+        processes.require_same(facts | {"own code": sorted(job.run.custom), "new": is_new})
 
         run = replace(job.run, id=processes.exchange(job.run.id)[0])
         with processes.together():
@@ -84,7 +85,8 @@ def _define(
     path: Path, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, free: float
 ) -> Job:
     """A new run, not yet written."""
-    sources = warm_start.open_sources(given, path)
+    given = dict(given)
+    described, sources = take_sources(given), warm_start.open_sources(given, path)
     inherited = warm_start.inherited(sources, given, filters=not _is_read(source))
     config = Config.resolve(given, inherited)
     warm_start.require_fit(sources, config.model)
@@ -93,12 +95,16 @@ def _define(
 
     data = _read(demo() if source is None else source, config.read)
     size = Size(len(data.users), len(data.items), len(data))
-    config = replace(Config.resolve(given, inherited, size), read=data.read_config)
-    split = warm_start.without_leaks(splits.split(data, config.split), sources)
+    config = replace(
+        Config.resolve(given, data.read_config.implied() | inherited, size), read=data.read_config
+    )
+    split = _split(data, described, config, sources)
     console.note(split.describe())
     check_weights(split.train, config.train)
     _check_histories(split, config, custom)
     resolve_candidates(split, "test", config.evaluation)
+    if len(split.test) and config.evaluation.items != "all":
+        Evaluator.of(split, "test", config.evaluation)  # or the closing table would fail
     net = custom.net(config.model, split)
     for each in sources.values():
         custom.require_same(each.run.custom, net, MODULES)
@@ -113,9 +119,17 @@ def _define(
     touched_only = updates_touched_rows(net, optimizer, config.train, preloaded.positives)
     origins = {name: each.origin() for name, each in sources.items()}
     plan = Plan(touched_only, config.train.epochs, preloaded, None, resources.data_memory, caps, origins)
-    facts = _facts(data) | {"split_fingerprint": split.fingerprint()}
+    facts = _facts(data) | folder.fingerprints(split)
     run = Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net))
     return _placed(run, split, net, custom, devices, free, resources, sources, is_new=True)
+
+
+def _split(
+    data: Interactions, described: dict[str, Any], config: Config, sources: warm_start.Sources
+) -> Split:
+    """`described` holds the files or frames of features."""
+    found = features.of_new_run(described, data, config.features, sources)
+    return splits.with_features(warm_start.without_leaks(splits.split(data, config.split), sources), found)
 
 
 def _check_histories(split: Split, config: Config, custom: Custom) -> None:
@@ -147,7 +161,8 @@ def _placed(
     config, plan, optimizer = run.config.train, run.plan, custom.optimizer_for(run.config.train)
     placement = place_tables(net, optimizer, config.tables, plan.touched_only, devices)
     needs = memory.Estimate.of(net, optimizer, config, plan.search, placement, free)
-    pair = bytes_per_pair(split.train, config, bool(plan.search.length))
+    needs = needs.with_features(bytes_held(split.features))
+    pair = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)
 
     def batching(parts: Sequence[str]) -> Batching:
         counts = sum(getattr(split, part).counts() for part in parts)
@@ -174,6 +189,8 @@ def _reopen(
             f"{run.path} is a saved model, without the optimizer's state, so it cannot resume. To go on from its "
             f"weights, use --init-from {run.path} and another --out."
         )
+    given = dict(given)
+    described = take_sources(given)
     # How the data is read may differ, as long as the same interactions come of it.
     reading_flags = {name: given[name] for name in ReadConfig.names() if name in given and source is not None}
     config = run.config.resumed_with({name: given[name] for name in given.keys() - reading_flags.keys()})
@@ -192,22 +209,26 @@ def _reopen(
     try:
         split, is_stored = run.split(), True
     except DamagedError as error:
-        split, is_stored = _split_again(run, data, error), False
+        split, is_stored = _split_again(run, data, described, error), False
+    features.require_same(run, split.features, described)
     console.note(split.describe())
     net = custom.net(config.model, split)
     custom.require_same(run.custom, net)
     return _placed(run, split, net, custom, devices, free, resources, {}, is_new=False), is_stored
 
 
-def _split_again(run: Run, data: Interactions | None, damage: DamagedError) -> Split:
+def _split_again(
+    run: Run, data: Interactions | None, described: dict[str, Any], damage: DamagedError
+) -> Split:
     if data is None and run.data["synthetic"]:
         data = demo()
     if data is None or data.fingerprint() != run.data["fingerprint"]:
         raise damage
-    split = warm_start.without_leaks(splits.split(data, run.config.split), warm_start.reopen(run))
-    if split.fingerprint() != run.data["split_fingerprint"]:
+    split = _split(data, described, run.config, warm_start.reopen(run))
+    if not run.has(split):
+        remedy = " Give the same feature files too." * bool(run.data.get("features"))
         raise DamagedError(
-            f"{damage.__cause__}, and splitting the data again gives another split."
+            f"{damage.__cause__}, and splitting the data again gives another split.{remedy}"
         ) from damage
     if run.checkpoints().steps():
         warn(f"{damage.__cause__}. Writing it again from the data.")

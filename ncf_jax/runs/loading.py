@@ -2,7 +2,7 @@
 
 import uuid
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,9 @@ def of_state(
             f"The model has {net.num_users:,} users and {net.num_items:,} items, but the split has "
             f"{len(split.users):,} and {len(split.items):,}. Make it with len(split.users) and len(split.items)."
         )
+    if net.features not in ((), split.feature_shapes()):
+        raise ConfigError("The model has other features than the split. Make it with split.feature_shapes().")
+    split = split if net.features or not split.features else replace(split, features={})
     if jax.tree.structure(trained.params) != jax.tree.structure(net.outline()):
         raise ConfigError("This state was not created for this model.")
     kind = "gmf" if not net.layers else "mlp" if not net.factors else "neumf"
@@ -98,7 +101,7 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
     if jax.process_count() > 1:
         raise ConfigError("Save from a single process, or train with out=.")
     path, split = files.run_path(path), model.split
-    data = {"source": info.source, "synthetic": False, "split_fingerprint": split.fingerprint()}
+    data = {"source": info.source, "synthetic": False} | folder.fingerprints(split)
     plan = Plan(False, 0, Batching.of(split.train.counts(), info.config.train))
     saved = Saved(info.checkpoint or "", model.trained_on)
     with folder.claim(path):

@@ -16,6 +16,7 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.training.batching import Batching
+from ncf_jax.training.features import batch_cost
 from ncf_jax.training.state import table_of
 
 GB = 1e9
@@ -49,6 +50,8 @@ class Estimate:
         gradients = _bytes(params)
         # Dense tables have a whole gradient and its average, and the others a slot for each row.
         tables += 4 * sum(rows for rows, _ in shapes.values()) if kind.touched_only else 2 * gradients[0]
+        # Validation makes a table of whole vectors for each side that has features.
+        tables += sum(4 * net.width_of(each.of) * getattr(net, f"num_{each.of}") for each in net.features)
 
         positives, width = -(-batching.positives // devices), max(width for _, width in shapes.values())
         ids = positives * (2 + config.negatives) + config.shared_negatives
@@ -60,11 +63,14 @@ class Estimate:
         shared /= batching.group if config.loss == "softmax" else 1
         if batching.length:  # a guess at an encoder's activations, from its weights and its mask
             own += positives * (8 * gradients[1] / width + 32 * batching.length)
-        drawn = 32 * ids * batching.steps_per_call(net, config, placement)
+        feature_rows, feature_bytes = batch_cost(net.features, positives, config)
+        own += 4 * copies * feature_rows * width
+        drawn = (32 * ids + 3 * feature_bytes) * batching.steps_per_call(net, config, placement)
 
         wide = "--factors" if net.factors >= width / 2 else "--layers"
         spread = " with --tables sharded" * (kind.axis is None)
         causes = {"--shared-negatives": shared > own, "--negatives": config.negatives > positives}
+        causes["--feature-slots"] = feature_rows > ids
         parts = {
             "tables": tables / (1 if kind.axis is None else devices),
             "network": network + 3 * gradients[1],
@@ -74,6 +80,7 @@ class Estimate:
             "tables": f"Lower {wide}, use --optimizer rmsprop, or use more devices{spread}.",
             "network": "Use narrower --layers, or a smaller network of your own.",
             "batch": f"Lower {' or '.join([*filter(causes.get, causes), '--batch-size'])}, or {wide}.",
+            "features": "Use fewer --feature-cols, or shorter vectors.",
             "data": "Stream the data with a lower --data-memory, in a new run.",
         }
         return cls(parts, remedies, free)
@@ -91,6 +98,9 @@ class Estimate:
         if gigabytes is not None:
             return gigabytes * GB
         return DATA_SHARE * (self.free - self.with_data(0).total)
+
+    def with_features(self, size: float) -> "Estimate":
+        return replace(self, parts=self.parts | {"features": size}) if size else self
 
     def with_data(self, size: float) -> "Estimate":
         """Refuses more than is free."""

@@ -15,6 +15,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
+from ncf_jax.models.features import feature_table
 from ncf_jax.models.network import DENSE, NeuMF
 from ncf_jax.models.scorers import gmf_weights
 from ncf_jax.runs.checkpoints.choice import Choice, load_model
@@ -25,7 +26,7 @@ from ncf_jax.runs.plan import Origin
 from ncf_jax.training.state import TrainState
 
 SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
-FILTERS = ("min_value", "min_per_user", "min_per_item")
+FILTERS = ("min_value", "min_per_user", "min_per_item", "events", "repeats", "repeat_time")
 MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
 
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
@@ -168,6 +169,8 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
         places = {
             key: new_rows.get(table.of or "", np.arange(table.rows)) for key, table in net.tables().items()
         }
+        for side, features in old.features.items():
+            places[feature_table(side)] = split.features[side].schema.values.rows(features.schema.values)
         if (new_rows["items"] == UNKNOWN).all():
             raise DataError(
                 f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
@@ -187,7 +190,8 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
                     net.factors * (name == "pretrained_mlp"),
                 )
                 kept = rows != UNKNOWN
-                params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
+                if kept.any():
+                    params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
 
     network = (
         networks[0]
@@ -195,7 +199,7 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
         else _fused(networks[0], networks[1], sources["pretrained_gmf"].run.config.model)
     )
     params |= jax.tree.map_with_path(
-        lambda path, _: state.placement.devices.put(np.asarray(network[leaf_name(path)])),
+        lambda path, fresh: state.placement.devices.put(np.asarray(network.get(leaf_name(path), fresh))),
         {name: params[name] for name in DENSE if name in params},
     )
     return dataclasses.replace(state, params=params)

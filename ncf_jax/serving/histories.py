@@ -64,7 +64,8 @@ class HistoryEncoder:
         rows = {name: gather(tables[name], ids.ravel()) for name, ids in lookups.items()}
         vectors = gather(items, histories.items.ravel()).reshape(*histories.items.shape, -1)
         encoded, _ = self._net.encode(rows | {ENCODER: encoder}, histories._replace(vectors=vectors))
-        return all_gather(self._net.scaled_users(encoded))
+        # The user's features are added before the vector is scaled.
+        return all_gather(encoded if self._net.has_features("users") else self._net.scaled_users(encoded))
 
 
 def _packed(counts: Int[np.ndarray, "users"], length: int) -> tuple[Int[np.ndarray, "users"], int]:

@@ -62,8 +62,10 @@ class Popularity:
     def pair_scores(self, users: Rows, pairs: Pairs) -> NDArray[np.float64]:
         return self.counts[pairs.items]
 
-    def competitors(self, users: Rows, excluded: Pairs, k: int) -> tuple[Lists, NDArray[np.float64]]:
-        return self.top_k(excluded, k), self.pair_scores(users, excluded)
+    def competitors(
+        self, users: Rows, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
+    ) -> tuple[Lists, NDArray[np.float64]]:
+        return self.top_k(excluded, k, eligible), self.pair_scores(users, excluded)
 
     def top_k(self, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None) -> Lists:
         order = self.order if eligible is None else self.order[eligible[self.order]]

@@ -1,6 +1,6 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -11,20 +11,23 @@ from jax import Array
 from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.features import Features
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.splits import Split
-from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
+from ncf_jax.data.splits import Split, with_features
+from ncf_jax.models.network import DENSE, ITEMS, OWN_TABLES, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.tables import PADDING
+from ncf_jax.serving.features import encoded_table, regrown
 from ncf_jax.serving.fold_in import FoldIn
 from ncf_jax.serving.histories import HistoryEncoder
 from ncf_jax.serving.lists import Lists, Popularity, Rows
 from ncf_jax.serving.programs import shared
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.shapes import Bool, Float
+from ncf_jax.training.features import trained
 
 UserVectors = Float[np.ndarray, "users width"]
 
@@ -59,13 +62,30 @@ class Model:
         count, tables = state["placement"]
         devices = Devices.take(count)
         params = {
-            name: devices.put(weights, None if name == "network" else tables.axis)
+            name: devices.put(weights, None if name in DENSE else tables.axis)
             for name, weights in state["params"].items()
         }
         vars(self).update(state, params=params, placement=Placement(devices, tables))
 
+    def with_features(self, given: Mapping[str, Features]) -> "Model":
+        """A model that also has these ids, or these features for those that it had. No weight changes."""
+        old = self.split
+        split = with_features(old, {side: old.features[side].updated(each) for side, each in given.items()})
+        params = dict(self.params)
+        for name, (_, _, side) in self.net.tables().items():
+            if side and len(getattr(split, side)) > len(getattr(old, side)):
+                params[name] = regrown(params[name], self.placement, getattr(old, side), getattr(split, side))
+        net = self.net.clone(
+            num_users=len(split.users), num_items=len(split.items), features=split.feature_shapes()
+        )
+        return replace(self, net=net, params=params, split=split)
+
     def knows(self, rows: Rows) -> Bool[np.ndarray, "users"]:
-        """Whether each user has a meaningful vector. The row of one without training pairs is still random."""
+        """Whether each user has a meaningful vector, from interactions or from features."""
+        return self.has_pairs(rows) | (self._described[rows] if "users" in self.split.features else False)
+
+    def has_pairs(self, rows: Rows) -> Bool[np.ndarray, "users"]:
+        """Whether each user's vector comes from interactions. The row of one without training pairs is random."""
         parts = self.trained_on if self.net.user_encoder is None else PARTS  # any history will do
         offsets = [getattr(self.split, part).offsets for part in parts]
         return np.any([each[rows + 1] > each[rows] for each in offsets], axis=0)
@@ -73,7 +93,7 @@ class Model:
     def user_vectors(self, rows: Rows, history: Sequence[str] = PARTS) -> UserVectors:
         """`history` names the parts of the split that the model may know. A plain lookup needs none."""
         if self.net.user_encoder is None:
-            return np.array(self.net.scaled_users(self.placement.read(self.params[USERS], rows)))
+            return np.array(self.net.scaled_users(self.placement.read(self._tables[USERS], rows)))
         first, *others = (getattr(self.split, part).of_users(rows) for part in history)
         return self._encoded(first.union(*others), rows, self.split.chronology.user_hashes[rows])
 
@@ -92,9 +112,13 @@ class Model:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
         return self._ranker.top_k(self._network, self._items, users, excluded, k, eligible=eligible)[0]
 
-    def competitors(self, users: UserVectors, excluded: Pairs, k: int) -> tuple[Lists, NDArray[np.float32]]:
+    def competitors(
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Bool[np.ndarray, "items"] | None = None
+    ) -> tuple[Lists, NDArray[np.float32]]:
         """For evaluation: the best `k` items outside `excluded`, NaN first, and the excluded pairs' scores."""
-        return self._ranker.top_k(self._network, self._items, users, excluded, k, evaluating=True)
+        return self._ranker.top_k(
+            self._network, self._items, users, excluded, k, eligible=eligible, evaluating=True
+        )
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
         return self._ranker.pair_scores(self._network, self._items, users, pairs)
@@ -141,14 +165,31 @@ class Model:
     def _encoded(self, histories: Pairs, rows: Rows, hashes: NDArray[np.uint64]) -> UserVectors:
         order = replace(self.split.chronology, user_hashes=hashes).order(histories, np.arange(len(rows)))
         encoder = shared(HistoryEncoder, self.net, self.placement)
-        return encoder(
-            self.params, self.params[ITEMS], Pairs(histories.offsets, histories.items[order]), rows
+        vectors = encoder(
+            self.params, self._tables[ITEMS], Pairs(histories.offsets, histories.items[order]), rows
         )
+        if "users" not in self.split.features:
+            return vectors
+        vectors[rows != PADDING] += self.placement.read(self._tables[USERS], rows[rows != PADDING])
+        return np.array(self.net.scaled_users(vectors))
+
+    @cached_property
+    def _tables(self) -> Params:
+        """The weights, with the whole vectors in place of the rows of a side that has features."""
+        tables, parts = dict(self.params), [getattr(self.split, part) for part in self.trained_on]
+        for side, features in self.split.features.items():
+            has_row = trained(side, len(features.ids), *parts)
+            tables[OWN_TABLES[side]] = encoded_table(self.net, self.params, self.placement, features, has_row)
+        return tables
+
+    @cached_property
+    def _described(self) -> Bool[np.ndarray, "users"]:
+        return self.split.features["users"].present()
 
     @cached_property
     def _items(self) -> Array:
         """The vectors of all items, on the devices as `placement` says."""
-        return self.net.scaled_items(self.params[ITEMS])
+        return self.net.scaled_items(self._tables[ITEMS])
 
     @property
     def _network(self) -> Params:
@@ -160,4 +201,4 @@ class Model:
 
     @cached_property
     def _fold_in(self) -> FoldIn:
-        return FoldIn(self.net, self.params, self.config, self.split.train, self.placement)
+        return FoldIn(self.net, self._tables, self.config, self.split.train, self.placement)

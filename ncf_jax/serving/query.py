@@ -108,7 +108,7 @@ class Query:
         if ids is None and history is not None:
             ids = list(history.data.users)
         rows = np.arange(len(split.users), dtype=np.int32) if ids is None else split.users.rows(ids)
-        known = (rows != UNKNOWN) & np.all([model.knows(np.maximum(rows, 0)) for model in models], axis=0)
+        known = (rows != UNKNOWN) & np.all([model.has_pairs(np.maximum(rows, 0)) for model in models], axis=0)
 
         lines, keys = np.zeros(len(rows), np.int32), np.zeros(1, np.uint32)
         histories = positives = Pairs.of([], [], 1)
@@ -119,6 +119,9 @@ class Query:
             if any(model.config.value_weights != "none" for model in models):
                 positives = _with_usable_weights(positives, lines[~known], history.data.users)
 
+        # Features alone give a vector too, but a history says more.
+        described = (rows != UNKNOWN) & np.all([model.knows(np.maximum(rows, 0)) for model in models], axis=0)
+        known |= described & (positives.counts()[lines] == 0)
         query = cls(split.users, ids, rows, known, lines, histories, positives, keys)
         if (cold := np.flatnonzero(~known & (positives.counts()[lines] == 0))).size:
             (example,) = query.group(slice(cold[0], cold[0] + 1)).ids

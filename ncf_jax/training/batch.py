@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from ncf_jax.errors import DataError
+from ncf_jax.models.features import FeatureRows
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.shapes import AnyArray, Float, Int
@@ -34,6 +35,7 @@ class Batch(NamedTuple):
             of how likely each is to be drawn as a negative.
         shared_log_q: `[shared]`, the same for the shared negatives.
         sequences: For a model with a user encoder. `Loader` fills it in.
+        features: For a model with features, of its "items" and "users". `Loader` fills it in.
     """
 
     users: Int[AnyArray, "positives"]
@@ -43,6 +45,7 @@ class Batch(NamedTuple):
     log_q: Float[AnyArray, "positives 1+negatives"] = None
     shared_log_q: Float[AnyArray, "shared"] = None
     sequences: Sequences | None = None
+    features: dict[str, FeatureRows] | None = None
 
 
 def all_items(batch: Batch) -> Int[Array, "ids"]:
@@ -60,8 +63,8 @@ def split_items(batch: Batch, vectors: Float[Array, "ids width"]) -> tuple[Array
 
 def shard(batch: Batch, devices: int | None = None) -> Batch:
     """Pads a batch and reshapes it to `[devices, per_device, ...]`. Padding has no weight and touches no row."""
-    if batch.sequences is not None:
-        raise DataError("A batch of sequences comes from a Loader, and is sharded already.")
+    if batch.sequences is not None or batch.features is not None:
+        raise DataError("A batch with sequences or features comes from a Loader, and is sharded already.")
     count = Devices.take(devices).local
     users, items = _ids("users", batch.users), _ids("items", batch.items)
     if users.ndim != 1 or items.ndim != 2 or len(items) != len(users) or not items.size:

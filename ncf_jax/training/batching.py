@@ -10,6 +10,7 @@ from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.shapes import Int
+from ncf_jax.training.features import batch_cost
 
 # Positions within a window are 32-bit integers.
 MOST_PAIRS_IN_A_WINDOW = 2**30
@@ -81,9 +82,11 @@ class Batching:
         ) / self.group
         scores += 4 * bool(self.length)
         swept = 0 if placement.tables.touched_only else sum(rows for rows, _ in net.shapes().values())
-        work = self.positives * scores + swept / 32
+        feature_rows, feature_bytes = batch_cost(net.features, self.positives, config)
+        work = self.positives * scores + swept / 32 + feature_rows / 4
 
         budget = WORK_PER_CALL_ON_CPU if devices.on_cpu else WORK_PER_CALL_ON_ACCELERATOR * devices.count
-        fitting = MOST_SAMPLES_PER_DEVICE * devices.count // (self.positives * (1 + config.negatives))
+        samples = self.positives * (1 + config.negatives) + feature_bytes // 8
+        fitting = MOST_SAMPLES_PER_DEVICE * devices.count // samples
         most = max(min(int(budget / work), fitting, MOST_STEPS_PER_CALL, self.steps_per_window), 1)
         return min(range(most, most // 2, -1), key=lambda steps: -self.steps_per_window % steps)

@@ -1,6 +1,6 @@
 """Places the training data on the devices, once or window by window, and gives the batches drawn from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import ModelConfig, TrainConfig
 from ncf_jax.data.chronology import Chronology
+from ncf_jax.data.features import Features
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
@@ -18,6 +19,7 @@ from ncf_jax.parallel.devices import Devices, Program
 from ncf_jax.parallel.placement import padded
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.batching import MOST_STEPS_PER_CALL, WORK_PER_CALL_ON_CPU, Batching, in_whole_groups
+from ncf_jax.training.features import FeatureArrays, batch_cost, slots_of
 from ncf_jax.training.sampler import Sampler, Window
 from ncf_jax.training.windows import check_weights, distribution_of, host_window, longest_guide_gap
 
@@ -39,6 +41,7 @@ class Loader:
         max_history: Make the batches sequences of this many events, for a model with a user encoder.
         devices: How many to shard over. By default all.
         shared_negatives: With `popularity_power`, `value_weights` and `recency`, as for `ncf.train`.
+        id_dropout: With `feature_slots`, the same, for a split that has features.
     """
 
     def __init__(
@@ -54,6 +57,8 @@ class Loader:
         popularity_power: float = 0.75,
         value_weights: str = "none",
         recency: float = 0.0,
+        id_dropout: float = TrainConfig.id_dropout,
+        feature_slots: int = TrainConfig.feature_slots,
     ) -> None:
         if not isinstance(split, Split):
             raise ConfigError("Loader takes a split. Make one with ncf.split(data).")
@@ -65,15 +70,18 @@ class Loader:
             popularity_power=popularity_power,
             value_weights=value_weights,  # type: ignore[arg-type]
             recency=recency,
+            id_dropout=id_dropout,
+            feature_slots=feature_slots,
         )
         check_weights(split.train, config)
         length = 0 if max_history is None else ModelConfig(max_history=max_history).max_history
         batching, place = Batching.of(split.train.counts(), config, length=length), Devices.take(devices)
-        steps = max(
-            min(WORK_PER_CALL_ON_CPU // batch_size, MOST_STEPS_PER_CALL, batching.steps_per_window), 1
-        )
+        work = batch_size + batch_cost(split.feature_shapes(), batching.positives, config)[1] // 8
+        steps = max(min(WORK_PER_CALL_ON_CPU // work, MOST_STEPS_PER_CALL, batching.steps_per_window), 1)
         chronology = split.chronology if length else None
-        self._loader = DeviceLoader(split.train, len(split.items), config, batching, steps, place, chronology)
+        self._loader = DeviceLoader(
+            split.train, len(split.items), config, batching, steps, place, chronology, split.features
+        )
         self._loader.window(0)
         self._indices = [place.put(np.int32(index)) for index in range(steps)]
         self._pick = place.pmap(
@@ -110,19 +118,28 @@ class DeviceLoader:
         steps_per_call: int,
         devices: Devices,
         chronology: Chronology | None = None,
+        features: Mapping[str, Features] = {},
     ) -> None:
         self._chronology = chronology
         self.batching, self.steps_per_call = batching, steps_per_call
         self._train, self._config, self._devices = train, config, devices
-        self._distribution = distribution_of(train, num_items, config.popularity_power)
         self._counts = in_whole_groups(train.counts(), batching.group)
+        self._distribution = distribution_of(
+            train, num_items, config.popularity_power, warm_only="items" in features
+        )
+        self._features = (
+            devices.put({side: FeatureArrays.of(each) for side, each in features.items()}) or None
+        )
         self._active = np.flatnonzero(self._counts)
         self._loads: dict[int, Future[Window]] = {}
         self._order = (-1, self._active)
         self._worker = ThreadPoolExecutor(1, "ncf-loader")
 
         lengths = int(self._counts.max()), longest_guide_gap(self._distribution)
-        sampler = Sampler(num_items, config.negatives, config.shared_negatives, *lengths)
+        slots = {side: slots_of(each.shape(), config) for side, each in features.items()}
+        sampler = Sampler(
+            num_items, config.negatives, config.shared_negatives, *lengths, slots, config.id_dropout
+        )
         self._draw = draw_program(sampler, batching, steps_per_call, devices)
         self._seeds = devices.put(np.full(devices.local, config.seed, np.uint32), axis=0)
 
@@ -159,7 +176,7 @@ class DeviceLoader:
         if self._chronology and self._train.times is not None:
             order = self._chronology.order(self._train.of_users(users), users).astype(np.int32)
             window = window._replace(order=padded(order, self.batching.capacity))
-        return jax.block_until_ready(self._devices.put(window))
+        return jax.block_until_ready(self._devices.put(window))._replace(features=self._features)
 
     def _members(self, epoch: int, window: int) -> NDArray[np.int64]:
         """The users of one window: each epoch shuffles all users, and cuts them into windows evenly by pairs."""

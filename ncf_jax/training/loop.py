@@ -132,6 +132,10 @@ class TrainStep:
             raise DataError(
                 "A model with a user encoder trains on the batches of Loader(split, max_history=N), and no other does."
             )
+        if any(each.of not in (batch.features or {}) for each in net.features):
+            raise DataError(
+                "A model with features trains on the batches of a Loader, from a split that has them."
+            )
         check_rows("users", batch.users, net.num_users)
         check_rows("items", batch.items, net.num_items)
         check_rows("shared negatives", batch.shared, net.num_items)

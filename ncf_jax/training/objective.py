@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ncf_jax.models.encoders import History
+from ncf_jax.models.features import encoded, feature_table
 from ncf_jax.models.losses import ABSENT, Loss, softmax
-from ncf_jax.models.network import ITEMS, USERS, NeuMF, Params
+from ncf_jax.models.network import FEATURES, ITEMS, OWN_TABLES, USERS, NeuMF, Params
 from ncf_jax.models.randomness import bits_of, dropout, mix
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING, ByTable
@@ -28,6 +29,11 @@ class Objective:
 
     def ids(self, batch: Batch) -> ByTable:
         """The rows that a batch needs from each table, in the order in which a call expects them."""
+        sides, features = [each.of for each in self.net.features if each.values], batch.features or {}
+        return self._own_ids(batch) | {feature_table(side): features[side].values.ravel() for side in sides}
+
+    def _own_ids(self, batch: Batch) -> ByTable:
+        """For the tables other than those of features."""
         ids = {ITEMS: all_items(batch)}
         if batch.sequences is None:
             return ids | {USERS: batch.users}
@@ -47,6 +53,11 @@ class Objective:
         # A key for each position of the global batch, whichever device it falls to.
         positions = lax.axis_index(AXIS) * len(batch.users) + jnp.arange(len(batch.users))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
+        params = params | {
+            name: self._vectors(side, params[name], params, batch)
+            for side, name in OWN_TABLES.items()
+            if name in params
+        }
         if self.embedding_dropout:
             params = params | self._dropped(params, batch, bits_of(key))
         items, shared, first = split_items(batch, params[ITEMS])
@@ -58,6 +69,7 @@ class Objective:
         encoder_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[::length], 1)
         users, sown = self.net.encode(*self._cast((params, histories)), encoder_keys)
         users = users.reshape(sequences * length, -1).astype(jnp.float32)
+        users = self._vectors("users", users, params, batch)
         total, loss = self.of_vectors(params["network"], users, items, shared, batch, keys)
         return total + batch.weights.reshape(sequences, length).sum(1) @ sown, loss
 
@@ -102,8 +114,15 @@ class Objective:
         drop = jax.vmap(dropout, (0, None, 0))
         return {
             name: drop(params[name], self.embedding_dropout, mix(mix(key, number), ids))
-            for number, (name, ids) in enumerate(self.ids(batch).items())
+            for number, (name, ids) in enumerate(self._own_ids(batch).items())
         }
+
+    def _vectors(self, side: str, own: Array, params: Params, batch: Batch) -> Float[Array, "ids width"]:
+        """The ids' own rows, or their histories' vectors, with their features added."""
+        if not batch.features or not self.net.has_features(side):
+            return own
+        features, projection = batch.features[side], params.get(FEATURES, {}).get(side)
+        return encoded(own, features, params.get(feature_table(side)), projection)
 
     def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> tuple[Array, Array]:
         vectors = users, self.net.scaled_items(items)

@@ -4,10 +4,11 @@ Negatives are drawn by inverse transform sampling in whole numbers. Each item ha
 popularity. The sampler picks a number below the mass of the items that the user lacks, and finds the item at it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,8 +16,10 @@ from ncf_jax.models.randomness import below, mix, shuffle, shuffle_each
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.shapes import AnyArray, Bool, Float, Int
-from ncf_jax.training.batch import Batch, Sequences
+from ncf_jax.training import features
+from ncf_jax.training.batch import Batch, Sequences, all_items
 from ncf_jax.training.batching import Batching
+from ncf_jax.training.features import FeatureArrays
 
 TOTAL_MASS = 2**30  # at most
 
@@ -39,6 +42,7 @@ class Window(NamedTuple):
     distribution: Distribution | None  # None is uniform
     unseen_mass: Int[AnyArray, "pairs"] | None  # of the items before this one that the member lacks
     order: Int[AnyArray, "pairs"] | None = None  # the pairs by member and oldest first, for sequences
+    features: dict[str, FeatureArrays] | None = None  # of all ids, and the same in every window
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Sampler:
     shared: int
     longest_history: int
     longest_guide_gap: int
+    feature_slots: Mapping[str, int] = field(default_factory=dict)
+    id_dropout: float = 0.0
 
     def draw(self, batching: Batching, steps: int, window: Window, seed: Array, first_step: Array) -> Batch:
         """This device's part of `steps` batches, stacked. Those beyond the end of the window are padding.
@@ -86,7 +92,7 @@ class Sampler:
         items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
         shared = self._any(window, mix(key, 2), step) if self.shared else None
         weights = jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0)
-        return Batch(
+        batch = Batch(
             users=jnp.where(real, _at(window.users, member), PADDING),
             items=jnp.where(real[..., None], items, PADDING),
             weights=weights * counts,
@@ -95,6 +101,15 @@ class Sampler:
             shared_log_q=self.log_q(window, shared),
             sequences=sequences,
         )
+        if not window.features:
+            return batch
+        drawn = {}
+        for side, arrays in window.features.items():
+            ids = batch.users if side == "users" else jax.vmap(all_items)(batch)
+            keys = mix(mix(key, 4 + (side == "users")), step)
+            dropout = 0.0 if side == "users" and sequences else self.id_dropout  # a history is no row
+            drawn[side] = features.draw(arrays, ids, keys, self.feature_slots[side], dropout)
+        return batch._replace(features=drawn)
 
     def unseen(
         self, window: Window, member: Int[Array, "steps positives"], key: Array, pair: Array
@@ -132,7 +147,7 @@ class Sampler:
         if window.distribution is None or items is None:
             return None
         items, cdf = jnp.minimum(items, self.num_items - 1), window.distribution.cdf  # for padding
-        mass = _at(cdf, items + 1) - _at(cdf, items)
+        mass = jnp.maximum(_at(cdf, items + 1) - _at(cdf, items), 1)  # padding may meet an item without any
         return jnp.log(mass.astype(jnp.float32) / cdf[-1].astype(jnp.float32) * self.num_items)
 
     def _any(self, window: Window, key: Array, step: Array) -> Int[Array, "steps shared"]:

@@ -10,9 +10,9 @@ from ncf_jax.parallel.placement import padded
 from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Window
 
 
-def bytes_per_pair(train: Pairs, config: TrainConfig, sequences: bool) -> float:
+def bytes_per_pair(train: Pairs, config: TrainConfig, sequences: bool, warm_only: bool = False) -> float:
     """Device memory for one training pair, with its share of what is held for each user."""
-    arrays = 2 + config.weighted + bool(config.popularity_power) + sequences
+    arrays = 2 + config.weighted + bool(config.popularity_power or warm_only) + sequences
     return 4 * arrays + 8 * train.num_users / len(train)
 
 
@@ -70,12 +70,19 @@ def _ages(
     return ages
 
 
-def distribution_of(train: Pairs, num_items: int, power: float) -> Distribution | None:
-    """Popularity to a power. Whole numbers keep the draw exact, and every item has a mass of at least 1."""
-    if not power:
+def distribution_of(
+    train: Pairs, num_items: int, power: float, *, warm_only: bool = False
+) -> Distribution | None:
+    """Popularity to a power. Whole numbers keep the draw exact, and every item has a mass of at least 1.
+
+    With `warm_only`, an item without pairs has none. As a negative it would teach the features that new is bad.
+    """
+    if not power and not warm_only:
         return None
-    share = (np.bincount(train.items, minlength=num_items) + 1.0) ** power
-    mass = 1 + (share * ((TOTAL_MASS - num_items) / share.sum())).astype(np.int64)
+    counts = np.bincount(train.items, minlength=num_items)
+    drawn = (counts > 0) | (not warm_only)
+    share = drawn * (counts + 1.0) ** power
+    mass = drawn + (share * ((TOTAL_MASS - num_items) / share.sum())).astype(np.int64)
     cdf = np.concatenate([[0], np.cumsum(mass)]).astype(np.int32)
     stride = max(TOTAL_MASS >> (2 * num_items).bit_length(), 1)  # two to four entries an item
     guide = np.searchsorted(cdf[1:], np.arange(0, TOTAL_MASS + 1, stride, dtype=np.int32), "right")

@@ -33,7 +33,7 @@ def test_a_hard_case_is_read_correctly_or_reported(command, name, expected):
         assert status == 2
         assert any(word in message for word in words)
     elif words := expected.get("warning_or_error_mentions_one_of"):
-        assert status == 2 or message.count("warning:") == 1
+        assert status == 2 or message.count("warning:") - message.count("seems to have event types") == 1
         assert any(word in message for word in words)
     else:
         summary = json.loads(out)

@@ -9,6 +9,7 @@ import pytest
 
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
+from ncf_jax.data.features import FeatureShape
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models import network
 from ncf_jax.models.encoders import History
@@ -21,6 +22,7 @@ from ncf_jax.runs.memory import Estimate
 from ncf_jax.serving import fold_in, histories, ranker
 from ncf_jax.training import loader, optimizers, windows
 from ncf_jax.training.batching import Batching
+from ncf_jax.training.features import FeatureArrays
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler
@@ -29,6 +31,7 @@ from ncf_jax.training.state import TrainState
 pytestmark = pytest.mark.gpu_compile
 
 NVIDIA = {"factors": 64, "layers": (256, 256, 128, 64), "batch_size": 2**20, "popularity_power": 0}
+SLOTS = 8
 SIZES = {
     "nvidia": (138_493, 26_744, 20 * 10**6),
     "10M": (10**7, 10**6, 10**8),
@@ -42,17 +45,20 @@ class Case:
     devices: int
     tables: str
     settings: dict = field(default_factory=dict)
+    features: tuple = ()
 
     def __str__(self):
         settings = [f"{value}" for name, value in self.settings.items() if isinstance(value, str)]
-        return "-".join([self.size, str(self.devices), self.tables, *settings])
+        return "-".join(
+            [self.size, str(self.devices), self.tables, *settings, *["features"] * bool(self.features)]
+        )
 
     def made(self, h100):
         config = Config.resolve(self.settings, size=Size(*SIZES[self.size]))
         users, items, _ = SIZES[self.size]
         return (
             config,
-            network.build(config.model, users, items),
+            network.build(config.model, users, items).clone(features=self.features),
             Placement(h100(self.devices), KINDS[self.tables]),
         )
 
@@ -72,7 +78,13 @@ class Case:
         small = windows.host_window(train, np.zeros(1, int), config.train, law, 2, 7)
         small = small._replace(order=small.items if config.model.user_encoder == "recurrent" else None)
         lengths = {2: users, 3: users + 1, 7: capacity}
-        return jax.tree.map(lambda each: shape(lengths.get(len(each), len(each)), each.dtype), small)
+        window = jax.tree.map(lambda each: shape(lengths.get(len(each), len(each)), each.dtype), small)
+        for each in self.features:
+            entries = (shape(items * each.longest, kind) for kind in (np.int32, np.float32))
+            numbers = shape((items, each.numbers), np.float32)
+            arrays = FeatureArrays(shape(items, bool), shape(items + 1, np.int32), *entries, numbers)
+            window = window._replace(features={"items": arrays})
+        return window
 
 
 TRAINING = [
@@ -86,6 +98,7 @@ TRAINING = [
     Case("nvidia", 1, "dense", {"preset": "next", "batch_size": 2**16}),
     Case("10M", 8, "sharded", {"preset": "next", "batch_size": 2**19, "precision": "bfloat16"}),
     Case("nvidia", 8, "sparse", {"user_encoder": "pool", "batch_size": 2**19}),
+    Case("10M", 8, "sharded", {"batch_size": 2**16}, (FeatureShape("items", 10**6, 32, SLOTS),)),
     Case("30M", 1, "sparse", {"batch_size": 65536}),
     Case("30M", 8, "sharded", {"batch_size": 2**19, "precision": "bfloat16"}),
 ]
@@ -117,6 +130,7 @@ def documented_bytes(case, config, net, positives):
     """What docs/scaling.md says that each device sends in a step, less the network's few gradients."""
     items = positives * (1 + config.train.negatives) + case.devices * config.train.shared_negatives
     ids = {name: items if name == "item_table" else positives for name in net.tables()}
+    ids["item_feature_table"] = items * SLOTS
     rows = {
         "dense": lambda count, _: count,
         "sparse": lambda _, ids: ids,
@@ -134,7 +148,9 @@ def test_a_training_call(h100, case):
     length = 0 if net.user_encoder is None else net.max_history
     batching = Batching.of(np.full(1000, SIZES[case.size][2] // 1000), train, length=length)
     steps, window = batching.steps_per_call(net, train, placement), case.window(config, batching.capacity)
-    sampler = Sampler(net.num_items, train.negatives, train.shared_negatives, 10_000, 10)
+    sampler = Sampler(
+        net.num_items, train.negatives, train.shared_negatives, 10_000, 10, {"items": SLOTS}, 0.5
+    )
     draw = loader.draw_program(sampler, batching, steps, placement.devices)
     arguments = window, shape(case.devices, np.uint32), state.step
     batches = jax.eval_shape(draw, *arguments)

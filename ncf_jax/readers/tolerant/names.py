@@ -6,6 +6,11 @@ from collections.abc import Sequence
 
 ROLES = ("user", "item", "time", "value")
 TITLE = re.compile(r"(item|product|movie|book|artist|track|song|display|primary)?(title|name)|description")
+EVENT = re.compile(r"(event|action|behaviou?r|activity)(type|name|kind)?|interaction(type|kind)|行为(类型)?")
+EVENT_TYPE = re.compile(
+    r"(page|product|item|detail)?view(ed|item)?|pv|click(ed)?|impression|(addto|removefrom)?(cart|basket|wishlist)"
+    r"|fav(ou?rite)?|buy|purchased?|order(ed)?|transaction|checkout|return(ed)?|refund(ed)?"
+)
 
 _USERS = "user customer member visitor reviewer client account buyer shopper viewer listener reader player"
 _ITEMS = (

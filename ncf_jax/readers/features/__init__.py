@@ -1,0 +1,1 @@
+"""Reads a table with a row for each item or user into `Features`."""

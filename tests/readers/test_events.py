@@ -1,0 +1,83 @@
+"""Event types and repeats."""
+
+import pandas as pd
+import pytest
+
+import ncf_jax as ncf
+
+LOG = """user,item,event_type,time,quantity
+ann,tea,view,1700000010,
+ann,tea,View ,1700000020,
+ann,tea,buy,1700000030,3
+ann,jam,remove_from_cart,1700000040,1
+bob,tea,cart,1700000050,2
+bob,jam,,1700000060,
+"""
+WEIGHTS = ["view=1", "cart=3", "BUY=5"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "ann", "bob"),
+    [
+        ({}, (10, 15), (50, 6)),
+        ({"value_col": "none"}, (10, 5), (50, 3)),
+        ({"repeats": "count", "repeat_time": "last"}, (30, 7), (50, 3)),
+        ({"repeats": "sum"}, (10, 17), (50, 6)),
+    ],
+)
+def test_rows_are_kept_weighed_and_merged(read, content, settings, ann, bob):
+    data = read(LOG, events=WEIGHTS, **settings)
+    found = {pair: (time - 1.7e9, value) for pair, (time, value) in content(data).items()}
+    assert found == {("ann", "tea"): ann, ("bob", "tea"): bob}
+    assert data.summary()["left_out"] == {"event type 'remove_from_cart'": 1, "no event type": 1}
+    assert data.summary()["columns"]["event"] == "event_type"
+
+
+def test_frames_dicts_and_stores_give_the_same(read, write, tmp_path):
+    expected, weights = read(LOG, events=WEIGHTS).fingerprint(), {"view": 1, "cart": 3, "buy": 5}
+    assert ncf.read(pd.read_csv(write(LOG))[::-1], events=weights).fingerprint() == expected
+    store = ncf.prepare(write(LOG), tmp_path / "store", events=weights)
+    assert store.fingerprint() == expected
+    assert store.read_config.implied() == {"value_weights": "linear"}
+
+
+def test_types_that_are_not_used_are_listed(read):
+    with pytest.warns(ncf.NcfWarning, match=r"'view' \(2\).*'remove_from_cart' \(1\).*--events"):
+        warned = read(LOG)
+    assert len(warned) == 4
+    assert warned.fingerprint() == read(LOG, event_col="none").fingerprint()
+
+
+def test_codes_in_a_file_without_a_header_are_not_taken_for_values(read, content):
+    data = read("a1,x1,1\na1,x2,4\na2,x1,2\n", user_col=1, item_col=2, event_col=3, events=["1", "4"])
+    assert content(data) == {("a1", "x1"): (None, None), ("a1", "x2"): (None, None)}
+
+
+def test_repeats_are_counted_without_events(read, content):
+    assert content(read("user,item\na,x\na,x\na,y\n", repeats="count")) == {
+        ("a", "x"): (None, 2),
+        ("a", "y"): (None, 1),
+    }
+
+
+def test_held_out_files_need_no_event_column(read, write):
+    write("user,item\nann,jam\n", "split/test.csv")
+    data = read(write(LOG, "split/train.csv").parent, events=["buy"])
+    assert data.summary()["parts"] == {"train": 1, "validation": 0, "test": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (LOG, {"events": ["purchase=2"]}, "no events of the type 'purchase'. Its types are 'view'"),
+        (LOG, {"events": ["view=0"]}, "cannot take 'view=0'"),
+        (LOG, {"events": ["view=1,buy=2"]}, "spaces between them"),
+        (LOG, {"events": ["view", "View=2"]}, "each type once"),
+        (LOG, {"event_col": "event_type"}, "needs --events"),
+        ("user,item\na,x\n", {"events": ["buy"]}, "no column of event types"),
+        ("user,item\na,x\n", {"repeats": "sum"}, "needs values"),
+    ],
+)
+def test_what_is_refused(read, text, settings, message):
+    with pytest.raises(ncf.NcfError, match=message):
+        read(text, **settings)

@@ -1,0 +1,137 @@
+"""Reading the features of items and users."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax.config.features import FeatureConfig
+from ncf_jax.readers.features import reading
+
+ITEMS = pd.DataFrame(
+    {
+        "item_id": ["a", "b", "c", "d"],
+        "title": ["Green tea", "Black tea", "Plum jam", "Fig jam"],
+        "brand": ["acme", "acme", "zeta", None],
+        "tags": [["hot", "leaf, loose"], ["hot"], ["leaf, loose", "sweet", "red"], []],
+        "price": [1.5, 2.5, None, 2.0],
+        "added": ["2024-01-01", "2024-01-03", "2024-01-01", "2024-01-03"],
+        "text": [np.array(each) for each in ([0.5, 1], [1.5, 1], [0.5, 3], [1.5, 3])],
+    }
+)
+LOG = pd.DataFrame({"user": ["u", "u", "v", "v"], "item_id": ["a", "b", "a", "e"]})
+
+
+def features_of(source, **settings):
+    return reading.read(source, "items", FeatureConfig(**settings))[0]
+
+
+def values_of(features, each):
+    entries = features.entries.of_users(features.ids.rows([each]))
+    return dict(zip(features.schema.values.ids(entries.items), entries.values.tolist(), strict=True))
+
+
+def test_a_hand_worked_table():
+    features = features_of(ITEMS)
+    assert [(each.name, each.kind) for each in features.schema.columns] == [
+        ("brand", "category"),
+        ("tags", "tags"),
+        ("price", "number"),
+        ("added", "date"),
+        ("text", "vector"),
+    ]
+    half = pytest.approx(0.5**0.5)
+    assert values_of(features, "a") == {"0:acme": 1, "1:hot": half, "1:leaf, loose": half}
+    assert values_of(features, "c") == {"0:": 1, "1:": half, "1:leaf, loose": half}
+    assert values_of(features, "d") == {}
+    price, text = np.array([-1, 1, 0, 0]) * 1.5**0.5, np.array([[-0.5, 0.5] * 2, [-1, -1, 1, 1]]) / 1.25**0.5
+    np.testing.assert_allclose(features.numbers.T * 3**0.5, [price, [-1, 1, -1, 1], *text], atol=1e-6)
+
+
+def test_every_form_gives_the_same_features(tmp_path):
+    joined = ITEMS.assign(tags=ITEMS.tags.str.join("|"), text=ITEMS.text.map(list))
+    ITEMS.to_parquet(tmp_path / "a.parquet")
+    ITEMS.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    ITEMS.to_csv(tmp_path / "lists.csv")
+    ITEMS.assign(tags=joined.tags)[::-1].to_csv(tmp_path / "eu.csv", sep=";", decimal=",", index=False)
+    sources = [*tmp_path.iterdir(), joined.set_index("item_id"), pl.read_parquet(tmp_path / "a.parquet")]
+    assert {features_of(each).fingerprint() for each in sources} == {features_of(ITEMS).fingerprint()}
+
+
+def test_a_long_vector_in_a_frame_is_read_whole():
+    vectors = np.random.default_rng(0).normal(size=(3, 1500))
+    expected = (vectors - vectors.mean(0)) / vectors.var(0).sum() ** 0.5
+    found = features_of({"item": [1, 2, 3], "text": list(vectors)}).numbers
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_columns_are_chosen_and_given_a_kind(write):
+    path = write('code,size,colours,sku\n1,38,"red, blue",a\n2,38.0,red,b\n3,40,blue,c\n')
+    features = features_of(path, feature_cols=["sku:id", "size:category", "3:tags"])
+    assert values_of(features, "b") == {"0:38": 1, "1:red": 1}
+    assert list(values_of(features, "a")) == ["0:38", "1:red", "1:blue"]
+
+
+def test_a_further_file_is_encoded_as_the_first():
+    first = features_of(ITEMS)
+    newer = ITEMS[:1].assign(item_id="z", brand="unheard of").iloc[:, ::-1]
+    further = reading.further(newer, first, None)
+    assert values_of(further, "z") == pytest.approx({"0:": 1, "1:hot": 0.5**0.5, "1:leaf, loose": 0.5**0.5})
+    assert (further.numbers == first.numbers[:1]).all()
+    with pytest.raises(ncf.DataError, match="no column 'price'"):
+        reading.further(newer.drop(columns="price"), first, None)
+
+
+def test_ids_that_only_have_features_join_the_split(content):
+    users = {"user": ["t", "v", "w"], "age": [20.5, 30, 40]}
+    split = ncf.split(LOG, split="none", item_features=ITEMS, user_features=users)
+    assert (list(split.users), list(split.items)) == (list("tuvw"), list("abcde"))
+    assert list(content(split, split.train)) == list(LOG.itertuples(index=False, name=None))
+    assert split.features["items"].present().tolist() == [True] * 4 + [False]
+
+
+def test_inspect_says_how_each_column_is_used(command, tmp_path):
+    LOG.to_csv(log := tmp_path / "log.csv", index=False)
+    ITEMS.to_parquet(items := tmp_path / "items.parquet")
+    text = command("inspect", log, "--item-features", items)[1]
+    assert "matched: 2 of the 3 items with interactions; 2 more have none" in text
+    assert "tags: tags, 4 values (2 pooled" in text
+    assert "title: not used, since nearly every cell differs" in text
+    report = json.loads(command("inspect", log, "--item-features", items, "--feature-cols", 5, "--json")[1])
+    assert [name for name, use in report["item_features"]["columns"].items() if use == "number"] == ["price"]
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        ("item,x\na,1\nb,2\na,1\n", {}, "line 4: the item id 'a' is also in line 2"),
+        ("item,x\n1,1\n2,2\n", {}, "matches none of the items.*such as '1'.*such as 'a'"),
+        ("item,name\na,Tea\nb,Jam\n", {}, "no column of features"),
+        ("item,sku,x\na,b,1\nb,a,2\n", {}, "could be in 'item' or 'sku'"),
+        ("item,x\na,1\nb,2\n", {"feature_cols": ["y"]}, "names 'y'"),
+        ("item,x\na,1\nb,many\n", {"feature_cols": ["x:number"]}, "line 3: 'many' in 'x' is not a number"),
+        ("item,x\na,0.5|1\nb,0.5|1|2\n", {}, "line 3.*not a vector of 2 numbers"),
+        ('item,x\na,"1,234"\nb,2\n', {}, "decimal mark"),
+    ],
+)
+def test_what_is_refused(write, text, settings, message):
+    with pytest.raises(ncf.DataError, match=message):
+        ncf.split(LOG, split="none", item_features=write(text), **settings)
+
+
+def test_a_word_among_numbers_is_pointed_out():
+    prices = [f"{price}.5" for price in range(20)] * 2 + ["ask us"]
+    with pytest.warns(ncf.NcfWarning, match="'price' is not read as numbers, because of 'ask us'"):
+        features_of({"item": range(41), "price": prices})
+
+
+@pytest.mark.filterwarnings("ignore:.*not Unicode")
+def test_movielens(shared):
+    folder = shared / "data/ml-100k"
+    split = ncf.split(folder / "u.data", item_features=folder / "u.item", user_features=folder / "u.user")
+    items, users = split.feature_shapes()
+    assert (items.values, items.numbers, users.longest, users.numbers) == (0, 20, 3, 1)
+    assert len(features_of(shared / "data/ml-latest-small/movies.csv").schema.values) == 20
