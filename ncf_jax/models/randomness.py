@@ -73,12 +73,16 @@ def shuffle(positions: Array, size: int, key: Array) -> Array:
     height = math.isqrt(size - 1) + 1
     sides = (jnp.uint32(height), jnp.uint32(-(-size // height)))
 
+    def two_rounds(index: Array, point: list[Array]) -> list[Array]:
+        point = list(point)
+        for half, side in enumerate(sides):
+            moved = point[half] + _high(mix(mix(key, 2 * index + half), point[1 - half]), side)
+            point[half] = jnp.where(moved >= side, moved - side, moved)
+        return point
+
     def permute(cells: Array) -> Array:
-        point = list(jnp.divmod(cells, sides[1]))
-        for turn in range(_ROUNDS):
-            side, noise = sides[turn % 2], mix(mix(key, turn), point[1 - turn % 2])
-            moved = point[turn % 2] + _high(noise, side)
-            point[turn % 2] = jnp.where(moved >= side, moved - side, moved)
+        # Unrolled, the rounds are fused into whatever uses them, and LLVM may never finish with that.
+        point = lax.fori_loop(0, _ROUNDS // 2, two_rounds, list(jnp.divmod(cells, sides[1])))
         return point[0] * sides[1] + point[1]
 
     def walked(cells: Array, ends: Array) -> Array:
