@@ -10,6 +10,7 @@ from typing import Any
 from support.common import run_measured
 
 REQUIREMENTS = {
+    "lightfm": ["lightfm-next"],
     "torch": ["torch==2.13.0", "numpy"],
     "recbole": ["torch==2.13.0", "recbole==1.2.1", "setuptools<81", "numpy<2", "pandas<3"],
 }
