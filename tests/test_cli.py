@@ -128,6 +128,14 @@ def test_a_full_disk_behind_stdout_gives_one_message(trained, monkeypatch, capsy
     assert "No space left on device" in errors
 
 
+def test_text_that_stdout_cannot_encode_gives_one_message(tmp_path, monkeypatch, capsys):
+    (tmp_path / "log.csv").write_text("用户,商品\na,b\n", encoding="utf-8")
+    with (tmp_path / "out").open("w", encoding="ascii") as out, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        assert main(["inspect", str(tmp_path / "log.csv")]) == 2
+    assert "cannot be written in ascii" in capsys.readouterr().err
+
+
 def test_sigterm_leaves_no_unfinished_files(orders, tmp_path):
     # The signal comes when the store is written and the reader's workspace is still there.
     script = (

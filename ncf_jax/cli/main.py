@@ -33,6 +33,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         print("error: Memory ran out. Nothing stored was harmed. Free some, and try again.", file=sys.stderr)
         return 2
+    except UnicodeEncodeError as error:
+        print(
+            f"error: {error.object[error.start : error.end]!a} cannot be written in {error.encoding}. "
+            "Use a UTF-8 locale, and check the ids and names that you typed.",
+            file=sys.stderr,
+        )
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader has had enough, as `head` does

@@ -51,7 +51,7 @@ def _accept(address: str, processes: int, label: str, deadline: float) -> Group:
     bind_address = os.getenv(BIND_ADDRESS) or address
     host, port = _host_and_port(bind_address)
     # Debian and Ubuntu map a host's own name to 127.0.1.1, where no other host could reach it.
-    widened = not os.getenv(BIND_ADDRESS) and _is_loopback_alias(host)
+    widened = not os.getenv(BIND_ADDRESS) and _is_own_name_for_loopback(host)
     server = socket.create_server(
         ("0.0.0.0" if widened else host, port),
         family=socket.AF_INET6 if ":" in host else socket.AF_INET,
@@ -64,14 +64,14 @@ def _accept(address: str, processes: int, label: str, deadline: float) -> Group:
             while len(labels) < processes and time.monotonic() < deadline:
                 server.settimeout(_left(deadline))
                 # Whatever else connects, such as a health check, is ignored.
-                with suppress(TimeoutError, ConnectionError, ValueError), ExitStack() as visit:
-                    peer = visit.enter_context(server.accept()[0])
+                with suppress(TimeoutError, ConnectionError, ValueError), ExitStack() as attempt:
+                    peer = attempt.enter_context(server.accept()[0])
                     peer.settimeout(min(_left(deadline), 5))
                     match _receive(peer):
                         case {"rank": int(rank), "processes": count, "label": str(text)}:
                             if count == processes and 0 < rank < processes and rank not in labels:
                                 labels[rank], connections[rank] = text, peer
-                                cleanup.push(visit.pop_all())
+                                cleanup.push(attempt.pop_all())
         everyone = [labels.get(rank) for rank in range(processes)]
         for peer in connections.values():
             with suppress(OSError):
@@ -124,12 +124,10 @@ def _host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _is_loopback_alias(host: str) -> bool:
-    """Whether this name means loopback here, although other hosts may know it as this one's address."""
-    with suppress(ValueError):
-        ipaddress.ip_address(host)
-        return False
-    return "localhost" not in host.lower() and _is_loopback(socket.gethostbyname(host))
+def _is_own_name_for_loopback(host: str) -> bool:
+    """Whether this is the host's own name, with or without a domain, and resolves to loopback here."""
+    name, own = (each.lower().partition(".")[0] for each in (host, socket.gethostname()))
+    return name == own != "localhost" and _is_loopback(socket.gethostbyname(host))
 
 
 def _is_loopback(address: str) -> bool:

@@ -7,7 +7,7 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -70,14 +70,19 @@ def members(file: File) -> dict[str, int]:
         }
 
 
-def extracted(file: File, member: str, workspace: Workspace) -> File:
-    """A member under a scratch name, so that its own name cannot lead anywhere."""
-    with unpacking(file.name), zipfile.ZipFile(file.path) as archive:
-        if archive.getinfo(member).flag_bits & 1:
-            raise DataError(f"{file.name} needs a password. Unpack it first.")
-        stream = archive.open(member)
-    with stream:
-        return _copied(f"{file.name}/{member}", stream, file.path.stat().st_size, workspace)
+def extracted(file: File, names: Iterable[str], workspace: Workspace) -> Iterator[File]:
+    """Each member under a scratch name, so that its own name cannot lead anywhere."""
+    with unpacking(file.name):
+        archive = zipfile.ZipFile(file.path)  # only once, since it parses the list of all members
+    with archive:
+        for name in names:
+            if archive.getinfo(name).flag_bits & 1:
+                raise DataError(f"{file.name} needs a password. Unpack it first.")
+            with unpacking(file.name):
+                stream = archive.open(name)
+            with stream:
+                member = _copied(f"{file.name}/{name}", stream, file.path.stat().st_size, workspace)
+            yield member
 
 
 @contextmanager

@@ -50,6 +50,12 @@ def file_tables(paths: Sequence[str], request: Request, report: Report) -> Itera
             own = set(map(plain, table.names))
             partitions = {name: cell for name, cell in file.partitions.items() if plain(name) not in own}
             table = dataclasses.replace(table, partitions=partitions)
+        elif file.partitions and part is None:
+            request.warn_once(
+                "partitions",
+                f"{file.name} holds lists of items, so the columns in its path are not read and every item "
+                "counts as a positive. To choose among the folders, give a glob in quotes.",
+            )
         # A later file may be too regular to show by itself whether it has lists or columns.
         if table.format is Format.LISTS:
             request = _with_layout(request, "lists")

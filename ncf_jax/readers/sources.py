@@ -38,7 +38,7 @@ _MAIN_FILES = (r"u\.data", r"(ratings|interactions)\..*", r".*\.inter", r"user_a
 
 
 def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iterator[tuple[int | None, File]]:
-    """Each file with its part, train first, unpacked only when its turn comes."""
+    """Each file with its part, train first, unpacked only when it is reached."""
     if len(paths) == 1 and os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises on bad names
         names = {path.relative_to(paths[0]).as_posix(): path for path in _below(Path(paths[0]))}
         chosen, depth = _choose(paths[0], sorted(names), report, by_name=True), 0
@@ -87,7 +87,8 @@ def _visible(where: str, names: list[str], depth: int, report: Report) -> list[s
     if not visible:
         # All of it may lie in a folder such as `_export`.
         visible = [name for name in names if "_temporary" not in folders[name]]
-    if len(visible) < len(names):
+    if skipped := sorted(set(names) - set(visible)):
+        report.notes.append(f"skipped in folders whose names start with . or _: {_listed(skipped)}")
         report.correct("files in hidden folders are skipped")
     return visible
 
@@ -133,10 +134,11 @@ def _opened(
     if depth:
         raise DataError(f"{file.name} is an archive within an archive. Unpack it first.")
     chosen = _choose(file.name, sorted(sizes), report, by_name=True)
-    limits.check_unpacked(file.name, file.path.stat().st_size, sum(sizes[name] for _, name in chosen))
-    for inner_part, name in chosen:
+    names = [name for _, name in chosen]
+    limits.check_unpacked(file.name, file.path.stat().st_size, sum(sizes[name] for name in names))
+    for (inner_part, name), copy in zip(chosen, archives.extracted(file, names, workspace), strict=True):
         partitions = {**file.partitions, **_partitions(name.split("/")[:-1])}
-        member = dataclasses.replace(archives.extracted(file, name, workspace), partitions=partitions)
+        member = dataclasses.replace(copy, partitions=partitions)
         yield from _opened(inner_part if part is None else part, member, workspace, report, depth + 1)
 
 

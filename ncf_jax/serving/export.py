@@ -1,4 +1,4 @@
-"""Ids, vectors and the scorer, in forms that need nothing of ncf_jax."""
+"""Ids, vectors and the scorer, in formats that need nothing of ncf_jax."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -76,9 +76,8 @@ def _write_side(
     else:
         text = f"<U{np.diff(ids.offsets).max()}"
         _write_rows(folder / f"{side}_ids.npy", len(ids), lambda rows: np.array(ids.ids(rows), text))
-    return _write_rows(folder / f"{side}_vectors.npy", len(ids), lambda rows: vectors_of(rows).astype("<f4"))[
-        1
-    ]
+    path = folder / f"{side}_vectors.npy"
+    return _write_rows(path, len(ids), lambda rows: vectors_of(rows).astype("<f4"))[1]
 
 
 def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndarray]) -> tuple[int, ...]:

@@ -37,11 +37,11 @@ class Lists(NamedTuple):
             columns = np.arange(counts[users].max())
             filled = columns < counts[users, None]
             positions = np.where(filled, pairs.offsets[users, None] + columns, 0)
-            grid = np.where(filled, scores[positions], -np.inf)
-            order = np.argsort(-grid, axis=1, kind="stable")[:, :k]
+            padded = np.where(filled, scores[positions], -np.inf)
+            order = np.argsort(-padded, axis=1, kind="stable")[:, :k]
             kept, positions = np.take_along_axis(filled, order, 1), np.take_along_axis(positions, order, 1)
             best.items[users, : order.shape[1]] = np.where(kept, pairs.items[positions], NO_ITEM)
-            best.scores[users, : order.shape[1]] = np.take_along_axis(grid, order, 1)
+            best.scores[users, : order.shape[1]] = np.take_along_axis(padded, order, 1)
         return best
 
     def pairs(self) -> Pairs:

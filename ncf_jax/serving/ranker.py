@@ -120,17 +120,17 @@ class Ranker:
         cells = np.arange(len(pairs)) + np.repeat(
             (np.cumsum(lines) - lines) * width - pairs.offsets[:-1], pairs.counts()
         )
-        grid = np.full((len(owners), width), PADDING, np.int32)
-        grid.flat[cells] = pairs.items
+        matrix = np.full((len(owners), width), PADDING, np.int32)
+        matrix.flat[cells] = pairs.items
 
         size, anchor = self._lines_per_call(width), self.placement.devices.anchor()
-        program, scores = self._program(self._lines, 2), np.empty(grid.shape, np.float32)
-        for start in range(0, len(grid), size):
+        program, scores = self._program(self._lines, 2), np.empty(matrix.shape, np.float32)
+        for start in range(0, len(matrix), size):
             part = slice(start, start + size)
             result = program(
-                anchor, items, network, padded(users[owners[part]], size), padded(grid[part], size, PADDING)
+                anchor, items, network, padded(users[owners[part]], size), padded(matrix[part], size, PADDING)
             )
-            scores[part] = np.asarray(result)[: len(grid[part])]
+            scores[part] = np.asarray(result)[: len(matrix[part])]
         return scores.ravel()[cells]
 
     def lower(self, network: Any, items: Any, user_width: int, k: int) -> dict[str, jax.stages.Lowered]:
@@ -161,9 +161,9 @@ class Ranker:
             self._programs[key] = devices.pmap(lambda _, *rest: exact(*rest), axes, None)
         return self._programs[key]
 
-    def _lines(self, table: Array, network: Any, users: Array, grid: Array) -> Array:
-        rows = self.placement.tables.gather(table, local_slice(grid).ravel())
-        rows = rows.reshape(*local_slice(grid).shape, -1)
+    def _lines(self, table: Array, network: Any, users: Array, matrix: Array) -> Array:
+        rows = self.placement.tables.gather(table, local_slice(matrix).ravel())
+        rows = rows.reshape(*local_slice(matrix).shape, -1)
         return all_gather(self.score(network, local_slice(users), rows).astype(jnp.float32))
 
     def _top(
@@ -180,9 +180,9 @@ class Ranker:
     ) -> tuple[Array, Array, Array]:
         """Each device walks its share of the catalogue tile by tile, and the devices' lists are merged.
 
-        On a GPU, a loop whose bound is known only at run time makes the host wait at every turn. So there all
-        trip counts are static: a call ranks its padding too, and each of its large tiles passes over all of
-        its excluded pairs at once. A CPU waits for nobody and has small tiles, so it skips what it can.
+        On a GPU, a loop whose bound is known only at run time makes the host wait at every iteration. So there
+        all trip counts are static: a call ranks its padding too, and each of its large tiles passes over all
+        of its excluded pairs at once. A CPU waits for nobody and has small tiles, so it skips what it can.
         """
         on_cpu = self.placement.devices.on_cpu
         tables, height = self.placement.tables, self.tile[0]

@@ -186,14 +186,24 @@ def test_the_coordinator_listens_at_the_bind_address(port, monkeypatch):
     assert [group.labels for group in groups] == [["label 0", "label 1", "label 2"]] * 3
 
 
-@pytest.mark.parametrize(("name", "listens_at"), [("host0", "0.0.0.0"), ("localhost", "localhost")])
-def test_only_a_host_name_that_means_loopback_widens_the_rendezvous(port, monkeypatch, name, listens_at):
+@pytest.mark.parametrize(
+    ("own", "name", "listens_at"),
+    [
+        ("host0", "host0", "0.0.0.0"),
+        ("host0", "Host0.lab.test", "0.0.0.0"),
+        ("host0", "alias", "alias"),
+        ("host0", "127.1", "127.1"),
+        ("localhost.localdomain", "localhost", "localhost"),
+    ],
+)
+def test_only_the_hosts_own_name_for_loopback_widens_the_rendezvous(port, monkeypatch, own, name, listens_at):
     asked, create_server = [], socket.create_server
 
     def on_loopback(address, **options):
         asked.append(address)
         return create_server(("127.0.0.1", port), **options)
 
+    monkeypatch.setattr(socket, "gethostname", lambda: own)
     monkeypatch.setattr(socket, "gethostbyname", lambda host: "127.0.1.1")
     monkeypatch.setattr(socket, "create_server", on_loopback)
     primary, _ = meet(f"{name}:{port}", f"127.0.0.1:{port}")
@@ -222,7 +232,7 @@ def visible(tmp_path, monkeypatch):
     ("tasks", "expected"),
     [
         pytest.param([("abcd",), ("efgh",)], [None, None], id="one task a host"),
-        pytest.param([("ab",), ("cd",)] * 2, [[0], [0], [1], [1]], id="one task a GPU, dealt in turns"),
+        pytest.param([("ab",), ("cd",)] * 2, [[0], [0], [1], [1]], id="one task a GPU, round-robin"),
         pytest.param([("abcdef", "2,3,4,5")] * 2, [[0, 1], [2, 3]], id="two tasks share a job's GPUs"),
         pytest.param([("ab", "0,1"), ("cd", "0,1")], [None, None], id="confined by the launcher"),
         pytest.param([("ab", "0"), ("ab", "1")], [None, None], id="chosen by the user"),

@@ -1,4 +1,4 @@
-"""Random logs in random forms come back the same, and random damage never gets past as a traceback."""
+"""Random logs in random formats come back the same, and random damage never gets past as a traceback."""
 
 import bz2
 import csv

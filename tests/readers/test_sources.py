@@ -6,6 +6,7 @@ import json
 import os
 import threading
 import zipfile
+from unittest.mock import Mock
 
 import openpyxl
 import pandas as pd
@@ -61,6 +62,29 @@ def test_folders_and_archives(read, write, content, tmp_path, members):
         write(text, f"folder/{name}")
     assert set(content(read(tmp_path / "folder"))) == PAIRS
     assert set(content(read(zipped(members)))) == PAIRS
+
+
+def test_more_parts_do_not_open_an_archive_more_often(read, monkeypatch):
+    few, many = (zipped({f"part-{n}.csv": f"user,item\n{n},1\n" for n in range(size)}) for size in (2, 20))
+    monkeypatch.setattr(zipfile, "ZipFile", opener := Mock(wraps=zipfile.ZipFile))
+    read(few)
+    openings = opener.call_count
+    assert len(read(many)) == 20
+    assert opener.call_count == 2 * openings > 0
+
+
+def test_files_in_hidden_folders_are_named(read, write, tmp_path):
+    for folder in ("_2023", "2024"):
+        write(f"user,item\n{folder},1\n", f"log/{folder}/a.csv")
+    data = read(tmp_path / "log")
+    assert list(data.users) == ["2024"]
+    assert "'_2023/a.csv'" in data.describe()
+
+
+def test_lists_warn_that_columns_in_their_path_are_not_read(read, write, tmp_path):
+    write("a 1 2 3\nb 4\n", "log/label=0/part-0.txt")
+    with pytest.warns(NcfWarning, match="columns in its path are not read"):
+        read(tmp_path / "log", layout="lists")
 
 
 def test_globs_and_lists_of_paths(read, write, content, tmp_path):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(has no header|read as cp1252)
 
 PLAIN = "user,item,rating\nann,7,4.5\nann,007,3\nbob,7,2\n"
 EXPECTED = {("ann", "7"): (None, 4.5), ("ann", "007"): (None, 3), ("bob", "7"): (None, 2)}
-FORMS = {
+FORMATS = {
     "old Mac line ends": PLAIN.replace("\n", "\r"),
     "mixed line ends": PLAIN.replace("\n", "\r\n", 2),
     "spaces everywhere": PLAIN.replace(",", " ,  ").replace("\n", "\xa0\n"),
@@ -39,7 +39,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
+@pytest.mark.parametrize("text", FORMATS.values(), ids=FORMATS)
 def test_forms(read, content, text):
     data = read(text)
     assert content(data) == EXPECTED
