@@ -69,7 +69,11 @@ def lightfm(split: ncf.Split, folder: Path) -> Row:
 
     def fit(settings: Row, epochs: list[int], on: str, *parts: str) -> list[Row]:
         save_npz(pairs := folder / "pairs.npz", split.matrix(*parts))
-        paths = {"pairs": str(pairs), "features": str(folder / "features.npz"), "out": str(folder / "vectors")}
+        paths = {
+            "pairs": str(pairs),
+            "features": str(folder / "features.npz"),
+            "out": str(folder / "vectors"),
+        }
         seconds, _ = run_peer("lightfm", python, settings=settings, epochs=epochs, **paths)
         return [
             {"settings": settings, "epochs": count, on: recall_after(count, on), "CPU seconds": round(each)}
@@ -78,7 +82,9 @@ def lightfm(split: ncf.Split, folder: Path) -> Row:
 
     def recall_after(epochs: int, on: str) -> float:
         found = dict(np.load(folder / f"vectors-{epochs}.npz"))
-        return cold_recall(lambda users: found["users"][users] @ found["items"].T + found["biases"], split, on)
+        return cold_recall(
+            lambda users: found["users"][users] @ found["items"].T + found["biases"], split, on
+        )
 
     trials = []
     for values in itertools.product(*LIGHTFM.values()):
@@ -107,7 +113,9 @@ def warm(data: str, settings: Row, out: Path) -> list[Row]:
         model = ncf.train(data, on_epoch=lambda epoch: marks.append((time.process_time(), epoch)), **settings)
         # What lies between two epochs' ends also holds validation and saving, in about this share.
         rates = [
-            epoch["samples"] / (end - start) * (1 + epoch.get("validation_seconds", 0) / epoch["train_seconds"])
+            epoch["samples"]
+            / (end - start)
+            * (1 + epoch.get("validation_seconds", 0) / epoch["train_seconds"])
             for (start, _), (end, epoch) in itertools.pairwise(marks)
         ]
         result = model.evaluate(10, "all", items="warm")
@@ -118,8 +126,14 @@ def warm(data: str, settings: Row, out: Path) -> list[Row]:
         }
 
     settings = {"refit": "none", "candidates": "all"} | settings
-    variants = {"ids": {name: settings[name] for name in settings if "feature" not in name}, "features": settings}
-    return [{"model": name} | cached(out / f"{name}.json", partial(trained, each)) for name, each in variants.items()]
+    variants = {
+        "ids": {name: settings[name] for name in settings if "feature" not in name},
+        "features": settings,
+    }
+    return [
+        {"model": name} | cached(out / f"{name}.json", partial(trained, each))
+        for name, each in variants.items()
+    ]
 
 
 def events(log: str, later: str, settings: Row, out: Path) -> list[Row]:
@@ -134,9 +148,16 @@ def events(log: str, later: str, settings: Row, out: Path) -> list[Row]:
         found = np.array([ranks.get(pair, np.inf) for pair in zip(users.tolist(), items, strict=True)])
         halves = {"validation": bought.pairs.users() % 2 == 0, "test": bought.pairs.users() % 2 == 1}
         metrics = {"hr@10": found <= 10, "ndcg@10": 1 / np.log2(found + 1)}
-        return {f"{on} {name}": float(metrics[name][half].mean()) for on, half in halves.items() for name in metrics}
+        return {
+            f"{on} {name}": float(metrics[name][half].mean())
+            for on, half in halves.items()
+            for name in metrics
+        }
 
-    return [{"events": name} | cached(out / f"{name}.json", partial(trained, each)) for name, each in EVENTS.items()]
+    return [
+        {"events": name} | cached(out / f"{name}.json", partial(trained, each))
+        for name, each in EVENTS.items()
+    ]
 
 
 def large(items: int, out: Path) -> list[Row]:
@@ -149,7 +170,9 @@ def large(items: int, out: Path) -> list[Row]:
             for item, first in enumerate(random.integers(0, 100_000, items - 1).tolist(), 1):
                 file.write(f"{item},{'|'.join(map(str, range(first, first + 7 * values, 7)))}\n")
         flags = ["--model", "mf", "--factors", 32, "--epochs", 1, "--overwrite", "--quiet"]
-        _, _, peak = run_measured(ncf_command("train", log, "--item-features", features, "--out", out / "run", *flags))
+        _, _, peak = run_measured(
+            ncf_command("train", log, "--item-features", features, "--out", out / "run", *flags)
+        )
         return {"items": items, "values each": values, "most values": longest, "peak GB": peak}
 
     sizes = [(20, 10_000), (20, 20), (5, 5)]
@@ -166,7 +189,9 @@ def main() -> None:
     parser.add_argument("study", choices=["cold", "warm", "events", "large"])
     parser.add_argument("data", nargs="*", metavar="DATA")
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER")
-    parser.add_argument("--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="of ncf.train")
+    parser.add_argument(
+        "--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="of ncf.train"
+    )
     parser.add_argument("--only", nargs="+", choices=["ncf_jax", "kNN", "LightFM"], help="for cold")
     parser.add_argument("--items", type=int, default=1_000_000, help="for large")
     for name in ("--item-features", "--user-features"):
@@ -176,7 +201,9 @@ def main() -> None:
     data, out = arguments.data, arguments.out
     if len(data) != {"events": 2, "large": 0}.get(arguments.study, 1):
         parser.error("the usage under --help shows which data each study takes")
-    settings = dict(arguments.set) | {name: value for name, value in vars(arguments).items() if "feature" in name}
+    settings = dict(arguments.set) | {
+        name: value for name, value in vars(arguments).items() if "feature" in name
+    }
     out.mkdir(parents=True, exist_ok=True)
     studies = {
         "cold": lambda: cold(data[0], settings, out, arguments.only),

@@ -16,6 +16,7 @@ from ncf_jax.parallel.devices import AXIS, Average, all_gather, mean
 from ncf_jax.parallel.tables import (
     PADDING,
     ByTable,
+    Gathered,
     Route,
     SparseTables,
     T,
@@ -23,7 +24,6 @@ from ncf_jax.parallel.tables import (
     Touched,
     U,
     rows_of,
-    sum_into,
     unique,
 )
 from ncf_jax.shapes import Int
@@ -65,20 +65,17 @@ class ShardedRoute(NamedTuple):
     places: ByTable  # where each of this device's ids is in its buckets
     requested: ByTable  # the rows of this device that the others need
 
-    def gather(self, tables: ByTable) -> ByTable:
-        received = _exchange({name: rows_of(tables[name], rows) for name, rows in self.requested.items()})
-        return {name: rows_of(received[name], places) for name, places in self.places.items()}
+    def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
+        def reduce(gradients: ByTable) -> dict[str, Touched]:
+            touched = {}
+            for name, received in _exchange(gradients).items():
+                inverse, rows, used = unique(self.requested[name], slots[name])
+                sums = jnp.zeros_like(received).at[inverse].add(received, mode="drop")
+                touched[name] = Touched(rows, sums, used)
+            return touched
 
-    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
-        sums = {
-            name: sum_into(len(rows), self.places[name], gradients[name])
-            for name, rows in self.requested.items()
-        }
-        touched = {}
-        for name, received in _exchange(sums).items():
-            inverse, rows, used = unique(self.requested[name], slots[name])
-            touched[name] = Touched(rows, sum_into(len(rows), inverse, received), used)
-        return touched
+        sent = {name: rows_of(tables[name], rows) for name, rows in self.requested.items()}
+        return Gathered(_exchange(sent), self.places, reduce)
 
 
 class ShardedTables(Tables):

@@ -4,6 +4,7 @@ Everything here runs inside `pmap`. A step is given a `Route`, along which it ga
 sends their gradients back. It never learns which kind of table it works on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -45,14 +46,17 @@ class Touched(NamedTuple):
         return table + values if self.rows is None else table.at[self.rows].add(values, mode="drop")
 
 
+class Gathered(NamedTuple):
+    rows: ByTable  # of each table, at least those that this device's ids need
+    places: ByTable  # where each id's row is among them, or PADDING
+    reduce: Callable[[ByTable], dict[str, Touched]]  # takes the gradients by `rows` back to the tables
+
+
 class Route(Protocol):
-    """The way from one device's ids to their rows, in one step."""
+    """The way from one device's ids to their rows and back, in one step."""
 
-    def gather(self, tables: ByTable) -> ByTable:
-        """The row of each id. That of PADDING is arbitrary."""
-
-    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
-        """Sums the gradients of repeated ids. `slots` is scratch space, one integer a row."""
+    def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
+        """`slots` is scratch space, one integer a row."""
 
 
 def unique(ids: Int[Array, "ids"], slots: Int[Array, "rows"]) -> tuple[Array, Array, Array]:
@@ -71,32 +75,29 @@ def unique(ids: Int[Array, "ids"], slots: Int[Array, "rows"]) -> tuple[Array, Ar
     return inverse, jnp.where(inverse == positions, ids, PADDING), slots
 
 
-def sum_into(count: int, places: Array, values: Array) -> Array:
-    return jnp.zeros((count, *values.shape[1:]), values.dtype).at[places].add(values, mode="drop")
-
-
 class DenseRoute(NamedTuple):
     ids: ByTable
 
-    def gather(self, tables: ByTable) -> ByTable:
-        return {name: rows_of(tables[name], ids) for name, ids in self.ids.items()}
+    def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
+        def reduce(gradients: ByTable) -> dict[str, Touched]:
+            return {name: Touched(None, each, slots[name]) for name, each in gradients.items()}
 
-    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
-        return {
-            name: Touched(None, sum_into(len(tables[name]), ids, gradients[name]), slots[name])
-            for name, ids in self.ids.items()
-        }
+        return Gathered({name: tables[name] for name in self.ids}, self.ids, reduce)
 
 
 class SparseRoute(DenseRoute):
-    def reduce(self, tables: ByTable, gradients: ByTable, slots: ByTable) -> dict[str, Touched]:
-        touched = {}
+    def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
+        rows, places, distinct, used = {}, {}, {}, {}
         for name, ids in self.ids.items():
-            inverse, rows, used = unique(all_gather(ids), slots[name])
-            # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
-            # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
-            touched[name] = Touched(rows, sum_into(len(rows), local_slice(inverse), gradients[name]), used)
-        return touched
+            inverse, distinct[name], used[name] = unique(all_gather(ids), slots[name])
+            rows[name], places[name] = rows_of(tables[name], distinct[name]), local_slice(inverse)
+
+        # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
+        # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
+        def reduce(gradients: ByTable) -> dict[str, Touched]:
+            return {name: Touched(distinct[name], each, used[name]) for name, each in gradients.items()}
+
+        return Gathered(rows, places, reduce)
 
 
 @dataclass(frozen=True)

@@ -90,9 +90,8 @@ class Job:
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
         state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
         loss, group = self.custom.loss or LOSSES[config.loss], phase.batching.group
-        step = TrainStep(
-            Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group), lax.pmean
-        )
+        objective = Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group)
+        step = TrainStep(objective, lax.pmean, phase.batching.microbatches(config, placement.devices))
         steps_per_call = phase.batching.steps_per_call(net, config, placement)
         chronology = self.split.chronology if phase.batching.length else None
         loader = DeviceLoader(
@@ -104,6 +103,7 @@ class Job:
             placement.devices,
             chronology,
             self.split.features,
+            step.microbatches,
         )
         return step, state, loader
 

@@ -8,6 +8,7 @@ import numpy as np
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import NeuMF
+from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.shapes import Int
 from ncf_jax.training.features import batch_cost
@@ -19,6 +20,8 @@ MOST_PAIRS_IN_A_WINDOW = 2**30
 WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
 # A call's batches are all in memory at once.
 MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
+# The rows and activations of so many stay in a CPU core's own cache, which about halves their cost.
+SAMPLES_PER_MICROBATCH = 1280
 
 
 def in_whole_groups(counts: Int[np.ndarray, "users"], group: int) -> Int[np.ndarray, "users"]:
@@ -64,6 +67,11 @@ class Batching:
         return cls(positives, windows, -(-capacity // positives), length, group)
 
     @property
+    def unit(self) -> int:
+        """The positives that stay together: a sequence, a group or a single one."""
+        return self.length or self.group
+
+    @property
     def steps_per_epoch(self) -> int:
         return self.windows * self.steps_per_window
 
@@ -71,6 +79,16 @@ class Batching:
     def capacity(self) -> int:
         """The most pairs in a window."""
         return self.steps_per_window * self.positives
+
+    def microbatches(self, config: TrainConfig, devices: Devices) -> int:
+        """Into how many parts each device cuts its share of a batch. This changes nothing but the rounding."""
+        if not devices.on_cpu:
+            return 1
+        # Each part gathers all shared negatives again.
+        samples = max(SAMPLES_PER_MICROBATCH, 4 * config.shared_negatives)
+        units = -(-self.positives // self.unit // devices.count)
+        most = max(round(units / max(samples / (self.unit * (1 + config.negatives)), 1)), 1)
+        return min(range(most, 2 * most // 3, -1), key=lambda parts: round(-units % parts / units, 2))
 
     def steps_per_call(self, net: NeuMF, config: TrainConfig, placement: Placement) -> int:
         """This follows the hardware and changes no result. A window's last call is as full as can be."""

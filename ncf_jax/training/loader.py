@@ -119,6 +119,7 @@ class DeviceLoader:
         devices: Devices,
         chronology: Chronology | None = None,
         features: Mapping[str, Features] = {},
+        microbatches: int = 1,
     ) -> None:
         self._chronology = chronology
         self.batching, self.steps_per_call = batching, steps_per_call
@@ -138,7 +139,13 @@ class DeviceLoader:
         lengths = int(self._counts.max()), longest_guide_gap(self._distribution)
         slots = {side: slots_of(each.shape(), config) for side, each in features.items()}
         sampler = Sampler(
-            num_items, config.negatives, config.shared_negatives, *lengths, slots, config.id_dropout
+            num_items,
+            config.negatives,
+            config.shared_negatives,
+            *lengths,
+            slots,
+            config.id_dropout,
+            microbatches,
         )
         self._draw = draw_program(sampler, batching, steps_per_call, devices)
         self._seeds = devices.put(np.full(devices.local, config.seed, np.uint32), axis=0)

@@ -29,6 +29,7 @@ class TrainStep:
 
     objective: Objective
     average: Average
+    microbatches: int = 1  # so many entries of a stack of batches make one step
     _cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
@@ -60,7 +61,7 @@ class TrainStep:
         """For sharded tables: gives each id's place in its bucket, and the size of each table's fullest one."""
 
         def route(batches: Batch) -> tuple[ByTable, ByTable]:
-            ids = jax.vmap(self.objective.ids)(_stacked(batches))
+            ids = self._ids(batches)
             places = {name: lax.map(bucket_places, each) for name, each in ids.items()}
             return places, lax.pmax({name: each.max() + 1 for name, each in places.items()}, AXIS)
 
@@ -108,9 +109,12 @@ class TrainStep:
         places: ByTable,
         dynamic: Array | None,
     ) -> tuple[TrainState, Array]:
-        batches = _stacked(batches)
         with jax.named_scope(traffic.ROUTING):
-            routes = state.placement.tables.route(jax.vmap(self.objective.ids)(batches), places, buckets)
+            routes = state.placement.tables.route(self._ids(batches), places, buckets)
+        count = self.microbatches
+        batches = jax.tree.map(
+            lambda each: each.reshape(len(each) // count, count, *each.shape[1:]), _stacked(batches)
+        )
 
         def one_step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
             batch, route = jax.tree.map(lambda each: each[index], (batches, routes))
@@ -118,6 +122,11 @@ class TrainStep:
             return state, carry[1] + loss
 
         return lax.fori_loop(0, static or dynamic, one_step, (state, jnp.float32(0)))
+
+    def _ids(self, batches: Batch) -> ByTable:
+        """Of each table, `[steps, ids]`."""
+        ids = jax.vmap(self.objective.ids)(_stacked(batches))
+        return {name: each.reshape(len(each) // self.microbatches, -1) for name, each in ids.items()}
 
     def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._cache:

@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ncf_jax.models.encoders import History
 from ncf_jax.models.features import encoded, feature_table
 from ncf_jax.models.losses import ABSENT, Loss, softmax
 from ncf_jax.models.network import FEATURES, ITEMS, OWN_TABLES, USERS, NeuMF, Params
-from ncf_jax.models.randomness import bits_of, dropout, mix
-from ncf_jax.parallel.devices import AXIS
+from ncf_jax.models.randomness import bits_of, cheap_key, dropout, mix
 from ncf_jax.parallel.tables import PADDING, ByTable
 from ncf_jax.shapes import Float
 from ncf_jax.training.batch import Batch, all_items, split_items
@@ -45,14 +44,15 @@ class Objective:
             ids[name] = jnp.where(wanted & (rows < self.net.shapes()[name][0]), rows, PADDING).ravel()
         return ids
 
-    def __call__(self, params: Params, batch: Batch, key: Array) -> tuple[Array, Array]:
+    def __call__(self, params: Params, batch: Batch, key: Array, first: Array) -> tuple[Array, Array]:
         """The weighted sum of the positives' losses, with the penalties and without.
 
         `params` holds the rows that `ids` asked for in place of the tables, and `key` is the same on all devices.
+        `first` is the position of the first positive in the global batch.
         """
-        # A key for each position of the global batch, whichever device it falls to.
-        positions = lax.axis_index(AXIS) * len(batch.users) + jnp.arange(len(batch.users))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
+        # A key for each position, whichever device it falls to. A user's own scorer may need Threefry.
+        positions, fold_in = first + jnp.arange(len(batch.users)), jax.vmap(jax.random.fold_in, (None, 0))
+        keys = fold_in(cheap_key(key) if self.net.scorer is None else key, positions)
         params = params | {
             name: self._vectors(side, params[name], params, batch)
             for side, name in OWN_TABLES.items()
@@ -60,13 +60,13 @@ class Objective:
         }
         if self.embedding_dropout:
             params = params | self._dropped(params, batch, bits_of(key))
-        items, shared, first = split_items(batch, params[ITEMS])
+        items, shared, before = split_items(batch, params[ITEMS])
         if batch.sequences is None:
             return self.of_vectors(params["network"], params[USERS], items, shared, batch, keys)
 
         sequences, length = batch.sequences.positions.shape
-        histories = _histories(batch)._replace(vectors=_preceding(first, items[:, 0]))
-        encoder_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[::length], 1)
+        histories = _histories(batch)._replace(vectors=_preceding(before, items[:, 0]))
+        encoder_keys = fold_in(key, ~positions[::length])
         users, sown = self.net.encode(*self._cast((params, histories)), encoder_keys)
         users = users.reshape(sequences * length, -1).astype(jnp.float32)
         users = self._vectors("users", users, params, batch)

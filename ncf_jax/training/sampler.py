@@ -56,23 +56,22 @@ class Sampler:
     longest_guide_gap: int
     feature_slots: Mapping[str, int] = field(default_factory=dict)
     id_dropout: float = 0.0
+    microbatches: int = 1
 
     def draw(self, batching: Batching, steps: int, window: Window, seed: Array, first_step: Array) -> Batch:
-        """This device's part of `steps` batches, stacked. Those beyond the end of the window are padding.
+        """This device's microbatches for `steps` steps, stacked. Those beyond the end of the window are padding.
 
         Drawing for a whole call at once turns thousands of tiny operations into a few long ones.
         """
         window_index, first = jnp.divmod(first_step, batching.steps_per_window)
         key = mix(mix(jnp.uint32(0), seed), window_index)
-        step = first + jnp.arange(steps)[:, None]
+        step, microbatch = jnp.divmod(jnp.arange(steps * self.microbatches)[:, None], self.microbatches)
+        step += first
 
         # A batch consists of units: single pairs, groups of one user's pairs, or sequences.
-        length = batching.length or batching.group
-        units, per_device = (
-            batching.positives // length,
-            -(-batching.positives // length // lax.axis_size(AXIS)),
-        )
-        position = lax.axis_index(AXIS) * per_device + jnp.arange(per_device)[None]
+        length, units = batching.unit, batching.positives // batching.unit
+        size = -(-units // (lax.axis_size(AXIS) * self.microbatches))
+        position = (lax.axis_index(AXIS) * self.microbatches + microbatch) * size + jnp.arange(size)[None]
         in_batch = (step < batching.steps_per_window) & (position < units)
         # The window's padding is shuffled along with its pairs, so that no batch is much the smallest.
         unit = shuffle(

@@ -120,7 +120,7 @@ def test_a_prediction_sees_only_its_users_earlier_events_and_serving_computes_th
         objective = Watched(net, None, 0)
         rows = {name: params[name].at[ids].get(mode="clip") for name, ids in objective.ids(batch).items()}
         on_one_device = jax.vmap(
-            lambda _: objective(params | rows, batch, jax.random.key(0)), axis_name="devices"
+            lambda _: objective(params | rows, batch, jax.random.key(0), 0), axis_name="devices"
         )
         return on_one_device(jnp.zeros(1))[1].reshape(-1, 8, 8)
 
