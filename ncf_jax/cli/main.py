@@ -70,9 +70,8 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     from ncf_jax.cli import commands
 
     compiled.enable()
-    if name not in ("train", "profile") and "jax" not in sys.modules:
-        # JAX would reserve three quarters of a GPU, on which a run may be training.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "jax" not in sys.modules:
+        _tune_process(name, flags)
     if "coordinator" in flags and sys.stdout is sys.__stdout__:
         # Gloo reports each connection on the C library's stdout, where only results belong.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
@@ -80,6 +79,16 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     result = getattr(commands, name)(**flags)
     if console.is_primary() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text)
+
+
+def _tune_process(command: str, flags: dict[str, Any]) -> None:
+    """What the command may do because it owns its process, and the library may not."""
+    if command not in ("train", "profile"):
+        # JAX would reserve three quarters of a GPU, on which a run may be training.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
+    if command in ("train", "profile", "evaluate", "recommend") and not is_chosen:
+        flags.setdefault("devices", "auto")
 
 
 @contextmanager

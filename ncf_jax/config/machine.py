@@ -11,7 +11,11 @@ from ncf_jax.errors import ConfigError, require_extra
 class DeviceConfig(Settings):
     """Devices"""
 
-    devices: int | None = setting(None, "how many to use in each process; on a CPU, virtual ones", least=1)
+    devices: Literal["auto"] | int | None = setting(
+        None,
+        "how many to use in each process; auto, as by default, is all GPUs, or the CPU cores that pay",
+        least=1,
+    )
     coordinator: str | None = setting(
         None, "where the first of several processes listens", metavar="HOST:PORT"
     )

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -17,21 +17,28 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ncf_jax.errors import ConfigError
 
 AXIS = "devices"
-MOST_VIRTUAL_DEVICES = 64
+MOST_VIRTUAL_DEVICES, MOST_CORES_USED = 64, 16
 LARGEST_PACKED = 2**23
 
 # Takes an array and the axis name, like `lax.pmean`.
 Average = Callable[[jax.Array, str], jax.Array]
+Count = int | Literal["auto"] | None
 
 
-def request_virtual(count: int | None) -> None:
+def request_virtual(count: Count) -> None:
     """Asks for `count` CPU devices, unless JAX has started or the user has already chosen a number."""
+    if count == "auto":  # one CPU device makes little use of a second core
+        count = min(_cores(), MOST_CORES_USED)
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv(
         "XLA_FLAGS", ""
     )
     if count and 1 < count <= MOST_VIRTUAL_DEVICES and not chosen:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Program:
@@ -70,11 +77,12 @@ class Devices:
     members: tuple[jax.Device, ...]  # of all processes
 
     @classmethod
-    def take(cls, count: int | None = None) -> "Devices":
-        """`count` devices, or all that there are. On a CPU they are virtual, and share its cores."""
+    def take(cls, count: Count = None) -> "Devices":
+        """`count` devices, or all that there are. On a CPU they are virtual, and "auto" makes one for each core."""
+        request_virtual(count)
+        count = None if count == "auto" else count
         if count is not None and count < 1:
             raise ConfigError(f"--devices must be at least 1, not {count}.")
-        request_virtual(count)
         present, platform = jax.local_device_count(), jax.default_backend()
         if count is not None and count > present:
             remedy = "Ask for fewer, or leave the flag out to use them all."

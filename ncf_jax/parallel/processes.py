@@ -27,13 +27,15 @@ _SECONDS_AFTER_WATCHDOG = 10
 
 def start(config: DeviceConfig) -> Devices:
     """Joins the other processes, if the config names any and that has not happened yet."""
-    request_virtual(config.devices)
+    # Several processes on one host would each take all of its cores.
+    count = None if config.devices == "auto" and config.coordinator else config.devices
+    request_virtual(count)
     if config.coordinator and not jax.distributed.is_initialized():
         _join(config)
     if not is_primary():
         console.mark_secondary()
     with together():
-        devices = Devices.take(config.devices)
+        devices = Devices.take(count)
     require_same({"--devices": devices.local})
     return devices
 

@@ -4,6 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -84,11 +85,10 @@ class Job:
         config = self.run.config.train
         return Phase(self.split.train, self.run.plan.search, config.epochs, config.patience, is_refit=False)
 
-    def start(self, phase: Phase) -> tuple[TrainStep, TrainState, DeviceLoader]:
+    def start(self, phase: Phase, first_step: int = 0) -> tuple[TrainStep, TrainState, DeviceLoader]:
         """What training needs, with a fresh state."""
         config, net, placement = self.run.config.train, self.net, self.placement
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
-        state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
         loss, group = self.custom.loss or LOSSES[config.loss], phase.batching.group
         objective = Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group)
         step = TrainStep(objective, lax.pmean, phase.batching.microbatches(config, placement.devices))
@@ -105,6 +105,10 @@ class Job:
             self.split.features,
             step.microbatches,
         )
+        with ThreadPoolExecutor(1) as pool:  # compiling releases the interpreter's lock
+            compiling = pool.submit(loader.compile, first_step)
+            state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
+            compiling.result()
         return step, state, loader
 
     def validator(self) -> Validate | None:
@@ -136,16 +140,15 @@ class Job:
             return progress
 
         self._announce(phase, progress)
-        step, state, loader = self.start(phase)
+        step, state, loader = self.start(phase, progress.step)
         saver = Saver(checkpoints, self.net, self.resources.keep_checkpoints, progress.step)
         with closing(loader), closing(saver):
             if checkpoint:
                 state = restore(state, checkpoint, self.net)
             elif sources := self.sources or warm_start.reopen(self.run):
                 state = warm_start.apply(state, self.split, sources, self.net)
-            step.compile(
-                state, *loader.batches(progress.step, state.step)
-            )  # so that epochs time training alone
+            # Compiled now, so that epochs time training alone.
+            step.compile(state, *loader.batches(progress.step, state.step))
             try:
                 self._epochs(phase, progress, step, state, loader, saver, on_epoch)
             except NotFiniteError:

@@ -26,7 +26,7 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
-from ncf_jax.runs import features, folder, memory, warm_start
+from ncf_jax.runs import features, folder, memory, scaling, warm_start
 from ncf_jax.runs.custom import MODULES, Custom
 from ncf_jax.runs.fit import Job
 from ncf_jax.runs.folder import Run
@@ -47,6 +47,10 @@ def job(
             if processes.is_primary():
                 held.enter_context(folder.claim(path))
         files.refresh(path)
+        # Cores are only worth devices where the batch is large enough, so the run is planned for one.
+        is_automatic = given.get("devices") == "auto" and devices.on_cpu and devices.count == devices.local
+        cores = devices.count if is_automatic else 1
+        devices = Devices.take(1) if cores > 1 else devices
         is_new, free = overwrite or not folder.is_run(path), memory.free_bytes(devices)
         with processes.together():
             if overwrite and folder.is_run(path):
@@ -55,6 +59,10 @@ def job(
                 job, is_stored = _define(path, source, given, custom, devices, free), False
             else:
                 job, is_stored = _reopen(Run.open(path), source, given, custom, devices, free)
+        if (count := scaling.cores_to_use(job, cores)) > 1:
+            where = Devices.take(count), free / count
+            job = _placed(job.run, job.split, job.net, custom, *where, resources, job.sources, is_new=False)
+        scaling.warn_if_too_many(job)
         facts = {flag(name): value for name, value in (job.run.config.flat() | vars(resources)).items()}
         facts |= {"data": job.run.data["fingerprint"], "features": job.run.data.get("features")}
         processes.require_same(facts | {"own code": sorted(job.run.custom), "new": is_new})

@@ -46,7 +46,7 @@ class Profile:
         if self.bottleneck == "exchange" and self.tables != "sharded":
             advice += " With tables much larger than the batch, --tables sharded sends the least."
         if "virtual" in self.devices:
-            advice += " Virtual devices share the same cores, so more of them are no faster."
+            advice += " Virtual devices gain nothing beyond one for each core."
         return advice
 
     def to_dict(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def measure(job: Job, trace: Path | None) -> Profile:
     phase, devices = job.search(), job.placement.devices
     batching, (train, state, loader) = phase.batching, job.start(phase)
     with closing(loader):
-        loading, window = _timed(lambda: loader.window(0))
+        loading, window = _timed(lambda: loader.load(0))
         batches = loader.batches(0)
         sampling = statistics.median(
             each for each, _ in _repeated(lambda: loader.batches(0), SECONDS_FOR_A_PART)

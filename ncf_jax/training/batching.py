@@ -80,6 +80,13 @@ class Batching:
         """The most pairs in a window."""
         return self.steps_per_window * self.positives
 
+    def work(self, net: NeuMF, config: TrainConfig) -> float:
+        """Roughly what a batch's gradients cost, in samples of a small NeuMF."""
+        network = net.hidden_units() / 64
+        scores = (1 + config.negatives) * max(network, 1) + 4 * bool(self.length)
+        scores += config.shared_negatives * max(network, 1 / 32) / self.group
+        return self.positives * scores + batch_cost(net.features, self.positives, config)[0] / 4
+
     def microbatches(self, config: TrainConfig, devices: Devices) -> int:
         """Into how many parts each device cuts its share of a batch. This changes nothing but the rounding."""
         if not devices.on_cpu:
@@ -92,17 +99,9 @@ class Batching:
 
     def steps_per_call(self, net: NeuMF, config: TrainConfig, placement: Placement) -> int:
         """This follows the hardware and changes no result. A window's last call is as full as can be."""
-        devices = placement.devices
-        # Roughly what a step costs, in samples of a small NeuMF.
-        network = net.hidden_units() / 64
-        scores = (1 + config.negatives) * max(network, 1) + config.shared_negatives * max(
-            network, 1 / 32
-        ) / self.group
-        scores += 4 * bool(self.length)
+        devices, (_, feature_bytes) = placement.devices, batch_cost(net.features, self.positives, config)
         swept = 0 if placement.tables.touched_only else sum(rows for rows, _ in net.shapes().values())
-        feature_rows, feature_bytes = batch_cost(net.features, self.positives, config)
-        work = self.positives * scores + swept / 32 + feature_rows / 4
-
+        work = self.work(net, config) + swept / 32
         budget = WORK_PER_CALL_ON_CPU if devices.on_cpu else WORK_PER_CALL_ON_ACCELERATOR * devices.count
         samples = self.positives * (1 + config.negatives) + feature_bytes // 8
         fitting = MOST_SAMPLES_PER_DEVICE * devices.count // samples

@@ -161,6 +161,9 @@ class DeviceLoader:
         left = self.batching.steps_per_window - step % self.batching.steps_per_window
         return batches, min(self.steps_per_call, left)
 
+    def compile(self, step: int) -> None:
+        self._draw.lower(self.window(step), self._seeds, self._devices.put(np.int32(step))).compile()
+
     def window(self, step: int) -> Window:
         streamed = self.batching.windows > 1
         index = step // self.batching.steps_per_window if streamed else 0
@@ -168,14 +171,14 @@ class DeviceLoader:
         self._loads = {each: load for each, load in self._loads.items() if each in wanted}
         for each in wanted:
             if each not in self._loads:
-                self._loads[each] = self._worker.submit(self._load, each)
+                self._loads[each] = self._worker.submit(self.load, each)
         return self._loads[index].result()
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
         self._loads.clear()
 
-    def _load(self, index: int) -> Window:
+    def load(self, index: int) -> Window:
         users = self._members(*divmod(index, self.batching.windows))
         window = host_window(
             self._train, users, self._config, self._distribution, self._most_users(), self.batching.capacity

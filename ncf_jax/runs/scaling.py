@@ -1,0 +1,34 @@
+"""How many devices a run's batch can keep busy."""
+
+from ncf_jax.errors import warn
+from ncf_jax.runs.fit import Job
+
+# What a step costs each device beside its share of the batch, in samples of a small NeuMF. A collective takes
+# about half a millisecond between two CPU cores. An accelerator's figure is assumed: 0.1 ms at 100M samples/s.
+COLLECTIVE_ON_CPU, COLLECTIVE_ON_ACCELERATOR = 1000, 10_000
+# Dense tables are exchanged and updated whole, on every device.
+DENSE_NUMBERS_PER_SAMPLE = 150
+
+
+def cores_to_use(job: Job, cores: int) -> int:
+    """For a job that was planned on one CPU device. Each further one may need as much memory again."""
+    return int(min(cores, _paying_devices(job), job.needs.free / job.needs.total / 2))
+
+
+def warn_if_too_many(job: Job) -> None:
+    devices, paying = job.placement.devices, _paying_devices(job)
+    size = job.run.plan.search.positives * (1 + job.run.config.train.negatives)
+    if devices.count > max(paying, 1):
+        enough = 1 << int(size * devices.count / paying).bit_length()
+        warn(
+            f"A batch of {size:,} samples is too small for {devices}, which will spend most of a step exchanging "
+            f"gradients. They would pay from about --batch-size {enough}."
+        )
+
+
+def _paying_devices(job: Job) -> float:
+    """With more than this, each spends less time on its share of the batch than on the rest of a step."""
+    plan, numbers = job.run.plan, sum(rows * width for rows, width in job.net.shapes().values())
+    collective = COLLECTIVE_ON_CPU if job.placement.devices.on_cpu else COLLECTIVE_ON_ACCELERATOR
+    overhead = 3 * collective if plan.touched_only else collective + numbers / DENSE_NUMBERS_PER_SAMPLE
+    return plan.search.work(job.net, job.run.config.train) / overhead
