@@ -22,7 +22,7 @@ def warn_if_too_many(job: Job) -> None:
         enough = 1 << int(size * devices.count / paying).bit_length()
         warn(
             f"A batch of {size:,} samples is too small for {devices}, which will spend most of a step exchanging "
-            f"gradients. They would pay from about --batch-size {enough}."
+            f"gradients. Use fewer --devices, or a --batch-size of about {enough}."
         )
 
 

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.network import NeuMF
+from ncf_jax.models.scorers import NeuMFScorer
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING
+from ncf_jax.serving.all_pairs import all_pairs
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 from ncf_jax.shapes import Float, Int
 
@@ -53,7 +55,14 @@ class Ranker:
 
     @staticmethod
     def of(net: NeuMF, placement: Placement) -> "Ranker":
-        return Ranker(net.score, net.num_items, placement, tile_for(net.hidden_units(), placement))
+        scorer = net.module()
+
+        def score(network: Any, users: Array, items: Array) -> Array:
+            if placement.devices.on_cpu and type(scorer) is NeuMFScorer and scorer.layers and items.ndim == 2:
+                return all_pairs(scorer, network, users, items)
+            return net.score(network, users, items)
+
+        return Ranker(score, net.num_items, placement, tile_for(net.hidden_units(), placement))
 
     @staticmethod
     @lru_cache(_RANKERS_KEPT)
