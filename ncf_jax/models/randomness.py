@@ -6,13 +6,11 @@ same from one JAX release to the next.
 """
 
 import math
-from functools import partial, reduce
+from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax, random
-from jax.extend.random import define_prng_impl
 
 _ROUNDS = 6
 
@@ -29,34 +27,12 @@ def mix(key: Array, number: Array | int) -> Array:
 
 def bits_of(key: Array) -> Array:
     """A key for `mix`, from one of `jax.random`."""
-    return reduce(mix, random.key_data(key))
-
-
-def _counted(key: Array, shape: tuple[int, ...]) -> Array:
-    return mix(key[0], jnp.arange(math.prod(shape)).reshape(shape))
-
-
-_MIX = define_prng_impl(
-    key_shape=(1,),
-    seed=lambda seed: mix(jnp.uint32(0), seed)[None],
-    split=lambda key, shape: _counted(key, shape)[..., None],
-    random_bits=lambda key, width, shape: _counted(key, shape).astype(f"uint{width}"),
-    fold_in=lambda key, number: mix(key[0], number)[None],
-    name="mix",
-)
-
-
-def cheap_key(key: Array) -> Array:
-    """A key of `jax.random` that derives others by `mix`. Threefry is slow with a key for each sample."""
-    return random.wrap_key_data(bits_of(key)[None], impl=_MIX)
+    words = random.key_data(key)
+    return mix(words[0], words[1])
 
 
 def dropout(values: Array, rate: float, key: Array) -> Array:
-    """Each row is hashed once, and each column multiplies that by an odd number of its own (multiply-shift hashing)."""
-    *rows, width = values.shape
-    # NumPy promises that this generator's stream never changes.
-    odd = np.random.RandomState(0).randint(2**32, size=width, dtype=np.uint32) | 1
-    bits = mix(key, jnp.arange(math.prod(rows)).reshape(*rows, 1)) * odd.reshape(*[1] * len(rows), width)
+    bits = mix(key, jnp.arange(values.size).reshape(values.shape))
     return jnp.where(bits >= jnp.uint32(rate * 2**32), values / (1 - rate), 0)
 
 

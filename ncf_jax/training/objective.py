@@ -11,7 +11,7 @@ from ncf_jax.models.encoders import History
 from ncf_jax.models.features import encoded, feature_table
 from ncf_jax.models.losses import ABSENT, Loss, softmax
 from ncf_jax.models.network import FEATURES, ITEMS, OWN_TABLES, USERS, NeuMF, Params
-from ncf_jax.models.randomness import bits_of, cheap_key, dropout, mix
+from ncf_jax.models.randomness import bits_of, dropout, mix
 from ncf_jax.parallel.tables import PADDING, ByTable
 from ncf_jax.shapes import Float
 from ncf_jax.training.batch import Batch, all_items, split_items
@@ -50,9 +50,8 @@ class Objective:
         `params` holds the rows that `ids` asked for in place of the tables, and `key` is the same on all devices.
         `first` is the position of the first positive in the global batch.
         """
-        # A key for each position, whichever device it falls to. A user's own scorer may need Threefry.
-        positions, fold_in = first + jnp.arange(len(batch.users)), jax.vmap(jax.random.fold_in, (None, 0))
-        keys = fold_in(cheap_key(key) if self.net.scorer is None else key, positions)
+        # A key for each position, whichever device it falls to.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(len(batch.users)))
         params = params | {
             name: self._vectors(side, params[name], params, batch)
             for side, name in OWN_TABLES.items()
@@ -66,7 +65,7 @@ class Objective:
 
         sequences, length = batch.sequences.positions.shape
         histories = _histories(batch)._replace(vectors=_preceding(before, items[:, 0]))
-        encoder_keys = fold_in(key, ~positions[::length])
+        encoder_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[::length], 1)
         users, sown = self.net.encode(*self._cast((params, histories)), encoder_keys)
         users = users.reshape(sequences * length, -1).astype(jnp.float32)
         users = self._vectors("users", users, params, batch)
