@@ -10,6 +10,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.cli.main import describe_collective_failure, main
+from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 
 
@@ -207,3 +208,21 @@ def test_a_preset_only_sets_defaults_and_the_rate_follows_the_batch():
     assert (larger.learning_rate, larger.warmup > 0) == (0.002, True)
     chosen = Config.resolve({"preset": "paper", "batch_size": 1024, "learning_rate": 0.5}).train
     assert (chosen.learning_rate, chosen.warmup) == (0.5, 0)
+
+
+def test_the_default_batch_grows_with_the_run_unless_a_rate_was_chosen_for_it():
+    def batch(pairs, own_optimizer=False, **given):
+        return Config.resolve(
+            given, size=Size(1000, 1000, pairs), own_optimizer=own_optimizer
+        ).train.batch_size
+
+    assert [batch(pairs) for pairs in (10**3, 10**5, 4 * 10**5, 10**6, 10**8)] == [
+        8192,
+        8192,
+        16384,
+        65536,
+        65536,
+    ]
+    assert (
+        batch(10**6, epochs=2) == batch(10**6, learning_rate=0.01) == batch(10**6, own_optimizer=True) == 8192
+    )

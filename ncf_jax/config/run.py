@@ -17,6 +17,7 @@ GROUPS = (ReadConfig, SplitConfig, ModelConfig, TrainConfig, EvaluationConfig, F
 LIKE_ADAM = ("adam", "adamw", "rmsprop")  # whose steps are about as long as their rate
 HIGHEST_RATE = 0.04
 WARMUP_PER_DOUBLING = 0.02
+FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,12 @@ class Config:
 
     @classmethod
     def resolve(
-        cls, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}, size: Size = MOVIELENS_1M
+        cls,
+        given: Mapping[str, Any],
+        inherited: Mapping[str, Any] = {},
+        size: Size = MOVIELENS_1M,
+        *,
+        own_optimizer: bool = False,
     ) -> "Config":
         """What was given wins over what an earlier run hands down, and that over the preset for this much data."""
         preset = TrainConfig(preset=given.get("preset", inherited.get("preset", "fast"))).preset
@@ -43,8 +49,11 @@ class Config:
         if config.train.schedule == "cosine":  # which gains most near its end
             defaults.setdefault("patience", 0)
             config = cls.of({**defaults, **given})
-        if "learning_rate" in given:
+        if "learning_rate" in given or own_optimizer:  # which was chosen for the batch as it is
             return config
+        if preset == "fast" and "batch_size" not in {**inherited, **given}:
+            given = {"batch_size": _grown_batch(config.train, size), **given}
+            config = cls.of({**defaults, **given})
         if config.train.optimizer not in (*LIKE_ADAM, defaults.get("optimizer")):
             raise ConfigError(
                 f"--optimizer {config.train.optimizer} needs a --learning-rate. The default is Adam's, which "
@@ -72,6 +81,12 @@ class Config:
 
 
 START_ANEW = "Leave that out to resume it, choose another --out, or add --overwrite to start it anew."
+
+
+def _grown_batch(config: TrainConfig, size: Size) -> int:
+    """A large batch lets more devices pay, so it doubles while the run keeps enough steps."""
+    room = config.epochs * size.pairs * (1 + config.negatives) // (FEWEST_STEPS * config.batch_size)
+    return min(config.batch_size << max(room.bit_length() - 1, 0), LARGEST_GROWN_BATCH)
 
 
 def _rate_for(config: TrainConfig, tuned: TrainConfig) -> dict[str, float]:

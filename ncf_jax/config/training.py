@@ -87,7 +87,9 @@ class TrainConfig(Settings):
     schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)
     batch_size: int = setting(
-        8192, "samples a step over all devices: positives and their own negatives", least=1
+        8192,
+        "samples a step over all devices: positives and their own negatives; it may follow the data",
+        least=1,
     )
     epochs: int = setting(16, "most passes over the training set", least=1)
     patience: int = setting(

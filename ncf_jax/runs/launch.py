@@ -103,9 +103,9 @@ def _define(
 
     data = _read(demo() if source is None else source, config.read)
     size = Size(len(data.users), len(data.items), len(data))
-    config = replace(
-        Config.resolve(given, data.read_config.implied() | inherited, size), read=data.read_config
-    )
+    inherited = data.read_config.implied() | inherited
+    config = Config.resolve(given, inherited, size, own_optimizer=bool(custom.optimizer))
+    config = replace(config, read=data.read_config)
     split = _split(data, described, config, sources)
     console.note(split.describe())
     check_weights(split.train, config.train)
