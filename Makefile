@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA := $(VENV)/gpu-compiler
+WITH_CUDA := PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cuda_nvcc
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-experiments test-gpu-compile lint
+.PHONY: demo test test-experiments test-gpu-compile projection lint
 
 demo: $(VENV)/.with-package
 	$(BIN)/ncf train --out runs/demo
@@ -18,8 +19,10 @@ test-experiments: $(VENV)/.with-test
 	$(PYTEST) -m experiments
 
 test-gpu-compile: $(VENV)/.with-test $(CUDA)/.installed
-	PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cuda_nvcc \
-		$(PYTEST) tests/gpu $(TESTS)
+	$(WITH_CUDA) $(PYTEST) tests/gpu $(TESTS)
+
+projection: $(VENV)/.with-test $(CUDA)/.installed
+	$(WITH_CUDA) $(BIN)/python tests/gpu/projection.py
 
 lint: $(VENV)/.with-test $(VENV)/.with-lint
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@
 Every timing is a fresh process. Sampling and shuffling count for all, and compiling for none. Each PyTorch
 variant has one trial and the best two have three; the fastest is then timed. Where its Adam follows another
 rule than ncf_jax's choice, ncf_jax is also timed with that rule. The peers and the generated data are kept in
-OUT. An epoch of the generated data takes minutes, so every tool trains on it for a few seconds only.
+OUT. Every tool trains for a few seconds only, ncf_jax through `ncf profile`.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from support.common import (
@@ -33,7 +33,6 @@ from support.common import (
     markdown,
     new_figure,
     print_rows,
-    rate_of,
     run_measured,
     save_pairs,
     seconds_of,
@@ -45,7 +44,7 @@ import ncf_jax as ncf
 ROOT = Path(__file__).resolve().parents[1]
 OPTIMIZERS = ("fused Adam", "SparseAdam", "compiled, fused Adam", "compiled, SparseAdam")
 BLOCKS = ("blocks of 4", "blocks of 16", "blocks of 64", "compiled, blocks of 20")
-RULES = {"dense": "dense Adam", "sparse": "Adam on touched rows"}
+RULES = {"dense": "dense Adam", "sparse": "Adam on touched rows", "sharded": "Adam on touched rows"}
 
 
 @dataclass(frozen=True)
@@ -80,44 +79,35 @@ class Timing(NamedTuple):
 Tools = dict[str, Callable[[], Timing]]
 
 
-def measure(case: Case, store: str, tables: str) -> None:
-    """Prints ncf_jax's rate and how it was reached. This runs in a process of its own."""
-    settings: dict[str, Any] = {
-        "preset": "paper",
-        "split": "none",
-        "epochs": 1,
-        "tables": tables,
-        "quiet": True,
-    }
-    settings |= {"factors": case.factors, "layers": case.layers, "batch_size": case.batch_size}
-
-    def stop(epoch: Row) -> None:
-        print(json.dumps([rate_of([epoch]), RULES[epoch["tables"]]]))
-        sys.exit()  # before the model is loaded back, which would count towards the peak memory
-
-    if case.ranking:
-        checkout = zlib.crc32(ncf.__file__.encode())
-        model = ncf.train(store, f"{store}-run-{checkout:08x}", **settings)
-        seconds = min(seconds_of(model.recommend) for _ in range(3))
-        print(json.dumps([len(model.users) / seconds, "lists of ids"]))
-    elif case.generated:
-        profile = ncf.profile(store, **settings)
-        print(json.dumps([profile.samples_per_second, RULES[profile.tables]]))
-    else:
-        ncf.train(store, on_epoch=stop, **settings)
+def ranking_rate(run: str) -> float:
+    """Users a second, on a device for each core. This runs in a process of its own."""
+    model = ncf.load(run, devices=os.cpu_count())
+    return len(model.users) / min(seconds_of(model.recommend) for _ in range(3))
 
 
 def time_ncf(name: str, store: Path, tables: str = "auto", tree: Path = ROOT) -> Timing:
-    environment = os.environ | {
-        "PYTHONPATH": str(tree),
-        "JAX_COMPILATION_CACHE_DIR": str(store.with_name("compiled")),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    output, _, peak = run_measured(
-        [sys.executable, __file__, store, "--measure", name, tables], env=environment
-    )
-    rate, how = json.loads(output)
-    return Timing(rate, peak, how)
+    case, environment = CASES[name], os.environ | {"PYTHONPATH": str(tree), "NCF_CACHE": str(store.parent)}
+    run_there = partial(run_measured, env=environment, cwd=tree)
+    flags = [
+        store,
+        "--preset",
+        "paper",
+        "--split",
+        "none",
+        "--tables",
+        tables,
+        "--batch-size",
+        case.batch_size,
+    ]
+    flags += ["--factors", case.factors, "--layers", *case.layers, "--quiet"]
+    if case.ranking:
+        if not (run := Path(f"{store}-run-{zlib.crc32(bytes(tree)):08x}")).exists():
+            run_there(ncf_command("train", *flags, "--epochs", 1, "--out", run))
+        output, _, peak = run_there([sys.executable, Path(__file__).resolve(), run, "--rank"])
+        return Timing(float(output), peak, "lists of ids")
+    output, _, peak = run_there(ncf_command("profile", *flags, "--json"))
+    profile = json.loads(output)
+    return Timing(profile["samples_per_second"], peak, RULES[profile["tables"]])
 
 
 def time_torch(case: Case, store: Path, variant: str) -> Timing:
@@ -224,10 +214,10 @@ def main() -> None:
     against.add_argument(
         "--against", type=Path, metavar="TREE", help="time the ncf_jax of this checkout in place of the peers"
     )
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.measure:
-        return measure(CASES[arguments.measure[0]], arguments.ml_1m, arguments.measure[1])
+    if arguments.rank:
+        return print(ranking_rate(arguments.ml_1m))
     if arguments.against and not (arguments.against / "ncf_jax/__init__.py").exists():
         parser.error(f"--against needs a checkout of ncf_jax, and {arguments.against} holds no such package")
 

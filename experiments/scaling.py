@@ -1,17 +1,15 @@
-"""What more devices, more processes and other ways of feeding do to training.
+"""What a second core and other ways of feeding do to training, and what each kind of table sends.
 
-    python experiments/scaling.py ML-1M --out runs/scaling [--only devices links processes feeding]
+    python experiments/scaling.py ML-1M [--ml-1m-sasrec FILE] [--only cores links feeding]
 
-devices    samples/s, bytes sent and memory, by device count and kind of table, with a plot
-links      bytes sent at 10M users, read from compiled programs, and what they imply for 8 to 64 GPUs
-processes  two processes on a core each against one on one core, also under `chrt --batch 0` (Linux)
+cores      two cores against one, beside the ceiling: two independent one-core runs side by side (Linux)
+links      bytes sent in a step at 100,000 and 10M users, read from compiled programs
 feeding    the same training fed batch by batch from the host, preloaded, and streamed
-
-On a CPU the devices are virtual and share its cores, so their samples/s show overhead and never a speed-up.
 """
 
+import argparse
+import json
 import os
-import shutil
 import socket
 import statistics
 import subprocess
@@ -20,109 +18,88 @@ import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from support.common import Row, history_of, make_parser, ncf_command, new_figure, print_rows, rate_of
+from support.common import Row, make_parser, ncf_command, print_rows, rate_of
 
 import ncf_jax as ncf
 
 KINDS = ("dense", "sparse", "sharded")
 MODEL: dict[str, Any] = {"factors": 64, "layers": (32, 16, 8)}
 BATCH = 65_536
-# Assumptions of the projection, and no measurements: a GPU's own samples/s, and each link's bytes/s.
-GPU_RATE, SECONDS_OF_LATENCY = 100e6, 100e-6
-LINK_IN_A_HOST, LINK_BETWEEN_HOSTS, GPUS_IN_A_HOST = 200e9, 25e9, 8
 
 
-def by_devices(data: str, out: Path) -> list[Row]:
-    generated, counts = ncf.demo(200_000, 20_000, 1_000_000), (1, 2, 4, 8)
-    settings = {"batch_size": BATCH, "split": "none", "quiet": True}
+def profiled(*jobs: tuple[Sequence[int], Sequence[object]]) -> list[float]:
+    """The samples a second of `ncf profile` with each job's flags on its cores, all started together."""
+    commands = [
+        ["taskset", "-c", ",".join(map(str, cores)), *ncf_command("profile", *flags, "--json", "--quiet")]
+        for cores, flags in jobs
+    ]
+    started = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+    outputs = [process.communicate()[0] for process in started]
+    if any(process.returncode for process in started):
+        sys.exit("Profiling failed.")
+    return [json.loads(output)["samples_per_second"] for output in outputs if output]
+
+
+def one_two_and_ceiling(flags: Sequence[object], as_processes: bool) -> tuple[float, float, float]:
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    together: list[tuple[Sequence[int], Sequence[object]]] = [(cores, flags)]
+    if as_processes:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            group = [*flags, "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2]
+        together = [([core], [*group, "--process-id", rank]) for rank, core in enumerate(cores)]
+    apart = [([core], flags) for core in cores]
+    return profiled(apart[0])[0], profiled(*together)[0], sum(profiled(*apart))
+
+
+def by_cores(data: str, arguments: argparse.Namespace) -> list[Row]:
+    if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
+        sys.exit("This needs Linux and two cores.")
+    if not (large := arguments.out / "demo-400k").exists():
+        ncf.prepare(ncf.demo(400_000, 40_000, 8_000_000), large)
+    cases = {
+        "The default on ML-1M": ([data], False),
+        "400,000 users, sharded": (
+            [large, "--tables", "sharded", "--batch-size", BATCH, "--split", "none"],
+            False,
+        ),
+    }
+    if arguments.ml_1m_sasrec:
+        ncf.prepare(arguments.ml_1m_sasrec, ordered := arguments.out / "ml-1m-sasrec", overwrite=True)
+        cases["next, in two processes"] = (
+            [ordered, "--preset", "next", "--batch-size", 16384, "--split", "none"],
+            True,
+        )
     rows = []
-    for kind in KINDS:
-        for count in counts:
-            found = ncf.profile(generated, devices=count, tables=kind, **settings)  # type: ignore[arg-type]
-            row = {"Tables": kind, "Devices": count, "M samples/s": found.samples_per_second / 1e6}
-            rows.append(
-                row
-                | {"MB sent a step": found.bytes_per_step / 1e6, "MB a device": found.bytes_per_device / 1e6}
-            )
-    figure, axes = new_figure(3)
-    for each, name in zip(axes, list(rows[0])[2:], strict=True):
-        for kind in KINDS:
-            each.plot(counts, [row[name] for row in rows if row["Tables"] == kind], "o-", label=kind)
-        each.set(xlabel=found.devices.split(" ", 1)[1], ylabel=name, xticks=counts, ylim=0)
-    axes[0].set_title("Shared cores: overhead, not speed-up" if "virtual" in found.devices else "")
-    axes[0].legend()
-    figure.savefig(out / "scaling.png")
+    for name, case in cases.items():
+        rates = np.array([one_two_and_ceiling(*case) for _ in range(arguments.rounds)])
+        ratios = rates[:, 1:] / rates[:, :1]
+        one, two, _ = np.median(rates, axis=0).round().astype(int).tolist()
+        row = {"Case": name, "One core": one, "Two cores": two, "Ratio": f"{np.median(ratios[:, 0]):.2f}"}
+        row["Range"] = f"{ratios[:, 0].min():.2f} to {ratios[:, 0].max():.2f}"
+        rows.append(row | {"Ceiling": f"{np.median(ratios[:, 1]):.2f}"})
     return rows
 
 
-def bytes_sent(kind: str, users: int, devices: int, batch_size: int) -> int:
+def bytes_sent(kind: str, users: int) -> int:
     """From shapes alone, so that no table is ever made."""
-    net, positives = ncf.NeuMF(users, users // 10, **MODEL), batch_size // 5
-    state = jax.eval_shape(lambda: ncf.TrainState.create(net, optax.adam(0.01), tables=kind, devices=devices))
-    batch = ncf.shard(ncf.Batch(np.zeros(positives, int), np.zeros((positives, 5), int)), devices)
+    net, positives = ncf.NeuMF(users, users // 10, **MODEL), BATCH // 5
+    state = jax.eval_shape(lambda: ncf.TrainState.create(net, optax.adam(0.01), tables=kind, devices=8))
+    batch = ncf.shard(ncf.Batch(np.zeros(positives, int), np.zeros((positives, 5), int)), 8)
     return ncf.make_train_step(net).bytes_sent(state, batch)
 
 
-def links(data: str, out: Path) -> list[Row]:
-    sent = {kind: [bytes_sent(kind, users, 8, BATCH) for users in (100_000, 10_000_000)] for kind in KINDS}
-    print_rows(
-        [
-            {"Tables": kind, "MB at 100k users": small / 1e6, "MB at 10M users": large / 1e6}
-            | {"Share of dense": f"{large / sent['dense'][1]:.2%}"}
-            for kind, (small, large) in sent.items()
-        ]
-    )
-    rows = []
-    for gpus in (8, 16, 32, 64):
-        link, row = (
-            LINK_IN_A_HOST if gpus <= GPUS_IN_A_HOST else LINK_BETWEEN_HOSTS,
-            dict[str, Any](GPUs=gpus),
-        )
-        for kind in KINDS:
-            exchange = bytes_sent(kind, 10_000_000, gpus, gpus * BATCH) / link + SECONDS_OF_LATENCY
-            speed_up = gpus * BATCH / GPU_RATE / (BATCH / GPU_RATE + exchange)
-            row[f"{kind}: projected speed-up, at most"] = f"{speed_up:.1f}"
-        rows.append(row)
-    return rows
-
-
-def pinned_rate(data: str, processes: int, batch_size: int, launcher: Sequence[str]) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        together = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", processes]
-    with tempfile.TemporaryDirectory() as run:
-        flags = ["--out", run, "--batch-size", batch_size, "--epochs", 4, "--split", "none", "--quiet"]
-        started = []
-        for rank, core in enumerate(sorted(os.sched_getaffinity(0))[:processes]):
-            command = ncf_command("train", data, *flags, *[*together, "--process-id", rank] * (processes > 1))
-            pinned = [*launcher, "taskset", "-c", str(core), *command]
-            started.append(subprocess.Popen(pinned, stdout=subprocess.DEVNULL))
-        if any([process.wait() for process in started]):  # noqa: C419 - waits for all
-            raise SystemExit("Training failed.")
-        return rate_of(history_of(run))
-
-
-def by_processes(data: str, out: Path) -> list[Row]:
-    if not (shutil.which("taskset") and shutil.which("chrt") and len(os.sched_getaffinity(0)) > 1):
-        sys.exit("This needs two cores, and taskset and chrt from util-linux.")
-    rows = []
-    for size, launcher in product((BATCH, 8192), ((), ("chrt", "--batch", "0"))):
-        turns = [[pinned_rate(data, count, size, launcher) for count in (1, 2)] for _ in range(3)]
-        one, two = map(statistics.median, zip(*turns, strict=True))
-        row: Row = {
-            "Batch": size,
-            "Under": " ".join(launcher),
-            "One, M samples/s": one / 1e6,
-            "Two": two / 1e6,
-        }
-        rows.append(row | {"Ratio": f"{two / one:.2f}"})
-    return rows
+def links(data: str, arguments: argparse.Namespace) -> list[Row]:
+    return [
+        {"Tables": kind}
+        | {f"MB at {users:,} users": bytes_sent(kind, users) / 1e6 for users in (10**5, 10**7)}
+        for kind in KINDS
+    ]
 
 
 def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
@@ -147,15 +124,15 @@ def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
     return 5 * order[1:].size / (time.perf_counter() - started)
 
 
-def feeding(data: str, out: Path) -> list[Row]:
+def feeding(data: str, arguments: argparse.Namespace) -> list[Row]:
     ways: dict[str, dict[str, Any]] = {"preloaded": {}, "streamed in 8 windows": {"data_memory": 0.0032}}
-    train, split = partial(ncf.train, data, devices=1), ncf.split(data)
+    train, split = partial(ncf.train, data, devices=1, batch_size=8192), ncf.split(data)
     turns = [
         [
             *(rate_of(train(epochs=5, **settings).history) for settings in ways.values()),
             host_fed_rate(split, 8192),
         ]
-        for _ in range(3)
+        for _ in range(arguments.rounds)
     ]
     rates = list(map(statistics.median, zip(*turns, strict=True)))
     quality = [train(**settings).evaluate()["hr@10"] for settings in ways.values()]
@@ -172,25 +149,22 @@ def feeding(data: str, out: Path) -> list[Row]:
     ]
 
 
-PARTS = {"devices": by_devices, "links": links, "processes": by_processes, "feeding": feeding}
+PARTS = {"cores": by_cores, "links": links, "feeding": feeding}
 
 
 def main() -> None:
     parser = make_parser(__doc__)
+    parser.add_argument("--ml-1m-sasrec", metavar="FILE", help="a log with times, for --preset next")
     parser.add_argument("--out", type=Path, default=Path("runs/scaling"))
     parser.add_argument("--only", nargs="+", choices=list(PARTS))
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    part, *others = parts = arguments.only or list(PARTS)
-    if others:  # a process each, since the number of devices is fixed when JAX starts
-        command = [sys.executable, __file__, arguments.ml_1m, "--out", arguments.out, "--only"]
-        sys.exit(max(abs(subprocess.call([*command, each])) for each in parts))
-    if part == "links":
-        jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", {"links": 64, "devices": 8}.get(part, 1))
+    jax.config.update("jax_num_cpu_devices", 8)
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as store:
         ncf.prepare(arguments.ml_1m, store)
-        print_rows(PARTS[part](store, arguments.out))
+        for part in arguments.only or PARTS:
+            print_rows(PARTS[part](store, arguments))
 
 
 if __name__ == "__main__":

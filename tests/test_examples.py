@@ -132,10 +132,9 @@ def test_the_gpu_check_runs_small_on_a_cpu():
 @pytest.mark.experiments
 def test_the_benchmark_times_the_other_trees_code(orders, tmp_path):
     (tmp_path / "other/ncf_jax").mkdir(parents=True)
-    (tmp_path / "other/ncf_jax/__init__.py").write_text(
-        "def train(store, on_epoch, **settings):\n"
-        "    on_epoch({'samples': 2000, 'train_seconds': 2, 'tables': 'dense'})\n"
-    )
+    (tmp_path / "other/ncf_jax/__init__.py").touch()
+    profile = json.dumps({"samples_per_second": 1000, "tables": "dense"})
+    (tmp_path / "other/ncf_jax/__main__.py").write_text(f"print({profile!r})")
     output = experiment(
         "benchmark.py", "orders.csv", "--only", "batch-4096", "--rounds", 1, "--against", "other"
     )

@@ -9,12 +9,16 @@ from jax.experimental import topologies
 from ncf_jax.parallel.devices import Devices
 
 
+def h100s(count):
+    """Devices that programs can be compiled for, and not run on."""
+    target = Path(__file__).with_name("h100.textproto").read_text()
+    found = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{count}")
+    return Devices(count, tuple(found.devices))
+
+
 @pytest.fixture(scope="session")
 def h100():
-    """`h100(8)` gives eight devices that programs can be compiled for, and not run on."""
-    target = Path(__file__).with_name("h100.textproto").read_text()
-    members = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x8").devices
-    return lambda count: Devices(count, tuple(members[:count]))
+    return h100s
 
 
 @pytest.fixture(autouse=True)

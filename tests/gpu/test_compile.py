@@ -141,9 +141,8 @@ def documented_bytes(case, config, net, positives):
     return 2 * (case.devices - 1) / case.devices * 4 * (sum(sizes) + dense)
 
 
-@pytest.mark.parametrize("case", TRAINING, ids=str)
-def test_a_training_call(h100, case):
-    config, net, placement = case.made(h100)
+def compiled(case, config, net, placement):
+    """The batching, the steps of a call, its state and window, and its programs: the call, the draw and any router."""
     train, state = config.train, case.state(config, net, placement)
     length = 0 if net.user_encoder is None else net.max_history
     batching = Batching.of(np.full(1000, SIZES[case.size][2] // 1000), train, length=length)
@@ -154,15 +153,20 @@ def test_a_training_call(h100, case):
     draw = loader.draw_program(sampler, batching, steps, placement.devices)
     arguments = window, shape(case.devices, np.uint32), state.step
     batches = jax.eval_shape(draw, *arguments)
-    step = TrainStep(
-        Objective(
-            net, LOSSES[train.loss], train.l2, train.precision, train.embedding_dropout, batching.group
-        ),
-        jax.lax.pmean,
+    objective = Objective(
+        net, LOSSES[train.loss], train.l2, train.precision, train.embedding_dropout, batching.group
     )
+    step = TrainStep(objective, jax.lax.pmean)
     lowered = [step.lower(state, batches, steps), draw.lower(*arguments)]
     lowered += [step.router(state).lower(batches)] if case.tables == "sharded" else []
-    call, drawing, *_ = programs = [each.compile() for each in lowered]
+    return batching, steps, state, window, [each.compile() for each in lowered]
+
+
+@pytest.mark.parametrize("case", TRAINING, ids=str)
+def test_a_training_call(h100, case):
+    config, net, placement = case.made(h100)
+    batching, steps, state, window, programs = compiled(case, config, net, placement)
+    train, (call, drawing, *_) = config.train, programs
 
     assert sum(map(host_waits, programs)) == 0
 
