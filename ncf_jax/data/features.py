@@ -34,6 +34,7 @@ class Column:
     separator: str = "|"
     mean: tuple[float, ...] = ()
     spread: float = 1.0
+    date_order: str = ""  # where its dates showed one, such as "day-first"
 
 
 @dataclass(frozen=True, eq=False)

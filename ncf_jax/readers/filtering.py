@@ -105,13 +105,12 @@ def _why_negative(staged: Staged, parsed: str, source: str, has_values: bool) ->
     if least is None and not are_labels:
         return "NULL::VARCHAR", False
     threshold, why = (1.0, "label is not 1") if least is None else (least, f"value below {least:g}")
-    # The held-out files of a ready split may list bare pairs.
-    valued = ", ".join({str(each.part) for each in staged.inputs if "value" in each.columns})
-    sql = (
-        f"CASE WHEN value < {literal(repr(threshold))}::DOUBLE THEN {literal(why)} "
-        f"WHEN value IS NULL AND part IN ({valued}) THEN 'no value' END"
-    )
-    return sql, bool(are_labels)
+    cases = f"WHEN value < {literal(repr(threshold))}::DOUBLE THEN {literal(why)}"
+    # A view has no quantity, and the held-out files of a ready split may list bare pairs.
+    if not (are_labels and staged.config.events):
+        valued = ", ".join({str(each.part) for each in staged.inputs if "value" in each.columns})
+        cases += f" WHEN value IS NULL AND part IN ({valued}) THEN 'no value'"
+    return f"CASE {cases} END", bool(are_labels)
 
 
 def _nothing_left(staged: Staged, source: str, has_negatives: bool) -> DataError:

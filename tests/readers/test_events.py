@@ -53,6 +53,11 @@ def test_codes_in_a_file_without_a_header_are_not_taken_for_values(read, content
     assert content(data) == {("a1", "x1"): (None, None), ("a1", "x2"): (None, None)}
 
 
+def test_an_event_needs_no_quantity_where_all_others_are_1(read, content):
+    data = read("user,item,event,quantity\na,x,view,\na,y,buy,1\n", events={"view": 1, "buy": 5})
+    assert content(data) == {("a", "x"): (None, 1), ("a", "y"): (None, 5)}
+
+
 def test_repeats_are_counted_without_events(read, content):
     assert content(read("user,item\na,x\na,x\na,y\n", repeats="count")) == {
         ("a", "x"): (None, 2),

@@ -61,6 +61,51 @@ def test_every_form_gives_the_same_features(tmp_path):
     assert {features_of(each).fingerprint() for each in sources} == {features_of(ITEMS).fingerprint()}
 
 
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({"encoding": "utf-8-sig", "lineterminator": "\r\n", "date_format": "%m/%d/%Y"}, ["TRUE", "FALSE"]),
+        ({"sep": ";", "decimal": ",", "date_format": "%d.%m.%Y %H:%M"}, ["true", "false"]),
+        ({"sep": "\t", "encoding": "utf-16", "date_format": "%d-%b-%y"}, ["True", "False"]),
+    ],
+)
+def test_what_spreadsheets_save_gives_the_same_features(tmp_path, options, flags):
+    added = pd.to_datetime(["2024-01-02", "2024-03-25", None, "2024-02-01"])
+    table = ITEMS[["item_id", "brand", "price"]].assign(added=added, organic=[True, False] * 2)
+    table.assign(organic=flags * 2).to_csv(tmp_path / "a.csv", index=False, **options)
+    table.to_excel(tmp_path / "a.xlsx", index=False)
+    assert {features_of(each).fingerprint() for each in tmp_path.iterdir()} == {
+        features_of(table).fingerprint()
+    }
+
+
+def test_a_further_file_has_the_first_ones_order_of_dates_unless_it_shows_another(write):
+    first = features_of(write("item,added\na,02/01/2024\nb,25/03/2024\n"))
+    for text, row in [("02/01/2024", 0), ("03/25/2024", 1), ("2024-01-02", 0)]:
+        assert reading.further({"item": ["z"], "added": [text]}, first, None).numbers == first.numbers[row]
+
+
+def test_kinds_that_are_easily_mistaken():
+    columns = {
+        "title": [f"Tea {n}" + " | Acme" * (n < 3) for n in range(40)],
+        "barcode": [4006381333931 + n for n in range(40)],
+        "colours": ["('red', 'blue')", "('red',)"] * 20,
+        "year:token": [1995, 1996] * 20,
+        "class:token_seq": ["Drama War", "Drama"] * 20,
+    }
+    features = features_of({"item": range(40)} | columns)
+    assert [each.name for each in features.schema.columns] == list(columns)[2:]
+    assert set(values_of(features, "0")) == {"0:blue", "0:red", "1:1995", "2:Drama", "2:War"}
+
+
+def test_vectors_need_their_ids():
+    with pytest.raises(ncf.DataError, match="matrix, which has no ids"):
+        features_of(np.eye(4))
+    with pytest.raises(ncf.DataError, match="index counts as a column once it has a name"):
+        ncf.split(LOG, split="none", item_features=pd.DataFrame(np.eye(2) / 2, index=["a", "b"]))
+    assert features_of({"item": list("abcd"), "vector": np.eye(4)}).numbers.shape == (4, 4)
+
+
 def test_a_long_vector_in_a_frame_is_read_whole():
     vectors = np.random.default_rng(0).normal(size=(3, 1500))
     expected = (vectors - vectors.mean(0)) / vectors.var(0).sum() ** 0.5
@@ -115,6 +160,8 @@ def test_inspect_says_how_each_column_is_used(command, tmp_path):
         ("item,x\na,1\nb,many\n", {"feature_cols": ["x:number"]}, "line 3: 'many' in 'x' is not a number"),
         ("item,x\na,0.5|1\nb,0.5|1|2\n", {}, "line 3.*not a vector of 2 numbers"),
         ('item,x\na,"1,234"\nb,2\n', {}, "decimal mark"),
+        ("item,x\na,01/02/2024\nb,03/04/2024\n", {}, "which number is the month"),
+        ("item,x\na,[0.1 0.2 0.3 ... 0.4 0.5 0.6]\nb,[0.2 0.2 0.3 ... 0.4 0.5 0.6]\n", {}, "cut short"),
     ],
 )
 def test_what_is_refused(write, text, settings, message):
@@ -122,10 +169,11 @@ def test_what_is_refused(write, text, settings, message):
         ncf.split(LOG, split="none", item_features=write(text), **settings)
 
 
-def test_a_word_among_numbers_is_pointed_out():
-    prices = [f"{price}.5" for price in range(20)] * 2 + ["ask us"]
-    with pytest.warns(ncf.NcfWarning, match="'price' is not read as numbers, because of 'ask us'"):
-        features_of({"item": range(41), "price": prices})
+@pytest.mark.parametrize(("cell", "kind"), [("{}.5", "numbers"), ("2024-01-{}", "dates")])
+def test_a_word_among_numbers_or_dates_is_pointed_out(cell, kind):
+    cells = [cell.format(number) for number in range(10, 30)] * 2 + ["ask us"]
+    with pytest.warns(ncf.NcfWarning, match=f"'x' is not read as {kind}, because of 'ask us'"):
+        features_of({"item": range(41), "x": cells})
 
 
 @pytest.mark.filterwarnings("ignore:.*not Unicode")

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 
 from ncf_jax.readers.table import BLANKS, MISSING
-from ncf_jax.readers.tolerant.literals import is_date, parse_date
+from ncf_jax.readers.tolerant.literals import DAY_FIRST, MONTH_FIRST, YEAR_FIRST, is_date, parse_date
 
-_MISSING = frozenset([*MISSING, "[]", "{}", "#value!", "#div/0!", "#ref!"])
+_ORDERS = (DAY_FIRST, MONTH_FIRST, YEAR_FIRST)
+_MISSING = frozenset([*MISSING, "[]", "{}", "()", "#value!", "#div/0!", "#ref!"])
 # A list as Python, NumPy, JSON, DuckDB and PostgreSQL write one.
 _ELEMENT = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,\s][^,]*)""")
 _AROUND_NUMBERS = str.maketrans(dict.fromkeys("[]{}(),;|'\"", " "))
@@ -24,7 +25,7 @@ def is_missing(cell: str) -> bool:
 
 
 def is_list(cell: str) -> bool:
-    return cell[0] + cell[-1] in ("[]", "{}")
+    return cell[0] + cell[-1] in ("[]", "{}") or cell[:2] + cell[-1] in ("(')", '(")')
 
 
 def tags(cell: str, separator: str) -> list[str]:
@@ -36,8 +37,10 @@ def tags(cell: str, separator: str) -> list[str]:
 
 
 def canonical(value: str) -> str:
-    """A category or a tag without what writers add, such as the `.0` of a code in a column with gaps."""
+    """A category or a tag without what writers add, such as the `.0` of a code, or the capitals of `TRUE`."""
     value = value.strip(BLANKS)
+    if value.lower() in ("true", "false"):
+        return value.lower()
     return "" if is_missing(value) else re.sub(r"^(-?\d+)\.0+$", r"\1", value)
 
 
@@ -60,10 +63,24 @@ def decimal_mark(cells: Iterable[str], semicolons: bool) -> str | None:
     return None if is_open else "."
 
 
-def day(cell: str) -> float | None:
-    """Days since 1970, where the text itself shows which number is the month."""
+def days(cell: str) -> dict[str, float]:
+    """Days since 1970, by each order under which the cell is a date. One such as `2024-12-31` suits any order."""
     found = parse_date(re.split(r"[ T]\d\d?:", cell)[0], "") if is_date(cell) else None
-    return min(found.midnights.values()) / 86400 if found and found.is_clear else None
+    if found and found.is_clear:
+        return dict.fromkeys(_ORDERS, min(found.midnights.values()) / 86400)
+    return {order: seconds / 86400 for order, seconds in found.midnights.items()} if found else {}
+
+
+def date_order(cells: Iterable[str], earlier: str) -> str | None:
+    """The order under which most cells are dates. Where they leave it open, it is the `earlier` one, or None."""
+    readings = list(map(days, cells))
+    counts = {order: sum(order in each for each in readings) for order in _ORDERS}
+    best = [order for order in _ORDERS if counts[order] == max(counts.values())]
+    if earlier in best:
+        return earlier
+    if any(len({each.get(order) for order in best}) > 1 for each in readings):
+        return None
+    return best[0] if len(best) == 1 else ""
 
 
 def components(cell: str) -> list[str]:

@@ -15,6 +15,7 @@ from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers.features import cells
+from ncf_jax.readers.tolerant.literals import YEAR_FIRST
 from ncf_jax.shapes import Float
 
 # In standard deviations. One absurd price should not outweigh all else that is known of an item.
@@ -80,7 +81,11 @@ class Numeric:
         if self.column.kind == "vector":
             numbers = list(map(float, cells.components(cell)))
         else:
-            one = cells.day(cell) if self.column.kind == "date" else cells.number(cell, self._point)
+            one = (
+                cells.days(cell).get(self.column.date_order or YEAR_FIRST)
+                if self.column.kind == "date"
+                else cells.number(cell, self._point)
+            )
             numbers = [] if one is None else [one]
         if len(numbers) != self._width or max(map(abs, numbers), default=0) > 1e38:
             raise ValueError(cell)

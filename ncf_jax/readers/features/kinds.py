@@ -15,7 +15,9 @@ ID = "id"
 # A column is judged by its first distinct cells, counted over the whole table.
 SURVEYED = 1000
 MOST_CODES = 32
-_CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|zip|zipcode|postcode|sku|ean|upc|isbn))$|[a-z]I[dD]$")
+_CODE_NAME = re.compile(
+    r"(?i:(^|[\W_])(token|id|code|zip|zipcode|postcode|sku|ean|upc|gtin|isbn|barcode)\d*)$|[a-z]I[dD]$"
+)
 
 
 def name_and_kind(entry: str) -> tuple[str, str | None]:
@@ -51,6 +53,8 @@ def column_of(table: Table, name: str, kind: str | None, seen: Counter[str], row
         return "it is empty"
     if kind is None and list(seen.values()) == [rows]:
         return "it is the same in every row"
+    if name.endswith(":token_seq") and kind in (None, "tags"):  # RecBole's typed header
+        return Column(name, "tags", " ")
     has_lists = sum("|" in cell or cells.is_list(cell) for cell in seen) > len(seen) / 100
     if kind == "tags" and not has_lists:
         return Column(name, kind, max("|,;", key="".join(seen).count))
@@ -58,7 +62,10 @@ def column_of(table: Table, name: str, kind: str | None, seen: Counter[str], row
 
 
 def is_free_text(column: Column, seen: Counter[str]) -> bool:
-    return column.kind == "category" and sum(count == 1 for count in seen.values()) > 0.9 * seen.total()
+    """Titles are free text even where some have a bar or brackets."""
+    lists = sum(column.separator in cell or cells.is_list(cell) for cell in seen)
+    is_text = column.kind == "category" or (column.kind == "tags" and lists < len(seen) / 2)
+    return is_text and sum(count == 1 for count in seen.values()) > 0.9 * seen.total()
 
 
 def _guessed(table: Table, name: str, seen: Counter[str], has_lists: bool) -> str:
@@ -70,17 +77,18 @@ def _guessed(table: Table, name: str, seen: Counter[str], has_lists: bool) -> st
         are_few = 2 < len(seen) <= min(MOST_CODES, seen.total() / 10)
         are_whole = all(number is not None and number % 1 == 0 for number in numbers.values())
         return "category" if is_code or (are_few and are_whole) else "number"
-    if all(cells.day(cell) is not None for cell in seen):
+    if not (undated := [cell for cell in seen if not cells.days(cell)]):
         return "date"
     if _are_vectors(list(seen)[:20]):
         return "vector"
     if has_lists:
         return "tags"
-    if len(words) < len(seen) / 10 and not is_code:
-        warn(
-            f"{table.name}: {shown(name)} is not read as numbers, because of {shown(words[0])}. If that "
-            f"stands for no number, leave such cells empty. Otherwise confirm with --feature-cols {name}:category."
-        )
+    for noun, odd in (("number", words), ("date", undated)):
+        if len(odd) < len(seen) / 10 and not is_code:
+            warn(
+                f"{table.name}: {shown(name)} is not read as {noun}s, because of {shown(odd[0])}. If that stands "
+                f"for no {noun}, leave such cells empty. Otherwise confirm with --feature-cols {name}:category."
+            )
     return "category"
 
 

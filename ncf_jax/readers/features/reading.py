@@ -73,6 +73,11 @@ def read(
     known_as = like.id_column if like else id_name if isinstance(id_name, str) else None
     if isinstance(source, str | os.PathLike) and not os.fspath(source):
         raise ConfigError(f"{flag(SOURCES[side])} is empty. Name a file, or leave it out.")
+    if getattr(source, "ndim", None) == 2 and not hasattr(source, "columns"):
+        raise DataError(
+            f"The {key} features are a matrix, which has no ids. Pass them with their ids, as in "
+            f'{{"{key}": ids, "vector": dense_matrix}}.'
+        )
     with keyed_table(source, key, ReadConfig(encoding=text_encoding)) as table:
         rows = _Rows(table, key, known_as, entries)
         seen, count = rows.survey()
@@ -220,7 +225,19 @@ def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> 
     if column.kind in DISCRETE:
         return Discrete(column, index)
     if column.kind == "vector":
+        if any("..." in cell for cell in seen):
+            raise DataError(
+                f"{table.name}: the vectors in {shown(column.name)} were cut short with '...' when the file was "
+                "written, as NumPy does with long arrays. Save them as Parquet, or as lists."
+            )
         return Numeric(column, len(column.mean) or len(cells.components(next(iter(seen)))) or 1, ".")
+    if column.kind == "date":
+        if (order := cells.date_order(seen, column.date_order)) is None:
+            raise DataError(
+                f"{table.name}: the dates in {shown(column.name)} do not show which number is the month. Write them "
+                "as in 2024-12-31, or choose the columns and their kinds with --feature-cols."
+            )
+        return Numeric(dataclasses.replace(column, date_order=order), 1, ".")
     if not (point := cells.decimal_mark(seen, table.separator == ";")):
         example = next(cell for cell in seen if cells.number(cell, ".") != cells.number(cell, ","))
         raise DataError(
@@ -235,7 +252,7 @@ def _matched(features: Features, ids: Vocabulary, log: str) -> Features:
     examples = (
         f"Its ids, from {shown(features.schema.id_column)}, are such as {shown(features.ids[0])}, and those of "
         f"{log} such as {shown(ids[0])}. If the ids are in another column, name it with --feature-cols NAME:id."
-    )
+    ) + " A frame's index counts as a column once it has a name." * source.startswith("pandas ")
     if not matched:
         raise DataError(f"{source} matches none of the {features.of}. {examples}")
     if matched < FEW_MATCHED * min(len(ids), len(features.ids)):

@@ -132,9 +132,9 @@ def separator_of(name: str, lines: Lines, request: Request) -> str:
         close.pop(SPACE, None)
     widest = [each for each, width in close.items() if width == max(close.values())]
     if len(widest) > 1:
+        remedy = "Give it a header line" if request.key else "Say which with --separator"
         raise DataError(
-            f"{name}: the fields could be separated by {' or by '.join(map(repr, widest))}. "
-            "Say which with --separator."
+            f"{name}: the fields could be separated by {' or by '.join(map(repr, widest))}. {remedy}."
         )
     return widest[0]
 

@@ -105,10 +105,13 @@ def find_layout(name: str, unit: str, first_rows: list[Row], request: Request) -
     widths = Counter(len(cells) for _, cells in rows)
     usual = max(widths, key=lambda width: (width > 1, widths[width]))
     if usual == 1:
-        needed = f"one of {request.key} ids and at least one more" if request.key else "users and items"
+        needed = (
+            f"one of {request.key} ids and at least one more. Separate its fields with commas or tabs"
+            if request.key
+            else "users and items. If its fields have an unusual separator, give that with --separator"
+        )
         raise DataError(
-            f"{name} has a single column, starting with {shown(rows[0][1][0])}, and needs {needed}. "
-            "If its fields have an unusual separator, give that with --separator."
+            f"{name} has a single column, starting with {shown(rows[0][1][0])}, and needs {needed}."
         )
 
     limits.check_columns(name, usual)
