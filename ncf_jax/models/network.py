@@ -1,6 +1,5 @@
 """A model: named tables, encoders that turn their rows into vectors, and a scorer of those vectors."""
 
-import math
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -202,16 +201,16 @@ class NeuMF(nn.Module):
         """Arbitrary events, each of which follows from its seed."""
         seeds = jnp.arange(len(positions)) if seeds is None else seeds
 
-        def numbers(*shape: int) -> Array:
-            columns = jnp.arange(math.prod(shape)).reshape(1, *shape)
-            return normal(mix(jnp.uint32(0), seeds).reshape(-1, *[1] * len(shape)), columns) / 4
+        def numbers(ids: Array, width: int) -> Array:
+            keys = mix(mix(jnp.uint32(0), seeds).reshape(-1, *[1] * (ids.ndim - 1)), ids)
+            return normal(keys[..., None], jnp.arange(width).reshape(*[1] * ids.ndim, -1)) / 4
 
         history = History(jnp.zeros_like(positions), seeds % 2, jnp.asarray(positions))
         rows = {
-            name.removesuffix(TABLE): numbers(*ids.shape[1:], self.shapes()[name][1])
+            name.removesuffix(TABLE): numbers(ids, self.shapes()[name][1])
             for name, ids in self.lookups(history).items()
         }
-        return history._replace(vectors=numbers(self.widths()[0]), rows=rows)
+        return history._replace(vectors=numbers(seeds, self.widths()[0]), rows=rows)
 
     # From rows to vectors
 

@@ -263,6 +263,20 @@ def test_a_mistake_in_an_encoder_is_named(log, small, mistake, advice):
         ncf.train(log, user_encoder=Mistaken(mistake), **small | NEXT)
 
 
+def test_an_encoder_that_looks_up_the_next_item_is_refused(log, small):
+    class Peeking(nn.Module):
+        tables = {"context": ("items", 8)}  # noqa: RUF012
+
+        def lookups(self, history):
+            return {"context": jnp.roll(history.items, -1)}
+
+        def __call__(self, history):
+            return history.rows["context"]
+
+    with pytest.raises(ncf.ConfigError, match="later event"):
+        ncf.train(log, user_encoder=Peeking(), **small | NEXT)
+
+
 def test_next_refuses_a_log_without_times(log, small):
     with pytest.raises(ncf.DataError, match="--preset next.*--time-col.*pool"):
         ncf.train(frame_of(log)[["user", "item"]], **small | NEXT)
