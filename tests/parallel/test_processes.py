@@ -114,6 +114,45 @@ def test_two_processes_train_the_same_model_as_one_even_after_a_kill(
     assert json.loads(first[1])["metrics"] == pytest.approx(ncf.load(tmp_path, devices=1).evaluate().metrics)
 
 
+def test_two_processes_train_the_same_history_encoder_with_features_as_one(
+    log, store, launch, command, stored, tmp_path
+):
+    for noun, ids in [("item", [*log.items, "cold"]), ("user", log.users)]:
+        rows = (f"{each},a{n % 3}|b{n % 5}|c{n % 7},{n % 11 / 2}\n" for n, each in enumerate(ids))
+        (tmp_path / f"{noun}s.csv").write_text(f"{noun},tags,size\n" + "".join(rows))
+    train = [
+        "train",
+        store,
+        "--item-features",
+        tmp_path / "items.csv",
+        "--user-features",
+        tmp_path / "users.csv",
+    ]
+    train += [
+        "--preset",
+        "next",
+        "--factors",
+        8,
+        "--encoder-blocks",
+        1,
+        "--max-history",
+        8,
+        "--batch-size",
+        200,
+    ]
+    train += ["--shared-negatives", 32, "--feature-slots", 2, "--epochs", 2, "--refit", "none", "--json"]
+
+    processes = launch(*[[*train, "--out", tmp_path / "two", "--tables", "sharded"]] * 2)
+    _, alone, _ = command(*train, "--out", tmp_path / "one", "--tables", "sparse", "--devices", 1)
+    first, second = results(processes)
+    assert (first[0], second) == (0, (0, "", "")), first[2]
+    found, expected = stored(tmp_path / "two"), stored(tmp_path / "one")
+    assert found.keys() == expected.keys() > {"params/item_feature_table", "params/features.users"}
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], atol=2e-3, err_msg=name)
+    assert json.loads(first[1])["metrics"] == pytest.approx(json.loads(alone)["metrics"], abs=0.01)
+
+
 def test_sigterm_to_one_stops_and_saves_all(store, launch, tmp_path):
     command = ["train", store, "--out", tmp_path, *ENDLESS]
     first, second = launch(command, command)

@@ -23,3 +23,11 @@ def test_an_old_run_recommends_the_same_and_trains_on_from_its_old_store(folder,
     history = ncf.train(folder / "store", run, epochs=len(model.history) + 1, devices=1, quiet=True).history
     assert history[:-1] == model.history
     assert history[-1]["loss"] == pytest.approx(expected["next_loss"], rel=1e-4)
+
+
+def test_an_old_run_reads_new_items_as_it_did():
+    folder = FORMATS[0].with_name("2")
+    arrivals = json.loads((folder / "expected.json").read_text())["arrivals"]
+    model = ncf.load(folder / "run", devices=1).with_features(arrivals["features"])
+    scores = model.score(arrivals["user"], arrivals["features"]["item"])
+    assert scores == pytest.approx(arrivals["score"], abs=1e-5)
