@@ -69,7 +69,7 @@ class TrainConfig(Settings):
         alone=5.0,
     )
     id_dropout: float = setting(
-        0.5, "with features, how often an id's own row is left out in training", least=0, below=1
+        0.1, "with features, how often an id's own row is left out in training", least=0, below=1
     )
     feature_slots: int = setting(
         16, "most feature values of one id in a step; a longer list is sampled", least=1, below=2**15
