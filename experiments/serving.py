@@ -1,6 +1,6 @@
-"""What serving costs and loses: memory, two stages, fold-in, and the next day's run.
+"""What serving costs and loses: memory, two stages and fold-in.
 
-    python experiments/serving.py ML-1M --out runs/serving [--only memory two-stages speed fold-in next-day]
+    python experiments/serving.py ML-1M --out runs/serving [--only memory two-stages speed fold-in]
 
 Runs are kept, so the same command again does not train them twice.
 """
@@ -99,34 +99,7 @@ def fold_in(data: str, out: Path) -> list[Row]:
     return [row | {"Share": f"{folded_in / trained:.1%}"}]
 
 
-def next_day(data: str, out: Path) -> list[Row]:
-    """Yesterday lacks 2% of the users, 1% of the items and the newest of everyone's rows: 5% in all."""
-    log = table_of(ncf.split(data), "train", "validation")
-    newness = log.groupby("user").time.rank(pct=True)
-    is_new = (log.user.astype(int) % 50 == 0) | (log.item.astype(int) % 100 == 0)
-    is_new |= newness > newness[~is_new].quantile(len(log) / 1.05 / (~is_new).sum())
-    ncf.train(log[~is_new], out / "yesterday")
-    runs = {"from scratch": ncf.train(log, out / "today")}
-    runs["--init-from"] = ncf.train(log, out / "next-day", init_from=out / "yesterday")
-    runs["from scratch, as briefly"] = ncf.train(
-        log, out / "briefly", epochs=len(runs["--init-from"].history)
-    )
-    # Validation pairs that yesterday's model had learnt are gone from its successor's, so all are cut alike.
-    users = runs["--init-from"].evaluate(on="validation").per_user()["user"]
-
-    def ndcg(model: ncf.Recommender, candidates: str | int) -> str:
-        each = model.evaluate(on="validation", candidates=candidates).per_user().to_pandas()
-        return f"{each[each.user.isin(users)]['ndcg@10'].mean():.4f}"
-
-    print(f"{is_new.sum() / (~is_new).sum():.1%} more rows; {len(users):,} validation users")
-    return [
-        {"Run": name, "Steps": model.history[-1]["step"], "NDCG@10, all items": ndcg(model, "all")}
-        | {"Against 99 sampled": ndcg(model, 99)}
-        for name, model in runs.items()
-    ]
-
-
-PARTS = {"memory": memory, "two-stages": two_stages, "speed": speed, "fold-in": fold_in, "next-day": next_day}
+PARTS = {"memory": memory, "two-stages": two_stages, "speed": speed, "fold-in": fold_in}
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.features import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
+from ncf_jax.config.serving import GateConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import splits
@@ -217,6 +218,9 @@ def compare(
     on: Literal["test", "validation"] = "test",
     quick: bool = False,
     items: Literal["all", "cold", "warm"] | None = None,
+    data: Any = None,
+    keep_seen: bool = False,
+    max_drop: float | None = None,
     group_seeds: bool = True,
     out: str | PathLike[str] | None = None,
     plot: str | PathLike[str] | None = None,
@@ -229,44 +233,65 @@ def compare(
         runs: A list of run folders, models or evaluations. Or a dict that names the rows, in which a list
             stands for several seeds: `{"mf": ["runs/mf-0", "runs/mf-1"], "mine": model}`.
         k: The length of the lists, or several lengths. The test uses the NDCG at the first.
-        candidates: As for `Recommender.evaluate`, like `on`, `quick` and `items`.
+        candidates: As for `Recommender.evaluate`, like `on`, `quick`, `items` and `keep_seen`.
+        data: A later log, on which runs with different data or splits are evaluated for the same users.
+        max_drop: The result's `failed` names the rows whose NDCG is below the first's by more than this share.
         group_seeds: Give one row to those run folders of a list whose settings differ only in the seed.
         out: A .md, .csv or .tex file for the table.
         plot: A .png, .svg or .pdf file for the learning curves.
         overwrite: Replace those files if they exist.
-        **settings: The device settings, as for `load`.
+        **settings: The device settings, as for `load`, and those of `read` for `data`.
     """
     from ncf_jax.evaluation import comparison, curves, evaluator, result
     from ncf_jax.recommender import Recommender
     from ncf_jax.runs.folder import Run
+    from ncf_jax.runs.protocol import Protocol
 
-    refuse_unknown(settings, DeviceConfig)
+    refuse_unknown(settings, DeviceConfig, ReadConfig)
+    read = {name: settings.pop(name) for name in ReadConfig.names() if name in settings}
+    max_drop = GateConfig(max_drop=max_drop).max_drop
     k = None if k is None else evaluator.cutoffs_of(k)
     named = comparison.named(runs, (str, PathLike, Recommender, result.Evaluation))
+    protocol = Protocol(k, candidates, on, quick, items, data, keep_seen, read)
+    if data is not None and any(isinstance(run, result.Evaluation) for _, _, run in named):
+        raise ConfigError("An evaluation cannot be repeated on data=. Give its model or its run folder.")
     table_path = None if out is None else comparison.destination(out, comparison.TABLES, overwrite)
     plot_path = None if plot is None else comparison.destination(plot, curves.PICTURES, overwrite)
     if plot_path:
         require_extra("matplotlib", "plot")
 
-    by_seed = group_seeds and not isinstance(runs, Mapping)
+    def model_of(run: Any) -> Recommender:
+        return run if isinstance(run, Recommender) else load(run, **settings)
+
+    # On a later log all models are needed at once, since they decide together what is evaluated.
+    models = [] if data is None else [model_of(run) for _, _, run in named]
+    evaluations = protocol.on_later_log([(each._model, each._run) for each in models]) if models else []
+    by_seed = group_seeds and not isinstance(runs, Mapping) and max_drop is None
     entries: list[comparison.Entry] = []
-    for row, name, run in named:
+    for number, (row, name, run) in enumerate(named):
         if isinstance(run, result.Evaluation):
             entries.append(comparison.Entry(row, name, run))
         else:
-            model = run if isinstance(run, Recommender) else load(run, **settings)
-            evaluation = model.evaluate(k, candidates, on=on, quick=quick, items=items)
+            model = models[number] if models else model_of(run)
+            evaluation = (
+                evaluations[number]
+                if models
+                else model.evaluate(k, candidates, on=on, quick=quick, items=items)
+            )
             entry = comparison.Entry(row, name, evaluation, model.history)
             if by_seed and isinstance(run, str | PathLike):
                 stored = Run.open(files.run_path(run))
                 own = {"custom": stored.custom, "features": stored.data.get("features", {})}
+                own["data"] = stored.data["split_fingerprint"]
                 recipe = model.config | own | {"seed": None}
                 entry = dataclasses.replace(entry, recipe=recipe, seed=model.config["seed"])
             entries.append(entry)
         comparison.require_alike(entries[0], entries[-1])
 
     groups = comparison.grouped(entries)
-    table = comparison.Comparison(groups)
+    if max_drop is not None and len(groups) < 2:
+        raise ConfigError("--max-drop needs two runs: first the old one, and then the new one.")
+    table = comparison.Comparison(groups, max_drop)
     if table_path and console.is_primary():
         table.save(table_path, overwrite=overwrite)
     if plot_path and console.is_primary():

@@ -1,42 +1,38 @@
 """A trained model with its ids."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
-from ncf_jax.config.features import SOURCES, take_sources
+from ncf_jax.config.features import take_sources
 from ncf_jax.config.serving import ListConfig
-from ncf_jax.config.settings import flag, refuse_unknown
+from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data.splits import Split
-from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
-from ncf_jax.errors import ConfigError, DataError, StorageError, warn
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import metrics
 from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.frame import Frame
 from ncf_jax.models.network import NeuMF
-from ncf_jax.parallel import processes
-from ncf_jax.readers import item_files, reading
-from ncf_jax.readers.features.reading import further
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
-from ncf_jax.serving import export, recommendations, writers
+from ncf_jax.runs.protocol import Protocol
+from ncf_jax.serving import export, inputs, recommendations, writing
+from ncf_jax.serving.caps import Caps
+from ncf_jax.serving.inputs import Titles
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import GivenHistory, Ids, as_text, known_rows, warn_of_untrained
+from ncf_jax.serving.query import Ids, known_rows, warn_of_untrained
 from ncf_jax.training.state import TrainState
-
-Titles = str | PathLike[str] | Mapping[Any, str]
 
 
 class Recommender:
@@ -77,7 +73,7 @@ class Recommender:
         They need the columns that this model was trained with. An id that it has already gets the new features.
         """
         sources = take_sources({"item_features": item_features, "user_features": user_features})
-        return Recommender(_with_features(self._model, sources, encoding), self._run)
+        return Recommender(inputs.with_features(self._model, sources, encoding), self._run)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
@@ -117,6 +113,9 @@ class Recommender:
         on: Literal["test", "validation"] = "test",
         quick: bool = False,
         items: Literal["all", "cold", "warm"] | None = None,
+        data: Any = None,
+        keep_seen: bool = False,
+        **settings: Any,
     ) -> Evaluation:
         """Ranks each user's held-out items, and gives the metrics beside those of popularity.
 
@@ -127,12 +126,20 @@ class Recommender:
             on: Which held-out items to rank.
             quick: Cap the users and candidates as validation does. The protocol says where that applied.
             items: Rank only the items without earlier interactions, or only the others. The default is the run's.
+            data: A later log to evaluate on, in place of the held-out items, in any form that `ncf.read` takes.
+                `candidates` and `items` then default to "all".
+            keep_seen: With `data`, also rank and count the items that a user has had before.
+            **settings: Those of `ncf.read` for `data`. Its columns and filters default to the run's.
         """
+        protocol = Protocol(k, candidates, on, quick, items, data, keep_seen, settings)
+        if data is not None:
+            return protocol.on_later_log([(self._model, self._run)])[0]
         model, stored = self._model, self._run.config.evaluation
         if on in model.trained_on[1:]:
             raise DataError(
                 f"This model was refit on the {on} data, so it cannot be evaluated there. "
-                "Its validation metrics from before the refit are in metrics.jsonl."
+                "Evaluate it on a later log, with --data. Its validation metrics from before the refit are in "
+                "metrics.jsonl."
             )
         given: dict[str, Any] = {"candidates": candidates, "items": items}
         config = replace(stored, **{name: value for name, value in given.items() if value is not None})
@@ -159,7 +166,8 @@ class Recommender:
         """The `k` best items for each user, with the columns user, item, rank and score (the logit).
 
         A user whom the model was not trained on is fitted to their `history`, or else gets popular items.
-        Where that can happen, a column `source` says "model", "history" or "popular".
+        Where that can happen, a column `source` says "model", "history" or "popular". A call for one user
+        compiles nothing after the first of its kind, and may come from any thread.
 
         Args:
             users: One id or several. The default is everyone in `history`, or without that all of `self.users`.
@@ -169,9 +177,15 @@ class Recommender:
         Keyword Args:
             history: Interactions, in any form that `ncf.read` takes. The reading settings of `ncf.read` apply
                 to it. All of its items count as seen, also those that are labelled 0 or below `min_value`.
+                A list of `(user, item)` stands oldest first, and is read fastest. A user encoder reads it after
+                what the run has for the user.
+            refit_users: With a model of ids alone, fit the known users of `history` anew, to all their items.
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
             allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
             block: Never recommend these items, given in the same way.
+            exclude: Pairs of a user and an item that must not be listed, in any form that `ncf.read` takes.
+            cap: Such as `{"brand": 2}`, the most items of a list that may share a value of an item feature. It is
+                one of the model's, or a column of `item_features`.
             titles: An item file or a mapping from id to title, for a column `title`.
             item_features: With `user_features`, new items and users, as for `with_features`.
             encoding: The encoding of the files of `history`, `titles` and features.
@@ -200,14 +214,7 @@ class Recommender:
             overwrite: Replace a file that holds something else. Earlier recommendations are always replaced.
         """
         frames = self._frames(users, k, **options)
-        if not isinstance(out, str | PathLike):
-            return _write(frames, partial(writers.write_csv, file=out, spreadsheet_safe=spreadsheet_safe))
-        path = files.local_path(out)
-        with processes.together():
-            writers.check_destination(
-                path, recommendations.COLUMNS, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe
-            )
-        return _write(frames, partial(writers.write, path=path, spreadsheet_safe=spreadsheet_safe))
+        return writing.streamed(frames, out, recommendations.COLUMNS, spreadsheet_safe, overwrite)
 
     def score(self, users: Ids, items: Ids) -> NDArray[np.float32]:
         """The logit of each user with the item at the same position. Unknown ids are an error.
@@ -221,21 +228,38 @@ class Recommender:
         return self._model.scores(*np.broadcast_arrays(user_rows, item_rows))
 
     def similar_items(
-        self, items: Ids, k: int = 10, *, titles: Titles | None = None, encoding: str | None = None
+        self,
+        items: Ids | None,
+        k: int = 10,
+        *,
+        titles: Titles | None = None,
+        encoding: str | None = None,
+        allow: recommendations.Listed = None,
+        block: recommendations.Listed = None,
     ) -> Frame:
-        """Each item's `k` nearest others, with the columns item, similar, rank and score.
+        """Each item's `k` nearest others, with the columns item, similar, rank and score. None stands for all.
 
         The score is the cosine of their GMF or MF embeddings or, where the model has none, of their whole
-        vectors. `titles` and `encoding` are as for `recommend`.
+        vectors. The keywords are as for `recommend`, and `allow` and `block` apply to the column `similar`.
         """
-        rows, named = known_rows(self.items, items, "item"), _titles(titles, encoding, self.items)
-        nearest = self._model.similar_items(rows, ListConfig(k=k).k)
-        return recommendations.as_frame(
-            "item", self.items.ids(rows), nearest, self.items, named, listed="similar"
-        )
+        return Frame.joined(list(self._similar(items, k, titles, encoding, allow, block)))
+
+    def similar_items_to(
+        self,
+        out: str | PathLike[str] | TextIO,
+        items: Ids | None = None,
+        k: int = 10,
+        *,
+        spreadsheet_safe: bool = False,
+        overwrite: bool = False,
+        **options: Any,
+    ) -> int:
+        """Streams the result of `similar_items` into a file, as `recommend_to` does, and gives the number of rows."""
+        frames = self._similar(items, k, **options)
+        return writing.streamed(frames, out, recommendations.SIMILAR_COLUMNS, spreadsheet_safe, overwrite)
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
-        """Writes ids, vectors and the scorer for use without ncf_jax, and gives the content of `export.json`.
+        """Writes ids, vectors, the scorer and any encoder for use without ncf_jax, and gives `export.json`.
 
         Args:
             out: The folder to write.
@@ -250,7 +274,27 @@ class Recommender:
         return len(self._model.split.test) > 0 and "test" not in self._model.trained_on
 
     def _recommend_as_json(self, file: TextIO, users: Ids | None = None, k: int = 10, **options: Any) -> int:
-        return _write(self._frames(users, k, **options), partial(writers.write_json, file=file))
+        return writing.as_json(self._frames(users, k, **options), file, "recommendations")
+
+    def _similar_as_json(self, file: TextIO, items: Ids | None = None, k: int = 10, **options: Any) -> int:
+        return writing.as_json(self._similar(items, k, **options), file, "similar")
+
+    def _similar(
+        self,
+        items: Ids | None,
+        k: int,
+        titles: Titles | None = None,
+        encoding: str | None = None,
+        allow: recommendations.Listed = None,
+        block: recommendations.Listed = None,
+    ) -> Iterator[Frame]:
+        known = self.items
+        rows = np.arange(len(known), dtype=np.int32) if items is None else known_rows(known, items, "item")
+        eligible, named = (
+            recommendations.eligible_items(known, allow, block),
+            inputs.titles(titles, encoding, known),
+        )
+        return recommendations.similar(self._model, rows, ListConfig(k=k).k, eligible, named)
 
     def _frames(
         self,
@@ -260,6 +304,7 @@ class Recommender:
         history: Any = None,
         allow: recommendations.Listed = None,
         block: recommendations.Listed = None,
+        exclude: Any = None,
         titles: Titles | None = None,
         retrieve_with: "str | PathLike[str] | Recommender | None" = None,
         quiet: bool = False,
@@ -267,35 +312,40 @@ class Recommender:
     ) -> Iterator[Frame]:
         described = take_sources(settings)
         refuse_unknown(settings, ListConfig, ReadConfig)
-        config, read = ListConfig.pick(settings | {"k": k}), ReadConfig.pick(settings)
-        has_files = any(isinstance(each, str | PathLike) for each in (titles, *described.values()))
-        if history is None and read != ReadConfig(encoding=read.encoding if has_files else None):
+        config, read = ListConfig.pick(settings | {"k": k}), inputs.read_config(settings)
+        has_files = any(isinstance(each, str | PathLike) for each in (titles, exclude, *described.values()))
+        if history is None and read != inputs.read_config({"encoding": read.encoding} if has_files else {}):
             raise ConfigError(
                 "The reading flags apply to --history, and --encoding also to --titles. Leave them out, or add "
                 "the file that they are for."
             )
         if "retrieve" in settings and retrieve_with is None:
             raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
+        if config.refit_users and history is None:
+            raise ConfigError("--refit-users applies to --history, and none was given.")
+        categories = described.get("items")
+        if config.cap and "items" not in self.split.features:  # then the file is for the caps alone
+            described.pop("items", None)
         with console.silenced(quiet):
-            history = None if history is None else self._history(history, read)
+            in_order = self._model.net.user_encoder is not None
+            given = inputs.history(
+                history, read, self._run.config.read, in_order, may_be_empty=users is not None
+            )
             model, retriever = (
-                each and _with_features(each, described, read.encoding)
+                each and inputs.with_features(each, described, read.encoding)
                 for each in (self._model, self._retriever(retrieve_with))
             )
             assert model is not None
             eligible = recommendations.eligible_items(model.split.items, allow, block)
-            named = _titles(titles, read.encoding, model.split.items)
-            lister = recommendations.Lister(model, config, eligible, named, retriever)
-            yield from lister.frames(users, history)
-
-    def _history(self, source: Any, config: ReadConfig) -> GivenHistory:
-        """A row counts in an item's favour if it passes the `min_value` given here, or else the run's."""
-        data, positive = reading.read_history(source, config)
-        data.verify()
-        least = self._run.config.read.min_value
-        if config.min_value is None and least is not None and data.pairs.values is not None:
-            positive = positive & (data.pairs.values >= np.float32(least))
-        return GivenHistory(data, positive)
+            named, pooled = (
+                inputs.titles(titles, read.encoding, model.split.items),
+                self._run.config.features.min_feature_count,
+            )
+            caps = (
+                Caps.of(config.caps(), model.split, pooled, categories, read.encoding) if config.cap else None
+            )
+            lister = recommendations.Lister(model, config, eligible, named, retriever, caps)
+            yield from lister.frames(users, given, inputs.exclusions(exclude, read.encoding))
 
     def _retriever(self, run: "str | PathLike[str] | Recommender | None") -> Model | None:
         if isinstance(run, str | PathLike):
@@ -303,38 +353,3 @@ class Recommender:
         if run is not None and not isinstance(run, Recommender):
             raise ConfigError(f"retrieve_with= takes one run folder or one model, not {run!r}.")
         return None if run is None else run._model
-
-
-def _with_features(model: Model, sources: Mapping[str, Any], encoding: str | None) -> Model:
-    known = model.split.features
-    if lacking := [flag(SOURCES[side]) for side in sources if side not in known]:
-        raise ConfigError(
-            f"{lacking[0]} needs a model that was trained with {lacking[0]}, and this one was not."
-        )
-    given = {side: further(source, known[side], encoding) for side, source in sources.items()}
-    return model.with_features(given) if given else model
-
-
-def _write(frames: Iterator[Frame], write: Callable[[Iterator[Frame]], int]) -> int:
-    """Every process computes the frames, and the primary one writes them. Gives the number of rows."""
-    with processes.together():
-        if not processes.is_primary():
-            return sum(map(len, frames))
-        try:
-            return write(frames)
-        except StorageError:
-            if jax.process_count() > 1:
-                sum(map(len, frames))  # the others cannot hear of it until their exchanges are done
-            raise
-
-
-def _titles(titles: Titles | None, encoding: str | None, items: Vocabulary) -> Mapping[str, str] | None:
-    if titles is None:
-        return None
-    named = (
-        item_files.read_titles(Path(titles), encoding) if isinstance(titles, str | PathLike) else dict(titles)
-    )
-    ids = as_text(list(named), "The keys of titles")
-    if (items.rows(ids) == UNKNOWN).all():
-        warn(f"None of the titles is for an item of this model, whose ids are such as {items[0]!r}.")
-    return dict(zip(ids, named.values(), strict=True))

@@ -2,12 +2,14 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ncf_jax import api, console
 from ncf_jax.config.features import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.frame import Frame
 from ncf_jax.readers.features.reading import for_log
 from ncf_jax.readers.item_files import read_ids
 
@@ -55,10 +57,20 @@ def evaluate(**flags: Any) -> Result:
     return Result(evaluation.to_dict(), repr(evaluation))
 
 
-def compare(**flags: Any) -> Result:
+def compare(as_json: bool = False, **flags: Any) -> Result:
+    """Prints its own result, which a failed gate's exit must not swallow."""
     table = api.compare(flags.pop("runs", []), **flags)
-    facts = {"groups": table.groups, "checkpoints": table.checkpoints, "protocol": table.protocol}
-    return Result({"runs": list(table)} | facts, repr(table))
+    facts: dict[str, Any] = {
+        "groups": table.groups,
+        "checkpoints": table.checkpoints,
+        "protocol": table.protocol,
+    }
+    facts |= {"failed": table.failed} if "max_drop" in flags else {}
+    if console.is_primary():
+        print(json.dumps({"runs": list(table)} | facts) if as_json else repr(table))
+    if table.failed:
+        raise SystemExit(1)
+    return Result({}, "")
 
 
 def profile(**flags: Any) -> Result:
@@ -67,23 +79,42 @@ def profile(**flags: Any) -> Result:
 
 
 def recommend(stream_json: bool = False, **flags: Any) -> Result:
-    """Prints its own JSON, since the lists need not fit in memory."""
     if "users_file" in flags:
         flags["users"] = read_ids(Path(flags.pop("users_file")))
-    flags |= {name: Path(flags[name]) for name in ("allow", "block") if name in flags}
     model = _load(flags)
+    return _lists(model.recommend, model.recommend_to, model._recommend_as_json, "users", stream_json, flags)
+
+
+def similar(stream_json: bool = False, **flags: Any) -> Result:
+    model = _load(flags)
+    return _lists(
+        model.similar_items, model.similar_items_to, model._similar_as_json, "items", stream_json, flags
+    )
+
+
+def _lists(
+    table: Callable[..., Frame],
+    write: Callable[..., int],
+    write_json: Callable[..., int],
+    owners: str,
+    as_json: bool,
+    flags: dict[str, Any],
+) -> Result:
+    """Prints its own JSON, since the lists need not fit in memory."""
+    flags |= {name: Path(flags[name]) for name in ("allow", "block") if name in flags}
     if "out" in flags:
-        rows = model.recommend_to(**flags)
+        rows = write(**flags)
         summary = json.dumps({"out": flags["out"], "rows": rows})
-        return Result({}, summary if stream_json else f"Wrote {rows:,} rows to {flags['out']}")
+        return Result({}, summary if as_json else f"Wrote {rows:,} rows to {flags['out']}")
     options = {name: flags[name] for name in flags.keys() - {"overwrite", "spreadsheet_safe"}}
-    few = "users" in flags and len(flags["users"]) * flags.get("k", 10) <= MOST_ROWS_AS_A_TABLE
-    if stream_json:
-        model._recommend_as_json(sys.stdout, **options, quiet=sys.stdout.isatty())
-    elif few and sys.stdout.isatty():
-        return Result({}, model.recommend(**options).to_text())
-    else:
-        model.recommend_to(sys.stdout, **flags, quiet=sys.stdout.isatty())
+    few = owners in flags and len(flags[owners]) * flags.get("k", 10) <= MOST_ROWS_AS_A_TABLE
+    with console.silenced(sys.stdout.isatty()):
+        if as_json:
+            write_json(sys.stdout, **options)
+        elif few and sys.stdout.isatty():
+            return Result({}, table(**options).to_text())
+        else:
+            write(sys.stdout, **flags)
     sys.stdout.flush()
     return Result({}, "")
 

@@ -8,7 +8,7 @@ from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.features import FeatureConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
-from ncf_jax.config.serving import ListConfig
+from ncf_jax.config.serving import GateConfig, ListConfig
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.version import __version__
 
@@ -74,10 +74,6 @@ def build() -> Parser:
 
     recommend = command("recommend", "RUN", "list the best items for users", json="stream_json")
     recommend.add_argument("run", metavar="RUN", help=RUN)
-    recommend.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
-    recommend.add_argument(
-        "--overwrite", action="store_true", help="replace a file that holds something else"
-    )
     whom = recommend.add_mutually_exclusive_group()
     whom.add_argument("--users", metavar="ID", nargs="+", help="only these users (default: all)")
     whom.add_argument("--users-file", metavar="FILE", help="the same from a file, one id a line")
@@ -88,21 +84,26 @@ def build() -> Parser:
         recommend.add_argument(
             f"--{side}-features", metavar="FILE", help=f"add new {side}s by their features, with no training"
         )
-    recommend.add_argument("--allow", metavar="FILE", help="recommend only these items, one id a line")
-    recommend.add_argument("--block", metavar="FILE", help="never recommend these items")
-    recommend.add_argument("--titles", metavar="FILE", help="add titles from an item file such as movies.csv")
+    recommend.add_argument("--exclude", metavar="PAIRS", help="never list these items for these users")
     recommend.add_argument(
         "--retrieve-with", metavar="RUN", help="rank only what this GMF or MF run retrieves"
     )
-    recommend.add_argument(
-        "--spreadsheet-safe", action="store_true", help="put ' before cells that a spreadsheet would run"
-    )
+    _add_lists(recommend)
     recommend.add_settings(ListConfig, DeviceConfig, ReadConfig)
+
+    similar = command("similar", "RUN", "list the nearest other items for items", json="stream_json")
+    similar.add_argument("run", metavar="RUN", help=RUN)
+    similar.add_argument("-k", metavar="N", type=int, help="similar items for each (default: 10)")
+    similar.add_argument("--items", metavar="ID", nargs="+", help="only for these items (default: all)")
+    similar.add_argument("--encoding", metavar="NAME", help="the encoding of --titles, such as cp1251")
+    _add_lists(similar)
+    similar.add_settings(DeviceConfig)
 
     compare = command(
         "compare",
         "RUN...",
         "put runs and popularity in one table, with paired tests",
+        json="as_json",
         conflict_handler="resolve",
     )
     runs = compare.add_argument(
@@ -118,6 +119,7 @@ def build() -> Parser:
     compare.add_argument("--out", metavar="FILE", help="write the table: .md, .csv or .tex")
     compare.add_argument("--plot", metavar="FILE", help="draw the learning curves: .png, .svg or .pdf")
     compare.add_argument("--overwrite", action="store_true", help="replace those files if they exist")
+    compare.add_settings(GateConfig)
     _add_protocol(compare)
     # Replaces the -k that takes one number.
     compare.add_argument(
@@ -147,7 +149,20 @@ def _add_features(command: Parser) -> None:
     command.add_settings(FeatureConfig)
 
 
+def _add_lists(command: Parser) -> None:
+    command.add_argument("--allow", metavar="FILE", help="list only these items, one id a line")
+    command.add_argument("--block", metavar="FILE", help="never list these items")
+    command.add_argument("--titles", metavar="FILE", help="add titles from an item file such as movies.csv")
+    command.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
+    command.add_argument("--overwrite", action="store_true", help="replace a file that holds something else")
+    command.add_argument(
+        "--spreadsheet-safe", action="store_true", help="put ' before cells that a spreadsheet would run"
+    )
+
+
 def _add_protocol(command: Parser) -> None:
+    command.add_argument("--data", metavar="LATER", help="a later log, in place of the held-out items")
+    command.add_argument("--keep-seen", action="store_true", help="with --data: rank and count repeats too")
     command.add_argument("--on", choices=["test", "validation"], help="which held-out items (default: test)")
     command.add_argument("--quick", action="store_true", help="cap users and candidates, as validation does")
-    command.add_settings(EvaluationConfig, DeviceConfig, defaults=False)
+    command.add_settings(EvaluationConfig, DeviceConfig, ReadConfig, defaults=False)

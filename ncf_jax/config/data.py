@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ncf_jax.config.settings import Settings, setting
 from ncf_jax.errors import ConfigError
+
+K_CORE = ("min_per_user", "min_per_item")  # which make sense only for a whole log
+MEANING = ("min_value", "events", "repeats", "repeat_time")
+COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "time_format")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +73,10 @@ class ReadConfig(Settings):
                 )
             weights[name] = weight
         return weights
+
+    def for_further_rows(self) -> dict[str, Any]:
+        """The defaults for reading more rows of the same log, in whatever file format."""
+        return {name: getattr(self, name) for name in (*MEANING, *COLUMNS)}
 
     def implied(self) -> dict[str, str]:
         """The defaults of training that make these values count."""

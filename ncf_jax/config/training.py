@@ -114,6 +114,10 @@ class TrainConfig(Settings):
     init_from: str | None = setting(
         None, "start from this run's weights and settings, keeping its rows by id", metavar="RUN"
     )
+    append: bool = setting(False, "with --init-from: DATA holds only the new rows, which join that run's")
+    replay: float = setting(
+        4.0, "with --append: old pairs drawn in each epoch for each new one", above=0, below=2**31
+    )
     pretrained_gmf: str | None = setting(
         None, "start a NeuMF from this GMF run and an MLP run", metavar="RUN"
     )
@@ -125,6 +129,8 @@ class TrainConfig(Settings):
             raise ConfigError("Training needs negatives: set --negatives or --shared-negatives to 1 or more.")
         if bool(self.pretrained_gmf) != bool(self.pretrained_mlp) or (self.pretrained_gmf and self.init_from):
             raise ConfigError("Give --pretrained-gmf and --pretrained-mlp together, and without --init-from.")
+        if self.append and not self.init_from:
+            raise ConfigError("--append needs --init-from RUN, the run whose data the new rows join.")
         if self.batch_size <= self.negatives:
             raise ConfigError(
                 f"--batch-size {self.batch_size} cannot hold one positive and its {self.negatives} negatives. "

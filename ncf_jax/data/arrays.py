@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def flatten(**members: Vocabulary | Pairs | NDArray[Any] | None) -> dict[str, ND
     arrays: dict[str, Any] = {}
     for name, member in members.items():
         if isinstance(member, Vocabulary | Pairs):
-            arrays |= {f"{name}.{field}": array for field, array in vars(member).items()}
+            arrays |= {f"{name}.{field.name}": getattr(member, field.name) for field in fields(member)}
         else:
             arrays[name] = member
     return {name: array for name, array in arrays.items() if array is not None}

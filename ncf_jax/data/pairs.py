@@ -65,10 +65,23 @@ class Pairs:
 
     def of_users(self, users: NDArray[np.integer]) -> "Pairs":
         """The items of the given users, who are numbered from 0 in the order given."""
+        counts = self.offsets[users + 1] - self.offsets[users]
+        return self._picked(np.concatenate([[0], np.cumsum(counts)]), self.indices(users))
+
+    def indices(self, users: NDArray[np.integer]) -> NDArray[np.int64]:
+        """Where the pairs of the given users lie, in the order given."""
         starts = self.offsets[users]
         counts = self.offsets[users + 1] - starts
-        offsets = np.concatenate([[0], np.cumsum(counts)])
-        return self._picked(offsets, np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts))
+        return np.arange(counts.sum()) + np.repeat(starts + counts - np.cumsum(counts), counts)
+
+    def at(self, indices: NDArray[np.int64]) -> "Pairs":
+        """The pairs at these rising indices, over the same users."""
+        return self._picked(indices.searchsorted(self.offsets), indices)
+
+    def renumbered(self, users: NDArray[np.int32], items: NDArray[np.int32], num_users: int) -> "Pairs":
+        """Over larger vocabularies, in which the ids have these rows. Each user's items still rise."""
+        offsets = self.offsets[users.searchsorted(np.arange(num_users + 1))]
+        return Pairs(offsets, items[self.items], self.times, self.values)
 
     def bare(self) -> "Pairs":
         """Without times and values, so that work on the pairs alone does not read them."""

@@ -22,7 +22,8 @@ from ncf_jax.errors import ConfigError, DataError
 class Split:
     """Three disjoint sets of pairs over the same ids, and perhaps each test user's given negatives.
 
-    `features` holds those of the "items" and of the "users", where any were given.
+    `features` holds those of the "items" and of the "users", where any were given. In a run that
+    appended to another, `new` holds the pairs of any part that the other had not learnt as they are now.
     """
 
     users: Vocabulary
@@ -36,6 +37,7 @@ class Split:
     short_users: int = 0
     seed: int = 0
     features: Mapping[str, Features] = field(default_factory=dict)
+    new: Pairs | None = None
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.
     _checksums: Mapping[str, str] | None = field(default=None, init=False)
 
@@ -56,6 +58,12 @@ class Split:
         }
         remarks = "".join(f"; {what}: {counted(number, 'user')}" for what, number in users.items() if number)
         return f"Split ({self.description}): {sizes}{remarks}"
+
+    def joined(self, *parts: str) -> Pairs:
+        """The pairs of the given parts together."""
+        first, *others = (getattr(self, part) for part in parts)
+        pairs: Pairs = first.union(*others) if any(map(len, others)) else first
+        return pairs
 
     def matrix(self, *parts: str) -> Any:
         """The pairs of "train", or of the given parts, as a SciPy matrix of ones, users by items."""
@@ -86,19 +94,12 @@ def with_features(split: Split, given: Mapping[str, Features]) -> Split:
     if not given:
         return split
     ids = {side: getattr(split, side).union(each.ids) for side, each in given.items()}
-    places = {side: new.rows(old) for side, new in ids.items() if new is not (old := getattr(split, side))}
-
-    def renumbered(pairs: Pairs) -> Pairs:
-        if "items" in places:  # both vocabularies have the same order, so each user's items still rise
-            pairs = replace(pairs, items=places["items"][pairs.items])
-        if "users" in places:
-            pairs = replace(
-                pairs, offsets=pairs.offsets[places["users"].searchsorted(np.arange(len(ids["users"]) + 1))]
-            )
-        return pairs
-
-    parts = {name: getattr(split, name) for name in (*PARTS, "candidates")}
-    changes: dict[str, Any] = {name: renumbered(pairs) for name, pairs in parts.items() if pairs is not None}
+    changes: dict[str, Any] = {}
+    if any(new is not getattr(split, side) for side, new in ids.items()):
+        users, items = ids.get("users", split.users), ids.get("items", split.items)
+        places = users.rows(split.users), items.rows(split.items), len(users)
+        parts = {name: getattr(split, name) for name in (*PARTS, "candidates", "new")}
+        changes = {name: pairs.renumbered(*places) for name, pairs in parts.items() if pairs is not None}
     features = {**split.features, **{side: each.aligned(ids[side]) for side, each in given.items()}}
     return replace(split, **ids, **changes, features=features)
 

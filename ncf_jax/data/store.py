@@ -82,11 +82,11 @@ def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
 
 def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
-        named = dict(split.arrays())
+        named = dict(split.arrays()) | arrays.flatten(new=split.new)
         for side, features in split.features.items():
             named |= {f"{_FEATURES}{side}.{name}": array for name, array in features.arrays().items()}
         content = _write(named.items(), partial)
-        if split.features:
+        if split.features or split.new is not None:
             described = {side: _described(features) for side, features in split.features.items()}
             content |= {"format": FORMAT_WITH_FEATURES, "features": described}
         content |= {
@@ -115,9 +115,11 @@ def open_split(folder: Path) -> Split:
         short_users=manifest["short_users"],
         seed=manifest.get("seed", 0),
         features={side: _features(side, each, named) for side, each in manifest.get("features", {}).items()},
+        new=arrays.pairs_in(named, "new") if "new.items" in named else None,
     )
-    # Features are outside the fingerprint, so that a run with them can be compared with one without.
-    own = {name: each for name, each in manifest["checksums"].items() if not name.startswith(_FEATURES)}
+    # These are outside the fingerprint, so that a run with them can be compared with one without.
+    extras = (_FEATURES, "new.")
+    own = {name: each for name, each in manifest["checksums"].items() if not name.startswith(extras)}
     object.__setattr__(split, "_checksums", own)
     return split
 

@@ -1,8 +1,10 @@
 """The link between external ids, which are text, and the rows of a table."""
 
-from bisect import bisect_left
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -53,24 +55,55 @@ class Vocabulary:
 
     def rows(self, ids: Iterable[str | int]) -> NDArray[np.int32]:
         """The row of each id, or `UNKNOWN`."""
-        encoded = np.array([str(each).encode(errors="surrogatepass") for each in ids], object)
-        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        rows = np.full(len(encoded), UNKNOWN, np.int32)
-        for length in np.unique(lengths).tolist():
-            first, stop = self._first_of_length(length), self._first_of_length(length + 1)
-            if length and first < stop:
-                known = self.text[self.offsets[first] : self.offsets[stop]].view(f"S{length}")
-                wanted = encoded[lengths == length].astype(known.dtype)
-                found = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
-                rows[lengths == length] = np.where(known[found] == wanted, first + found, UNKNOWN)
+        groups: Iterable[tuple[int, Any, Any]]
+        if isinstance(ids, Vocabulary):
+            count, groups = (
+                len(ids),
+                ((length, rows, ids._texts(length)) for length, rows in ids._spans.items()),
+            )
+        else:
+            encoded = [str(each).encode(errors="surrogatepass") for each in ids]
+            count, places = len(encoded), defaultdict(list)
+            for place, each in enumerate(encoded):
+                places[len(each)].append(place)
+            groups = ((length, some, [encoded[each] for each in some]) for length, some in places.items())
+        rows = np.full(count, UNKNOWN, np.int32)
+        for length, where, texts in groups:
+            if length and length in self._spans:
+                known, wanted = self._texts(length), np.asarray(texts, f"S{length}")
+                found = known[:-1].searchsorted(wanted)
+                rows[where] = np.where(known[found] == wanted, self._spans[length].start + found, UNKNOWN)
         return rows
 
     def union(self, other: "Vocabulary") -> "Vocabulary":
         """This very one, if it has all of the other's ids."""
-        added = other.ids(np.flatnonzero(self.rows(other) == UNKNOWN))
-        return Vocabulary.of([*self, *added]) if added else self
+        added = self.rows(other) == UNKNOWN
+        if not added.any():
+            return self
+        groups = []
+        for length in sorted({*self._spans, *other._spans} - {0}):
+            ours, theirs = (
+                self._texts(length),
+                other._texts(length)[added[other._spans.get(length, slice(0))]],
+            )
+            groups.append(np.insert(ours, ours.searchsorted(theirs), theirs))
+        lengths = np.repeat([each.itemsize for each in groups], list(map(len, groups)))
+        text = np.concatenate([each.view(np.uint8) for each in groups])
+        return Vocabulary(text, np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64))
 
-    def _first_of_length(self, length: int) -> int:
-        return bisect_left(
-            range(len(self)), length, key=lambda row: self.offsets[row + 1] - self.offsets[row]
-        )
+    @cached_property
+    def _spans(self) -> dict[int, slice]:
+        """The rows of the ids of each length."""
+        spans, first = {}, 0
+
+        def length_of(row: int) -> int:
+            return int(self.offsets[row + 1] - self.offsets[row])
+
+        while first < len(self):
+            stop = bisect_right(range(len(self)), length_of(first), first, key=length_of)
+            spans[length_of(first)], first = slice(first, stop), stop
+        return spans
+
+    def _texts(self, length: int) -> NDArray[np.bytes_]:
+        rows = self._spans.get(length, slice(0, 0))
+        return self.text[self.offsets[rows.start] : self.offsets[rows.stop]].view(f"S{length}")

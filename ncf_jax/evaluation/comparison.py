@@ -58,9 +58,10 @@ class Comparison(Frame):
         protocol: What all rows were evaluated under.
         groups: The names of the runs in each row.
         checkpoints: For each run, which checkpoint was evaluated.
+        failed: The rows whose NDCG is more than `max_drop` below the first row's, if that was given.
     """
 
-    def __init__(self, groups: Mapping[str, Sequence[Entry]]) -> None:
+    def __init__(self, groups: Mapping[str, Sequence[Entry]], max_drop: float | None = None) -> None:
         entries = [entry for group in groups.values() for entry in group]
         first = entries[0].evaluation
         self.protocol = {name: fact for name, fact in first.protocol.items() if name != "checkpoint"}
@@ -81,6 +82,12 @@ class Comparison(Frame):
 
         baseline, *others = (np.mean([each._values[self._tested] for each in row], 0) for row in rows)
         differences = [values - baseline for values in (*others, first._popularity_values[self._tested])]
+        self._max_drop, (reference, *means, _) = max_drop, columns[self._tested]
+        self.failed = [
+            row
+            for row, mean in zip(list(groups)[1:], means, strict=True)
+            if max_drop is not None and mean < (1 - max_drop) * reference
+        ]
         lows, highs = zip(*map(statistics.interval, differences), strict=True)
         columns["ndcg_difference"] = [None, *(float(each.mean()) for each in differences)]
         columns |= {"low": [None, *lows], "high": [None, *highs]}
@@ -156,6 +163,10 @@ class Comparison(Frame):
             notes.append("Seeds: mean ± standard deviation; the test uses each user's mean over the seeds")
         notes += [f"Row {row}: {', '.join(names)}" for row, names in self.groups.items() if len(names) > 1]
         notes += [f"{name}: {reason}" for name, reason in self.checkpoints.items() if reason]
+        if self._max_drop is not None:
+            verdict, rows = ("failed", ", ".join(self.failed)) if self.failed else ("passed", "no row")
+            drop = f"more than {100 * self._max_drop:g}% below the first row"
+            notes.append(f"Gate: {verdict}. In {self._tested}, {rows} is {drop}")
         return [shown(note) for note in notes]
 
 
@@ -211,7 +222,8 @@ def require_alike(first: Entry, other: Entry) -> None:
     if ours["split_fingerprint"] != theirs["split_fingerprint"]:
         raise DataError(
             f"{first.name} and {other.name} have different data or splits, so their figures cannot be "
-            "compared. Train both on the same data, with the same splitting flags."
+            "compared. Train both on the same data, with the same splitting flags, or compare them on a later "
+            "log with --data."
         )
     for fact in ("on", "k", "items", "candidates", "users"):
         if ours[fact] != theirs[fact]:

@@ -92,6 +92,12 @@ def describe(protocol: Mapping[str, Any]) -> str:
     lines = {
         "Data": "; ".join(filter(None, [protocol["data"], protocol["split"]])),
         protocol["on"].capitalize(): f"{users}, ranked against {protocol['ranked_against']}",
+        "Left out": protocol["on"] == "later"
+        and f"{protocol['unknown_users']:,} unknown users, {protocol['trained_pairs']:,} pairs that were trained "
+        f"on, {protocol['repeated_pairs']:,} others that were seen before",
+        "Unknown items": protocol["on"] == "later"
+        and f"{protocol['unknown_items']:,}, whose {protocol['pairs_with_unknown_items']:,} of the "
+        f"{protocol['pairs']:,} pairs count as misses",
         "Ties": protocol["ties"],
         "Model": protocol.get("checkpoint"),
     }

@@ -63,6 +63,12 @@ def prepare(source: Any, out: Path, config: ReadConfig, *, overwrite: bool = Fal
     return store.open_store(out)
 
 
+def is_read(source: Any) -> bool:
+    """Whether its reading flags are settled already."""
+    paths = _paths(source)
+    return isinstance(source, Interactions) or (len(paths) == 1 and store.is_store(Path(paths[0])))
+
+
 def _already_read(source: Any, config: ReadConfig) -> Interactions | None:
     paths = _paths(source)
     if isinstance(source, Interactions):

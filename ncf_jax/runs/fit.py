@@ -32,6 +32,7 @@ from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
+from ncf_jax.training.replay import Replay
 from ncf_jax.training.state import TrainState
 
 OnEpoch = Callable[[Epoch], object]
@@ -50,6 +51,15 @@ class Phase:
 
     def is_over(self, progress: Progress) -> bool:
         return len(progress.history) >= self.epochs or progress.out_of_patience(self.patience)
+
+    @property
+    def pairs_per_epoch(self) -> int:
+        return self.batching.capacity if self.batching.replays else len(self.train)
+
+    @property
+    def share(self) -> float:
+        """Of the training set that an epoch takes."""
+        return min(self.pairs_per_epoch / len(self.train), 1.0)
 
     def label(self, epoch: int) -> str:
         return f"{'refit' if self.is_refit else 'epoch'} {epoch}/{self.epochs}"
@@ -76,9 +86,10 @@ class Job:
                 f"Stopped early: no gain on validation for {config.patience} epochs (see --patience)."
             )
         if plan.refit:
-            train, *held_out = (getattr(self.split, part) for part in config.refit_parts)
             best = search.best() or search.history[-1]
-            refit = Phase(train.union(*held_out), plan.refit, best["epoch"], patience=0, is_refit=True)
+            refit = Phase(
+                self.split.joined(*config.refit_parts), plan.refit, best["epoch"], patience=0, is_refit=True
+            )
             self._fit(refit, search.history, on_epoch)
 
     def search(self) -> Phase:
@@ -89,6 +100,8 @@ class Job:
         """What training needs, with a fresh state."""
         config, net, placement = self.run.config.train, self.net, self.placement
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
+        # The fewer pairs an epoch has, the less its gradients say of all the others.
+        config = replace(config, learning_rate=config.learning_rate * phase.share**0.5)
         loss, group = self.custom.loss or LOSSES[config.loss], phase.batching.group
         objective = Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group)
         step = TrainStep(objective, lax.pmean, phase.batching.microbatches(config, placement.devices))
@@ -104,6 +117,7 @@ class Job:
             chronology,
             self.split.features,
             step.microbatches,
+            Replay.of(self.split, phase.train, config, bool(chronology)) if phase.batching.replays else None,
         )
         with ThreadPoolExecutor(1) as pool:  # compiling releases the interpreter's lock
             compiling = pool.submit(loader.compile, first_step)
@@ -118,6 +132,8 @@ class Job:
         evaluator = Evaluator.of(self.split, "validation", config, caps.users)
         protocol = evaluator.protocol()
         console.note(f"Validation: {protocol['users']:,} users, ranked against {protocol['ranked_against']}")
+        if not caps.chooses:
+            console.note("They are too few to choose a checkpoint by, so the last epoch will be the model.")
         return lambda params: evaluator.metrics(
             Model(self.net, params, self.placement, self.split, self.run.config.train)
         )
@@ -146,7 +162,12 @@ class Job:
             if checkpoint:
                 state = restore(state, checkpoint, self.net)
             elif sources := self.sources or warm_start.reopen(self.run):
-                state = warm_start.apply(state, self.split, sources, self.net)
+                kept = warm_start.kept_length(sources, self.run.config, phase.epochs, phase.share)
+                state = warm_start.apply(state, self.split, sources, self.net, kept)
+                if phase.batching.replays and not self.custom.optimizer:
+                    state = warm_start.with_moments(
+                        state, self.split, sources["init_from"], self.net, self.run.config
+                    )
             # Compiled now, so that epochs time training alone.
             step.compile(state, *loader.batches(progress.step, state.step))
             try:
@@ -172,7 +193,7 @@ class Job:
     ) -> None:
         """The host's loop. Each turn is one call of many steps, and then logs, saves or stops if it is time to."""
         steps, validate = phase.batching.steps_per_epoch, None if phase.is_refit else self.validator()
-        samples = len(phase.train) * (1 + self.run.config.train.negatives)
+        samples = phase.pairs_per_epoch * (1 + self.run.config.train.negatives)
 
         def stop_or_save(received: list[int]) -> None:
             stop, overdue = processes.anyone(
@@ -231,6 +252,8 @@ class Job:
             started = time.monotonic()
             epoch["validation"] = validate(state.params)
             epoch["validation_seconds"] = time.monotonic() - started
+            if (caps := self.run.plan.validation) and not caps.chooses:
+                epoch["chooses"] = False
         progress.history.append(epoch)
         progress.loss_sum = progress.seconds = 0.0
         progress.finished = phase.is_over(progress)
@@ -245,6 +268,8 @@ class Job:
         if self.split.features:
             name += f" with features of the {' and '.join(self.split.features)}"
         data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
+        if batching.replays:
+            data = f"replayed, {phase.share:.1%} of it in each epoch"
         console.note(
             f"Training {name} on {placement.devices}: {placement.tables.name} tables, data {data}, "
             f"{batching.steps_per_epoch:,} steps an epoch\nMemory: {self.needs}"

@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ncf_jax import console, files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.features import take_sources
@@ -15,7 +17,7 @@ from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import START_ANEW, Config
 from ncf_jax.config.settings import flag
-from ncf_jax.data import splits, store
+from ncf_jax.data import splits
 from ncf_jax.data.demo import demo
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
@@ -26,13 +28,14 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
-from ncf_jax.runs import features, folder, memory, scaling, warm_start
+from ncf_jax.runs import appending, features, folder, memory, scaling, warm_start
 from ncf_jax.runs.custom import MODULES, Custom
 from ncf_jax.runs.fit import Job
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Plan, ValidationCaps, place_tables, updates_touched_rows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.features import bytes_held
+from ncf_jax.training.replay import Replay
 from ncf_jax.training.windows import bytes_per_pair, check_weights
 
 
@@ -98,6 +101,7 @@ def _define(
     inherited = warm_start.inherited(sources, given, filters=not _is_read(source))
     config = Config.resolve(given, inherited)
     warm_start.require_fit(sources, config.model)
+    appending.require_usable(config.train, source, given)
     if custom.optimizer and (ignored := sorted({"learning_rate", "schedule", "warmup"} & set(given))):
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
 
@@ -120,7 +124,8 @@ def _define(
     caps = None
     if len(split.validation):
         evaluator = Evaluator.capped(split, "validation", config.evaluation)
-        caps = ValidationCaps(evaluator.candidates, len(evaluator.users))
+        chooses = not sources or warm_start.can_choose(split, len(evaluator.users))
+        caps = ValidationCaps(evaluator.candidates, len(evaluator.users), chooses)
     length, resources = 0 if net.user_encoder is None else net.max_history, ResourceConfig.pick(given)
     preloaded = Batching.of(split.train.counts(), config.train, length=length)
     optimizer = custom.optimizer_for(config.train)
@@ -128,6 +133,8 @@ def _define(
     origins = {name: each.origin() for name, each in sources.items()}
     plan = Plan(touched_only, config.train.epochs, preloaded, None, resources.data_memory, caps, origins)
     facts = _facts(data) | folder.fingerprints(split)
+    if config.train.append:
+        facts["earlier"] = appending.earlier_data(sources["init_from"])
     run = Run(path, uuid.uuid4().hex, config, facts, plan, custom.signatures(net))
     return _placed(run, split, net, custom, devices, free, resources, sources, is_new=True)
 
@@ -136,8 +143,11 @@ def _split(
     data: Interactions, described: dict[str, Any], config: Config, sources: warm_start.Sources
 ) -> Split:
     """`described` holds the files or frames of features."""
+    if config.train.append:
+        data = appending.merged(data, sources["init_from"])
     found = features.of_new_run(described, data, config.features, sources)
-    return splits.with_features(warm_start.without_leaks(splits.split(data, config.split), sources), found)
+    split = splits.with_features(warm_start.without_leaks(splits.split(data, config.split), sources), found)
+    return appending.with_new_pairs(split, sources["init_from"]) if config.train.append else split
 
 
 def _check_histories(split: Split, config: Config, custom: Custom) -> None:
@@ -173,14 +183,19 @@ def _placed(
     pair = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)
 
     def batching(parts: Sequence[str]) -> Batching:
-        counts = sum(getattr(split, part).counts() for part in parts)
-        return Batching.of(counts, config, needs.room_for_data(plan.data_memory) / pair, plan.search.length)
+        counts = np.sum([getattr(split, part).counts() for part in parts], axis=0)
+        length, fitting = plan.search.length, needs.room_for_data(plan.data_memory) / pair
+        if split.new is not None:
+            size = Replay.of(split, split.joined(*parts), config, bool(length)).size
+            if size < min(counts.sum(), fitting / 2):
+                return Batching.replaying(size, int(counts.sum()), config, fitting, length)
+        return Batching.of(counts, config, fitting, length)
 
     if is_new:
         plan = replace(plan, search=batching(["train"]))
     if not plan.refit and any(len(getattr(split, part)) for part in config.refit_parts[1:]):
         plan = replace(plan, refit=batching(config.refit_parts))
-    held = max(each.capacity * min(each.windows, 2) for each in (plan.search, plan.refit) if each)
+    held = max(each.pairs_held(len(split.train)) for each in (plan.search, plan.refit) if each)
     run, needs = replace(run, plan=plan), needs.with_data(pair * held)
     return Job(run, split, net, custom, placement, resources, needs, sources)
 
@@ -210,7 +225,7 @@ def _reopen(
     if source is not None:
         if not _is_read(source):
             is_same = isinstance(source, str | Path) and str(source) == run.data["source"]
-            kept = ReadConfig.names() if is_same else warm_start.FILTERS
+            kept = ReadConfig.names() if is_same or config.train.append else warm_start.FILTERS
             reading_flags = {name: getattr(config.read, name) for name in kept} | reading_flags
         data = _read(source, ReadConfig.pick(reading_flags))
         _require_same_data(run, data)
@@ -245,8 +260,7 @@ def _split_again(
 
 def _is_read(source: Any) -> bool:
     """Whether its reading flags were settled before it came here."""
-    is_store = isinstance(source, str | Path) and store.is_store(Path(source))
-    return is_store or source is None or isinstance(source, Interactions)
+    return source is None or reading.is_read(source)
 
 
 def _read(source: Any, config: ReadConfig) -> Interactions:

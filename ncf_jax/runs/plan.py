@@ -1,6 +1,6 @@
 """What a run decides by itself. It is decided once and stored, because it changes the mathematics."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import optax
@@ -31,6 +31,7 @@ class Origin:
 class ValidationCaps:
     candidates: Any
     users: int
+    chooses: bool = True  # whether they are enough to choose a checkpoint by
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,9 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        def batching(phase: dict[str, int]) -> Batching:
+        def batching(phase: dict[str, Any]) -> Batching:
             return Batching(
-                phase["positives"],
-                phase["windows"],
-                phase["steps_per_window"],
-                phase.get("length", 0),
-                phase.get("group", 1),
+                **{each.name: phase[each.name] for each in fields(Batching) if each.name in phase}
             )
 
         return cls(

@@ -67,7 +67,9 @@ def measure(job: Job, trace: Path | None) -> Profile:
     )
     return Profile(
         seconds,
-        samples_per_second=len(phase.train) * (1 + job.run.config.train.negatives) / (training + waiting),
+        samples_per_second=phase.pairs_per_epoch
+        * (1 + job.run.config.train.negatives)
+        / (training + waiting),
         bytes_per_step=traffic.bytes_sent(collectives, devices.count),
         bytes_per_device=held + getattr(program.memory_analysis(), "temp_size_in_bytes", 0),
         devices=str(devices),

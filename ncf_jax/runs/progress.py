@@ -20,7 +20,7 @@ class Progress:
 
     def ranked(self) -> list[Epoch]:
         """The validated epochs from best to worst, the earlier of equals first."""
-        validated = (epoch for epoch in self.history if "validation" in epoch)
+        validated = (epoch for epoch in self.history if "validation" in epoch and epoch.get("chooses", True))
         return sorted(validated, key=lambda epoch: -criterion(epoch)[1])
 
     def best(self) -> Epoch | None:

@@ -8,29 +8,35 @@ import jax
 import numpy as np
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.data import K_CORE, MEANING, ReadConfig
+from ncf_jax.config.run import LIKE_ADAM, Config
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import ModelConfig
+from ncf_jax.data import merging
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import ConfigError, DataError, StorageError, warn
 from ncf_jax.models.features import feature_table
-from ncf_jax.models.network import DENSE, NeuMF
+from ncf_jax.models.network import DENSE, OWN_TABLES, NeuMF
 from ncf_jax.models.scorers import gmf_weights
 from ncf_jax.runs.checkpoints.choice import Choice, load_model
 from ncf_jax.runs.checkpoints.state import leaf_name
 from ncf_jax.runs.custom import MODULES
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import Origin
-from ncf_jax.training.state import TrainState
+from ncf_jax.serving.lists import Rows
+from ncf_jax.training.state import TrainState, table_of
 
 SOURCES = ("init_from", "pretrained_gmf", "pretrained_mlp")
-FILTERS = ("min_value", "min_per_user", "min_per_item", "events", "repeats", "repeat_time")
+FILTERS = (*MEANING, *K_CORE)
 MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
 
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARMUP = 0.25, 0.1
+PASSES_PER_HALVING = 4
+HIGHEST_APPEND_RATE = 0.007  # for cosine scores, whose usual rate needs a long run to settle
+ENOUGH_USERS = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +88,12 @@ def inherited(sources: Sources, given: dict[str, Any], filters: bool) -> dict[st
         if given.get("preset", config.train.preset) != config.train.preset:
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
         settings = {name: value for name, value in config.flat().items() if name not in ReadConfig.names()}
-        settings |= dict.fromkeys(SOURCES) | {name: getattr(config.read, name) for name in FILTERS if filters}
+        settings |= dict.fromkeys(SOURCES) | {"append": False}
+        if filters:
+            whole = {name: getattr(config.read, name) for name in FILTERS}
+            settings |= config.read.for_further_rows() if given.get("append") else whole
+        if given.get("append") and config.model.temperature and config.train.optimizer in LIKE_ADAM:
+            settings["learning_rate"] = min(config.train.learning_rate, HIGHEST_APPEND_RATE)
         if config.train.init_from or not sources["init_from"].choice.history:  # there is no share to take
             return settings
         history = sources["init_from"].choice.history
@@ -144,10 +155,7 @@ def without_leaks(split: Split, sources: Sources) -> Split:
         users, items = old.users.rows(split.users), old.items.rows(split.items)
         for name in ("validation", "test"):
             part: Pairs = getattr(split, name)
-            pair_users, pair_items = users[part.users()], items[part.items]
-            learnt = (pair_users != UNKNOWN) & (pair_items != UNKNOWN)
-            known = pair_users[learnt], pair_items[learnt]
-            learnt[learnt] = np.any([getattr(old, each).contains(*known) for each in trained_on], axis=0)
+            learnt, _ = merging.found_in(old, trained_on, part, users, items)
             if learnt.any():
                 moved += int(learnt.sum())
                 changes: dict[str, Any] = {
@@ -160,17 +168,31 @@ def without_leaks(split: Split, sources: Sources) -> Split:
     return dataclasses.replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
 
 
-def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> TrainState:
-    """Consumes a fresh state. Rows of ids that the earlier runs did not know stay as they are."""
+def can_choose(split: Split, validated: int) -> bool:
+    """Whether so many validation users are more than the few who have had something since the earlier run."""
+    return validated >= min(ENOUGH_USERS, int(np.count_nonzero(split.train.counts())) / 2)
+
+
+def kept_length(sources: Sources, config: Config, epochs: int, share: float) -> float:
+    """What the old rows are multiplied by, before `epochs` epochs that each take a `share` of the data.
+
+    Each further pass fits the old pairs more closely, and a chain of runs would end as overfitted as one very long
+    run. Shrinking the rows by about what training will add undoes that. Where scores are cosines it only makes the
+    steps longer, which a short run cannot bear.
+    """
+    if "init_from" not in sources or (config.model.temperature and share < 1):
+        return 1.0
+    rate = min(config.train.learning_rate / sources["init_from"].run.config.train.learning_rate, 1.0)
+    return float(0.5 ** min(epochs * share * rate / PASSES_PER_HALVING, 1.0))
+
+
+def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF, length: float) -> TrainState:
+    """Consumes a fresh state. Old rows are multiplied by `length`, and those of new ids stay as they are."""
     params, networks = dict(state.params), list[dict[str, Any]]()
     for name, source in sources.items():
         run, old = source.run, source.split
         new_rows = {"users": split.users.rows(old.users), "items": split.items.rows(old.items)}
-        places = {
-            key: new_rows.get(table.of or "", np.arange(table.rows)) for key, table in net.tables().items()
-        }
-        for side, features in old.features.items():
-            places[feature_table(side)] = split.features[side].schema.values.rows(features.schema.values)
+        places = _places(old, split, net, new_rows)
         if (new_rows["items"] == UNKNOWN).all():
             raise DataError(
                 f"{run.path} knows none of this data's items. Check the columns with `ncf inspect`."
@@ -191,7 +213,9 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
                 )
                 kept = rows != UNKNOWN
                 if kept.any():
-                    params[key] = state.placement.write(params[key], rows[kept], values[kept], column)
+                    params[key] = state.placement.write(
+                        params[key], rows[kept], length * values[kept], column
+                    )
 
     network = (
         networks[0]
@@ -205,12 +229,47 @@ def apply(state: TrainState, split: Split, sources: Sources, net: NeuMF) -> Trai
     return dataclasses.replace(state, params=params)
 
 
+def _places(old: Split, split: Split, net: NeuMF, new_rows: dict[str, Rows]) -> dict[str, Rows]:
+    """For each table, where its old rows are now, or UNKNOWN."""
+    places = {key: new_rows.get(table.of or "", np.arange(table.rows)) for key, table in net.tables().items()}
+    for side, features in old.features.items():
+        places[feature_table(side)] = split.features[side].schema.values.rows(features.schema.values)
+    return places
+
+
+def with_moments(state: TrainState, split: Split, source: Source, net: NeuMF, config: Config) -> TrainState:
+    """Consumes a state, and gives it the old run's moments if that had the same optimizer.
+
+    Adam starts with steps of full length however small the gradient, which would be noise in rows that fit already.
+    """
+    old, before = source.split, source.run.config.train
+    if source.run.saved or "optimizer" in source.run.custom or before.optimizer != config.train.optimizer:
+        return state
+    places = _places(
+        old, split, net, {side: getattr(split, side).rows(getattr(old, side)) for side in OWN_TABLES}
+    )
+    paths, structure = jax.tree.flatten_with_path(state.opt_state)
+    leaves = {leaf_name(path): leaf for path, leaf in paths}
+    # The first member of the optax chain has the moments, and a later one the schedule's step.
+    tables = {leaf_name(path): table_of(path, leaf) for path, leaf in paths if path[0].idx == 0}
+    for first, part in source.choice.checkpoint.parts("optimizer"):
+        for name, values in part.get("optimizer", {}).items():
+            if table := tables.get(name):
+                rows = places[table][first : first + len(values)]
+                leaves[name] = state.placement.write(
+                    leaves[name], rows[rows != UNKNOWN], values[rows != UNKNOWN]
+                )
+            elif name in tables:
+                leaves[name] = state.placement.devices.put(np.asarray(values))
+    return dataclasses.replace(state, opt_state=jax.tree.unflatten(structure, leaves.values()))
+
+
 def _report(run: Run, noun: str, kept: int, before: int, now: int) -> None:
     console.note(f"From {run.path}: {kept:,} {noun} kept, {now - kept:,} new, {before - kept:,} dropped")
     if before - kept > MOST_DROPPED * before:
         warn(
             f"This data lacks {before - kept:,} of the {before:,} {noun} of {run.path}, and the new model will "
-            "not know them. Give it the whole log, and not only what is new."
+            "not know them. Give it the whole log, or add --append for only what is new."
         )
 
 

@@ -1,4 +1,4 @@
-"""Ids, vectors and the scorer, in formats that need nothing of ncf_jax."""
+"""Ids, vectors, the scorer and any user encoder, in formats that need nothing of ncf_jax."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,12 +11,15 @@ import numpy as np
 from ncf_jax import files
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
+from ncf_jax.models.network import ENCODER, USERS
+from ncf_jax.serving import live
 from ncf_jax.serving.model import Model
 from ncf_jax.serving.query import warn_of_untrained
 
 MANIFEST, SCORER = "export.json", "scorer.jaxexport"
 SIDES = ("user", "item")
-FILES = {MANIFEST, SCORER} | {
+ENCODER_PROGRAM, ENCODER_WEIGHTS = "encoder.jaxexport", "encoder_weights.npz"
+FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS} | {
     f"{side}_{name}" for side in SIDES for name in ("ids.npy", "ids.json", "vectors.npy")
 }
 
@@ -57,6 +60,9 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
             "inner_product": dot is not None,
             "bias": dot.bias if dot else None,
         }
+        if model.net.user_encoder is not None:
+            _write_encoder(model, partial)
+            manifest["max_history"] = model.net.max_history
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
 
@@ -104,4 +110,35 @@ def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
 
     sizes = zip(jax.export.symbolic_shape("n, m"), (user_width, item_width), strict=True)
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in sizes]
-    return bytes(jax.export.export(jax.jit(score), platforms=["cpu", "cuda", "tpu"])(*shapes).serialize())
+    return _serialized(score, *shapes)
+
+
+def _write_encoder(model: Model, folder: Path) -> None:
+    """StableHLO from the weights, a user's item rows `[max_history]` and their own row, to a vector as exported."""
+    net, dot, held = model.net, model.dot_product, model.encoder_weights()
+    counts = {name: rows for name, (rows, _) in net.shapes().items()} | {USERS: net.num_users}
+    nothing = live.history_of(np.full(net.max_history, -1), np.array(-1))
+    tables = {
+        name: model.placement.read(held[name], np.arange(counts[name])) for name in live.lookups(net, nothing)
+    }
+    encoder = jax.device_get(held[ENCODER])
+    # The scorer's part in an inner product is affine, so it can be read off the unit vectors.
+    units = np.eye(net.widths()[0] + 1, net.widths()[0], -1, np.float32)
+    origin, *axes = dot.vectors(units) if dot else units
+
+    @jax.default_matmul_precision("highest")
+    def encode(tables: dict[str, jax.Array], items: jax.Array, user: jax.Array) -> jax.Array:
+        history = live.history_of(items, user)
+        rows = {name: live.take(tables[name], ids) for name, ids in live.lookups(net, history).items()}
+        return origin + live.encoded(net, encoder, rows, history) @ (np.array(axes) - origin)
+
+    np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]
+    (folder / ENCODER_PROGRAM).write_bytes(
+        _serialized(encode, tables, np.zeros(net.max_history, np.int32), np.zeros((), np.int32))
+    )
+
+
+def _serialized(function: Callable[..., jax.Array], *arguments: Any) -> bytes:
+    return bytes(
+        jax.export.export(jax.jit(function), platforms=["cpu", "cuda", "tpu"])(*arguments).serialize()
+    )

@@ -1,5 +1,6 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -15,11 +16,13 @@ from ncf_jax.data.features import Features
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split, with_features
+from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.models.network import DENSE, ITEMS, OWN_TABLES, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.tables import PADDING
+from ncf_jax.serving import live
 from ncf_jax.serving.features import encoded_table, regrown
 from ncf_jax.serving.fold_in import FoldIn
 from ncf_jax.serving.histories import HistoryEncoder
@@ -31,6 +34,9 @@ from ncf_jax.training.features import trained
 
 UserVectors = Float[np.ndarray, "users width"]
 
+LATEST = 2**62  # a time after all real ones
+# Held while a program with collectives runs, since those of two threads could wait for each other.
+DEVICES = threading.RLock()
 _PAIRS_AT_ONCE = 1 << 18
 
 
@@ -92,16 +98,27 @@ class Model:
 
     def user_vectors(self, rows: Rows, history: Sequence[str] = PARTS) -> UserVectors:
         """`history` names the parts of the split that the model may know. A plain lookup needs none."""
+        if self.net.user_encoder is None and self._is_live(rows):
+            return self._live.stored_vector(rows[0])[None]
         if self.net.user_encoder is None:
             return np.array(self.net.scaled_users(self.placement.read(self._tables[USERS], rows)))
-        first, *others = (getattr(self.split, part).of_users(rows) for part in history)
-        return self._encoded(first.union(*others), rows, self.split.chronology.user_hashes[rows])
+        return self._encoded(self._stored(rows, history), rows, self.split.chronology.user_hashes[rows])
 
-    def fitted_vectors(self, histories: Pairs, keys: NDArray[np.uint32]) -> UserVectors:
-        """Vectors for users outside the split. Each has an item in `histories`, and a key for random draws."""
+    def fitted_vectors(self, given: Pairs, rows: Rows, keys: NDArray[np.uint32]) -> UserVectors:
+        """Vectors from each user's `given` items, of which there is one at least, and their pairs in the split.
+
+        The row of a user who has none there is UNKNOWN. `keys` are for random draws.
+        """
+        histories, known = given, rows != UNKNOWN
+        if known.any():
+            stored = self._stored(np.maximum(rows, 0), PARTS)
+            stored = stored if known.all() else stored.where(known[stored.users()])
+            histories = _completed(given, LATEST).union(_completed(stored, -LATEST))
         if self.net.user_encoder is None:
-            return self._fold_in(histories, keys)
-        return self._encoded(histories, np.full(len(keys), PADDING), keys.astype(np.uint64))
+            with DEVICES:
+                return self._fold_in(histories, keys)
+        hashes = np.where(known, self.split.chronology.user_hashes[rows], keys)
+        return self._encoded(histories, np.where(known, rows, PADDING), hashes)
 
     def item_vectors(self, rows: Rows) -> Float[np.ndarray, "items width"]:
         return self.placement.read(self._items, rows)
@@ -110,6 +127,8 @@ class Model:
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Bool[np.ndarray, "items"] | None = None
     ) -> Lists:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
+        if self._is_live(users):
+            return self._live.top_k(users[0], excluded.items, k, eligible)
         return self._ranker.top_k(self._network, self._items, users, excluded, k, eligible=eligible)[0]
 
     def competitors(
@@ -132,18 +151,22 @@ class Model:
             scores[part] = self.pair_scores(self.user_vectors(users[part]), pairs)
         return scores
 
-    def similar_items(self, rows: Rows, k: int) -> Lists:
+    def similar_items(self, rows: Rows, k: int, eligible: Bool[np.ndarray, "items"]) -> Lists:
         """Each item's nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
         is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
         width = (self.net.factors or None) if is_built_in else None
         ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
         themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
-        return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k)[0]
+        return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k, eligible=eligible)[0]
 
     def seen(self, rows: Rows) -> Pairs:
         """Every item that these users have in the split, held-out ones too."""
         train, *held_out = (getattr(self.split, part).bare().of_users(rows) for part in PARTS)
         return train.union(*held_out)
+
+    def encoder_weights(self) -> Params:
+        """The weights with the tables as the user encoder reads them: with features added, and not scaled."""
+        return self._tables
 
     def users_per_call(self, k: int) -> int:
         """How many users one call of the top-K program takes. Multiples of this waste nothing on padding."""
@@ -162,8 +185,20 @@ class Model:
     def popularity(self) -> Popularity:
         return Popularity(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
 
+    def _stored(self, rows: Rows, parts: Sequence[str]) -> Pairs:
+        first, *others = (getattr(self.split, part).of_users(rows) for part in parts)
+        pairs: Pairs = first.union(*others)
+        return pairs
+
+    def _is_live(self, users: Rows | UserVectors) -> bool:
+        return len(users) == 1 and jax.process_count() == 1
+
     def _encoded(self, histories: Pairs, rows: Rows, hashes: NDArray[np.uint64]) -> UserVectors:
         order = replace(self.split.chronology, user_hashes=hashes).order(histories, np.arange(len(rows)))
+        if self._is_live(rows):
+            return self._live.encoded_vector(histories.items[order], -1 if rows[0] == PADDING else rows[0])[
+                None
+            ]
         encoder = shared(HistoryEncoder, self.net, self.placement)
         vectors = encoder(
             self.params, self._tables[ITEMS], Pairs(histories.offsets, histories.items[order]), rows
@@ -202,3 +237,16 @@ class Model:
     @cached_property
     def _fold_in(self) -> FoldIn:
         return FoldIn(self.net, self._tables, self.config, self.split.train, self.placement)
+
+    @cached_property
+    def _live(self) -> live.Live:
+        with DEVICES:
+            programs = shared(live.Programs, self.net, self.placement)
+            return live.Live(self.net, self._tables, self._items, self.placement, programs)
+
+
+def _completed(pairs: Pairs, time: int) -> Pairs:
+    """With this time, and the value 1, where the pairs have none."""
+    times = np.full(len(pairs), time) if pairs.times is None else pairs.times
+    values = np.ones(len(pairs), np.float32) if pairs.values is None else pairs.values
+    return Pairs(pairs.offsets, pairs.items, times, values)

@@ -66,15 +66,20 @@ class Group(NamedTuple):
     ids: list[str]
     rows: NDArray[np.int32]  # in the model's split, or UNKNOWN
     sources: NDArray[np.str_]  # where each list comes from: "model", "history" or "popular"
+    trained: NDArray[np.bool_]  # whether the model knows the user without the history
     history: Pairs  # all that was given for them
     positives: Pairs
+    excluded: Pairs  # by the caller
     keys: NDArray[np.uint32]  # a hash of each id that has a history
 
     def vectors(self, model: Model) -> UserVectors:
         """A cold-start user's is arbitrary."""
-        vectors = model.user_vectors(np.maximum(self.rows, 0))
+        vectors = np.zeros((len(self.rows), model.net.widths()[0]), np.float32)
+        if (stored := np.flatnonzero(self.sources == "model")).size:
+            vectors[stored] = model.user_vectors(self.rows[stored])
         if (new := np.flatnonzero(self.sources == "history")).size:
-            vectors[new] = model.fitted_vectors(self.positives.of_users(new), self.keys[new])
+            rows = np.where(self.trained[new], self.rows[new], UNKNOWN)
+            vectors[new] = model.fitted_vectors(self.positives.of_users(new), rows, self.keys[new])
             if (failed := new[~np.isfinite(vectors[new]).all(1)]).size:
                 raise DataError(
                     f"No vector can be fitted to the history of {self.ids[failed[0]]!r}. Check its values, or "
@@ -84,7 +89,9 @@ class Group(NamedTuple):
 
     def seen(self, model: Model) -> Pairs:
         stored = model.seen(np.maximum(self.rows, 0))
-        return stored.where(self.rows[stored.users()] != UNKNOWN).union(self.history)
+        if UNKNOWN in self.rows:
+            stored = stored.where(self.rows[stored.users()] != UNKNOWN)
+        return stored.union(self.history, self.excluded)
 
 
 @dataclass(frozen=True)
@@ -99,10 +106,20 @@ class Query:
     histories: Pairs
     positives: Pairs
     keys: NDArray[np.uint32]
+    refits: bool  # whether a history changes the vector of a user who was trained
+    exclusions: tuple[Vocabulary, Pairs] | None  # with an empty last line, too
 
     @classmethod
-    def of(cls, models: Sequence[Model], users: Ids | None, history: GivenHistory | None) -> "Query":
+    def of(
+        cls,
+        models: Sequence[Model],
+        users: Ids | None,
+        history: GivenHistory | None,
+        exclude: Interactions | None,
+        refit_users: bool,
+    ) -> "Query":
         """`models` are the stages that will rank, which have the same ids."""
+        refits = refit_users or models[0].net.user_encoder is not None
         split = models[0].split
         ids = None if users is None else as_text(users, "users")
         if ids is None and history is not None:
@@ -117,12 +134,16 @@ class Query:
             lines = history.data.users.rows(ids) % histories.num_users
             keys = np.append(id_hashes(history.data.users, 0).astype(np.uint32), keys)
             if any(model.config.value_weights != "none" for model in models):
-                positives = _with_usable_weights(positives, lines[~known], history.data.users)
+                positives = _with_usable_weights(positives, lines[refits | ~known], history.data.users)
 
         # Features alone give a vector too, but a history says more.
         described = (rows != UNKNOWN) & np.all([model.knows(np.maximum(rows, 0)) for model in models], axis=0)
-        known |= described & (positives.counts()[lines] == 0)
-        query = cls(split.users, ids, rows, known, lines, histories, positives, keys)
+        known |= described & ((positives.counts()[lines] == 0) | (models[0].net.user_encoder is not None))
+        exclusions = None
+        if exclude is not None:
+            everything = GivenHistory(exclude, np.zeros(len(exclude), bool))
+            exclusions = exclude.users, _in_model_rows(everything, split.items)[0]
+        query = cls(split.users, ids, rows, known, lines, histories, positives, keys, refits, exclusions)
         if (cold := np.flatnonzero(~known & (positives.counts()[lines] == 0))).size:
             (example,) = query.group(slice(cold[0], cold[0] + 1)).ids
             warn(
@@ -143,10 +164,16 @@ class Query:
         ids = self.vocabulary.ids(self.rows[part]) if self.ids is None else self.ids[part]
         lines = self.lines[part]
         positives = self.positives.of_users(lines)
-        sources = np.where(self.known[part], "model", np.where(positives.counts() > 0, "history", "popular"))
-        return Group(
-            ids, self.rows[part], sources, self.histories.of_users(lines), positives, self.keys[lines]
+        known, has_history = self.known[part], positives.counts() > 0
+        sources = np.where(
+            has_history & (self.refits | ~known), "history", np.where(known, "model", "popular")
         )
+        excluded = Pairs(np.zeros(len(ids) + 1, np.int64), np.zeros(0, np.int32))
+        if self.exclusions:
+            users, pairs = self.exclusions
+            excluded = pairs.of_users(users.rows(ids) % pairs.num_users)
+        histories = self.histories.of_users(lines)
+        return Group(ids, self.rows[part], sources, known, histories, positives, excluded, self.keys[lines])
 
 
 def _in_model_rows(history: GivenHistory, items: Vocabulary) -> tuple[Pairs, Pairs]:

@@ -76,11 +76,11 @@ def write_csv(frames: Iterable[Frame], file: TextIO, *, spreadsheet_safe: bool =
     return rows
 
 
-def write_json(frames: Iterable[Frame], file: TextIO) -> int:
-    """One JSON object with the key `recommendations`. Nothing is written before the first frame is made."""
+def write_json(frames: Iterable[Frame], file: TextIO, key: str = "recommendations") -> int:
+    """One JSON object with the rows under `key`. Nothing is written before the first frame is made."""
     rows, frames = 0, iter(frames)
     first = next(frames)
-    file.write('{"recommendations": [')
+    file.write(f'{{"{key}": [')
     for frame in filter(len, chain([first], frames)):
         file.write(", " * bool(rows) + json.dumps(list(frame))[1:-1])
         rows += len(frame)

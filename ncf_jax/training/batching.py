@@ -1,7 +1,7 @@
 """How a training set is cut into windows, calls and steps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class Batching:
     steps_per_window: int
     length: int = 0  # of the sequences that a batch consists of, if it does
     group: int = 1  # otherwise, so many positions in a row belong to one user
+    replays: bool = False  # an epoch is one window, of the new pairs and a sample of the old
+    holds_whole: bool = False  # and all pairs are on the devices beside it, for the negatives to avoid
 
     @classmethod
     def of(
@@ -65,6 +67,19 @@ class Batching:
             windows = -(-pairs // room)
             capacity = -(-pairs // windows) + overhang
         return cls(positives, windows, -(-capacity // positives), length, group)
+
+    @classmethod
+    def replaying(
+        cls, sample: int, whole: int, config: TrainConfig, pairs_that_fit: float, length: int
+    ) -> "Batching":
+        """For epochs of `sample` pairs out of `whole`."""
+        fits = whole + 2 * sample <= min(pairs_that_fit, MOST_PAIRS_IN_A_WINDOW)
+        batching = cls.of(np.array([sample]), config, length=length)
+        return replace(batching, replays=True, holds_whole=fits and config.negatives > 0)
+
+    def pairs_held(self, whole: int) -> int:
+        """On a device at once, of a training set with `whole` pairs."""
+        return self.capacity * (2 if self.windows > 1 or self.replays else 1) + whole * self.holds_whole
 
     @property
     def unit(self) -> int:

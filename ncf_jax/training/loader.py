@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -20,8 +20,15 @@ from ncf_jax.parallel.placement import padded
 from ncf_jax.training.batch import Batch
 from ncf_jax.training.batching import MOST_STEPS_PER_CALL, WORK_PER_CALL_ON_CPU, Batching, in_whole_groups
 from ncf_jax.training.features import FeatureArrays, batch_cost, slots_of
+from ncf_jax.training.replay import Replay
 from ncf_jax.training.sampler import Sampler, Window
-from ncf_jax.training.windows import check_weights, distribution_of, host_window, longest_guide_gap
+from ncf_jax.training.windows import (
+    check_weights,
+    distribution_of,
+    host_window,
+    longest_guide_gap,
+    weights_of,
+)
 
 
 class Loader:
@@ -120,8 +127,9 @@ class DeviceLoader:
         chronology: Chronology | None = None,
         features: Mapping[str, Features] = {},
         microbatches: int = 1,
+        replay: Replay | None = None,
     ) -> None:
-        self._chronology = chronology
+        self._chronology, self._replay = chronology, replay
         self.batching, self.steps_per_call = batching, steps_per_call
         self._train, self._config, self._devices = train, config, devices
         self._counts = in_whole_groups(train.counts(), batching.group)
@@ -165,7 +173,7 @@ class DeviceLoader:
         self._draw.lower(self.window(step), self._seeds, self._devices.put(np.int32(step))).compile()
 
     def window(self, step: int) -> Window:
-        streamed = self.batching.windows > 1
+        streamed = self.batching.windows > 1 or self.batching.replays
         index = step // self.batching.steps_per_window if streamed else 0
         wanted = (index, index + 1) if streamed else (0,)
         self._loads = {each: load for each, load in self._loads.items() if each in wanted}
@@ -179,14 +187,31 @@ class DeviceLoader:
         self._loads.clear()
 
     def load(self, index: int) -> Window:
-        users = self._members(*divmod(index, self.batching.windows))
-        window = host_window(
-            self._train, users, self._config, self._distribution, self._most_users(), self.batching.capacity
-        )
-        if self._chronology and self._train.times is not None:
-            order = self._chronology.order(self._train.of_users(users), users).astype(np.int32)
-            window = window._replace(order=padded(order, self.batching.capacity))
-        return jax.block_until_ready(self._devices.put(window))._replace(features=self._features)
+        users, capacity = self._members(*divmod(index, self.batching.windows)), self.batching.capacity
+        sample = self._replay.sample(index) if self._replay else None
+        train = self._train if sample is None else self._train.at(sample)
+        window = host_window(train, users, self._config, self._distribution, self._most_users(), capacity)
+        if sample is not None and self._weights is not None:
+            window = window._replace(weights=padded(self._weights[sample].astype(np.float32), capacity))
+        if self._chronology and train.times is not None:
+            order = self._chronology.order(train.of_users(users), users).astype(np.int32)
+            window = window._replace(order=padded(order, capacity))
+        window = jax.block_until_ready(self._devices.put(window))
+        return window._replace(features=self._features, whole=self._whole)
+
+    @cached_property
+    def _weights(self) -> NDArray[np.floating] | None:
+        """Of all pairs, since a pair's recency cannot be told from a sample."""
+        return weights_of(self._train, self._config)
+
+    @cached_property
+    def _whole(self) -> Window | None:
+        if not self.batching.holds_whole:
+            return None
+        train, users = self._train.bare(), self._active
+        window = host_window(train, users, self._config, self._distribution, len(users), len(train))
+        whole: Window = self._devices.put(window._replace(members=window.members[:1]))
+        return whole
 
     def _members(self, epoch: int, window: int) -> NDArray[np.int64]:
         """The users of one window: each epoch shuffles all users, and cuts them into windows evenly by pairs."""

@@ -43,6 +43,7 @@ class Window(NamedTuple):
     unseen_mass: Int[AnyArray, "pairs"] | None  # of the items before this one that the member lacks
     order: Int[AnyArray, "pairs"] | None = None  # the pairs by member and oldest first, for sequences
     features: dict[str, FeatureArrays] | None = None  # of all ids, and the same in every window
+    whole: "Window | None" = None  # where this one holds a sample: the same members with all their pairs
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Sampler:
         pair = jnp.where(real, pair, 0)
 
         member = _at(window.members, pair)
-        negatives = self.unseen(window, member, mix(key, 1), pair)
+        negatives = self.unseen(window.whole or window, member, mix(key, 1), pair)
         items = jnp.concatenate([_at(window.items, pair)[..., None], negatives], axis=-1)
         shared = self._any(window, mix(key, 2), step) if self.shared else None
         weights = jnp.where(real, 1.0 if window.weights is None else _at(window.weights, pair), 0.0)

@@ -38,12 +38,7 @@ def host_window(
 ) -> Window:
     """The window of the given users, in NumPy."""
     part = (train if config.weighted else train.bare()).of_users(users)
-    members, weights, unseen_mass = part.users(), None, None
-    if config.value_weights != "none" and part.values is not None:
-        weights = np.log1p(part.values) if config.value_weights == "log" else part.values
-    if config.recency and part.times is not None:
-        decay = 1 / (1 + _ages(part.times, members, part.offsets) / config.recency)
-        weights = decay if weights is None else weights * decay
+    members, weights, unseen_mass = part.users(), weights_of(part, config), None
     if distribution is not None:
         running = np.concatenate([[0], np.cumsum(np.diff(distribution.cdf)[part.items], dtype=np.int64)])
         unseen_mass = distribution.cdf[part.items] - (running[:-1] - running[part.offsets[members]])
@@ -56,6 +51,16 @@ def host_window(
         distribution=distribution,
         unseen_mass=None if unseen_mass is None else padded(unseen_mass.astype(np.int32), most_pairs),
     )
+
+
+def weights_of(pairs: Pairs, config: TrainConfig) -> NDArray[np.floating] | None:
+    weights = None
+    if config.value_weights != "none" and pairs.values is not None:
+        weights = np.log1p(pairs.values) if config.value_weights == "log" else pairs.values
+    if config.recency and pairs.times is not None:
+        decay = 1 / (1 + _ages(pairs.times, pairs.users(), pairs.offsets) / config.recency)
+        weights = decay if weights is None else weights * decay
+    return weights
 
 
 def _ages(

@@ -82,7 +82,7 @@ def test_allowed_blocked_and_seen_items(model, log):
 
 
 def test_any_number_of_users_needs_no_new_program(model, compilations):
-    model.recommend("u1")
+    model.recommend(["u1", "u2"])  # a single user has a program of their own
     compilations.clear()
     for count in (2, 7, 33, 200):
         assert len(model.recommend(list(model.users)[:count])) == 10 * count

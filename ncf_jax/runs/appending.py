@@ -1,0 +1,96 @@
+"""The data of a run with `--append`: a day's rows, checked against the old run's and merged with them."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ncf_jax import console, files
+from ncf_jax.config.data import K_CORE
+from ncf_jax.config.settings import flag
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data import merging
+from ncf_jax.data.interactions import PARTS, Interactions, counted
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError, DataError, warn
+from ncf_jax.runs.warm_start import Source
+
+
+def require_usable(config: TrainConfig, source: Any, given: dict[str, Any]) -> None:
+    if not config.append:
+        if "replay" in given:
+            raise ConfigError("--replay applies to --append. Add that, or leave it out.")
+        return
+    if source is None:
+        raise ConfigError("--append needs the DATA with the new rows.")
+    for name in K_CORE:
+        if given.get(name, 1) != 1:
+            raise ConfigError(
+                f"{flag(name)} cannot be applied to the new rows alone. Leave it out with --append."
+            )
+
+
+def earlier_data(old: Source) -> list[str]:
+    """The fingerprints of the logs that a run has taken in, from the last whole one on."""
+    data = old.run.data
+    return [*data.get("earlier", []), *filter(None, [data.get("fingerprint")])]
+
+
+def merged(day: Interactions, old: Source) -> Interactions:
+    _require_alike(day, old)
+    if day.fingerprint() in earlier_data(old):
+        raise DataError(
+            f"{old.run.path} has the rows of {day.source} already. Append the next day's, or go on with that run "
+            "as it is."
+        )
+    users, items = old.split.users.rows(day.users), old.split.items.rows(day.items)
+    if (items < 0).all():
+        warn(f"{old.run.path} knows none of the items of {day.source}. Check its columns with `ncf inspect`.")
+    found, same = merging.found_in(old.split, PARTS, day.pairs, users, items)
+    if old.split.train.times is not None and same.any() and day.read_config.repeats != "max":
+        warn(
+            f"{counted(int(same.sum()), 'interaction')} of {day.source} are in {old.run.path} with the same time, "
+            f"and --repeats {day.read_config.repeats} counts them twice. Append only rows that are new."
+        )
+    elif same.all() and day.read_config.repeats == "max":
+        raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
+
+    # The files stay mapped after their folder is gone.
+    with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ncf-") as scratch:
+        whole = merging.merged(old.split, day, Path(scratch) / "merged")
+    repeats = int(np.count_nonzero(found))
+    console.note(
+        f"Appended to {old.run.path}: {counted(len(day) - repeats, 'new pair')} and {counted(repeats, 'repeat')}, "
+        f"which makes {len(whole):,}"
+    )
+    return whole
+
+
+def with_new_pairs(split: Split, old: Source) -> Split:
+    """Marks the pairs that the old run has not learnt, or has learnt with another time or value."""
+    rows = old.split.users.rows(split.users), old.split.items.rows(split.items)
+    first, *others = (
+        part.bare().where(~merging.found_in(old.split, old.choice.trained_on, part, *rows)[1])
+        for part in (split.train, split.validation, split.test)
+    )
+    return replace(split, new=first.union(*others))
+
+
+def _require_alike(day: Interactions, old: Source) -> None:
+    if day.parts is not None:
+        raise DataError(
+            f"{day.source} is a ready split, and --append takes a plain log. Name its train file."
+        )
+    for name, column in (("times", "--time-col"), ("values", "--value-col")):
+        if getattr(old.split.train, name) is not None and getattr(day.pairs, name) is None:
+            raise DataError(
+                f"The data of {old.run.path} has {name}, and {day.source} has none. Name their column with {column}."
+            )
+    for name in ("repeats", "repeat_time"):
+        if (ours := getattr(day.read_config, name)) != (theirs := getattr(old.run.config.read, name)):
+            raise ConfigError(
+                f"{old.run.path} merged repeated rows by {flag(name)} {theirs}, and {day.source} is read with "
+                f"{ours}. Read it in the same way, or train on the whole log without --append."
+            )
