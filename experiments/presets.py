@@ -3,7 +3,7 @@
     python experiments/presets.py --ml-1m FOLDER --ml-1m-sasrec FILE --beauty FILE --yelp FOLDER
 
 Sets that are not named are left out. The same command again goes on where it was stopped, so after changing the
-code choose a new --out. The time is that of the first seed, with no compilation cache.
+code choose a new --out. The time is that of the last seed, with no compilation cache.
 """
 
 import os
@@ -53,7 +53,7 @@ def main() -> None:
         means = " / ".join(f"{fmean(each[name] for each in results):.4f}" for name in case.metrics)
         rows.append(
             {"Data": case.data, "Flags": case.flags, "Metrics": " / ".join(case.metrics), "Mean": means}
-            | {"Seeds": len(results), "Seconds": round(results[0]["seconds"])}
+            | {"Seeds": len(results), "Seconds": round(results[-1]["seconds"])}
         )
     print_rows(rows)
 
