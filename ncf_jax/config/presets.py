@@ -69,12 +69,15 @@ def _best(size: Size) -> dict[str, Any]:
         }
     return {
         "model": "mf",
-        "factors": 128,
+        "factors": 127,  # with its bias, an item's row is 128 wide
         "loss": "softmax",
         "negatives": 8,
-        "l2": 0.03,
-        "learning_rate": 0.01,
-        "batch_size": 16384,
+        "l2": 0.022,
+        "optimizer": "adamw",
+        "weight_decay": 0.1,
+        "learning_rate": 0.02,
+        "warmup": 0.04,
+        "batch_size": 4 * size.batch(16384),
         "epochs": 12,
         "refit": "validation",
     }
