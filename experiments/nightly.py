@@ -81,6 +81,7 @@ def tenth(path: str, out: Path, settings: Row, chains: list[str]) -> list[Row]:
         trained(log, out / "scratch", **settings),
         [],
     )
+    rows.append({"Chain": "none"} | cached(out / "none.json", partial(against, anew, base, later)))
     for chain in chains:
         run, append = base, chain == "append"
         for now in range(1, 6):

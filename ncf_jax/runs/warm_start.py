@@ -35,7 +35,7 @@ MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a 
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARMUP = 0.25, 0.1
 PASSES_PER_HALVING = 4
-HIGHEST_APPEND_RATE = 0.007  # for cosine scores, whose usual rate needs a long run to settle
+HIGHEST_APPEND_RATE = 0.003  # for cosine scores, whose usual rate needs a long run to settle
 ENOUGH_USERS = 1000
 
 
