@@ -5,6 +5,8 @@
 The two are timed in turns. The models are trained for one epoch on a generated log, and kept under --out.
 """
 
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +18,13 @@ import ncf_jax as ncf
 USERS, INTERACTIONS, CLICKS, K = 500, 50_000, 10, 100
 
 
-def measure(model: ncf.Recommender, requests: int) -> Row:
+def timed(work: Callable[[], object]) -> tuple[float, float]:
+    """Wall seconds, and the CPU seconds of all threads."""
+    started = time.process_time()
+    return seconds_of(work), time.process_time() - started
+
+
+def measure(model: ncf.Recommender, requests: int) -> list[Row]:
     random = np.random.default_rng(0)
     table = random.standard_normal((len(model.items), model.config["factors"]), np.float32)
 
@@ -30,14 +38,13 @@ def measure(model: ncf.Recommender, requests: int) -> Row:
         request = partial(model.recommend, [user], K, history=clicks)
         vector = table[random.integers(len(table))]
         bare(vector)  # so that the request has not emptied the cache for it
-        timings.append((seconds_of(partial(bare, vector)), seconds_of(request)))
-    (numpy, median), (_, slowest) = 1000 * np.percentile(timings[5:], [50, 99], axis=0)
-    return {
-        "Median, ms": median,
-        "99th percentile": slowest,
-        "NumPy's median": numpy,
-        "Ratio": median / numpy,
-    }
+        timings.append([timed(partial(bare, vector)), timed(request)])
+    rows = []
+    for clock, each in zip(("wall", "CPU"), 1000 * np.moveaxis(np.array(timings[5:]), 2, 0), strict=True):
+        (numpy, median), (_, slowest) = np.percentile(each, [50, 99], axis=0)
+        figures = {"Median, ms": median, "99th percentile": slowest, "NumPy's median": numpy}
+        rows.append({"Clock": clock} | figures | {"Ratio": median / numpy})
+    return rows
 
 
 def main() -> None:
@@ -50,9 +57,8 @@ def main() -> None:
         for preset in arguments.presets:
             log, run = ncf.demo(USERS, items, INTERACTIONS), arguments.out / f"{preset}-{items}"
             model = ncf.train(log, run, preset=preset, epochs=1, split="none", quiet=True)
-            rows.append(
-                {"Items": items, "Preset": preset} | measure(model, 2000 if items <= 100_000 else 300)
-            )
+            measured = measure(model, 1000 if items <= 100_000 else 100)
+            rows += [{"Items": items, "Preset": preset} | row for row in measured]
     print_rows(rows)
 
 

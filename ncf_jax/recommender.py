@@ -311,8 +311,9 @@ class Recommender:
         **settings: Any,
     ) -> Iterator[Frame]:
         described = take_sources(settings)
-        refuse_unknown(settings, ListConfig, ReadConfig)
-        config, read = ListConfig.pick(settings | {"k": k}), inputs.read_config(settings)
+        if settings:
+            refuse_unknown(settings, ListConfig, ReadConfig)
+        config, read = inputs.list_config(k, settings), inputs.read_config(settings)
         has_files = any(isinstance(each, str | PathLike) for each in (titles, exclude, *described.values()))
         if history is None and read != inputs.read_config({"encoding": read.encoding} if has_files else {}):
             raise ConfigError(

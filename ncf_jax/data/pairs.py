@@ -57,14 +57,17 @@ class Pairs:
         return len(self.offsets) - 1
 
     def counts(self) -> NDArray[np.int64]:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def users(self) -> NDArray[np.int32]:
         """The user of each pair."""
-        return np.repeat(np.arange(self.num_users, dtype=np.int32), self.counts())
+        return np.arange(self.num_users, dtype=np.int32).repeat(self.counts())
 
     def of_users(self, users: NDArray[np.integer]) -> "Pairs":
         """The items of the given users, who are numbered from 0 in the order given."""
+        if len(users) == 1:  # as in a live request, where each call of NumPy counts
+            start, stop = self.offsets[users[0] : users[0] + 2].tolist()
+            return self._picked(np.array([0, stop - start]), np.arange(start, stop))
         counts = self.offsets[users + 1] - self.offsets[users]
         return self._picked(np.concatenate([[0], np.cumsum(counts)]), self.indices(users))
 
@@ -89,6 +92,8 @@ class Pairs:
 
     def where(self, keep: NDArray[np.bool_]) -> "Pairs":
         """The pairs marked in `keep`, with their times and values, over the same users."""
+        if keep.all():
+            return self
         offsets = np.zeros_like(self.offsets)
         for first, stop in user_ranges(self.offsets):
             bounds = self.offsets[first : stop + 1]
@@ -99,16 +104,16 @@ class Pairs:
     def union(self, *others: "Pairs") -> "Pairs":
         """Times and values are kept where all parts have them. A repeated pair has those of the first."""
         parts = (self, *others)
-        users = np.concatenate([part.users() for part in parts])
+        users = np.concatenate([part.users() for part in parts if len(part)] or [self.users()])
         items, times, values = (
             None if any(column is None for column in columns) else np.concatenate(columns)
             for columns in zip(*((part.items, part.times, part.values) for part in parts), strict=True)
         )
         assert items is not None
         keys = users.astype(np.int64) << 32 | items
-        order = np.argsort(keys, kind="stable")  # which merges sorted runs
+        order = keys.argsort(kind="stable")  # which merges sorted runs
         order = order[starts_of_runs(keys[order])]
-        offsets = np.searchsorted(users[order], np.arange(self.num_users + 1, dtype=np.int32))
+        offsets = users[order].searchsorted(np.arange(self.num_users + 1, dtype=np.int32))
         return Pairs(offsets, items, times, values)._picked(offsets, order)
 
     def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class Vocabulary:
     @classmethod
     def of(cls, ids: Iterable[str]) -> "Vocabulary":
         encoded = sorted({each.encode() for each in ids}, key=lambda each: (len(each), each))
-        offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        offsets = np.fromiter(accumulate(map(len, encoded), initial=0), np.int64)
         return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets)
 
     def __len__(self) -> int:
@@ -94,10 +94,10 @@ class Vocabulary:
     @cached_property
     def _spans(self) -> dict[int, slice]:
         """The rows of the ids of each length."""
-        spans, first = {}, 0
+        spans, first, offsets = {}, 0, self.offsets.data
 
         def length_of(row: int) -> int:
-            return int(self.offsets[row + 1] - self.offsets[row])
+            return offsets[row + 1] - offsets[row]
 
         while first < len(self):
             stop = bisect_right(range(len(self)), length_of(first), first, key=length_of)

@@ -86,12 +86,15 @@ def evaluate(
     scorings = [Translated(m, m.split.users.rows(later.users), m.split.items.rows(items)) for m, _ in models]
     known = np.all([(each.users >= 0) & each.model.knows(np.maximum(each.users, 0)) for each in scorings], 0)
     pairs = replace(later.pairs, items=items.rows(later.items)[later.pairs.items])
-    lines, nothing = np.arange(len(later.users), dtype=np.int32), Pairs.of([], [], len(later.users))
+    nothing = Pairs.of([], [], len(later.users))
 
     seen, warm, trained = nothing, np.zeros(len(items), bool), np.zeros(len(pairs), bool)
     for each in scorings:
-        places, had = items.rows(each.model.split.items), each.model.seen(np.maximum(each.users, 0))
-        seen = seen.union(had.renumbered(lines, places, len(lines)).where(known[had.users()]))
+        places, had = (
+            items.rows(each.model.split.items),
+            each.model.stored(np.where(known, each.users, UNKNOWN)),
+        )
+        seen = seen.union(*(Pairs(part.offsets, places[part.items]) for part in had))
         warm[places] |= (
             Popularity(len(places), *(getattr(each.model.split, part) for part in PARTS)).counts > 0
         )

@@ -39,15 +39,19 @@ def read(source: Any, config: ReadConfig, untimed: int | None = None) -> Interac
     users, items = Vocabulary.of(user_ids), Vocabulary.of(item_ids)
     is_timed, merge = len(rows[0]) == 3, max if config.repeat_time == "last" or untimed else min
     times: dict[tuple[int, int], int] = {}
-    for place, pair in enumerate(
-        zip(users.rows(user_ids).tolist(), items.rows(item_ids).tolist(), strict=True)
-    ):
+    for place, pair in enumerate(zip(_rows(users, user_ids), _rows(items, item_ids), strict=True)):
         time = int(rows[place][2]) * 10**6 if is_timed else (untimed or 0) + place
         times[pair] = merge(time, times.get(pair, time))
     owners, columns, kept = np.array([(*pair, times[pair]) for pair in sorted(times)], np.int64).T
     offsets = owners.searchsorted(np.arange(len(users) + 1))
     pairs = Pairs(offsets, columns.astype(np.int32), kept if is_timed or untimed else None)
     return Interactions(users, items, pairs, "list of rows", config, Report(rows=len(rows)))
+
+
+def _rows(vocabulary: Vocabulary, ids: list[str]) -> list[int]:
+    """For so few, a dict is quicker than the vocabulary's own search."""
+    rows = {each: row for row, each in enumerate(vocabulary)}
+    return [rows[each] for each in ids]
 
 
 def _cells(row: Any) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """Reads what comes with a request: histories, exclusions, features and titles."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.features import SOURCES
+from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
@@ -27,6 +29,16 @@ _PLAIN = ReadConfig()
 def read_config(settings: Mapping[str, Any]) -> ReadConfig:
     """Checking the defaults anew would take a good part of a live request's time."""
     return _PLAIN if settings.keys().isdisjoint(vars(_PLAIN)) else ReadConfig.pick(settings)
+
+
+def list_config(k: int, settings: Mapping[str, Any]) -> ListConfig:
+    is_plain = type(k) is int and not settings
+    return _plain_lists(k) if is_plain else ListConfig.pick({**settings, "k": k})
+
+
+@lru_cache(1024)
+def _plain_lists(k: int) -> ListConfig:
+    return ListConfig(k=k)
 
 
 def history(

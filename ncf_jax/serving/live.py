@@ -14,6 +14,7 @@ from ncf_jax.models.network import ENCODER, ITEMS, USERS, NeuMF, Params
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.serving.lists import LOWEST, Lists
+from ncf_jax.serving.ranker import Ranker
 from ncf_jax.shapes import AnyArray, Bool, Float, Int
 
 _exact = jax.default_matmul_precision("highest")
@@ -47,18 +48,15 @@ def encoded(net: NeuMF, encoder: Params, rows: Params, history: History) -> Floa
 class Programs:
     """For one model's shape."""
 
-    def __init__(self, net: NeuMF, _: Placement) -> None:
+    def __init__(self, net: NeuMF, placement: Placement) -> None:
         self.scaled = jax.jit(net.scaled_users)
         self.lookups = jax.jit(lambda items, user: lookups(net, history_of(items, user)))
         self.encoded = jax.jit(
             lambda encoder, rows, *events: encoded(net, encoder, rows, history_of(*events))
         )
+        score = _exact(Ranker.of(net, placement).score)
         self.scores = jax.jit(
-            _exact(
-                lambda network, user, items: net.score(
-                    network, user[None], items.reshape(-1, items.shape[-1])
-                )
-            )
+            lambda network, user, items: score(network, user[None], items.reshape(-1, items.shape[-1]))
         )
 
 
@@ -119,6 +117,8 @@ class Live:
     def _rows(self, table: str, rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
         """A row that the table lacks is zero."""
         shards = self._tables[table]
+        if len(shards) == 1:
+            return np.asarray(take(shards[0], rows))
         places, owners = np.divmod(rows, len(shards))
         wanted = (np.where(owners == number, places, PADDING) for number in range(len(shards)))
         taken = [take(shard, each) for shard, each in zip(shards, wanted, strict=True)]

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.features import Features
+from ncf_jax.data.hashing import id_hashes
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split, with_features
-from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.models.network import DENSE, ITEMS, OWN_TABLES, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
 from ncf_jax.parallel.devices import Devices
@@ -102,23 +103,30 @@ class Model:
             return self._live.stored_vector(rows[0])[None]
         if self.net.user_encoder is None:
             return np.array(self.net.scaled_users(self.placement.read(self._tables[USERS], rows)))
-        return self._encoded(self._stored(rows, history), rows, self.split.chronology.user_hashes[rows])
+        first, *others = self.stored(rows, history)
+        return self._encoded(first.union(*others), rows, self.split.chronology.user_hashes[rows])
 
-    def fitted_vectors(self, given: Pairs, rows: Rows, keys: NDArray[np.uint32]) -> UserVectors:
+    def fitted_vectors(self, given: Pairs, rows: Rows, ids: Sequence[str]) -> UserVectors:
         """Vectors from each user's `given` items, of which there is one at least, and their pairs in the split.
 
-        The row of a user who has none there is UNKNOWN. `keys` are for random draws.
+        The row of a user who has none there is UNKNOWN. Random draws follow from the `ids`.
         """
         histories, known = given, rows != UNKNOWN
         if known.any():
-            stored = self._stored(np.maximum(rows, 0), PARTS)
-            stored = stored if known.all() else stored.where(known[stored.users()])
-            histories = _completed(given, LATEST).union(_completed(stored, -LATEST))
+            histories = _completed(given, LATEST).union(
+                *(_completed(each, -LATEST) for each in self.stored(rows))
+            )
         if self.net.user_encoder is None:
             with DEVICES:
-                return self._fold_in(histories, keys)
-        hashes = np.where(known, self.split.chronology.user_hashes[rows], keys)
+                return self._fold_in(histories, _keys(ids))
+        hashes = self.split.chronology.user_hashes[rows]
+        hashes = hashes if known.all() else np.where(known, hashes, _keys(ids))
         return self._encoded(histories, np.where(known, rows, PADDING), hashes)
+
+    def stored(self, rows: Rows, parts: Sequence[str] = PARTS) -> list[Pairs]:
+        """These users' pairs in each of the parts. A row that is UNKNOWN has none."""
+        found: list[Pairs] = [getattr(self.split, part).of_users(np.maximum(rows, 0)) for part in parts]
+        return [each.where(rows[each.users()] != UNKNOWN) for each in found] if UNKNOWN in rows else found
 
     def item_vectors(self, rows: Rows) -> Float[np.ndarray, "items width"]:
         return self.placement.read(self._items, rows)
@@ -159,11 +167,6 @@ class Model:
         themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
         return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k, eligible=eligible)[0]
 
-    def seen(self, rows: Rows) -> Pairs:
-        """Every item that these users have in the split, held-out ones too."""
-        train, *held_out = (getattr(self.split, part).bare().of_users(rows) for part in PARTS)
-        return train.union(*held_out)
-
     def encoder_weights(self) -> Params:
         """The weights with the tables as the user encoder reads them: with features added, and not scaled."""
         return self._tables
@@ -177,6 +180,10 @@ class Model:
         return jax.tree_util.Partial(self.net.score, jax.device_get(self._network))
 
     @cached_property
+    def user_width(self) -> int:
+        return self.net.widths()[0]
+
+    @cached_property
     def dot_product(self) -> DotProduct | None:
         """The scorer as an inner product, where it is one."""
         return DotProduct.of(self.net.module(), self._network)
@@ -184,11 +191,6 @@ class Model:
     @cached_property
     def popularity(self) -> Popularity:
         return Popularity(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
-
-    def _stored(self, rows: Rows, parts: Sequence[str]) -> Pairs:
-        first, *others = (getattr(self.split, part).of_users(rows) for part in parts)
-        pairs: Pairs = first.union(*others)
-        return pairs
 
     def _is_live(self, users: Rows | UserVectors) -> bool:
         return len(users) == 1 and jax.process_count() == 1
@@ -243,6 +245,11 @@ class Model:
         with DEVICES:
             programs = shared(live.Programs, self.net, self.placement)
             return live.Live(self.net, self._tables, self._items, self.placement, programs)
+
+
+def _keys(ids: Sequence[str]) -> NDArray[np.uint32]:
+    vocabulary = Vocabulary.of(ids)
+    return id_hashes(vocabulary, 0).astype(np.uint32)[vocabulary.rows(ids)]
 
 
 def _completed(pairs: Pairs, time: int) -> Pairs:

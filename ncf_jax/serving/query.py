@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.data.hashing import id_hashes
 from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
@@ -19,6 +18,8 @@ from ncf_jax.serving.model import Model, UserVectors
 from ncf_jax.shapes import Bool
 
 Ids = str | int | Iterable[str | int]
+
+_NOTHING = Pairs.of([], [], 1)
 
 
 def as_text(ids: Ids, what: str) -> list[str]:
@@ -70,16 +71,17 @@ class Group(NamedTuple):
     history: Pairs  # all that was given for them
     positives: Pairs
     excluded: Pairs  # by the caller
-    keys: NDArray[np.uint32]  # a hash of each id that has a history
 
     def vectors(self, model: Model) -> UserVectors:
         """A cold-start user's is arbitrary."""
-        vectors = np.zeros((len(self.rows), model.net.widths()[0]), np.float32)
+        vectors = np.zeros((len(self.rows), model.user_width), np.float32)
         if (stored := np.flatnonzero(self.sources == "model")).size:
             vectors[stored] = model.user_vectors(self.rows[stored])
         if (new := np.flatnonzero(self.sources == "history")).size:
             rows = np.where(self.trained[new], self.rows[new], UNKNOWN)
-            vectors[new] = model.fitted_vectors(self.positives.of_users(new), rows, self.keys[new])
+            vectors[new] = model.fitted_vectors(
+                self.positives.of_users(new), rows, [self.ids[each] for each in new]
+            )
             if (failed := new[~np.isfinite(vectors[new]).all(1)]).size:
                 raise DataError(
                     f"No vector can be fitted to the history of {self.ids[failed[0]]!r}. Check its values, or "
@@ -88,10 +90,7 @@ class Group(NamedTuple):
         return vectors
 
     def seen(self, model: Model) -> Pairs:
-        stored = model.seen(np.maximum(self.rows, 0))
-        if UNKNOWN in self.rows:
-            stored = stored.where(self.rows[stored.users()] != UNKNOWN)
-        return stored.union(self.history, self.excluded)
+        return self.history.union(self.excluded, *model.stored(self.rows))
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,6 @@ class Query:
     lines: NDArray[np.int32]  # each user's line of `histories`, whose last is empty
     histories: Pairs
     positives: Pairs
-    keys: NDArray[np.uint32]
     refits: bool  # whether a history changes the vector of a user who was trained
     exclusions: tuple[Vocabulary, Pairs] | None  # with an empty last line, too
 
@@ -127,24 +125,26 @@ class Query:
         rows = np.arange(len(split.users), dtype=np.int32) if ids is None else split.users.rows(ids)
         known = (rows != UNKNOWN) & np.all([model.has_pairs(np.maximum(rows, 0)) for model in models], axis=0)
 
-        lines, keys = np.zeros(len(rows), np.int32), np.zeros(1, np.uint32)
-        histories = positives = Pairs.of([], [], 1)
+        lines, histories, positives = np.zeros(len(rows), np.int32), _NOTHING, _NOTHING
         if history is not None and ids is not None:
             histories, positives = _in_model_rows(history, split.items)
             lines = history.data.users.rows(ids) % histories.num_users
-            keys = np.append(id_hashes(history.data.users, 0).astype(np.uint32), keys)
             if any(model.config.value_weights != "none" for model in models):
                 positives = _with_usable_weights(positives, lines[refits | ~known], history.data.users)
 
         # Features alone give a vector too, but a history says more.
-        described = (rows != UNKNOWN) & np.all([model.knows(np.maximum(rows, 0)) for model in models], axis=0)
-        known |= described & ((positives.counts()[lines] == 0) | (models[0].net.user_encoder is not None))
+        is_empty = positives.counts()[lines] == 0
+        if not known.all():
+            described = np.all(
+                [rows != UNKNOWN, *(each.knows(np.maximum(rows, 0)) for each in models)], axis=0
+            )
+            known |= described & (is_empty | (models[0].net.user_encoder is not None))
         exclusions = None
         if exclude is not None:
             everything = GivenHistory(exclude, np.zeros(len(exclude), bool))
             exclusions = exclude.users, _in_model_rows(everything, split.items)[0]
-        query = cls(split.users, ids, rows, known, lines, histories, positives, keys, refits, exclusions)
-        if (cold := np.flatnonzero(~known & (positives.counts()[lines] == 0))).size:
+        query = cls(split.users, ids, rows, known, lines, histories, positives, refits, exclusions)
+        if (cold := np.flatnonzero(~known & is_empty)).size:
             (example,) = query.group(slice(cold[0], cold[0] + 1)).ids
             warn(
                 f"Popular items go to {counted(len(cold), 'user')} whom the model does not know from training "
@@ -173,7 +173,7 @@ class Query:
             users, pairs = self.exclusions
             excluded = pairs.of_users(users.rows(ids) % pairs.num_users)
         histories = self.histories.of_users(lines)
-        return Group(ids, self.rows[part], sources, known, histories, positives, excluded, self.keys[lines])
+        return Group(ids, self.rows[part], sources, known, histories, positives, excluded)
 
 
 def _in_model_rows(history: GivenHistory, items: Vocabulary) -> tuple[Pairs, Pairs]:
