@@ -29,6 +29,7 @@ from ncf_jax.serving.fold_in import FoldIn
 from ncf_jax.serving.histories import HistoryEncoder
 from ncf_jax.serving.lists import Lists, Popularity, Rows
 from ncf_jax.serving.programs import shared
+from ncf_jax.serving.pruning import PrunedRanker
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.shapes import Bool, Float
 from ncf_jax.training.features import trained
@@ -137,6 +138,9 @@ class Model:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
         if self._is_live(users):
             return self._live.top_k(users[0], excluded.items, k, eligible)
+        if PrunedRanker.pays(self.net, len(users), k):
+            pruned = shared(PrunedRanker, self.net, self.placement)
+            return pruned.top_k(self._ranker, self._network, self._items, users, excluded, k, eligible)
         return self._ranker.top_k(self._network, self._items, users, excluded, k, eligible=eligible)[0]
 
     def competitors(
