@@ -30,7 +30,7 @@ from support.peers import python_of, run_peer
 import ncf_jax as ncf
 
 Scorer = Callable[[np.ndarray], np.ndarray]
-LIGHTFM = {"no_components": (64, 128), "learning_rate": (0.05,), "item_alpha": (0.0, 1e-5)}
+LIGHTFM = [("l2", 64), ("l2", 128), ("l1", 128)]  # the norm that makes an item's weights 1, and the factors
 LIGHTFM_EPOCHS = [3, 6, 10]
 EVENTS = {
     "buys alone": {"buy": 1},
@@ -65,16 +65,20 @@ def knn(split: ncf.Split) -> Row:
 def lightfm(split: ncf.Split, folder: Path) -> Row:
     """WARP on the same tf-idf weights, tuned on validation and then fitted to it too."""
     python = python_of("lightfm", folder)
-    save_npz(folder / "features.npz", tf_idf(split))
+    tags = tf_idf(split)
+    weights = {"l2": tags, "l1": csr_matrix(tags.multiply(1 / np.maximum(tags.sum(1), 1e-9)))}
 
     def fit(settings: Row, epochs: list[int], on: str, *parts: str) -> list[Row]:
+        save_npz(folder / "features.npz", weights[settings["norm"]])
         save_npz(pairs := folder / "pairs.npz", split.matrix(*parts))
         paths = {
             "pairs": str(pairs),
             "features": str(folder / "features.npz"),
             "out": str(folder / "vectors"),
         }
-        seconds, _ = run_peer("lightfm", python, settings=settings, epochs=epochs, **paths)
+        seconds, _ = run_peer(
+            "lightfm", python, settings={"no_components": settings["factors"]}, epochs=epochs, **paths
+        )
         return [
             {"settings": settings, "epochs": count, on: recall_after(count, on), "CPU seconds": round(each)}
             for count, each in zip(epochs, seconds, strict=True)
@@ -87,9 +91,9 @@ def lightfm(split: ncf.Split, folder: Path) -> Row:
         )
 
     trials = []
-    for values in itertools.product(*LIGHTFM.values()):
-        trial = partial(fit, dict(zip(LIGHTFM, values, strict=True)), LIGHTFM_EPOCHS, "validation", "train")
-        trials += cached(folder / f"lightfm-{'-'.join(map(str, values))}.json", trial)
+    for norm, factors in LIGHTFM:
+        trial = partial(fit, {"norm": norm, "factors": factors}, LIGHTFM_EPOCHS, "validation", "train")
+        trials += cached(folder / f"lightfm-{norm}-{factors}.json", trial)
     best = max(trials, key=lambda trial: trial["validation"])
     return best | fit(best["settings"], [best["epochs"]], "test", "train", "validation")[0]
 
@@ -137,14 +141,24 @@ def warm(data: str, settings: Row, out: Path) -> list[Row]:
 
 
 def events(log: str, later: str, settings: Row, out: Path) -> list[Row]:
-    """Every other user's later purchases are validation, and the rest are test. Seen items may be listed."""
-    bought = ncf.read(later)
+    """Every other user's later purchases are validation, and the rest are test.
+
+    A list may hold what the user has viewed or put in the cart, but not what they have bought already.
+    """
+    bought, earlier = ncf.read(later), ncf.read(log, events=["buy"])
+    owned = set(
+        zip(earlier.users.ids(earlier.pairs.users()), earlier.items.ids(earlier.pairs.items), strict=True)
+    )
     users, items = np.array(list(bought.users))[bought.pairs.users()], bought.items.ids(bought.pairs.items)
 
     def trained(weights: dict[str, int]) -> Row:
         model = ncf.train(log, events=weights, split="none", **{"preset": "best"} | settings)
-        lists = model.recommend(list(bought.users), 10, keep_seen=True)
-        ranks = dict(zip(zip(lists["user"], lists["item"], strict=True), lists["rank"], strict=True))
+        lists = model.recommend(list(bought.users), 10 + int(earlier.pairs.counts().max()), keep_seen=True)
+        ranks = {}
+        for _, pairs in itertools.groupby(
+            zip(lists["user"], lists["item"], strict=True), lambda pair: pair[0]
+        ):
+            ranks.update(zip((pair for pair in pairs if pair not in owned), range(1, 11), strict=False))
         found = np.array([ranks.get(pair, np.inf) for pair in zip(users.tolist(), items, strict=True)])
         halves = {"validation": bought.pairs.users() % 2 == 0, "test": bought.pairs.users() % 2 == 1}
         metrics = {"hr@10": found <= 10, "ndcg@10": 1 / np.log2(found + 1)}
@@ -175,7 +189,7 @@ def large(items: int, out: Path) -> list[Row]:
         )
         return {"items": items, "values each": values, "most values": longest, "peak GB": peak}
 
-    sizes = [(20, 10_000), (20, 20), (5, 5)]
+    sizes = [(20, 10_000), (5, 5)]
     return [cached(out / f"{items}-{size[0]}-{size[1]}.json", partial(trained, *size)) for size in sizes]
 
 
