@@ -114,6 +114,8 @@ def _define(
     console.note(split.describe())
     check_weights(split.train, config.train)
     _check_histories(split, config, custom)
+    if config.evaluation.items == "cold" and "items" not in split.features:
+        raise ConfigError("--items cold needs --item-features, since nothing else is known of cold items.")
     resolve_candidates(split, "test", config.evaluation)
     if len(split.test) and config.evaluation.items != "all":
         Evaluator.of(split, "test", config.evaluation)  # or the closing table would fail
