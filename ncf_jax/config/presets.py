@@ -64,7 +64,7 @@ def _best(size: Size) -> dict[str, Any]:
             "learning_rate": 0.05,
             "warmup": 0.05,
             "batch_size": size.batch(16384),
-            "epochs": 20,
+            "epochs": 40,
             "refit": "validation",
         }
     return {
