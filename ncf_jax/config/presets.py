@@ -101,7 +101,7 @@ def _next(size: Size) -> dict[str, Any]:
         "learning_rate": 0.02,
         "warmup": 0.05,
         "batch_size": size.batch(4096),
-        "epochs": round(size.between(20, 24)),
+        "epochs": round(size.between(20, 14)),
         # Worth its time only where validation holds a good part of each history.
         "refit": "validation" if size.pairs < 32 * size.users else "none",
     }
