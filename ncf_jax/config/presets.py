@@ -83,6 +83,30 @@ def _best(size: Size) -> dict[str, Any]:
     }
 
 
+def best_for_cold_items(size: Size) -> dict[str, Any]:
+    """What `best` is with `--items cold`. A user is the mean of their items, so both sides consist of features."""
+    return {
+        "model": "mf",
+        "factors": 512,
+        "user_encoder": "pool",
+        "temperature": 0.08,
+        "dropout": 0.0,
+        "id_dropout": 0.99,
+        "loss": "softmax",
+        "negatives": 0,
+        "shared_negatives": 512,
+        "popularity_power": 0.0,
+        "l2": 0.0,
+        "optimizer": "adamw",
+        "weight_decay": 0.1,
+        "learning_rate": 0.0015,
+        "warmup": 0.05,
+        "batch_size": size.batch(2048),
+        "epochs": 4,
+        "refit": "validation",
+    }
+
+
 def _next(size: Size) -> dict[str, Any]:
     return {
         "model": "mf",

@@ -7,7 +7,7 @@ from typing import Any
 
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.config.features import FeatureConfig
-from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size
+from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_for_cold_items
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.errors import ConfigError
@@ -44,7 +44,8 @@ class Config:
     ) -> "Config":
         """What was given wins over what an earlier run hands down, and that over the preset for this much data."""
         preset = TrainConfig(preset=given.get("preset", inherited.get("preset", "fast"))).preset
-        defaults = {**PRESETS[preset](size), **inherited}
+        is_for_cold_items = preset == "best" and given.get("items") == "cold"
+        defaults = {**(best_for_cold_items if is_for_cold_items else PRESETS[preset])(size), **inherited}
         config = cls.of({**defaults, **given})
         if config.train.schedule == "cosine":  # which gains most near its end
             defaults.setdefault("patience", 0)
