@@ -31,6 +31,7 @@ from support.common import (
     Row,
     make_parser,
     markdown,
+    ncf_command,
     new_figure,
     print_rows,
     run_measured,

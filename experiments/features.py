@@ -30,8 +30,9 @@ from support.peers import python_of, run_peer
 import ncf_jax as ncf
 
 Scorer = Callable[[np.ndarray], np.ndarray]
-LIGHTFM = [("l2", 64), ("l2", 128), ("l1", 128)]  # the norm that makes an item's weights 1, and the factors
-LIGHTFM_EPOCHS = [3, 6, 10]
+# The norm that makes an item's weights 1, the factors, and the epochs after which it is validated.
+LIGHTFM = [("l2", 64, [3, 6, 10]), ("l2", 128, [3, 6, 10]), ("l1", 128, [10, 20, 30, 40])]
+BEST: Row = {"preset": "best"}
 EVENTS = {
     "buys alone": {"buy": 1},
     "all alike": {"view": 1, "cart": 1, "buy": 1},
@@ -91,8 +92,8 @@ def lightfm(split: ncf.Split, folder: Path) -> Row:
         )
 
     trials = []
-    for norm, factors in LIGHTFM:
-        trial = partial(fit, {"norm": norm, "factors": factors}, LIGHTFM_EPOCHS, "validation", "train")
+    for norm, factors, epochs in LIGHTFM:
+        trial = partial(fit, {"norm": norm, "factors": factors}, epochs, "validation", "train")
         trials += cached(folder / f"lightfm-{norm}-{factors}.json", trial)
     best = max(trials, key=lambda trial: trial["validation"])
     return best | fit(best["settings"], [best["epochs"]], "test", "train", "validation")[0]
@@ -100,14 +101,18 @@ def lightfm(split: ncf.Split, folder: Path) -> Row:
 
 def cold(data: str, settings: Row, out: Path, only: list[str] | None) -> list[Row]:
     def ours() -> Row:
-        train = partial(ncf.train, data, out / "run", k=20, items="cold", **{"preset": "best"} | settings)
+        train = partial(ncf.train, data, out / "run", k=20, items="cold", **(BEST | settings))
         started = time.process_time()
         validation = train(refit="none").evaluate(on="validation")["recall@20"]
         test = train(refit="validation").evaluate()["recall@20"]
         return {"validation": validation, "test": test, "CPU seconds": round(time.process_time() - started)}
 
     split = ncf.split(data, item_features=settings["item_features"])
-    methods = {"ncf_jax": ours, "kNN": partial(knn, split), "LightFM": partial(lightfm, split, out)}
+    methods: dict[str, Callable[[], Row]] = {
+        "ncf_jax": ours,
+        "kNN": partial(knn, split),
+        "LightFM": partial(lightfm, split, out),
+    }
     return [{"model": name} | cached(out / f"{name}.json", methods[name]) for name in only or methods]
 
 
@@ -152,9 +157,9 @@ def events(log: str, later: str, settings: Row, out: Path) -> list[Row]:
     users, items = np.array(list(bought.users))[bought.pairs.users()], bought.items.ids(bought.pairs.items)
 
     def trained(weights: dict[str, int]) -> Row:
-        model = ncf.train(log, events=weights, split="none", **{"preset": "best"} | settings)
+        model = ncf.train(log, events=weights, split="none", **(BEST | settings))
         lists = model.recommend(list(bought.users), 10 + int(earlier.pairs.counts().max()), keep_seen=True)
-        ranks = {}
+        ranks: dict[Any, Any] = {}
         for _, pairs in itertools.groupby(
             zip(lists["user"], lists["item"], strict=True), lambda pair: pair[0]
         ):

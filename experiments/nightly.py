@@ -94,6 +94,7 @@ def tenth(path: str, out: Path, settings: Row, chains: list[str]) -> list[Row]:
 def cost(count: int, out: Path, flags: list[str]) -> list[Row]:
     def write() -> None:
         log = ncf.demo(count // 100, count // 400, count)
+        assert log.pairs.times is not None
         frame = pd.DataFrame(
             {"user": log.pairs.users(), "item": log.pairs.items, "time": log.pairs.times // 10**6}
         )

@@ -59,7 +59,7 @@ def main(folder: Path, seconds: float) -> None:
                 name: each[[Columns.User, Columns.Item, Columns.Rank]].to_numpy(int)
                 for name, each in lists.items()
             }
-            np.savez(folder / f"lists-{epochs:04d}.npz", epochs=epochs, seconds=elapsed, **columns)  # type: ignore[arg-type]
+            np.savez(folder / f"lists-{epochs:04d}.npz", epochs=epochs, seconds=elapsed, **columns)
             paused = time.perf_counter() - STARTED - elapsed
         if elapsed > seconds:
             return

@@ -89,7 +89,7 @@ def _tune_process(command: str, flags: dict[str, Any]) -> None:
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     # LLVM unrolls the loops over a narrow layer before it would vectorise them, which costs a quarter of a step.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling")
-    if command in ("train", "profile", "evaluate", "recommend") and not is_chosen:
+    if command in ("train", "profile", "evaluate", "recommend", "similar") and not is_chosen:
         flags.setdefault("devices", "auto")
 
 

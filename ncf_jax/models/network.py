@@ -20,7 +20,7 @@ from ncf_jax.models.layers import normalise
 from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
-from ncf_jax.shapes import Float
+from ncf_jax.shapes import AnyArray, Float
 
 __all__ = [
     "DENSE",
@@ -252,7 +252,7 @@ class NeuMF(nn.Module):
         return jax.vmap(call)(keys, histories._replace(vectors=vectors, rows=rows))
 
     @nn.nowrap
-    def scaled_users(self, vectors: Float[Array, "*users width"]) -> Float[Array, "*users width"]:
+    def scaled_users(self, vectors: Float[AnyArray, "*users width"]) -> Float[AnyArray, "*users width"]:
         return self._scaled(vectors, 1 / self.temperature) if self.temperature else vectors
 
     @nn.nowrap

@@ -116,7 +116,7 @@ def _causal_output(net: NeuMF, weights: Params) -> Array:
     assert net.user_encoder is not None
     encoder, events = net.user_encoder, np.arange(net.max_history)
     second = min(2, net.max_history - 1)  # where the second user starts
-    positions = np.where(events < second, events, events - second)
+    positions = jnp.where(events < second, events, events - second)
 
     @jax.jit
     def output(seeds: Array) -> Array:
@@ -136,7 +136,7 @@ def _causal_output(net: NeuMF, weights: Params) -> Array:
                 f"The user encoder's output for an event depends on {fault}. history.mask() says which events "
                 "each may see."
             )
-    return expected[:4]
+    return jnp.asarray(expected[:4])
 
 
 def _name(module: nn.Module) -> str:

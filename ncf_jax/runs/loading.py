@@ -84,7 +84,7 @@ def of_state(
     if net.features not in ((), split.feature_shapes()):
         raise ConfigError("The model has other features than the split. Make it with split.feature_shapes().")
     split = split if net.features or not split.features else replace(split, features={})
-    if jax.tree.structure(trained.params) != jax.tree.structure(net.outline()):
+    if len({jax.tree.structure(trained.params), jax.tree.structure(net.outline())}) > 1:
         raise ConfigError("This state was not created for this model.")
     kind = "gmf" if not net.layers else "mlp" if not net.factors else "neumf"
     fields = {name: getattr(net, name) for name in ("dropout", "bound_gmf", "temperature", "max_history")}

@@ -57,7 +57,7 @@ class Estimate:
         ids = positives * (2 + config.negatives) + config.shared_negatives
         # Sparse tables update everyone's rows on each device, and sharded ones have buckets to fill.
         copies = {"dense": 3, "sparse": 3 + 5 * devices, "sharded": 10}[kind.name]
-        per_score = 12 * (2 + net.hidden_units())
+        per_score = 12.0 * (2 + net.hidden_units())
         own = 4 * copies * ids * width + per_score * positives * (1 + config.negatives)
         shared = per_score * positives * config.shared_negatives
         shared /= batching.group if config.loss == "softmax" else 1
@@ -111,7 +111,7 @@ class Estimate:
         return needs
 
 
-def _bytes(tree: object) -> tuple[int, int]:
+def _bytes(tree: object) -> tuple[float, float]:
     """Of the leaves that have a table's rows, and of the others."""
     sizes = [0, 0]
     for path, leaf in jax.tree.leaves_with_path(tree):

@@ -1,6 +1,7 @@
 """Computes users' vectors from their histories, with a model's user encoder."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +51,9 @@ class HistoryEncoder:
         call = partial(self.program, devices.anchor(), params[ENCODER], items, tables)
         vectors, ends = np.zeros((len(counts), self._net.widths()[0]), np.float32), starts + counts - 1
         for first in range(0, packed.shape[1], size):
-            piece = (padded(each[first : first + size], size).reshape(-1, self._length) for each in packed)
+            piece: Any = (
+                padded(each[first : first + size], size).reshape(-1, self._length) for each in packed
+            )
             here = np.flatnonzero((ends >= first) & (ends < first + size) & (counts > 0))
             vectors[here] = np.asarray(call(History(*piece))).reshape(size, -1)[ends[here] - first]
         return vectors

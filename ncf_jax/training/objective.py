@@ -66,7 +66,7 @@ class Objective:
         sequences, length = batch.sequences.positions.shape
         histories = _histories(batch)._replace(vectors=_preceding(before, items[:, 0]))
         encoder_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[::length], 1)
-        users, sown = self.net.encode(*self._cast((params, histories)), encoder_keys)
+        users, sown = self.net.encode(self._cast(params), self._cast(histories), encoder_keys)
         users = users.reshape(sequences * length, -1).astype(jnp.float32)
         users = self._vectors("users", users, params, batch)
         total, loss = self.of_vectors(params["network"], users, items, shared, batch, keys)
@@ -124,8 +124,8 @@ class Objective:
         return encoded(own, features, params.get(feature_table(side)), projection)
 
     def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> tuple[Array, Array]:
-        vectors = users, self.net.scaled_items(items)
-        scores, sown = self.net.score_with_losses(*self._cast((network, *vectors)), keys)
+        network, users, items = self._cast((network, users, self.net.scaled_items(items)))
+        scores, sown = self.net.score_with_losses(network, users, items, keys)
         return scores.astype(jnp.float32), sown
 
     def _cast(self, tree: Any) -> Any:
