@@ -332,6 +332,8 @@ class Recommender:
             given = inputs.history(
                 history, read, self._run.config.read, in_order, may_be_empty=users is not None
             )
+            if given and in_order and self.split.train.times is not None:
+                inputs.warn_if_unordered(given)
             model, retriever = (
                 each and inputs.with_features(each, described, read.encoding)
                 for each in (self._model, self._retriever(retrieve_with))

@@ -94,6 +94,8 @@ def inherited(sources: Sources, given: dict[str, Any], filters: bool) -> dict[st
             settings |= config.read.for_further_rows() if given.get("append") else whole
         if given.get("append") and config.model.temperature and config.train.optimizer in LIKE_ADAM:
             settings["learning_rate"] = min(config.train.learning_rate, HIGHEST_APPEND_RATE)
+        elif config.train.append and config.train.learning_rate == HIGHEST_APPEND_RATE:
+            del settings["learning_rate"]  # the whole log takes the preset's again
         if config.train.init_from or not sources["init_from"].choice.history:  # there is no share to take
             return settings
         history = sources["init_from"].choice.history

@@ -117,9 +117,10 @@ def _write_encoder(model: Model, folder: Path) -> None:
     """StableHLO from the weights, a user's item rows `[max_history]` and their own row, to a vector as exported."""
     net, dot, held = model.net, model.dot_product, model.encoder_weights()
     counts = {name: rows for name, (rows, _) in net.shapes().items()} | {USERS: net.num_users}
-    nothing = live.history_of(np.full(net.max_history, -1), np.array(-1))
+    nothing = np.full(net.max_history, -1), np.array(-1)
     tables = {
-        name: model.placement.read(held[name], np.arange(counts[name])) for name in live.lookups(net, nothing)
+        name: model.placement.read(held[name], np.arange(counts[name]))
+        for name in live.lookups(net, *nothing)
     }
     encoder = jax.device_get(held[ENCODER])
     # The scorer's part in an inner product is affine, so it can be read off the unit vectors.
@@ -129,7 +130,7 @@ def _write_encoder(model: Model, folder: Path) -> None:
     @jax.default_matmul_precision("highest")
     def encode(tables: dict[str, jax.Array], items: jax.Array, user: jax.Array) -> jax.Array:
         history = live.history_of(items, user)
-        rows = {name: live.take(tables[name], ids) for name, ids in live.lookups(net, history).items()}
+        rows = {name: live.take(tables[name], ids) for name, ids in live.lookups(net, items, user).items()}
         return origin + live.encoded(net, encoder, rows, history) @ (np.array(axes) - origin)
 
     np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]

@@ -59,6 +59,14 @@ def history(
     return GivenHistory(data, positive)
 
 
+def warn_if_unordered(given: GivenHistory) -> None:
+    if given.data.pairs.times is None and given.data.pairs.counts().max() > 1:
+        warn(
+            "This model reads the order of a history, and this one has no times, so its order is ignored. Add a "
+            "time column. In Python, a plain list of (user, item) without reading flags also counts as oldest first."
+        )
+
+
 def exclusions(source: Any, encoding: str | None) -> Interactions | None:
     """Every pair of the source, whatever its value. There may be none."""
     if source is None or (isinstance(source, list | tuple) and not source):
@@ -66,7 +74,8 @@ def exclusions(source: Any, encoding: str | None) -> Interactions | None:
     if data := requests.read(source, _PLAIN):
         return data
     try:
-        data, _ = reading.read_history(source, ReadConfig(encoding=encoding))
+        ids_alone = ReadConfig(encoding=encoding, time_col="none", value_col="none")
+        data, _ = reading.read_history(source, _PLAIN if reading.is_read(source) else ids_alone)
     except EmptyError:
         return None
     data.verify()

@@ -30,9 +30,10 @@ def history_of(items: Int[AnyArray, "length"], user: Int[AnyArray, ""]) -> Histo
     return History(users, jnp.where(items >= 0, items, PADDING), positions)
 
 
-def lookups(net: NeuMF, history: History) -> dict[str, Array]:
+def lookups(net: NeuMF, items: Int[AnyArray, "length"], user: Int[AnyArray, ""]) -> dict[str, Array]:
     """The rows that `encoded` needs from each table. That of the users holds their features' vectors."""
-    own = {USERS: history.users[:1]} if net.has_features("users") else {}
+    history = history_of(items, user)
+    own = {USERS: jnp.where(user >= 0, user, PADDING)[None]} if net.has_features("users") else {}
     return {name: ids.ravel() for name, ids in net.lookups(history).items()} | own | {ITEMS: history.items}
 
 
@@ -50,7 +51,7 @@ class Programs:
 
     def __init__(self, net: NeuMF, placement: Placement) -> None:
         self.scaled = jax.jit(net.scaled_users)
-        self.lookups = jax.jit(lambda items, user: lookups(net, history_of(items, user)))
+        self.lookups = jax.jit(lambda items, user: lookups(net, items, user))
         self.encoded = jax.jit(
             lambda encoder, rows, *events: encoded(net, encoder, rows, history_of(*events))
         )

@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.features import Features
-from ncf_jax.data.hashing import id_hashes
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split, with_features
-from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
+from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.models.network import DENSE, ITEMS, OWN_TABLES, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
 from ncf_jax.parallel.devices import Devices
@@ -244,16 +243,17 @@ class Model:
     def _fold_in(self) -> FoldIn:
         return FoldIn(self.net, self._tables, self.config, self.split.train, self.placement)
 
-    @cached_property
+    @property
     def _live(self) -> live.Live:
-        with DEVICES:
-            programs = shared(live.Programs, self.net, self.placement)
-            return live.Live(self.net, self._tables, self._items, self.placement, programs)
-
-
-def _keys(ids: Sequence[str]) -> NDArray[np.uint32]:
-    vocabulary = Vocabulary.of(ids)
-    return id_hashes(vocabulary, 0).astype(np.uint32)[vocabulary.rows(ids)]
+        """Not a `cached_property`, whose own lock in Python 3.11 could deadlock with `DEVICES`."""
+        if "_made_live" not in vars(self):
+            with DEVICES:
+                programs = shared(live.Programs, self.net, self.placement)
+                vars(self)["_made_live"] = live.Live(
+                    self.net, self._tables, self._items, self.placement, programs
+                )
+        made: live.Live = vars(self)["_made_live"]
+        return made
 
 
 def _completed(pairs: Pairs, time: int) -> Pairs:

@@ -225,3 +225,21 @@ def test_an_export_with_an_encoder_keeps_its_layout(sequential, tmp_path):
     assert {name: (each.ndim, each.dtype) for name, each in ours.items()} == {
         name: (each.ndim, each.dtype) for name, each in theirs.items()
     }
+
+
+def test_a_user_known_by_features_alone_gets_the_same_list_alone_as_in_a_batch():
+    kept = ncf.load(Path(__file__).parents[1] / "formats/2/run", devices=1)
+    model = kept.with_features(user_features={"user": ["new"], "region": ["north"], "age": [70]})
+    alone, among_others = model.recommend(["new"], 3), model.recommend(["new", kept.users[0]], 3)
+    assert alone["score"] == pytest.approx(among_others["score"][:3], abs=1e-4)
+
+
+def test_a_history_whose_order_is_lost_gets_a_warning(sequential):
+    with pytest.warns(ncf.NcfWarning, match="its order is ignored"):
+        sequential.recommend(["new"], history={"user": ["new", "new"], "item": ["i1", "i2"]})
+
+
+def test_exclusions_need_no_readable_dates(model, tmp_path):
+    first, second = model.recommend(["u1"], 2)["item"]
+    (tmp_path / "returned.csv").write_text(f"user,item,date\nu1,{first},05/01/2024\n")
+    assert model.recommend(["u1"], 1, exclude=tmp_path / "returned.csv")["item"] == [second]
