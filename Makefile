@@ -5,7 +5,7 @@ CUDA := $(VENV)/gpu-compiler
 WITH_CUDA := PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cuda_nvcc
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-experiments test-gpu-compile projection lint
+.PHONY: demo test test-slow test-experiments test-gpu-compile projection lint
 
 demo: $(VENV)/.with-package
 	$(BIN)/ncf train --out runs/demo
@@ -13,7 +13,10 @@ demo: $(VENV)/.with-package
 	$(BIN)/ncf recommend runs/demo --users u1 u2 -k 5
 
 test: $(VENV)/.with-test
-	$(PYTEST) -m 'not experiments and not gpu_compile' $(TESTS)
+	$(PYTEST) -m 'not slow and not experiments and not gpu_compile' $(TESTS)
+
+test-slow: $(VENV)/.with-test
+	$(PYTEST) -m slow $(TESTS)
 
 test-experiments: $(VENV)/.with-test
 	$(PYTEST) -m experiments

@@ -36,6 +36,8 @@ EXCHANGE_FOR_EVER = """
 from ncf_jax.cli import parser
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.parallel import processes
+
+pytestmark = pytest.mark.slow
 processes.start(DeviceConfig.pick(vars(parser.build().parse_args())))
 print("joined", flush=True)
 while True:

@@ -47,6 +47,7 @@ def test_a_step_has_one_all_reduce_unless_it_is_large_and_trains_the_same_either
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-7), packed, apart)
 
 
+@pytest.mark.slow
 def test_the_profile_has_every_part_and_writes_a_trace(command, tmp_path, monkeypatch):
     monkeypatch.setattr("ncf_jax.runs.profiling.SECONDS_FOR_STEPS", 0)
     flags = ["--factors", 8, "--devices", 2, "--tables", "sharded", "--candidates", 20, "--trace", tmp_path]

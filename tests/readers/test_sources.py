@@ -83,7 +83,7 @@ def test_files_in_hidden_folders_are_named(read, write, tmp_path):
 
 def test_lists_warn_that_columns_in_their_path_are_not_read(read, write, tmp_path):
     write("a 1 2 3\nb 4\n", "log/label=0/part-0.txt")
-    with pytest.warns(NcfWarning, match="columns in its path are not read"):
+    with pytest.warns(ncf.NcfWarning, match="columns in its path are not read"):
         read(tmp_path / "log", layout="lists")
 
 

@@ -161,6 +161,7 @@ def test_next_learns_an_order_that_ids_cannot_show(small):
     ],
     ids=["next on sharded tables", "NeuMF over a streamed pool"],
 )
+@pytest.mark.slow
 def test_other_devices_and_a_resume_train_the_same_weights(
     log, small, trained, stored, tmp_path, settings, others
 ):

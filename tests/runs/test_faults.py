@@ -14,6 +14,8 @@ import pytest
 import ncf_jax as ncf
 from ncf_jax import files
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -137,6 +137,7 @@ def test_cold_items_are_never_negatives(model):
     assert all(np.isfinite(each.log_q).all() for each in batches)
 
 
+@pytest.mark.slow
 def test_any_devices_and_tables_train_the_same_history_encoder_with_features(model):
     split, scores = model.split, []
     shapes = {"features": split.feature_shapes(), "max_history": 4, "temperature": 0.5}

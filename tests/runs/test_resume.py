@@ -13,6 +13,8 @@ from ncf_jax import files
 from ncf_jax.runs.checkpoints import state as checkpoint_state
 from ncf_jax.training import batching, loop
 
+pytestmark = pytest.mark.slow
+
 
 def stop_after(epoch, number=signal.SIGINT):
     return lambda line: line["epoch"] == epoch and os.kill(os.getpid(), number)

@@ -24,6 +24,7 @@ SEQUENCES = {"user_encoder": "recurrent", "encoder_blocks": 1, "max_history": 8}
     [{"tables": "dense"} | SEQUENCES, {"tables": "sparse"}, {"tables": "sharded", "devices": 2} | SHARED],
     ids=["dense", "sparse", "sharded"],
 )
+@pytest.mark.slow
 def test_microbatches_train_the_same_weights(log, small, stored, tmp_path, monkeypatch, settings):
     settings = small | settings | {"epochs": 1, "optimizer": "sgd", "learning_rate": 1.0, "split": "none"}
     for count in (1, 3):
@@ -55,6 +56,7 @@ def test_a_batch_too_small_for_the_devices_is_told_a_size_that_pays(log):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.slow
 def test_the_command_makes_a_device_for_each_core(log, tmp_path):
     ncf.prepare(log, tmp_path / "store")
     flags = ["--out", tmp_path / "run", "--epochs", "1", "--split", "none", "--batch-size", "3000"]
