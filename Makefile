@@ -16,7 +16,7 @@ test: $(VENV)/.with-test
 	$(PYTEST) -m 'not slow and not experiments and not gpu_compile' $(TESTS)
 
 test-slow: $(VENV)/.with-test
-	$(PYTEST) -m slow $(TESTS)
+	$(PYTEST) -m 'slow and not experiments' $(TESTS)
 
 test-experiments: $(VENV)/.with-test
 	$(PYTEST) -m experiments
@@ -37,11 +37,11 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ncf_jax needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# JAX's CUDA plugin and ptxas, for Linux. They stay apart from the rest, where JAX would look for a card.
+# JAX's CUDA plugin and ptxas, for Linux. They stay apart from the rest, where JAX would look for a card. The
+# plugin can lag behind JAX, so the folder gets the newest JAX that has one, up to the environment's own.
 $(CUDA)/.installed: $(VENV)/.with-test
 	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-		$(BIN)/pip install --quiet --no-deps --upgrade --target $(CUDA) \
-		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12
+		$(BIN)/pip install --quiet --upgrade --target $(CUDA) "jax[cuda12-local]<=$$version" nvidia-cuda-nvcc-cu12
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/pip

@@ -14,7 +14,7 @@ import pytest
 
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data.splits import split
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.errors import ConfigError, DataError, NcfWarning
 from ncf_jax.readers import limits
 from ncf_jax.readers.item_files import read_ids, read_titles
 
@@ -83,7 +83,7 @@ def test_files_in_hidden_folders_are_named(read, write, tmp_path):
 
 def test_lists_warn_that_columns_in_their_path_are_not_read(read, write, tmp_path):
     write("a 1 2 3\nb 4\n", "log/label=0/part-0.txt")
-    with pytest.warns(ncf.NcfWarning, match="columns in its path are not read"):
+    with pytest.warns(NcfWarning, match="columns in its path are not read"):
         read(tmp_path / "log", layout="lists")
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from flax import nnx
 
 import ncf_jax as ncf
 from ncf_jax.models import network
@@ -217,6 +216,8 @@ def test_an_own_encoder_has_tables_and_a_loss_of_its_own(log, small, stored, tmp
 
 
 def test_nnx_modules_train_through_the_bridge(log, small):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax 0.12.12 cannot import it on JAX 0.12.2
+
     class Last(nnx.Module):
         def __init__(self, width, rngs):
             self.linear, self.dropout = nnx.Linear(width, width, rngs=rngs), nnx.Dropout(0.1)
