@@ -256,6 +256,11 @@ class Model:
         return made
 
 
+def _keys(ids: Sequence[str]) -> NDArray[np.uint32]:
+    vocabulary = Vocabulary.of(ids)
+    return id_hashes(vocabulary, 0).astype(np.uint32)[vocabulary.rows(ids)]
+
+
 def _completed(pairs: Pairs, time: int) -> Pairs:
     """With this time, and the value 1, where the pairs have none."""
     times = np.full(len(pairs), time) if pairs.times is None else pairs.times
