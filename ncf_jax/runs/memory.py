@@ -62,7 +62,7 @@ class Estimate:
         shared = per_score * positives * config.shared_negatives
         shared /= batching.group if config.loss == "softmax" else 1
         if batching.length:  # a guess at an encoder's activations, from its weights and its mask
-            own += positives * (8 * gradients[1] / width + 32 * batching.length)
+            own += positives * (2 * gradients[1] / width + 32 * batching.length)
         feature_rows, feature_bytes = batch_cost(net.features, positives, config)
         own += 4 * copies * feature_rows * width
         drawn = (32 * ids + 3 * feature_bytes) * batching.steps_per_call(net, config, placement)

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.features import Features
+from ncf_jax.data.hashing import id_hashes
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split, with_features
-from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.models.network import DENSE, ITEMS, OWN_TABLES, USERS, NeuMF, Params
 from ncf_jax.models.scorers import DotProduct, MFScorer
 from ncf_jax.parallel.devices import Devices

@@ -94,7 +94,7 @@ TRAINING = [
     Case("nvidia", 1, "dense", {"preset": "paper"}),
     Case("10M", 1, "sparse", {"batch_size": 65536, "precision": "bfloat16"}),
     Case("10M", 8, "sparse", {"preset": "paper", "batch_size": 65536}),
-    Case("10M", 8, "sharded", {"preset": "best", "batch_size": 2**19}),
+    Case("10M", 8, "sharded", {"preset": "best", "batch_size": 2**17}),
     Case("nvidia", 1, "dense", {"preset": "next", "batch_size": 2**16}),
     Case("10M", 8, "sharded", {"preset": "next", "batch_size": 2**19, "precision": "bfloat16"}),
     Case("nvidia", 8, "sparse", {"user_encoder": "pool", "batch_size": 2**19}),
