@@ -114,6 +114,7 @@ def _next(size: Size) -> dict[str, Any]:
         "encoder_rate": size.between(0.05, 0.5),
         "temperature": size.between(0.07, 0.06),
         "dropout": size.between(0.6, 0.15),
+        "id_dropout": size.between(0.1, 0.01),
         "loss": "softmax",
         "negatives": 0,
         "shared_negatives": 256 if size.items < 5000 else 512,
