@@ -49,6 +49,8 @@ def profiled(*jobs: tuple[Sequence[int], Sequence[object]]) -> list[float]:
 def one_two_and_ceiling(flags: Sequence[object], as_processes: bool) -> tuple[float, float, float]:
     cores = sorted(os.sched_getaffinity(0))[:2]
     together: list[tuple[Sequence[int], Sequence[object]]] = [(cores, flags)]
+    if "sharded" in flags:
+        together = [(cores, [*flags, "--devices", 2])]
     if as_processes:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             group = [*flags, "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2]

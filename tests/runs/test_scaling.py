@@ -43,6 +43,7 @@ def devices_taken(log, **settings):
 def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypatch):
     assert devices_taken(log, devices="auto", batch_size=1000) == 1
     assert devices_taken(log, devices="auto", batch_size=4000) == 3
+    assert devices_taken(log, devices="auto", batch_size=16000, tables="sharded") == 1
     monkeypatch.setattr(memory, "free_bytes", lambda _: 0.012 * memory.GB)
     assert devices_taken(log, devices="auto", batch_size=4000) == 1
 
