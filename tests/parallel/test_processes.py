@@ -19,6 +19,8 @@ from ncf_jax.parallel import processes as joining
 from ncf_jax.parallel.launchers import VisibleGpus
 from ncf_jax.parallel.rendezvous import Group, rendezvous
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--factors 8 --layers 16 8 4 --batch-size 500 --epochs 4 --dropout 0.2".split()  # noqa: SIM905
 ENDLESS = [*FLAGS, "--tables", "dense", "--epochs", 1000, "--patience", 0]
 
@@ -36,8 +38,6 @@ EXCHANGE_FOR_EVER = """
 from ncf_jax.cli import parser
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.parallel import processes
-
-pytestmark = pytest.mark.slow
 processes.start(DeviceConfig.pick(vars(parser.build().parse_args())))
 print("joined", flush=True)
 while True:
