@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA := $(VENV)/gpu-compiler
 WITH_CUDA := PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cuda_nvcc
+INTO_CUDA := $(BIN)/pip install --quiet --target $(CUDA)
+version_of = $$(PYTHONPATH=$(CUDA) $(BIN)/python -c 'import importlib.metadata as m; print(m.version("$(1)"))')
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow test-experiments test-gpu-compile projection lint
@@ -38,10 +40,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # JAX's CUDA plugin and ptxas, for Linux. They stay apart from the rest, where JAX would look for a card. The
-# plugin can lag behind JAX, so the folder gets the newest JAX that has one, up to the environment's own.
+# plugin can lag behind JAX, so the folder gets the newest one up to the environment's JAX, and then a JAX to match.
 $(CUDA)/.installed: $(VENV)/.with-test
-	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-		$(BIN)/pip install --quiet --upgrade --target $(CUDA) "jax[cuda12-local]<=$$version" nvidia-cuda-nvcc-cu12
+	rm -rf $(CUDA)
+	$(INTO_CUDA) "jax-cuda12-plugin<=$(call version_of,jaxlib)" nvidia-cuda-nvcc-cu12
+	version=$(call version_of,jax-cuda12-plugin) && $(INTO_CUDA) --no-deps jax==$$version jaxlib==$$version
 	@touch $@
 
 $(VENV)/.with-%: pyproject.toml | $(BIN)/pip
