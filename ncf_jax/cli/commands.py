@@ -22,6 +22,7 @@ MOST_ROWS_AS_A_TABLE = 1000
 class Result(NamedTuple):
     json: dict[str, Any]
     text: str
+    status: int = 0
 
 
 def inspect(data: str, **flags: Any) -> Result:
@@ -57,8 +58,7 @@ def evaluate(**flags: Any) -> Result:
     return Result(evaluation.to_dict(), repr(evaluation))
 
 
-def compare(as_json: bool = False, **flags: Any) -> Result:
-    """Prints its own result, which a failed gate's exit must not swallow."""
+def compare(**flags: Any) -> Result:
     table = api.compare(flags.pop("runs", []), **flags)
     facts: dict[str, Any] = {
         "groups": table.groups,
@@ -66,11 +66,7 @@ def compare(as_json: bool = False, **flags: Any) -> Result:
         "protocol": table.protocol,
     }
     facts |= {"failed": table.failed} if "max_drop" in flags else {}
-    if console.is_primary():
-        print(json.dumps({"runs": list(table)} | facts) if as_json else repr(table))
-    if table.failed:
-        raise SystemExit(1)
-    return Result({}, "")
+    return Result({"runs": list(table)} | facts, repr(table), status=int(bool(table.failed)))
 
 
 def profile(**flags: Any) -> Result:

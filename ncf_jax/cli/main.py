@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             with warnings.catch_warnings(), console.silenced(flags.pop("quiet", False)):
                 warnings.simplefilter("always", NcfWarning)
                 warnings.showwarning = _show_warning
-                _run(flags.pop("command"), flags.pop("json", False), flags)
+                return _run(flags.pop("command"), flags.pop("json", False), flags)
     except NcfError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -48,7 +48,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (message := describe_collective_failure(str(error))):
             raise
         console.abort(message)
-    return 0
 
 
 def describe_collective_failure(error: str) -> str | None:
@@ -66,7 +65,7 @@ def describe_collective_failure(error: str) -> str | None:
     return f"The devices could not communicate ({cause}). {advice[library[0]]}"
 
 
-def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
+def _run(name: str, as_json: bool, flags: dict[str, Any]) -> int:
     from ncf_jax.cli import commands
 
     compiled.enable()
@@ -79,6 +78,7 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> None:
     result = getattr(commands, name)(**flags)
     if console.is_primary() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text)
+    return int(result.status)
 
 
 def _tune_process(command: str, flags: dict[str, Any]) -> None:

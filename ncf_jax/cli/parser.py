@@ -103,7 +103,6 @@ def build() -> Parser:
         "compare",
         "RUN...",
         "put runs and popularity in one table, with paired tests",
-        json="as_json",
         conflict_handler="resolve",
     )
     runs = compare.add_argument(

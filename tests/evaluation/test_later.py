@@ -76,8 +76,8 @@ def test_runs_with_other_data_meet_the_same_users_and_the_gate_exits_with_1(
     status, output, _ = command("compare", bad, good, *flags, "--json")
     table = json.loads(output)
     assert (status, table["failed"], table["protocol"]["unknown_users"]) == (0, [], 1)
-    with pytest.raises(SystemExit, match=r"^1$"):
-        command("compare", good, bad, *flags)
+    status, output, _ = command("compare", good, bad, *flags)
+    assert (status, str(bad) in output) == (1, True)
     drop = 1 - table["runs"][0]["ndcg@10"] / table["runs"][1]["ndcg@10"]
     failed = [
         ncf.compare([good, bad], data=held, max_drop=drop + each, devices=1).failed for each in (-1e-3, 1e-3)
