@@ -3,6 +3,7 @@
 import html
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 ROWS_SHOWN = 30
@@ -21,7 +22,7 @@ class Frame:
     @classmethod
     def joined(cls, frames: Sequence["Frame"]) -> "Frame":
         """The rows of frames with the same columns, one after another."""
-        return cls({name: [value for frame in frames for value in frame[name]] for name in frames[0].columns})
+        return cls({name: list(chain(*(frame[name] for frame in frames))) for name in frames[0].columns})
 
     @property
     def columns(self) -> list[str]:

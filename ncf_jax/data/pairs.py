@@ -104,12 +104,15 @@ class Pairs:
     def union(self, *others: "Pairs") -> "Pairs":
         """Times and values are kept where all parts have them. A repeated pair has those of the first."""
         parts = (self, *others)
-        users = np.concatenate([part.users() for part in parts if len(part)] or [self.users()])
         items, times, values = (
             None if any(column is None for column in columns) else np.concatenate(columns)
             for columns in zip(*((part.items, part.times, part.values) for part in parts), strict=True)
         )
         assert items is not None
+        filled = [part for part in parts if len(part)] or [self]
+        if len(filled) == 1 and filled[0].num_users == self.num_users:
+            return Pairs(filled[0].offsets, items, times, values)
+        users = np.concatenate([part.users() for part in filled])
         keys = users.astype(np.int64) << 32 | items
         order = keys.argsort(kind="stable")  # which merges sorted runs
         order = order[starts_of_runs(keys[order])]

@@ -50,6 +50,8 @@ class Vocabulary:
 
     def ids(self, rows: ArrayLike) -> list[str]:
         rows, text = np.asarray(rows, np.int64), self.text.data
+        if len(rows) > len(self):  # then they repeat, and decoding each once is cheaper
+            return list(map(list(self).__getitem__, rows.tolist()))
         bounds = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
         return [str(text[start:stop], "utf-8") for start, stop in bounds]
 

@@ -30,10 +30,13 @@ def all_pairs(
     item_halves = jnp.pad(items[:, factors:], [(0, -len(items) % (8 * pieces)), (0, 0)]) @ item_kernel
     item_halves = item_halves.reshape(pieces, -1, scorer.layers[1]).swapaxes(1, 2)
 
+    # Transposed inside the loop, they would be folded into products of a slower kind.
+    deeper = [(network[f"kernel_{n}"].T, network[f"bias_{n}"]) for n in range(1, len(scorer.layers) - 1)]
+
     def mlp(piece: Float[Array, "hidden items"], user: Float[Array, "hidden"]) -> Float[Array, "items"]:
         hidden = nn.relu(user[:, None] + piece)
-        for depth in range(1, len(scorer.layers) - 1):
-            hidden = nn.relu(network[f"kernel_{depth}"].T @ hidden + network[f"bias_{depth}"][:, None])
+        for kernel, bias in deeper:
+            hidden = nn.relu(kernel @ hidden + bias[:, None])
         return output[factors:] @ hidden
 
     scores = lax.map(lambda piece: lax.map(partial(mlp, piece), user_halves), item_halves)
