@@ -6,8 +6,8 @@ from ncf_jax.runs.fit import Job
 # What a step costs each device beside its share of the batch, in samples of a small NeuMF. A collective takes
 # about half a millisecond between two CPU cores. An accelerator's figure is assumed: 0.1 ms at 100M samples/s.
 COLLECTIVE_ON_CPU, COLLECTIVE_ON_ACCELERATOR = 1000, 10_000
-# Dense tables are exchanged and updated whole, on every device.
-DENSE_NUMBERS_PER_SAMPLE = 150
+# Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
+DENSE_NUMBERS_PER_SAMPLE = 400
 # Between CPU cores, exchanging a light model's rows costs more than the second core saves.
 LEAST_WORK_PER_SHARDED_SAMPLE = 4
 
@@ -33,7 +33,7 @@ def warn_if_too_many(job: Job) -> None:
 
 
 def _paying_devices(job: Job) -> float:
-    """With more than this, each spends less time on its share of the batch than on the rest of a step."""
+    """With more than this, each spends less time on its share of the batch than on the exchange."""
     plan, numbers = job.run.plan, sum(rows * width for rows, width in job.net.shapes().values())
     collective = COLLECTIVE_ON_CPU if job.placement.devices.on_cpu else COLLECTIVE_ON_ACCELERATOR
     overhead = 3 * collective if plan.touched_only else collective + numbers / DENSE_NUMBERS_PER_SAMPLE
