@@ -111,6 +111,9 @@ class TrainConfig(Settings):
     precision: Literal["float32", "bfloat16"] = setting(
         "float32", "of the network's arithmetic in training; tables and optimizer state stay float32"
     )
+    exchange_precision: Literal["float32", "bfloat16"] = setting(
+        "float32", "of the rows and gradients that sharded tables send between devices"
+    )
     init_from: str | None = setting(
         None, "start from this run's weights and settings, keeping its rows by id", metavar="RUN"
     )

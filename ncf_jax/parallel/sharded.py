@@ -5,7 +5,7 @@ step takes one all-to-all for the rows of all tables and one for their gradients
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,14 @@ from ncf_jax.parallel.tables import (
     PADDING,
     ByTable,
     Gathered,
+    Masked,
     Route,
     SparseTables,
     T,
     Tables,
     Touched,
     U,
+    Updated,
     rows_of,
     unique,
 )
@@ -44,41 +46,63 @@ def bucket_places(ids: Int[Array, "ids"]) -> Int[Array, "ids"]:
     return jnp.where(ids == PADDING, -1, places[first])
 
 
-def bucket_size(ids: int, rows: int, devices: int, needed: int) -> int:
-    """A quarter above the even share, with room for chance when that is small, and doubled until it is enough."""
-    share = ids / devices
-    size = min(math.ceil(max(1.25 * share, share + 4 * share**0.5)), -(-rows // devices))
-    while size < needed:
-        size *= 2
-    return min(size, ids)
+def bucket_size(ids: int, rows: int, devices: int, fullest: int | None = None) -> int:
+    """Room for the fullest bucket so far, or else for an even share of distinct ids, and for chance on top."""
+    needed = -(-min(ids, rows) // devices) if fullest is None else fullest
+    size = math.ceil(needed + 4 * needed**0.5) or 1
+    size += -size % (1 << max(size.bit_length() - 5, 0))  # few sizes, so that programs are used again
+    return min(size, max(-(-rows // devices), needed), ids)
 
 
-def _exchange(buckets: ByTable) -> ByTable:
-    """Sends the d-th of each array's equal buckets to device d, all in one, and gives what was sent here."""
-    flat = [each.reshape(lax.axis_size(AXIS), -1) for each in buckets.values()]
-    received = lax.all_to_all(jnp.hstack(flat), AXIS, 0, 0, tiled=True)
-    pieces = jnp.split(received, np.cumsum([each.shape[1] for each in flat])[:-1], axis=1)
-    return {name: piece.reshape(buckets[name].shape) for name, piece in zip(buckets, pieces, strict=True)}
+def _exchange(buckets: ByTable, precision: str | None = None) -> ByTable:
+    """Sends the d-th of each array's equal buckets to device d, and gives what was sent here."""
+
+    def apart(buckets: ByTable) -> ByTable:
+        return lax.all_to_all(buckets, AXIS, 0, 0, tiled=True)
+
+    def packed(buckets: ByTable) -> ByTable:
+        flat = [each.reshape(lax.axis_size(AXIS), -1) for each in buckets.values()]
+        ends = np.cumsum([each.shape[1] for each in flat])
+        pieces = jnp.split(lax.all_to_all(jnp.hstack(flat), AXIS, 0, 0, tiled=True), ends[:-1], axis=1)
+        return {name: piece.reshape(buckets[name].shape) for name, piece in zip(buckets, pieces, strict=True)}
+
+    if lax.axis_size(AXIS) == 1:
+        return buckets
+    sent = {name: each.astype(precision or each.dtype) for name, each in buckets.items()}
+    # On a CPU, copying the tables' rows into one array costs more than a further exchange.
+    received = lax.platform_dependent(sent, cpu=apart, default=packed)
+    return {name: each.astype(buckets[name].dtype) for name, each in received.items()}
 
 
-class ShardedRoute(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ShardedRoute:
     places: ByTable  # where each of this device's ids is in its buckets
     requested: ByTable  # the rows of this device that the others need
+    precision: str = field(metadata={"static": True})
 
     def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
-        def reduce(gradients: ByTable) -> dict[str, Touched]:
-            touched = {}
-            for name, received in _exchange(gradients).items():
-                inverse, rows, used = unique(self.requested[name], slots[name])
-                sums = jnp.zeros_like(received).at[inverse].add(received, mode="drop")
-                touched[name] = Touched(rows, sums, used)
-            return touched
+        def summed(name: str, received: Array) -> Touched | Masked:
+            ids = self.requested[name]
+            # The buckets' size must not decide this, or a resumed run might round differently.
+            if len(tables[name]) <= len(self.places[name]):
+                return Masked.of(
+                    ids, jnp.zeros_like(tables[name]).at[ids].add(received, mode="drop"), slots[name]
+                )
+            inverse, rows, used = unique(ids, slots[name])
+            return Touched(rows, jnp.zeros_like(received).at[inverse].add(received, mode="drop"), used)
+
+        def reduce(gradients: ByTable) -> Updated:
+            return {name: summed(name, each) for name, each in _exchange(gradients, self.precision).items()}
 
         sent = {name: rows_of(tables[name], rows) for name, rows in self.requested.items()}
-        return Gathered(_exchange(sent), self.places, reduce)
+        return Gathered(_exchange(sent, self.precision), self.places, reduce)
 
 
+@dataclass(frozen=True)
 class ShardedTables(Tables):
+    precision: str = "float32"  # in which rows and gradients are sent in training
+
     name = "sharded"
     axis = 0
     touched_only = True
@@ -92,7 +116,7 @@ class ShardedTables(Tables):
                 places[name] = jnp.where(places[name] < 0, PADDING, ids[name] % devices * size + places[name])
                 empty = jnp.full(devices * size, PADDING)
                 wanted[name] = empty.at[places[name]].set(ids[name] // devices, mode="drop")
-            return ShardedRoute(places, _exchange(wanted))
+            return ShardedRoute(places, _exchange(wanted), self.precision)
 
         return jax.vmap(one_step)(ids, places)
 

@@ -6,13 +6,14 @@ sends their gradients back. It never learns which kind of table it works on.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Average, all_gather, local_slice, mean
-from ncf_jax.shapes import Float, Int
+from ncf_jax.shapes import Bool, Float, Int
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -32,24 +33,50 @@ def rows_of(table: Array, ids: Int[Array, "ids"], mode: str = "clip") -> Float[A
 class Touched(NamedTuple):
     """The rows that this device must update, and its part of the sums that `Tables.average` completes."""
 
-    rows: Int[Array, "ids"] | None  # distinct, or PADDING; None stands for the whole table
+    rows: Int[Array, "ids"]  # distinct, or PADDING
     gradients: Float[Array, "ids width"]
     slots: Int[Array, "rows"]
 
     def take(self, table: Array) -> Array:
-        return table if self.rows is None else rows_of(table, self.rows, "fill")
+        return rows_of(table, self.rows, "fill")
 
     def put(self, table: Array, values: Array) -> Array:
-        return values if self.rows is None else table.at[self.rows].set(values, mode="drop")
+        return table.at[self.rows].set(values, mode="drop")
 
     def add(self, table: Array, values: Array) -> Array:
-        return table + values if self.rows is None else table.at[self.rows].add(values, mode="drop")
+        return table.at[self.rows].add(values, mode="drop")
+
+
+class Masked(NamedTuple):
+    """The same as a pass over the whole table, which is cheaper where it has no more rows than there are ids."""
+
+    mask: Bool[Array, "rows"] | None  # None updates every row
+    gradients: Float[Array, "rows width"]
+    slots: Int[Array, "rows"]
+
+    @classmethod
+    def of(cls, ids: Int[Array, "ids"], gradients: Array, slots: Array) -> "Masked":
+        return cls(jnp.zeros(len(gradients), bool).at[ids].set(True, mode="drop"), gradients, slots)
+
+    def take(self, table: Array) -> Array:
+        return table
+
+    def put(self, table: Array, values: Array) -> Array:
+        if self.mask is None:
+            return values
+        return jnp.where(self.mask.reshape(-1, *[1] * (table.ndim - 1)), values, table)
+
+    def add(self, table: Array, values: Array) -> Array:
+        return self.put(table, table + values)
+
+
+Updated = dict[str, Touched | Masked]
 
 
 class Gathered(NamedTuple):
     rows: ByTable  # of each table, at least those that this device's ids need
     places: ByTable  # where each id's row is among them, or PADDING
-    reduce: Callable[[ByTable], dict[str, Touched]]  # takes the gradients by `rows` back to the tables
+    reduce: Callable[[ByTable], Updated]  # takes the gradients by `rows` back to the tables
 
 
 class Route(Protocol):
@@ -79,23 +106,28 @@ class DenseRoute(NamedTuple):
     ids: ByTable
 
     def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
-        def reduce(gradients: ByTable) -> dict[str, Touched]:
-            return {name: Touched(None, each, slots[name]) for name, each in gradients.items()}
+        def reduce(gradients: ByTable) -> Updated:
+            return {name: Masked(None, each, slots[name]) for name, each in gradients.items()}
 
         return Gathered({name: tables[name] for name in self.ids}, self.ids, reduce)
 
 
 class SparseRoute(DenseRoute):
     def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
-        rows, places, distinct, used = {}, {}, {}, {}
+        rows, places, updates = {}, {}, dict[str, Callable[[Array], Touched | Masked]]()
         for name, ids in self.ids.items():
-            inverse, distinct[name], used[name] = unique(all_gather(ids), slots[name])
-            rows[name], places[name] = rows_of(tables[name], distinct[name]), local_slice(inverse)
+            if len(tables[name]) <= len(all_ids := all_gather(ids)):
+                rows[name], places[name] = tables[name], ids
+                updates[name] = partial(Masked.of, all_ids, slots=slots[name])
+            else:
+                inverse, distinct, used = unique(all_ids, slots[name])
+                rows[name], places[name] = rows_of(tables[name], distinct), local_slice(inverse)
+                updates[name] = partial(Touched, distinct, slots=used)
 
         # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
         # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
-        def reduce(gradients: ByTable) -> dict[str, Touched]:
-            return {name: Touched(distinct[name], each, used[name]) for name, each in gradients.items()}
+        def reduce(gradients: ByTable) -> Updated:
+            return {name: updates[name](each) for name, each in gradients.items()}
 
         return Gathered(rows, places, reduce)
 

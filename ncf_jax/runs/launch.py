@@ -179,7 +179,7 @@ def _placed(
 ) -> Job:
     """Fits the run to this machine, and plans the windows of each phase that has none yet."""
     config, plan, optimizer = run.config.train, run.plan, custom.optimizer_for(run.config.train)
-    placement = place_tables(net, optimizer, config.tables, plan.touched_only, devices)
+    placement = place_tables(net, optimizer, config, plan.touched_only, devices)
     needs = memory.Estimate.of(net, optimizer, config, plan.search, placement, free)
     needs = needs.with_features(bytes_held(split.features))
     pair = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)

@@ -11,7 +11,7 @@ from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.training import optimizers
 from ncf_jax.training.batching import Batching
 
@@ -88,10 +88,14 @@ def updates_touched_rows(
 
 
 def place_tables(
-    net: NeuMF, optimizer: optax.GradientTransformation, wanted: str, touched_only: bool, devices: Devices
+    net: NeuMF,
+    optimizer: optax.GradientTransformation,
+    config: TrainConfig,
+    touched_only: bool,
+    devices: Devices,
 ) -> Placement:
     """The update rule is the run's for ever, but where touched rows live follows the hardware."""
-    if wanted == "auto":
+    if (wanted := config.tables) == "auto":
         wanted = "sparse" if touched_only else "dense"
         if touched_only and devices.count > 1 and optimizers.fits(optimizer, KINDS["sharded"], net):
             wanted = "sharded"
@@ -99,4 +103,6 @@ def place_tables(
         rule = "only the rows in each batch" if touched_only else "every row at each step"
         raise ConfigError(f"This run updates {rule}, and --tables {wanted} does not. {START_ANEW}")
     optimizers.require_fit(optimizer, KINDS[wanted], net)
-    return Placement(devices, KINDS[wanted])
+    return Placement(
+        devices, ShardedTables(config.exchange_precision) if wanted == "sharded" else KINDS[wanted]
+    )

@@ -30,7 +30,7 @@ def measure(job: Job, trace: Path | None) -> Profile:
         sampling = statistics.median(
             each for each, _ in _repeated(lambda: loader.batches(0), SECONDS_FOR_A_PART)
         )
-    program, step = train.lower(state, *batches).compile(), 0
+    program, step = train.compile(state, *batches), 0
 
     def advance() -> None:
         nonlocal state, step

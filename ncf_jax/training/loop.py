@@ -41,14 +41,15 @@ class TrainStep:
         program, *arguments = self._prepared(state, batches, steps, *self._buckets(state, batches))
         return program(*arguments)
 
-    def compile(self, state: TrainState, batches: Batch, steps: int) -> None:
+    def compile(self, state: TrainState, batches: Batch, steps: int) -> jax.stages.Compiled:
         program, *arguments = self._prepared(state, batches, steps, *self._buckets(state, batches))
-        program.lower(*arguments).compile()
+        return program.lower(*arguments).compile()
 
     def lower(self, state: TrainState, batch: Batch, steps: int = 1) -> jax.stages.Lowered:
-        """The usual program of a step or of a call. The arguments may be mere shapes."""
+        """The program of a step or of a call whose ids do not repeat. The arguments may be mere shapes."""
         places = {} if state.placement.tables.axis is None else jax.eval_shape(self.router(state), batch)[0]
-        program, *arguments = self._prepared(state, batch, steps, places, dict.fromkeys(places, 0))
+        buckets = {name: self._bucket_size(state, name, each) for name, each in places.items()}
+        program, *arguments = self._prepared(state, batch, steps, places, buckets)
         return program.lower(*arguments)
 
     def bytes_sent(self, state: TrainState, batch: Batch) -> int:
@@ -69,24 +70,27 @@ class TrainStep:
         return self._cached(devices, lambda: devices.pmap(route, 0, (0, None)))
 
     def _buckets(self, state: TrainState, batches: Batch) -> tuple[ByTable, dict[str, int]]:
+        """The ids' places in their buckets, and the sizes of these. They grow only to hold a fuller one."""
         if state.placement.tables.axis is None:
             return {}, {}
         places, fullest = self.router(state)(batches)
-        # The host waits for the fullest buckets here, once, so that the steps need not wait at all.
-        return places, {
-            name: places[name].shape[-1] if isinstance(count, jax.core.Tracer) else int(count)
-            for name, count in fullest.items()
-        }
+        sizes = self._cached((state.placement.devices, *(each.shape[-1] for each in places.values())), dict)
+        for name, each in places.items():
+            # The host waits for the fullest buckets here, once, so that the steps need not wait at all.
+            count = each.shape[-1] if isinstance(fullest[name], jax.core.Tracer) else int(fullest[name])
+            if count > sizes.get(name, -1):
+                sizes[name] = self._bucket_size(state, name, each, count)
+        return places, dict(sizes)
+
+    def _bucket_size(self, state: TrainState, table: str, places: Array, fullest: int | None = None) -> int:
+        rows, _ = self.objective.net.shapes()[table]
+        return bucket_size(places.shape[-1], rows, state.placement.devices.count, fullest)
 
     def _prepared(
-        self, state: TrainState, batches: Batch, steps: int, places: ByTable, needed: dict[str, int]
+        self, state: TrainState, batches: Batch, steps: int, places: ByTable, buckets: dict[str, int]
     ) -> tuple[Any, ...]:
         """The program for this call, and its arguments."""
-        devices, shapes = state.placement.devices, self.objective.net.shapes()
-        buckets = {
-            name: bucket_size(places[name].shape[-1], shapes[name][0], devices.count, needed[name])
-            for name in places
-        }
+        devices = state.placement.devices
         # A GPU waits for the host at each turn of a loop whose length is not static. A CPU loses nothing by
         # one, and then needs no second program for a window's last and shorter call.
         static, dynamic = steps, None

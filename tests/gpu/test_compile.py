@@ -17,7 +17,7 @@ from ncf_jax.models.losses import LOSSES
 from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.runs.memory import Estimate
 from ncf_jax.serving import fold_in, histories, ranker
 from ncf_jax.training import loader, optimizers, windows
@@ -56,10 +56,13 @@ class Case:
     def made(self, h100):
         config = Config.resolve(self.settings, size=Size(*SIZES[self.size]))
         users, items, _ = SIZES[self.size]
+        kind = (
+            ShardedTables(config.train.exchange_precision) if self.tables == "sharded" else KINDS[self.tables]
+        )
         return (
             config,
             network.build(config.model, users, items).clone(features=self.features),
-            Placement(h100(self.devices), KINDS[self.tables]),
+            Placement(h100(self.devices), kind),
         )
 
     def state(self, config, net, placement):
@@ -90,7 +93,7 @@ class Case:
 TRAINING = [
     Case("nvidia", 1, "dense", NVIDIA),
     Case("nvidia", 8, "dense", NVIDIA | {"precision": "bfloat16"}),
-    Case("nvidia", 8, "sharded", NVIDIA),
+    Case("nvidia", 8, "sharded", NVIDIA | {"exchange_precision": "bfloat16"}),
     Case("nvidia", 1, "dense", {"preset": "paper"}),
     Case("10M", 1, "sparse", {"batch_size": 65536, "precision": "bfloat16"}),
     Case("10M", 8, "sparse", {"preset": "paper", "batch_size": 65536}),
@@ -127,18 +130,19 @@ def bytes_held(program):
 
 
 def documented_bytes(case, config, net, positives):
-    """What docs/scaling.md says that each device sends in a step, less the network's few gradients."""
+    """What docs/scaling.md says that each device sends in a step, less the spare room in buckets."""
     items = positives * (1 + config.train.negatives) + case.devices * config.train.shared_negatives
     ids = {name: items if name == "item_table" else positives for name in net.tables()}
     ids["item_feature_table"] = items * SLOTS
     rows = {
         "dense": lambda count, _: count,
-        "sparse": lambda _, ids: ids,
-        "sharded": lambda count, ids: min(1.25 * ids / case.devices, count),
+        "sparse": min,
+        "sharded": lambda count, ids: min(ids / case.devices, count),
     }[case.tables]
     sizes = [rows(count, ids[name]) * width for name, (count, width) in net.shapes().items()]
     dense = sum(leaf.size for leaf in jax.tree.leaves([net.outline().get(name) for name in network.DENSE]))
-    return 2 * (case.devices - 1) / case.devices * 4 * (sum(sizes) + dense)
+    itemsize = jax.numpy.dtype(config.train.exchange_precision).itemsize
+    return 2 * (case.devices - 1) / case.devices * (itemsize * sum(sizes) + 4 * dense)
 
 
 def compiled(case, config, net, placement):
@@ -186,7 +190,8 @@ def test_a_training_call(h100, case):
 
     exchanges = traffic.collectives(call.as_text(), steps)
     sent = traffic.bytes_sent(exchanges, case.devices)
-    assert sent == pytest.approx(documented_bytes(case, config, net, batching.positives), rel=0.03)
+    spare = 0.2 if case.tables == "sharded" else 0.03
+    assert 0.97 < sent / documented_bytes(case, config, net, batching.positives) < 1 + spare
     if case.tables == "sharded":  # and one for the ids of the whole call
         assert sorted(each.kind for each in exchanges) == ["all-reduce", *["all-to-all"] * 3]
 

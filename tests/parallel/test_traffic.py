@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.parallel import traffic
 
 
 def bytes_sent(tables, users, devices=8):
@@ -22,12 +23,44 @@ def test_dense_tables_send_all_their_gradients_twice_round_the_ring():
     assert bytes_sent("dense", 10**7) == pytest.approx(2 * 7 / 8 * 11e6 * 40 * 4, rel=1e-4)
 
 
-@pytest.mark.parametrize(("tables", "rows"), [("sparse", 2 * 13_112 * 6), ("sharded", 2 * 1.25 * 1639 * 6)])
+@pytest.mark.parametrize(("tables", "rows"), [("sparse", 2 * 13_112 * 6), ("sharded", 2 * 1.21 * 1639 * 6)])
 def test_touched_rows_send_the_same_whatever_the_size_of_the_tables(tables, rows):
     sent = bytes_sent(tables, 10**7)
     assert sent == bytes_sent(tables, 10**6)
     assert sent == pytest.approx(7 / 8 * rows * 40 * 4, rel=0.05)
     assert sent < 0.02 * 2 * 7 / 8 * 11e6 * 40 * 4
+
+
+def test_sparse_tables_send_no_more_than_all_their_rows():
+    ids = 7 / 8 * 13_112 * 6 * 4
+    assert bytes_sent("sparse", 1000) == pytest.approx(bytes_sent("dense", 1000) + ids, rel=0.01)
+
+
+def test_sharded_tables_send_a_repeated_id_once_and_compile_again_only_for_a_fuller_bucket():
+    traces = []
+
+    def loss(positive, negatives):
+        traces.append(1)
+        return (negatives - positive).sum()
+
+    net = ncf.NeuMF(10_000, 10_000, layers=())
+    state = ncf.TrainState.create(net, optax.sgd(0.1), tables="sharded", devices=2)
+    step, sent = ncf.make_train_step(net, loss=loss), []
+    for distinct in (200, 220, 100, 2000, 200):
+        ids = np.arange(4000) % distinct
+        program = step.compile(state, ncf.shard(ncf.Batch(ids, np.c_[ids, ids]), 2), 1)
+        sent.append(traffic.bytes_sent(traffic.collectives(program.as_text()), 2))
+    assert sent[0] == sent[1] == sent[2] < sent[3] / 5
+    assert (sent[4], len(traces)) == (sent[3], 2)
+
+
+def test_an_exchange_in_bfloat16_changes_only_the_rounding(log, small, tmp_path):
+    settings = small | {"tables": "sharded", "devices": 2, "epochs": 1, "split": "none"}
+    losses = [
+        ncf.train(log, tmp_path / each, exchange_precision=each, **settings).history[0]["loss"]
+        for each in ("float32", "bfloat16")
+    ]
+    assert 0 < abs(losses[1] / losses[0] - 1) < 1e-3
 
 
 @pytest.mark.parametrize("tables", ["dense", "sparse"])

@@ -184,6 +184,7 @@ def test_replicas_stay_identical(tables):
 def test_sharded_tables_are_exact_under_skew(skew):
     net, random = NET.clone(num_users=4000, num_items=4000), np.random.default_rng(0)
     users, items = random.integers(0, 1000, 400), random.integers(0, 1000, (400, 3))
+    even = ncf.Batch(users, items.copy())
     if skew == "every id on one device":
         users, items = 4 * users, 4 * items
     else:
@@ -192,8 +193,8 @@ def test_sharded_tables_are_exact_under_skew(skew):
     for tables in ("sparse", "sharded"):
         state = ncf.TrainState.create(net, optax.sgd(10.0, momentum=0.5), tables=tables, devices=4)
         step = ncf.make_train_step(net)
-        for _ in range(3):
-            state, _ = step(state, ncf.shard(ncf.Batch(users, items), 4))
+        for batch in (even, ncf.Batch(users, items), ncf.Batch(users, items), even):
+            state, _ = step(state, ncf.shard(batch, 4))
         results.append(logical(state, net))
     assert_close(*results, atol=1e-5)
 
