@@ -4,20 +4,14 @@ from ncf_jax.errors import warn
 from ncf_jax.runs.fit import Job
 
 # What a step costs each device beside its share of the batch, in samples of a small NeuMF. A collective takes
-# about half a millisecond between two CPU cores. An accelerator's figure is assumed: 0.1 ms at 100M samples/s.
-COLLECTIVE_ON_CPU, COLLECTIVE_ON_ACCELERATOR = 1000, 10_000
+# about 0.3 ms between two CPU cores. An accelerator's figure is assumed: 0.1 ms at 100M samples/s.
+COLLECTIVE_ON_CPU, COLLECTIVE_ON_ACCELERATOR = 600, 10_000
 # Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
 DENSE_NUMBERS_PER_SAMPLE = 400
-# Between CPU cores, exchanging a light model's rows costs more than the second core saves.
-LEAST_WORK_PER_SHARDED_SAMPLE = 4
 
 
 def cores_to_use(job: Job, cores: int) -> int:
     """For a job that was planned on one CPU device. Each further one may need as much memory again."""
-    plan, config = job.run.plan, job.run.config.train
-    samples = plan.search.positives * (1 + config.negatives)
-    if plan.touched_only and plan.search.work(job.net, config) < LEAST_WORK_PER_SHARDED_SAMPLE * samples:
-        return 1
     return int(min(cores, _paying_devices(job), job.needs.free / job.needs.total / 2))
 
 

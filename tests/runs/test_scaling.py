@@ -42,18 +42,18 @@ def devices_taken(log, **settings):
 
 def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypatch):
     assert devices_taken(log, devices="auto", batch_size=1000) == 1
-    assert devices_taken(log, devices="auto", batch_size=4000) == 3
-    assert devices_taken(log, devices="auto", batch_size=16000, tables="sharded") == 1
+    assert devices_taken(log, devices="auto", batch_size=2400) == 3
+    assert devices_taken(log, devices="auto", batch_size=4000, tables="sharded") == 2
     monkeypatch.setattr(memory, "free_bytes", lambda _: 0.012 * memory.GB)
     assert devices_taken(log, devices="auto", batch_size=4000) == 1
 
 
 def test_a_batch_too_small_for_the_devices_is_told_a_size_that_pays(log):
     with pytest.raises(
-        ncf.NcfWarning, match=r"too small for 4 virtual cpu devices.*--batch-size of about 8192"
+        ncf.NcfWarning, match=r"too small for 4 virtual cpu devices.*--batch-size of about 4096"
     ):
         devices_taken(log, devices=4, batch_size=1000)
-    assert devices_taken(log, devices=4, batch_size=8192) == 4
+    assert devices_taken(log, devices=4, batch_size=4096) == 4
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
