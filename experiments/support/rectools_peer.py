@@ -1,4 +1,4 @@
-"""Trains RecTools' SASRec for about so many seconds, and writes its top-10 lists each time that the epochs double.
+"""Trains RecTools' SASRec for about so many seconds, and writes its top-10 lists after each epoch.
 
     python rectools_peer.py FOLDER SECONDS
 
@@ -42,25 +42,23 @@ def quiet_trainer() -> Any:
 def main(folder: Path, seconds: float) -> None:
     seed_everything(0)
     train = dataset(folder / "train.npz")
-    model, paused = SASRecModel(**SETTINGS, **TRAINING, get_trainer_func=quiet_trainer), 0.0
+    model = SASRecModel(**SETTINGS, **TRAINING, get_trainer_func=quiet_trainer)
+    before = time.perf_counter()
+    histories = {"validation": train, "test": dataset(folder / "train.npz", folder / "validation.npz")}
+    paused = time.perf_counter() - before
     for epochs in itertools.count(1):
         model.fit_partial(train, min_epochs=1, max_epochs=1)
         elapsed = time.perf_counter() - STARTED - paused
-        if epochs.bit_count() == 1 or elapsed > seconds:
-            histories = {
-                "validation": train,
-                "test": dataset(folder / "train.npz", folder / "validation.npz"),
-            }
-            lists = {
-                name: model.recommend(train.user_id_map.external_ids, history, k=10, filter_viewed=True)
-                for name, history in histories.items()
-            }
-            columns = {
-                name: each[[Columns.User, Columns.Item, Columns.Rank]].to_numpy(int)
-                for name, each in lists.items()
-            }
-            np.savez(folder / f"lists-{epochs:04d}.npz", epochs=epochs, seconds=elapsed, **columns)
-            paused = time.perf_counter() - STARTED - elapsed
+        lists = {
+            name: model.recommend(train.user_id_map.external_ids, history, k=10, filter_viewed=True)
+            for name, history in histories.items()
+        }
+        columns = {
+            name: each[[Columns.User, Columns.Item, Columns.Rank]].to_numpy(int)
+            for name, each in lists.items()
+        }
+        np.savez(folder / f"lists-{epochs:04d}.npz", epochs=epochs, seconds=elapsed, **columns)
+        paused = time.perf_counter() - STARTED - elapsed
         if elapsed > seconds:
             return
 
