@@ -22,6 +22,8 @@ WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
 MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
 # The rows and activations of so many stay in a CPU core's own cache, which about halves their cost.
 SAMPLES_PER_MICROBATCH = 1280
+# Fewer parts save less than their small operations cost, unless shared negatives make the scores large.
+LEAST_MICROBATCHES = 4
 
 
 def in_whole_groups(counts: Int[np.ndarray, "users"], group: int) -> Int[np.ndarray, "users"]:
@@ -110,6 +112,8 @@ class Batching:
         samples = max(SAMPLES_PER_MICROBATCH, 4 * config.shared_negatives)
         units = -(-self.positives // self.unit // devices.count)
         most = max(round(units / max(samples / (self.unit * (1 + config.negatives)), 1)), 1)
+        if most < LEAST_MICROBATCHES and not config.shared_negatives:
+            return 1
         return min(range(most, 2 * most // 3, -1), key=lambda parts: round(-units % parts / units, 2))
 
     def steps_per_call(self, net: NeuMF, config: TrainConfig, placement: Placement) -> int:
