@@ -68,7 +68,9 @@ class Config:
     def resumed_with(self, given: Mapping[str, Any]) -> "Config":
         """This stored config with the given settings, of which only those may differ that leave the past alone."""
         wanted = Config.of({**self.flat(), **given})
-        free = {"epochs", "patience", "tables", *["refit"] * (self.train.refit == "none")}
+        free = {"epochs", "patience", "tables", "exchange_precision"}
+        if self.train.refit == "none":
+            free.add("refit")
         differences = [
             f"\n  {flag(name)}: the run has {_shown(stored)}, not {_shown(new)}"
             for (name, stored), new in zip(self.flat().items(), wanted.flat().values(), strict=True)

@@ -1,7 +1,7 @@
 """`sharded` tables: row `r` and its optimizer state live only on device `r % devices`.
 
 A device sorts its ids into a bucket for each owner. The ids of all steps of a call are exchanged at once, so a
-step takes one all-to-all for the rows of all tables and one for their gradients.
+step takes one all-to-all for the rows of all tables and one for their gradients, or on a CPU two for each table.
 """
 
 import math
@@ -21,10 +21,10 @@ from ncf_jax.parallel.tables import (
     Route,
     SparseTables,
     T,
+    TableGradients,
     Tables,
     Touched,
     U,
-    Updated,
     rows_of,
     unique,
 )
@@ -34,7 +34,7 @@ from ncf_jax.shapes import Int
 def bucket_places(ids: Int[Array, "ids"]) -> Int[Array, "ids"]:
     """Each id's place in the bucket for its owner, or -1 for padding. Repeats of an id mostly share one."""
     # A slot for every row would be a whole table's length, so ids are hashed into a few. One that loses
-    # its slot to another id keeps its repeats, which costs room and nothing else.
+    # its slot to another id is sent with all its repeats, so the call may need larger buckets.
     positions, size, devices = jnp.arange(len(ids)), 4 * len(ids) + 1, lax.axis_size(AXIS)
     slots = jnp.where(ids == PADDING, size, ids % size)
     winner = jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop").at[slots].get(mode="clip")
@@ -47,14 +47,14 @@ def bucket_places(ids: Int[Array, "ids"]) -> Int[Array, "ids"]:
 
 
 def bucket_size(ids: int, rows: int, devices: int, fullest: int | None = None) -> int:
-    """Room for the fullest bucket so far, or else for an even share of distinct ids, and for chance on top."""
+    """Room for the fullest bucket, or else for an even share of distinct ids, and for chance on top."""
     needed = -(-min(ids, rows) // devices) if fullest is None else fullest
     size = math.ceil(needed + 4 * needed**0.5) or 1
     size += -size % (1 << max(size.bit_length() - 5, 0))  # few sizes, so that programs are used again
     return min(size, max(-(-rows // devices), needed), ids)
 
 
-def _exchange(buckets: ByTable, precision: str | None = None) -> ByTable:
+def _exchange(buckets: ByTable) -> ByTable:
     """Sends the d-th of each array's equal buckets to device d, and gives what was sent here."""
 
     def apart(buckets: ByTable) -> ByTable:
@@ -68,10 +68,16 @@ def _exchange(buckets: ByTable, precision: str | None = None) -> ByTable:
 
     if lax.axis_size(AXIS) == 1:
         return buckets
-    sent = {name: each.astype(precision or each.dtype) for name, each in buckets.items()}
     # On a CPU, copying the tables' rows into one array costs more than a further exchange.
-    received = lax.platform_dependent(sent, cpu=apart, default=packed)
-    return {name: each.astype(buckets[name].dtype) for name, each in received.items()}
+    return lax.platform_dependent(buckets, cpu=apart, default=packed)
+
+
+def _exchange_rows(buckets: ByTable, precision: str) -> ByTable:
+    if precision == "float32" or lax.axis_size(AXIS) == 1:
+        return _exchange(buckets)
+    # XLA's CPU back end would widen bfloat16 again before sending it, but leaves integers alone.
+    bits = _exchange({name: each.astype(precision).view(jnp.uint16) for name, each in buckets.items()})
+    return {name: each.view(precision).astype(jnp.float32) for name, each in bits.items()}
 
 
 @jax.tree_util.register_dataclass
@@ -92,11 +98,12 @@ class ShardedRoute:
             inverse, rows, used = unique(ids, slots[name])
             return Touched(rows, jnp.zeros_like(received).at[inverse].add(received, mode="drop"), used)
 
-        def reduce(gradients: ByTable) -> Updated:
-            return {name: summed(name, each) for name, each in _exchange(gradients, self.precision).items()}
+        def reduce(gradients: ByTable) -> TableGradients:
+            received = _exchange_rows(gradients, self.precision)
+            return {name: summed(name, each) for name, each in received.items()}
 
         sent = {name: rows_of(tables[name], rows) for name, rows in self.requested.items()}
-        return Gathered(_exchange(sent, self.precision), self.places, reduce)
+        return Gathered(_exchange_rows(sent, self.precision), self.places, reduce)
 
 
 @dataclass(frozen=True)

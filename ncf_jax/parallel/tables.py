@@ -48,7 +48,7 @@ class Touched(NamedTuple):
 
 
 class Masked(NamedTuple):
-    """The same as a pass over the whole table, which is cheaper where it has no more rows than there are ids."""
+    """Like `Touched`, but as one pass over the whole table. That is cheaper for no more rows than ids."""
 
     mask: Bool[Array, "rows"] | None  # None updates every row
     gradients: Float[Array, "rows width"]
@@ -70,13 +70,13 @@ class Masked(NamedTuple):
         return self.put(table, table + values)
 
 
-Updated = dict[str, Touched | Masked]
+TableGradients = dict[str, Touched | Masked]
 
 
 class Gathered(NamedTuple):
     rows: ByTable  # of each table, at least those that this device's ids need
     places: ByTable  # where each id's row is among them, or PADDING
-    reduce: Callable[[ByTable], Updated]  # takes the gradients by `rows` back to the tables
+    reduce: Callable[[ByTable], TableGradients]  # takes the gradients by `rows` back to the tables
 
 
 class Route(Protocol):
@@ -106,7 +106,7 @@ class DenseRoute(NamedTuple):
     ids: ByTable
 
     def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
-        def reduce(gradients: ByTable) -> Updated:
+        def reduce(gradients: ByTable) -> TableGradients:
             return {name: Masked(None, each, slots[name]) for name, each in gradients.items()}
 
         return Gathered({name: tables[name] for name in self.ids}, self.ids, reduce)
@@ -126,7 +126,7 @@ class SparseRoute(DenseRoute):
 
         # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
         # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
-        def reduce(gradients: ByTable) -> Updated:
+        def reduce(gradients: ByTable) -> TableGradients:
             return {name: updates[name](each) for name, each in gradients.items()}
 
         return Gathered(rows, places, reduce)

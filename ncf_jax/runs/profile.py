@@ -10,7 +10,8 @@ ADVICE = {
     "sampling": "Draw fewer --negatives, or share them with --shared-negatives, which need no search.",
     "compute": "The devices are busy with the model, as they should be. Narrower --layers or more devices "
     "with a larger --batch-size make it faster, and on a GPU so may --precision bfloat16.",
-    "exchange": "Raise --batch-size, so that the devices exchange less often, or use fewer devices.",
+    "exchange": "Raise --batch-size, so that the devices exchange less often, or use fewer devices. Sharded "
+    "tables send half the bytes with --exchange-precision bfloat16.",
     "validation": "Validate against fewer items, as with --candidates 99.",
     "saving": "Put the run folder on a faster disk, or use --optimizer rmsprop, which has less state.",
 }

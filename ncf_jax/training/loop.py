@@ -31,6 +31,7 @@ class TrainStep:
     average: Average
     microbatches: int = 1  # so many entries of a stack of batches make one step
     _cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+    _used_buckets: dict[Any, list[dict[str, int]]] = field(default_factory=dict, repr=False)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         self._check(state, batch)
@@ -53,7 +54,7 @@ class TrainStep:
         return program.lower(*arguments)
 
     def bytes_sent(self, state: TrainState, batch: Batch) -> int:
-        """What leaves each device in a step, read from the compiled program. The state may be mere shapes."""
+        """What leaves each device in a step whose ids do not repeat, read from the compiled program."""
         self._check(state, batch)
         program = self.lower(state, batch).compile().as_text() or ""
         return traffic.bytes_sent(traffic.collectives(program), state.placement.devices.count)
@@ -70,17 +71,22 @@ class TrainStep:
         return self._cached(devices, lambda: devices.pmap(route, 0, (0, None)))
 
     def _buckets(self, state: TrainState, batches: Batch) -> tuple[ByTable, dict[str, int]]:
-        """The ids' places in their buckets, and the sizes of these. They grow only to hold a fuller one."""
+        """The ids' places in their buckets, and the smallest sizes used so far that hold them, or new ones."""
         if state.placement.tables.axis is None:
             return {}, {}
         places, fullest = self.router(state)(batches)
-        sizes = self._cached((state.placement.devices, *(each.shape[-1] for each in places.values())), dict)
-        for name, each in places.items():
-            # The host waits for the fullest buckets here, once, so that the steps need not wait at all.
-            count = each.shape[-1] if isinstance(fullest[name], jax.core.Tracer) else int(fullest[name])
-            if count > sizes.get(name, -1):
-                sizes[name] = self._bucket_size(state, name, each, count)
-        return places, dict(sizes)
+        # The host waits for the fullest buckets here, once, so that the steps need not wait at all.
+        needed = {
+            name: places[name].shape[-1] if isinstance(count, jax.core.Tracer) else int(count)
+            for name, count in fullest.items()
+        }
+        key = state.placement.devices, *(each.shape[-1] for each in places.values())
+        used = self._used_buckets.setdefault(key, [])
+        fitting = [sizes for sizes in used if all(sizes[name] >= needed[name] for name in needed)]
+        if not fitting:
+            fitting = [{name: self._bucket_size(state, name, places[name], needed[name]) for name in needed}]
+            used += fitting
+        return places, min(fitting, key=lambda sizes: sum(sizes.values()))
 
     def _bucket_size(self, state: TrainState, table: str, places: Array, fullest: int | None = None) -> int:
         rows, _ = self.objective.net.shapes()[table]
@@ -169,6 +175,9 @@ def make_train_step(
     average: Average = lax.pmean,
 ) -> TrainStep:
     """Makes `step(state, sharded_batch) -> (state, loss)`, run by `jax.pmap` with the state donated.
+
+    `step.bytes_sent(state, sharded_batch)` gives what each device sends in a step whose ids do not repeat. Its
+    state may be mere shapes, from `jax.eval_shape`.
 
     Args:
         net: The model that the state was created for.

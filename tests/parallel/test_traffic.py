@@ -50,17 +50,25 @@ def test_sharded_tables_send_a_repeated_id_once_and_compile_again_only_for_a_ful
         ids = np.arange(4000) % distinct
         program = step.compile(state, ncf.shard(ncf.Batch(ids, np.c_[ids, ids]), 2), 1)
         sent.append(traffic.bytes_sent(traffic.collectives(program.as_text()), 2))
-    assert sent[0] == sent[1] == sent[2] < sent[3] / 5
-    assert (sent[4], len(traces)) == (sent[3], 2)
+    assert sent[0] == sent[1] == sent[2] == sent[4] < sent[3] / 5
+    assert len(traces) == 2
 
 
-def test_an_exchange_in_bfloat16_changes_only_the_rounding(log, small, tmp_path):
-    settings = small | {"tables": "sharded", "devices": 2, "epochs": 1, "split": "none"}
-    losses = [
-        ncf.train(log, tmp_path / each, exchange_precision=each, **settings).history[0]["loss"]
-        for each in ("float32", "bfloat16")
-    ]
+def test_an_exchange_in_bfloat16_sends_half_for_nearly_the_same_loss(log, small, tmp_path, monkeypatch):
+    monkeypatch.setattr("ncf_jax.runs.profiling.SECONDS_FOR_STEPS", 0)
+    settings = small | {"tables": "sharded", "devices": 2, "model": "gmf", "factors": 32, "split": "none"}
+    full, half = (settings | {"exchange_precision": each, "epochs": 1} for each in ("float32", "bfloat16"))
+    sent = ncf.profile(log, **half).bytes_per_step / ncf.profile(log, **full).bytes_per_step
+    assert sent == pytest.approx(0.5, abs=0.05)
+    losses = [ncf.train(log, **each).history[0]["loss"] for each in (full, half)]
     assert 0 < abs(losses[1] / losses[0] - 1) < 1e-3
+
+
+def test_an_exchange_precision_without_effect_warns_and_may_change_on_resuming(log, small, tmp_path):
+    with pytest.warns(UserWarning, match="--exchange-precision has no effect"):
+        ncf.train(log, tmp_path / "run", **small | {"epochs": 1, "exchange_precision": "bfloat16"})
+    resumed = ncf.train(log, tmp_path / "run", epochs=2, exchange_precision="float32")
+    assert len(resumed.history) == 2
 
 
 @pytest.mark.parametrize("tables", ["dense", "sparse"])
