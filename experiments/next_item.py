@@ -22,6 +22,7 @@ import ncf_jax as ncf
 
 RUNS = [
     ("next", "--preset next --epochs 1"),
+    ("next", "--preset next --epochs 2"),
     ("next", "--preset next --epochs 3"),
     ("next", "--preset next"),
     ("next with pool", "--preset next --user-encoder pool --epochs 3"),
