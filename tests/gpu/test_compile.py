@@ -191,7 +191,8 @@ def test_a_training_call(h100, case):
     exchanges = traffic.collectives(call.as_text(), steps)
     sent = traffic.bytes_sent(exchanges, case.devices)
     spare = 0.2 if case.tables == "sharded" else 0.03
-    assert 0.97 < sent / documented_bytes(case, config, net, batching.positives) < 1 + spare
+    documented = documented_bytes(case, config, net, batching.positives)
+    assert 0.97 * documented <= sent <= (1 + spare) * documented
     if case.tables == "sharded":  # and one for the ids of the whole call
         assert sorted(each.kind for each in exchanges) == ["all-reduce", *["all-to-all"] * 3]
 
