@@ -49,22 +49,23 @@ class Estimate:
         tables, network = _bytes((params, jax.eval_shape(optimizer.init, params)))
         gradients = _bytes(params)
         # Dense tables have a whole gradient and its average, and the others a slot for each row.
-        tables += 4 * sum(rows for rows, _ in shapes.values()) if kind.touched_only else 2 * gradients[0]
+        table_rows = sum(rows for rows, _ in shapes.values())
+        tables += 4 * table_rows if kind.touched_only else 2 * gradients[0]
         # Validation makes a table of whole vectors for each side that has features.
         tables += sum(4 * net.width_of(each.of) * getattr(net, f"num_{each.of}") for each in net.features)
 
         positives, width = -(-batching.positives // devices), max(width for _, width in shapes.values())
         ids = positives * (2 + config.negatives) + config.shared_negatives
+        feature_rows, feature_bytes = batch_cost(net.features, positives, config)
+        rows = ids + feature_rows
         # Sparse tables update everyone's rows on each device, and sharded ones have buckets to fill.
-        copies = {"dense": 3, "sparse": 3 + 5 * devices, "sharded": 10}[kind.name]
+        exchanged = {"dense": 0, "sparse": 5 * min(devices * rows, table_rows), "sharded": 7 * rows}
         per_score = 12.0 * (2 + net.hidden_units())
-        own = 4 * copies * ids * width + per_score * positives * (1 + config.negatives)
+        own = 4 * (3 * rows + exchanged[kind.name]) * width + per_score * positives * (1 + config.negatives)
         shared = per_score * positives * config.shared_negatives
         shared /= batching.group if config.loss == "softmax" else 1
         if batching.length:  # a guess at an encoder's activations, from its weights and its mask
             own += positives * (2 * gradients[1] / width + 32 * batching.length)
-        feature_rows, feature_bytes = batch_cost(net.features, positives, config)
-        own += 4 * copies * feature_rows * width
         drawn = (32 * ids + 3 * feature_bytes) * batching.steps_per_call(net, config, placement)
 
         wide = "--factors" if net.factors >= width / 2 else "--layers"

@@ -142,7 +142,8 @@ def documented_bytes(case, config, net, positives):
     sizes = [rows(count, ids[name]) * width for name, (count, width) in net.shapes().items()]
     dense = sum(leaf.size for leaf in jax.tree.leaves([net.outline().get(name) for name in network.DENSE]))
     itemsize = jax.numpy.dtype(config.train.exchange_precision).itemsize
-    return 2 * (case.devices - 1) / case.devices * (itemsize * sum(sizes) + 4 * dense)
+    gathered_ids = sum(ids[name] for name in net.shapes()) if case.tables == "sparse" else 0
+    return (case.devices - 1) / case.devices * (2 * (itemsize * sum(sizes) + 4 * dense) + 4 * gathered_ids)
 
 
 def compiled(case, config, net, placement):
