@@ -66,6 +66,7 @@ def job(
             where = Devices.take(count), free / count
             job = _placed(job.run, job.split, job.net, custom, *where, resources, job.sources, is_new=False)
         scaling.warn_if_too_many(job)
+        scaling.warn_if_nothing_is_exchanged(job)
         facts = {flag(name): value for name, value in (job.run.config.flat() | vars(resources)).items()}
         facts |= {"data": job.run.data["fingerprint"], "features": job.run.data.get("features")}
         processes.require_same(facts | {"own code": sorted(job.run.custom), "new": is_new})

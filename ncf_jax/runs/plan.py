@@ -7,7 +7,7 @@ import optax
 
 from ncf_jax.config.run import START_ANEW
 from ncf_jax.config.training import TrainConfig
-from ncf_jax.errors import ConfigError, warn
+from ncf_jax.errors import ConfigError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
@@ -103,8 +103,6 @@ def place_tables(
         rule = "only the rows in each batch" if touched_only else "every row at each step"
         raise ConfigError(f"This run updates {rule}, and --tables {wanted} does not. {START_ANEW}")
     optimizers.require_fit(optimizer, KINDS[wanted], net)
-    if config.exchange_precision != "float32" and (wanted != "sharded" or devices.count == 1):
-        warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")
     return Placement(
         devices, ShardedTables(config.exchange_precision) if wanted == "sharded" else KINDS[wanted]
     )

@@ -1,7 +1,9 @@
-"""How many devices a run's batch can keep busy."""
+"""How many devices a run's batch can keep busy, and the warnings for settings that do not suit their number."""
 
 from ncf_jax.errors import warn
+from ncf_jax.parallel.devices import Devices
 from ncf_jax.runs.fit import Job
+from ncf_jax.runs.plan import place_tables
 
 # What a step costs each device beside its share of the batch, in samples of a small NeuMF. A collective takes
 # about 0.3 ms between two CPU cores. An accelerator's figure is assumed: 0.1 ms at 100M samples/s.
@@ -12,7 +14,21 @@ DENSE_NUMBERS_PER_SAMPLE = 400
 
 def cores_to_use(job: Job, cores: int) -> int:
     """For a job that was planned on one CPU device. Each further one may need as much memory again."""
-    return int(min(cores, _paying_devices(job), job.needs.free / job.needs.total / 2))
+    count = int(min(cores, _paying_devices(job), job.needs.free / job.needs.total / 2))
+    if count < 2:
+        return 1
+    config, devices = job.run.config.train, Devices.take(count)
+    spread = place_tables(
+        job.net, job.custom.optimizer_for(config), config, job.run.plan.touched_only, devices
+    )
+    # With sparse tables each device repeats the whole update, which costs more than sharing the batch saves.
+    return 1 if spread.tables.name == "sparse" else count
+
+
+def warn_if_nothing_is_exchanged(job: Job) -> None:
+    is_exchanged = job.placement.tables.name == "sharded" and job.placement.devices.count > 1
+    if job.run.config.train.exchange_precision != "float32" and not is_exchanged:
+        warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")
 
 
 def warn_if_too_many(job: Job) -> None:

@@ -48,6 +48,17 @@ def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypat
     assert devices_taken(log, devices="auto", batch_size=4000) == 1
 
 
+def test_auto_keeps_sparse_tables_on_one_core(log):
+    assert devices_taken(log, devices="auto", batch_size=4000, tables="sparse") == 1
+
+
+def test_exchange_precision_is_judged_on_the_devices_that_auto_takes(log):
+    settings = {"devices": "auto", "tables": "sharded", "exchange_precision": "bfloat16"}
+    assert devices_taken(log, **settings, batch_size=4000) == 2
+    with pytest.raises(ncf.NcfWarning, match="--exchange-precision has no effect"):
+        devices_taken(log, **settings, batch_size=1000)
+
+
 def test_a_batch_too_small_for_the_devices_is_told_a_size_that_pays(log):
     with pytest.raises(
         ncf.NcfWarning, match=r"too small for 4 virtual cpu devices.*--batch-size of about 4096"
