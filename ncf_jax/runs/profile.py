@@ -46,6 +46,8 @@ class Profile:
         advice = ADVICE[self.bottleneck]
         if self.bottleneck == "exchange" and self.tables != "sharded":
             advice += " With tables much larger than the batch, --tables sharded sends the least."
+        if self.bottleneck == "compute" and self.tables == "sparse":
+            advice += " To gain from more devices, use --tables sharded."
         if "virtual" in self.devices:
             advice += " Virtual devices gain nothing beyond one for each core."
         return advice

@@ -8,6 +8,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.parallel import traffic
+from ncf_jax.runs.profile import Profile
 
 
 def bytes_sent(tables, users, devices=8):
@@ -106,3 +107,9 @@ def test_the_profile_has_every_part_and_writes_a_trace(command, tmp_path, monkey
     # Each device asks the other for at most its half of the 3,000 rows, and sends back their gradients.
     assert 3000 / 4 * 24 * 4 < profile["bytes_per_step"] < 1.1 * 3000 * 24 * 4
     assert list(tmp_path.rglob("perfetto_trace.json.gz"))
+
+
+@pytest.mark.parametrize("tables", ["dense", "sparse", "sharded"])
+def test_sparse_tables_are_told_to_be_sharded_before_adding_devices(tables):
+    profile = Profile({"compute": 2.0, "exchange": 1.0}, 1e6, 0, 0, "1 cpu device", tables)
+    assert ("--tables sharded" in profile.advice) == (tables == "sparse")

@@ -8,6 +8,7 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import ncf_jax as ncf
@@ -50,6 +51,13 @@ def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypat
 
 def test_auto_keeps_sparse_tables_on_one_core(log):
     assert devices_taken(log, devices="auto", batch_size=4000, tables="sparse") == 1
+
+
+def test_auto_spreads_large_tables_only_where_the_optimizer_lets_them_be_sharded():
+    large, settings = ncf.demo(40_000, 2000, 200_000), {"devices": "auto", "batch_size": 8192}
+    assert devices_taken(large, **settings) > 1
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
+    assert devices_taken(large, **settings, optimizer=clipped) == 1
 
 
 def test_exchange_precision_is_judged_on_the_devices_that_auto_takes(log):
