@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import jax
@@ -44,23 +45,40 @@ def _cores() -> int:
 class Program:
     """A function under `jax.pmap`, which is compiled at its first call and freed with this object."""
 
-    def __init__(self, function: Callable[..., Any], out_axes: Any, **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], devices: "Devices", in_axes: Any, out_axes: Any, donate: bool
+    ) -> None:
         # With several processes `pmap` hashes its out_axes, so a tree with dicts in it goes through flat.
         self._outline: Any
         axes, self._outline = jax.tree.flatten(out_axes, is_leaf=lambda axis: axis is None)
-        self._function, this = function, weakref.proxy(self)
+        self._function, self._devices, this = function, devices, weakref.proxy(self)
+        # `pmap` insists on a mapped argument. Where the function has none, it gets one that it never sees.
+        self._is_mapped = bool(jax.tree.leaves(in_axes))
 
         def flat(*arguments: Any) -> tuple[Any, ...]:
-            return tuple(this._outline.flatten_up_to(this._function(*arguments)))
+            results = this._function(*(arguments if this._is_mapped else arguments[:-1]))
+            return tuple(this._outline.flatten_up_to(results))
 
-        self._mapped: Any = jax.pmap(flat, AXIS, out_axes=tuple(axes), **options)
+        self._mapped: Any = jax.pmap(
+            flat,
+            AXIS,
+            in_axes=in_axes if self._is_mapped else (*in_axes, 0),
+            out_axes=tuple(axes),
+            devices=devices.members,
+            donate_argnums=(0,) * donate,
+        )
         weakref.finalize(self, _evict, flat).atexit = False
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._outline.unflatten(self._mapped(*arguments))
+        return self._outline.unflatten(self._mapped(*arguments, *self._unused))
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
-        return self._mapped.lower(*arguments)
+        unused = [] if self._is_mapped else [jax.ShapeDtypeStruct((self._devices.local,), np.int32)]
+        return self._mapped.lower(*arguments, *unused)
+
+    @cached_property
+    def _unused(self) -> list[jax.Array]:
+        return [] if self._is_mapped else [self._devices.put(np.zeros(self._devices.local, np.int32), axis=0)]
 
 
 def _evict(function: Callable[..., Any]) -> None:
@@ -115,9 +133,11 @@ class Devices:
     def pmap(
         self, function: Callable[..., Any], in_axes: Any, out_axes: Any, donate: bool = False
     ) -> Program:
-        """`jax.pmap`. An axis of None means the same on every device; `donate` gives up the first argument."""
-        donated = (0,) if donate else ()
-        return Program(function, out_axes, in_axes=in_axes, devices=self.members, donate_argnums=donated)
+        """`jax.pmap`. An axis of None means the same on every device, and all may be None.
+
+        `donate` gives up the first argument.
+        """
+        return Program(function, self, in_axes, out_axes, donate)
 
     def put(self, tree: Any, axis: int | None = None) -> Any:
         """Places arrays just as `pmap` wants them, so that a call neither copies them nor compiles again."""
@@ -125,10 +145,6 @@ class Devices:
         return jax.device_put(
             tree, NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(AXIS))
         )
-
-    def anchor(self) -> jax.Array:
-        """An argument to map over where there is no other: `pmap` insists on one."""
-        return self.put(np.zeros(self.local, np.int32), axis=0)
 
 
 def mean(tree: Any, average: Average = lax.pmean) -> Any:

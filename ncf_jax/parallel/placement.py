@@ -24,29 +24,29 @@ class Placement:
     tables: Tables
 
     def zeros(self, count: int, width: int) -> Array:
-        def make(_: Array) -> Array:
+        def make() -> Array:
             return jnp.zeros((len(self.tables.held(count)), width))
 
-        return self.devices.pmap(make, 0, self.tables.axis)(self.devices.anchor())
+        return self.devices.pmap(make, (), self.tables.axis)()
 
     def row_shape(self, table: Array) -> tuple[int, ...]:
         return table.shape[1 if self.tables.axis is None else 2 :]
 
     def read(self, table: Array, rows: NDArray[np.integer]) -> NDArray[Any]:
         result = np.empty((len(rows), *self.row_shape(table)), table.dtype)
-        size, anchor = _PIECES[len(rows) > 4 * _PIECES[0]], self.devices.anchor()
+        size = _PIECES[len(rows) > 4 * _PIECES[0]]
         for start in range(0, len(rows), size):
             piece = rows[start : start + size].astype(np.int32)
-            values = _reader(self)(table, padded(piece, size), anchor)
+            values = _reader(self)(table, padded(piece, size))
             result[start : start + size] = np.asarray(values)[: len(piece)]
         return result
 
     def write(self, table: Array, rows: NDArray[np.integer], values: NDArray[Any], column: int = 0) -> Array:
         """Consumes `table`, and gives it back with `values` in those rows, from `column` on."""
-        size, anchor = _PIECES[len(rows) > 4 * _PIECES[0]], self.devices.anchor()
+        size = _PIECES[len(rows) > 4 * _PIECES[0]]
         for start in range(0, len(rows), size):
             piece = padded(rows[start : start + size].astype(np.int32), size, PADDING)
-            table = _writer(self, column)(table, piece, padded(values[start : start + size], size), anchor)
+            table = _writer(self, column)(table, piece, padded(values[start : start + size], size))
             table.block_until_ready()  # or the pieces would pile up in the queue
         return table
 
@@ -57,17 +57,14 @@ def padded(array: NDArray[Any], size: int, filler: int = 0) -> NDArray[Any]:
 
 @cache
 def _reader(placement: Placement) -> Any:
-    def read(table: Array, rows: Array, _: Array) -> Array:
-        return placement.tables.lookup(table, rows)
-
-    return placement.devices.pmap(read, (placement.tables.axis, None, 0), None)
+    return placement.devices.pmap(placement.tables.lookup, (placement.tables.axis, None), None)
 
 
 @cache
 def _writer(placement: Placement, column: int) -> Any:
-    def write(table: Array, rows: Array, values: Array, _: Array) -> Array:
+    def write(table: Array, rows: Array, values: Array) -> Array:
         columns = [slice(column, column + width) for width in values.shape[1:2]]
         return table.at[placement.tables.place(rows), *columns].set(values, mode="drop")
 
     axis = placement.tables.axis
-    return placement.devices.pmap(write, (axis, None, None, 0), axis, donate=True)
+    return placement.devices.pmap(write, (axis, None, None), axis, donate=True)

@@ -66,5 +66,4 @@ def replay(devices: Devices, exchanges: Sequence[Collective], steps: int) -> Cal
             seed += lax.optimization_barrier(exchange(collective, seed))[0]
         return seed
 
-    program = devices.pmap(lambda seed: lax.fori_loop(0, steps, one_step, seed.astype(jnp.float32)), 0, 0)
-    return lambda: program(devices.anchor())
+    return devices.pmap(lambda: lax.fori_loop(0, steps, one_step, lax.axis_index(AXIS) * 0.0), (), 0)

@@ -49,7 +49,7 @@ class FoldIn:
         trained = np.flatnonzero(train.counts())
         rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])
         self._start, self._spread = rows.mean(0), np.maximum(rows.std(0), 0.01)
-        axes = (0, placement.tables.axis, None, None, None)
+        axes = (placement.tables.axis, None, None, None)
         self.program = placement.devices.pmap(self._on_device, axes, None)
 
     def __call__(self, histories: Pairs, keys: NDArray[np.uint32]) -> NDArray[np.float32]:
@@ -60,7 +60,6 @@ class FoldIn:
             pairs = max(1 << 16, 1 << int(histories.counts()[users].sum()).bit_length())
             window = host_window(histories, users, self._config, self._distribution, size, pairs)
             fitted = self.program(
-                self._placement.devices.anchor(),
                 self._params[ITEMS],
                 self._params["network"],
                 window,
@@ -69,7 +68,7 @@ class FoldIn:
             rows.append(np.asarray(fitted)[: len(users)])
         return np.concatenate(rows)
 
-    def _on_device(self, _: Array, table: Array, network: Params, window: Window, keys: Array) -> Array:
+    def _on_device(self, table: Array, network: Params, window: Window, keys: Array) -> Array:
         members, keys = local_slice(jnp.arange(len(keys))), local_slice(keys)
         optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
 

@@ -26,7 +26,7 @@ class HistoryEncoder:
     def __init__(self, net: NeuMF, placement: Placement) -> None:
         self._net, self._placement, self._length = net, placement, net.max_history
         axis = placement.tables.axis
-        self.program = placement.devices.pmap(self._on_device, (0, None, axis, axis, None), None)
+        self.program = placement.devices.pmap(self._on_device, (None, axis, axis, None), None)
 
     def __call__(
         self, params: Params, items: Array, histories: Pairs, users: NDArray[np.integer]
@@ -48,7 +48,7 @@ class HistoryEncoder:
             devices.count * self._length * (1 if sequences <= devices.count else -(-events // self._length))
         )
         tables = {name: params[name] for name in self._net.tables() if name != ITEMS}
-        call = partial(self.program, devices.anchor(), params[ENCODER], items, tables)
+        call = partial(self.program, params[ENCODER], items, tables)
         vectors, ends = np.zeros((len(counts), self._net.widths()[0]), np.float32), starts + counts - 1
         for first in range(0, packed.shape[1], size):
             piece: Any = (
@@ -60,7 +60,7 @@ class HistoryEncoder:
 
     @jax.default_matmul_precision("highest")
     def _on_device(
-        self, _: Array, encoder: Params, items: Array, tables: Params, histories: History
+        self, encoder: Params, items: Array, tables: Params, histories: History
     ) -> Float[Array, "sequences length width"]:
         histories, gather = jax.tree.map(local_slice, histories), self._placement.tables.gather
         lookups = jax.vmap(self._net.lookups)(histories)

@@ -35,9 +35,9 @@ class PrunedRanker:
     """Its `top_k` gives what that of `Ranker` does."""
 
     def __init__(self, net: NeuMF, placement: Placement) -> None:
-        self._net, self._devices = net, placement.devices
+        self._net = net
         self._by_gmf = Ranker(self._gmf, net.num_items, placement, tile_for(0, placement))
-        self._ceilings = placement.devices.pmap(self._ceiling, (0, placement.tables.axis, None, None), None)
+        self._ceilings = placement.devices.pmap(self._ceiling, (placement.tables.axis, None, None), None)
 
     @staticmethod
     def pays(net: NeuMF, users: int, k: int) -> bool:
@@ -61,7 +61,7 @@ class PrunedRanker:
         pairs = found.pairs()
         lists = Lists.best_of(pairs, full.pair_scores(network, items, users, pairs), k)
         rows = padded(users, 1 << (len(users) - 1).bit_length())
-        ceilings = np.asarray(self._ceilings(self._devices.anchor(), items, network, rows))[: len(users)]
+        ceilings = np.asarray(self._ceilings(items, network, rows))[: len(users)]
         is_sure = lists.scores[:, -1] > found.scores[:, -1] + ceilings + ROUNDING
         if (rest := np.flatnonzero(~is_sure)).size:
             exact, _ = full.top_k(network, items, users[rest], excluded.of_users(rest), k, eligible=eligible)
@@ -73,7 +73,7 @@ class PrunedRanker:
         weights = gmf_weights(network["output"][:factors, 0], self._net.bound_gmf)
         return (users[:, :factors] * weights[None]) @ items[:, :factors].T + network["bias"]
 
-    def _ceiling(self, _: Array, items: Array, network: Params, users: Array) -> Float[Array, "users"]:
+    def _ceiling(self, items: Array, network: Params, users: Array) -> Float[Array, "users"]:
         factors, dot = self._net.factors, partial(jnp.matmul, precision="highest")
         user_kernel, item_kernel = jnp.split(network["kernel_0"], 2)
         user_halves = dot(users[:, factors:], user_kernel) + network["bias_0"][None]

@@ -101,17 +101,12 @@ class Ranker:
         """
         k = min(k, self.num_items)
         size = self.users_per_call(k)
-        program, anchor = (
-            self._program(self._top, 4, k=k, evaluating=evaluating),
-            self.placement.devices.anchor(),
-        )
+        program = self._program(self._top, 4, k=k, evaluating=evaluating)
         lists, excluded_scores = Lists.empty(len(users), k), np.empty(len(excluded) * evaluating, np.float32)
         for first, stop in _calls(excluded, size):
             part = excluded.of_users(np.arange(first, stop))
             rows = padded(users[first:stop], size)
-            results = program(
-                anchor, items, network, rows, np.int32(stop - first), Excluded.of(part, size), eligible
-            )
+            results = program(items, network, rows, np.int32(stop - first), Excluded.of(part, size), eligible)
             scores, best, of_excluded = map(np.asarray, results)
             lists.scores[first:stop], lists.items[first:stop] = scores[: stop - first], best[: stop - first]
             if evaluating:
@@ -132,12 +127,12 @@ class Ranker:
         matrix = np.full((len(owners), width), PADDING, np.int32)
         matrix.flat[cells] = pairs.items
 
-        size, anchor = self._lines_per_call(width), self.placement.devices.anchor()
+        size = self._lines_per_call(width)
         program, scores = self._program(self._lines, 2), np.empty(matrix.shape, np.float32)
         for start in range(0, len(matrix), size):
             part = slice(start, start + size)
             result = program(
-                anchor, items, network, padded(users[owners[part]], size), padded(matrix[part], size, PADDING)
+                items, network, padded(users[owners[part]], size), padded(matrix[part], size, PADDING)
             )
             scores[part] = np.asarray(result)[: len(matrix[part])]
         return scores.ravel()[cells]
@@ -145,7 +140,7 @@ class Ranker:
     def lower(self, network: Any, items: Any, user_width: int, k: int) -> dict[str, jax.stages.Lowered]:
         """The programs behind `top_k` and `pair_scores`, for weights of which only the shapes are given."""
         shaped, k = jax.ShapeDtypeStruct, min(k, self.num_items)
-        weights = (shaped((self.placement.devices.local,), np.int32), items, network)
+        weights = (items, network)
         size, lines = self.users_per_call(k), self._lines_per_call(_PAIRS_PER_LINE)
         top = (shaped((size, user_width), np.float32), np.int32(size), Excluded.of(Pairs.of([], [], 0), size))
         eligible = shaped((self.num_items,), np.bool_)
@@ -161,13 +156,13 @@ class Ranker:
         return _PAIRS_PER_DEVICE * (1 if devices.on_cpu else 16) // width * devices.count
 
     def _program(self, method: Callable[..., Any], arguments: int, **static: Any) -> Any:
-        """`method` under `pmap`. It takes an anchor, the item vectors, the network and `arguments` more."""
+        """`method` under `pmap`. It takes the item vectors, the network and `arguments` more."""
         key, devices = (method.__name__, *static.values()), self.placement.devices
         if key not in self._programs:
-            axes = (0, self.placement.tables.axis, None, *[None] * arguments)
+            axes = (self.placement.tables.axis, None, *[None] * arguments)
             # A GPU would otherwise round the products' inputs to ten bits.
             exact = jax.default_matmul_precision("highest")(partial(method, **static))
-            self._programs[key] = devices.pmap(lambda _, *rest: exact(*rest), axes, None)
+            self._programs[key] = devices.pmap(exact, axes, None)
         return self._programs[key]
 
     def _lines(self, table: Array, network: Any, users: Array, matrix: Array) -> Array:

@@ -56,7 +56,7 @@ class TrainState:
     ) -> "TrainState":
         kind, place = placement.tables, placement.devices
 
-        def initial(_: Array, seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
+        def initial(seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
             params = net.init_params(jax.random.key(seed), held)
             slots = {
                 name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32)
@@ -64,8 +64,8 @@ class TrainState:
             }
             return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, placement)
 
-        outline = jax.eval_shape(lambda: initial(jnp.int32(0), jnp.uint32(0), jnp.arange))
-        return place.pmap(initial, (0, None), outline.axes())(place.anchor(), place.put(jnp.uint32(seed)))
+        outline = jax.eval_shape(lambda: initial(jnp.uint32(0), jnp.arange))
+        return place.pmap(initial, (None,), outline.axes())(place.put(jnp.uint32(seed)))
 
     def axes(self) -> Any:
         # Not public: the `in_axes` of this state in `pmap`.

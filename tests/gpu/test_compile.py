@@ -225,7 +225,7 @@ def test_fold_in(h100, case, monkeypatch):
     program = fold_in.FoldIn(net, params, config.train, train, placement).program
     keys = shape(fold_in.USERS_PER_DEVICE * case.devices, np.uint32)
     arguments = params["item_table"], params["network"], case.window(config, 2**16), keys
-    require_lean(program.lower(shape(case.devices, np.int32), *arguments).compile())
+    require_lean(program.lower(*arguments).compile())
 
 
 @pytest.mark.parametrize(
@@ -240,4 +240,4 @@ def test_encoding_histories(h100, case):
     history = History(*[shape((sequences, net.max_history), np.int32)] * 3)
     encoder, items, _ = (params.pop(name) for name in ("user_encoder", "item_table", "network"))
     program = histories.HistoryEncoder(net, placement).program
-    require_lean(program.lower(shape(case.devices, np.int32), encoder, items, params, history).compile())
+    require_lean(program.lower(encoder, items, params, history).compile())
