@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig, SplitConfig
-from ncf_jax.config.features import SOURCES, FeatureConfig, take_sources
+from ncf_jax.config.data import SOURCES, FeatureConfig, ReadConfig, SplitConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
 from ncf_jax.config.serving import GateConfig

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig
-from ncf_jax.config.features import take_sources
+from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig

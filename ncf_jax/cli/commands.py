@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ncf_jax import api, console
-from ncf_jax.config.features import SOURCES, FeatureConfig, take_sources
+from ncf_jax.config.data import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.frame import Frame
 from ncf_jax.readers.features.reading import for_log

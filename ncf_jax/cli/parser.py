@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ncf_jax.cli.flags import Parser
-from ncf_jax.config.data import ReadConfig, SplitConfig
-from ncf_jax.config.features import FeatureConfig
+from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.serving import GateConfig, ListConfig
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig

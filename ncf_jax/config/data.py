@@ -1,4 +1,4 @@
-"""Settings for reading and splitting data."""
+"""Settings for reading logs and features, and for splitting."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from ncf_jax.errors import ConfigError
 K_CORE = ("min_per_user", "min_per_item")  # which make sense only for a whole log
 MEANING = ("min_value", "events", "repeats", "repeat_time")
 COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "time_format")
+# The argument that names the features of each side. Like the data, it may be a frame, and is no setting.
+SOURCES = {"items": "item_features", "users": "user_features"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,3 +104,24 @@ class SplitConfig(Settings):
             raise ConfigError(
                 "--test-share and --validation-share leave nothing to train on. Keep their sum below 1."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureConfig(Settings):
+    """Reading features"""
+
+    feature_cols: tuple[str, ...] | None = setting(
+        None,
+        "use only these columns, by name or number; NAME:KIND reads one as category, tags, number, date, "
+        "vector or id",
+        metavar="NAME",
+    )
+    min_feature_count: int = setting(
+        2, "pool the values of a column that fewer ids have", least=1, metavar="N"
+    )
+
+
+def take_sources(settings: dict[str, Any]) -> dict[str, Any]:
+    """Removes the feature files or frames from `settings`, and gives them by side."""
+    given = {side: settings.pop(name, None) for side, name in SOURCES.items()}
+    return {side: source for side, source in given.items() if source is not None}

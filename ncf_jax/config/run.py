@@ -5,8 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ncf_jax.config.data import ReadConfig, SplitConfig
-from ncf_jax.config.features import FeatureConfig
+from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
 from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_for_cold_items
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig

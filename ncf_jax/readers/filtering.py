@@ -9,15 +9,15 @@ from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Staged
 from ncf_jax.readers.table import EmptyError
 from ncf_jax.readers.times import Times, parse_times
+from ncf_jax.readers.tolerant.literals import AROUND_DIGITS, NUMBER, TYPOGRAPHIC, decimal_mark
 from ncf_jax.readers.workspace import literal, parquet
 
 _LARGEST = 3e38
 _WORDS = """CASE WHEN lower(value_text) IN ('true', 't', 'yes', 'y') THEN 1
     WHEN lower(value_text) IN ('false', 'f', 'no', 'n') THEN 0 END"""
-# A typographic minus and full-width digits become plain. The rest has no counterpart and is dropped: signs
-# of currency and percent, and the spaces and apostrophes that group digits.
-_SYMBOLS = "\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))) + "$€£¥%' \u2019\xa0\u202f"
-_BARE = f"translate(value_text, {literal(_SYMBOLS)}, '-.0123456789')"
+_BARE = "regexp_replace(translate(value_text, {}, {}), {}, '', 'g')".format(
+    *map(literal, (*TYPOGRAPHIC, AROUND_DIGITS))
+)
 
 
 @dataclass(frozen=True)
@@ -149,34 +149,23 @@ def _values(staged: Staged) -> str | None:
 
 
 def _number(mark: str) -> str:
-    """SQL that reads a number with the given decimal mark, and the other mark between its thousands."""
-    point, group = (".", ",") if mark == "point" else (",", ".")
-    pattern = rf"[-+]?(\d*|[1-9]\d?\d?([{group}]\d\d\d)+)([{point}]\d*)?([eE][-+]?\d+)?"
-    plain = f"replace(replace({_BARE}, '{group}', ''), ',', '.')"
-    return f"CASE WHEN regexp_full_match({_BARE}, '{pattern}') THEN try_cast({plain} AS DOUBLE) END"
+    """`parse_number` in SQL."""
+    plain = f"replace(replace({_BARE}, '{',' if mark == '.' else '.'}', ''), ',', '.')"
+    return f"CASE WHEN regexp_full_match({_BARE}, '{NUMBER[mark]}') THEN try_cast({plain} AS DOUBLE) END"
 
 
 def _decimal_mark(staged: Staged, has_plain_fractions: bool) -> str:
-    """The decimal mark. `1,234` and `1.234` can be read with either, so other cells must show which."""
+    """As the flag says, or as one value of each form shows."""
     if staged.config.decimal != "auto":
-        return staged.config.decimal
-    point, comma = _number("point"), _number("comma")
-    only_point, only_comma, doubtful = staged.workspace.query(f"""
-        SELECT bool_or(comma IS NULL AND point IS NOT NULL), bool_or(point IS NULL AND comma IS NOT NULL),
-            arg_max(value_text, (contains(value_text, ','), value_text)) FILTER (point <> comma)
-        FROM (
-            SELECT value_text, {point} AS point, {comma} AS comma
-            FROM (SELECT DISTINCT value_text FROM {staged.usable})
-        )
-    """)[0]
-    if only_comma:
-        return "comma"
-    # Where commas are decimal marks, semicolons separate the fields.
+        return "." if staged.config.decimal == "point" else ","
+    examples = staged.workspace.query(
+        f"SELECT max(value_text) FROM (SELECT DISTINCT value_text FROM {staged.usable} WHERE value_text NOTNULL) "
+        f"GROUP BY {_number('.')} ISNULL, {_number(',')} ISNULL, contains(value_text, ','), "
+        "contains(value_text, '.') ORDER BY 1"
+    )
     semicolons = any(each.table.separator == ";" for each in staged.inputs)
-    if doubtful and not only_point and not has_plain_fractions and ("," in doubtful or semicolons):
-        raise staged.error(
-            "value",
-            doubtful,
-            "could have a decimal mark or a mark between thousands. Add --decimal point or --decimal comma.",
-        )
-    return "point"
+    mark, unclear = decimal_mark([cell for (cell,) in examples], semicolons)
+    if unclear and not has_plain_fractions:
+        problem = "could have a decimal mark or a mark between thousands"
+        raise staged.error("value", unclear, f"{problem}. Add --decimal point or --decimal comma.")
+    return mark

@@ -1,14 +1,13 @@
 """What a column of times means, decided from all of it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ncf_jax.data.interactions import counted
 from ncf_jax.errors import ConfigError
 from ncf_jax.readers.staging import Staged
-from ncf_jax.readers.table import shown
-from ncf_jax.readers.tolerant.literals import DAY_FIRST, MONTH_FIRST, YEAR_FIRST, Day, parse_date
+from ncf_jax.readers.tolerant.literals import DAY_FIRST, MONTH_FIRST, ORDERS, Day, date_orders, parse_date
 from ncf_jax.readers.workspace import QueryError, literal
 
 # Microseconds in each unit, and the least number that is taken for a time in it: all are in March 1973.
@@ -28,8 +27,7 @@ _CLOCK = r"(?s)^(|.*?\D)(\d\d?):([0-5]\d)(?::([0-5]\d|60)([.,]\d+)?)?(\D.*|)$"
 _REMEDY = "Mend it, describe the times with --time-format (such as '%d.%m.%Y %H:%M'), or add --time-col none."
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(NamedTuple):
     """`sql` gives the microseconds of each row of the relation `source`, or NULL."""
 
     sql: str
@@ -57,13 +55,10 @@ def parse_times(staged: Staged) -> Times | None:
         return None
     if "%" in time_format:
         return Times(_by_pattern(staged, time_format), staged.usable)
-    if time_format in _ORDERS and not texts and not instants:
+    if (time_format in _ORDERS and not texts + instants) or (time_format in _UNITS and not numbers):
+        meant, found = ("dates", "numbers") if numbers else ("numbers", "dates")
         raise ConfigError(
-            f"--time-format {time_format} is for dates, and these times are numbers. Leave it out."
-        )
-    if time_format in _UNITS and not numbers:
-        raise ConfigError(
-            f"--time-format {time_format} is for numbers, and these times are dates. Leave it out."
+            f"--time-format {time_format} is for {meant}, and these times are {found}. Leave it out."
         )
 
     readings, source, are_dates = ["instant"], staged.usable, True
@@ -159,9 +154,9 @@ def _texts(staged: Staged, time_format: str) -> tuple[str, str]:
         if (hours or 0) > (24 if day.half < 0 else 12):
             raise staged.error("time", latest, f"has an hour that no day has. {_REMEDY}")
         days[example] = day
-    order = _order(staged, {text: day for text, day in days.items() if not day.is_clear}, time_format)
+    order = _order(staged, days, time_format)
 
-    midnights = [day.midnights[YEAR_FIRST if day.is_clear else order] for day in days.values()]
+    midnights = [day.midnights[order] for day in days.values()]
     # The sign in front keeps an empty text from turning into NULL.
     known = workspace.register(
         {
@@ -179,30 +174,17 @@ def _texts(staged: Staged, time_format: str) -> tuple[str, str]:
     return sql, f"{clocked} LEFT JOIN {known} ON '=' || before = known_before AND '=' || after = known_after"
 
 
-def _order(staged: Staged, unclear: dict[str, Day], time_format: str) -> str:
+def _order(staged: Staged, days: dict[str, Day], time_format: str) -> str:
     """The one order of day, month and year in which every date of the column exists."""
-    orders = [time_format] if time_format in _ORDERS else [*_ORDERS, YEAR_FIRST]
-    witness = ""
-    for text, day in unclear.items():
-        fitting = [order for order in orders if order in day.midnights]
-        if not fitting:
-            reason = (
-                f"as {shown(witness)} is. Write all dates one way."
-                if witness and time_format not in _ORDERS
-                else "as --time-format says. Mend one or the other."
-            )
-            raise staged.error("time", text, f"cannot be {' or '.join(orders)}, {reason}")
-        witness, orders = text if fitting != orders else witness, fitting
-    if unclear and len(orders) > 1:
-        differing = (text for text, day in unclear.items() if len(set(day.midnights.values())) > 1)
-        choices = " or ".join(
-            f"--time-format {order if order in _ORDERS else '%y-%m-%d'}" for order in orders
-        )
+    orders = date_orders(days.values(), [time_format] if time_format in _ORDERS else ORDERS)
+    if odd := next((text for text, day in days.items() if orders[0] not in day.midnights), None):
+        reason = "--time-format says" if time_format in _ORDERS else "the others are"
+        raise staged.error("time", odd, f"cannot be {orders[0]}, as {reason}. Write all dates one way.")
+    if unclear := next((text for text, day in days.items() if day.depends_on(orders)), None):
+        flags = " or ".join(f"--time-format {order if order in _ORDERS else '%y-%m-%d'}" for order in orders)
         raise staged.error(
-            "time",
-            next(differing, next(iter(unclear))),
-            f"could be {' or '.join(orders)}, and no other date settles it. Add {choices}.",
+            "time", unclear, f"could be {' or '.join(orders)}, and no other date settles it. Add {flags}."
         )
-    if unclear:
+    if any(day.depends_on(ORDERS) for day in days.values()):
         staged.report.notes.append(f"the dates are {orders[0]}")
     return orders[0]

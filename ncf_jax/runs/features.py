@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ncf_jax import console
-from ncf_jax.config.features import SOURCES, FeatureConfig
+from ncf_jax.config.data import SOURCES, FeatureConfig
 from ncf_jax.config.run import START_ANEW
 from ncf_jax.config.settings import flag
 from ncf_jax.data.features import Features

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig
-from ncf_jax.config.features import take_sources
+from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import START_ANEW, Config

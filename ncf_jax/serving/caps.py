@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.config.features import FeatureConfig
+from ncf_jax.config.data import FeatureConfig
 from ncf_jax.data.features import DISCRETE, Features
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split

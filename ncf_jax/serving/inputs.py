@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ncf_jax.config.data import ReadConfig
-from ncf_jax.config.features import SOURCES
+from ncf_jax.config.data import SOURCES, ReadConfig
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data.interactions import Interactions

@@ -110,7 +110,7 @@ def test_the_last_row_or_a_flag_settles_day_and_month(read, later, time_format, 
     [
         (column("date", "01/02/2024", "03/04/2024"), {}, "line 2: .*--time-format day-first"),
         (column("date", "24-01-02", "24-01-03"), {}, "--time-format %y-%m-%d"),
-        (column("date", "13/02/2024", "02/13/2024"), {}, "line 2: .* cannot be month-first"),
+        (column("date", "13/02/2024", "02/13/2024"), {}, "line 3: .* cannot be day-first"),
         (column("date", "2024-01-02", "2024-02-30"), {}, "line 3: .* not a date"),
         (column("date", "2024-01-02", "2024-01-02 25:00"), {}, "line 3: .* hour"),
         (column("date", "2024-01-02"), {"time_format": "%d.%m.%Y"}, "line 2: .* does not fit"),

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import ncf_jax as ncf
-from ncf_jax.config.features import FeatureConfig
+from ncf_jax.config.data import FeatureConfig
 from ncf_jax.readers.features import reading
 
 ITEMS = pd.DataFrame(

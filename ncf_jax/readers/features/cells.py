@@ -1,23 +1,14 @@
 """What a cell of a feature column holds: tags, a number, a date or a vector."""
 
 import re
-from collections.abc import Iterable
 
 from ncf_jax.readers.table import BLANKS, MISSING
-from ncf_jax.readers.tolerant.literals import DAY_FIRST, MONTH_FIRST, YEAR_FIRST, is_date, parse_date
+from ncf_jax.readers.tolerant.literals import Day, is_date, parse_date
 
-_ORDERS = (DAY_FIRST, MONTH_FIRST, YEAR_FIRST)
 _MISSING = frozenset([*MISSING, "[]", "{}", "()", "#value!", "#div/0!", "#ref!"])
 # A list as Python, NumPy, JSON, DuckDB and PostgreSQL write one.
 _ELEMENT = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^,\s][^,]*)""")
 _AROUND_NUMBERS = str.maketrans(dict.fromkeys("[]{}(),;|'\"", " "))
-_SYMBOLS = str.maketrans({"\u2212": "-"} | dict.fromkeys("$€£¥%' \u2019\xa0\u202f"))
-_NUMBERS = {
-    point: re.compile(
-        rf"[-+]?(?=[{point}]?\d)(\d*|[1-9]\d?\d?([{group}]\d\d\d)+)([{point}]\d*)?([eE][-+]?\d+)?"
-    )
-    for point, group in (".,", ",.")
-}
 
 
 def is_missing(cell: str) -> bool:
@@ -44,43 +35,9 @@ def canonical(value: str) -> str:
     return "" if is_missing(value) else re.sub(r"^(-?\d+)\.0+$", r"\1", value)
 
 
-def number(cell: str, point: str) -> float | None:
-    """`point` is the decimal mark, and the other mark may stand between thousands."""
-    bare = cell.translate(_SYMBOLS)
-    if not _NUMBERS[point].fullmatch(bare):
-        return None
-    return float(bare.replace("," if point == "." else ".", "").replace(",", "."))
-
-
-def decimal_mark(cells: Iterable[str], semicolons: bool) -> str | None:
-    """The mark under which more cells are numbers. None means that a cell such as `1,234` leaves it open."""
-    readings = [(cell, number(cell, "."), number(cell, ",")) for cell in cells]
-    lead = sum((point is not None) - (comma is not None) for _, point, comma in readings)
-    if lead:
-        return "." if lead > 0 else ","
-    # Where commas are decimal marks, semicolons separate the fields.
-    is_open = any(point != comma and (semicolons or "," in cell) for cell, point, comma in readings)
-    return None if is_open else "."
-
-
-def days(cell: str) -> dict[str, float]:
-    """Days since 1970, by each order under which the cell is a date. One such as `2024-12-31` suits any order."""
-    found = parse_date(re.split(r"[ T]\d\d?:", cell)[0], "") if is_date(cell) else None
-    if found and found.is_clear:
-        return dict.fromkeys(_ORDERS, min(found.midnights.values()) / 86400)
-    return {order: seconds / 86400 for order, seconds in found.midnights.items()} if found else {}
-
-
-def date_order(cells: Iterable[str], earlier: str) -> str | None:
-    """The order under which most cells are dates. Where they leave it open, it is the `earlier` one, or None."""
-    readings = list(map(days, cells))
-    counts = {order: sum(order in each for each in readings) for order in _ORDERS}
-    best = [order for order in _ORDERS if counts[order] == max(counts.values())]
-    if earlier in best:
-        return earlier
-    if any(len({each.get(order) for order in best}) > 1 for each in readings):
-        return None
-    return best[0] if len(best) == 1 else ""
+def day(cell: str) -> Day | None:
+    """The date without its clock."""
+    return parse_date(re.split(r"[ T]\d\d?:", cell)[0], "") if is_date(cell) else None
 
 
 def components(cell: str) -> list[str]:

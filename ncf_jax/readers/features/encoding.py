@@ -15,7 +15,7 @@ from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers.features import cells
-from ncf_jax.readers.tolerant.literals import YEAR_FIRST
+from ncf_jax.readers.tolerant.literals import YEAR_FIRST, parse_number
 from ncf_jax.shapes import Float
 
 # In standard deviations. One absurd price should not outweigh all else that is known of an item.
@@ -69,8 +69,8 @@ class Discrete:
 class Numeric:
     """A column of numbers, dates or vectors, with `width` numbers in each cell."""
 
-    def __init__(self, column: Column, width: int, point: str) -> None:
-        self.column, self._width, self._point = column, width, point
+    def __init__(self, column: Column, width: int, mark: str) -> None:
+        self.column, self._width, self._mark = column, width, mark
         self._numbers = array("f" if column.kind == "vector" else "d")
 
     def add(self, cell: str) -> None:
@@ -80,13 +80,11 @@ class Numeric:
             return
         if self.column.kind == "vector":
             numbers = list(map(float, cells.components(cell)))
+        elif self.column.kind == "date":
+            day, order = cells.day(cell), self.column.date_order or YEAR_FIRST
+            numbers = [day.midnights[order] / 86400] if day and order in day.midnights else []
         else:
-            one = (
-                cells.days(cell).get(self.column.date_order or YEAR_FIRST)
-                if self.column.kind == "date"
-                else cells.number(cell, self._point)
-            )
-            numbers = [] if one is None else [one]
+            numbers = [] if (number := parse_number(cell, self._mark)) is None else [number]
         if len(numbers) != self._width or max(map(abs, numbers), default=0) > 1e38:
             raise ValueError(cell)
         self._numbers.extend(numbers)

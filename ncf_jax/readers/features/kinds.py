@@ -8,7 +8,7 @@ from ncf_jax.data.features import DISCRETE, NUMERIC, Column
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.features import cells
 from ncf_jax.readers.table import Table, shown
-from ncf_jax.readers.tolerant.literals import is_number
+from ncf_jax.readers.tolerant.literals import decimal_mark, is_number, parse_number
 from ncf_jax.readers.tolerant.names import called, id_columns
 
 ID = "id"
@@ -69,15 +69,15 @@ def is_free_text(column: Column, seen: Counter[str]) -> bool:
 
 
 def _guessed(table: Table, name: str, seen: Counter[str], has_lists: bool) -> str:
-    point = cells.decimal_mark(seen, table.separator == ";") or "."
-    numbers = {cell: cells.number(cell, point) for cell in seen}
+    mark, _ = decimal_mark(seen, table.separator == ";")
+    numbers = {cell: parse_number(cell, mark) for cell in seen}
     words = [cell for cell, number in numbers.items() if number is None]
     is_code = _CODE_NAME.search(name) or any(re.fullmatch(r"0\d+", cell) for cell in seen)
     if not words:
         are_few = 2 < len(seen) <= min(MOST_CODES, seen.total() / 10)
         are_whole = all(number is not None and number % 1 == 0 for number in numbers.values())
         return "category" if is_code or (are_few and are_whole) else "number"
-    if not (undated := [cell for cell in seen if not cells.days(cell)]):
+    if not (undated := [cell for cell in seen if not cells.day(cell)]):
         return "date"
     if _are_vectors(list(seen)[:20]):
         return "vector"

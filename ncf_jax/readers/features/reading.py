@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ncf_jax.config.data import ReadConfig
-from ncf_jax.config.features import SOURCES, FeatureConfig
+from ncf_jax.config.data import SOURCES, FeatureConfig, ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data.features import DISCRETE, Column, Features, Schema
 from ncf_jax.data.interactions import Interactions, counted
@@ -20,6 +19,7 @@ from ncf_jax.readers.features import cells, encoding, kinds
 from ncf_jax.readers.features.encoding import Collector, Discrete, Numeric
 from ncf_jax.readers.item_files import keyed_table
 from ncf_jax.readers.table import BLANKS, EmptyError, NoId, Table, shown
+from ncf_jax.readers.tolerant.literals import date_orders, decimal_mark
 from ncf_jax.readers.tolerant.names import called
 
 FEW_MATCHED = 0.5  # of the log's ids, before that looks like a mistake
@@ -232,19 +232,21 @@ def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> 
             )
         return Numeric(column, len(column.mean) or len(cells.components(next(iter(seen)))) or 1, ".")
     if column.kind == "date":
-        if (order := cells.date_order(seen, column.date_order)) is None:
+        orders = date_orders(days := list(filter(None, map(cells.day, seen))))
+        orders = [column.date_order] if column.date_order in orders else orders
+        if any(day.depends_on(orders) for day in days):
             raise DataError(
                 f"{table.name}: the dates in {shown(column.name)} do not show which number is the month. Write them "
                 "as in 2024-12-31, or choose the columns and their kinds with --feature-cols."
             )
-        return Numeric(dataclasses.replace(column, date_order=order), 1, ".")
-    if not (point := cells.decimal_mark(seen, table.separator == ";")):
-        example = next(cell for cell in seen if cells.number(cell, ".") != cells.number(cell, ","))
+        return Numeric(dataclasses.replace(column, date_order=orders[0] if len(orders) == 1 else ""), 1, ".")
+    mark, unclear = decimal_mark(seen, table.separator == ";")
+    if unclear:
         raise DataError(
-            f"{table.name}: {shown(example)} in {shown(column.name)} could have a decimal mark or a mark between "
+            f"{table.name}: {shown(unclear)} in {shown(column.name)} could have a decimal mark or a mark between "
             "thousands. Write the column without marks between thousands, and with two or four decimal places."
         )
-    return Numeric(column, 1, point)
+    return Numeric(column, 1, mark)
 
 
 def _matched(features: Features, ids: Vocabulary, log: str) -> Features:

@@ -1,10 +1,11 @@
-"""Numbers and dates as people write them."""
+"""Numbers and dates as people write them. Logs and features are both parsed by these rules."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import date
 
-DAY_FIRST, MONTH_FIRST, YEAR_FIRST = "day-first", "month-first", "year-first"
+ORDERS = DAY_FIRST, MONTH_FIRST, YEAR_FIRST = "day-first", "month-first", "year-first"
 
 _MONTHS = "january february march april may june july august september october november december"
 _IGNORED = "monday tuesday tues wednesday thursday thur thurs friday saturday sunday"
@@ -17,6 +18,33 @@ _ZONE_HOURS = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "jst": 9} | {
 _EPOCH = date(1970, 1, 1)
 # A Unix time that a spreadsheet has formatted as a large number.
 GROUPED_DIGITS = "[0-9]{1,3}([,.' \xa0\u202f][0-9]{3}){3,}"
+# These patterns mean the same to Python and to DuckDB. The first is what a number may have beside its digits.
+AROUND_DIGITS = "[$€£¥%' \u2019\xa0\u202f]"
+NUMBER = {
+    mark: rf"[-+]?((\d+|[1-9]\d?\d?([{group}]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+    for mark, group in (".,", ",.")
+}
+# A typographic minus and full-width digits, and their plain forms.
+TYPOGRAPHIC = "\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))), "-.0123456789"
+_PLAIN, _AROUND_DIGITS = str.maketrans(*TYPOGRAPHIC), re.compile(AROUND_DIGITS)
+
+
+def parse_number(cell: str, mark: str) -> float | None:
+    """`mark` is the decimal mark, and the other mark may stand between thousands."""
+    bare = _AROUND_DIGITS.sub("", cell).translate(_PLAIN)
+    if not re.fullmatch(NUMBER[mark], bare):
+        return None
+    return float(bare.replace("," if mark == "." else ".", "").replace(",", "."))
+
+
+def decimal_mark(cells: Collection[str], semicolons: bool) -> tuple[str, str | None]:
+    """The mark under which more cells are numbers and, if they leave it open, a cell such as `1,234`."""
+    readings = [(cell, parse_number(cell, "."), parse_number(cell, ",")) for cell in cells]
+    if lead := sum((point is not None) - (comma is not None) for _, point, comma in readings):
+        return "." if lead > 0 else ",", None
+    # Where commas are decimal marks, semicolons separate the fields.
+    unclear = (cell for cell, point, comma in readings if point != comma and (semicolons or "," in cell))
+    return ".", next(unclear, None)
 
 
 def is_number(cell: str) -> bool:
@@ -44,10 +72,11 @@ class Day:
     """A date without its clock. `midnights` are in Unix seconds, by each order that gives a real date."""
 
     midnights: dict[str, int]
-    # Whether the text itself shows which number is what.
-    is_clear: bool
     # 0 after AM, 12 after PM, and -1 on a 24-hour clock.
     half: int
+
+    def depends_on(self, orders: Sequence[str]) -> bool:
+        return len(set(map(self.midnights.get, orders))) > 1
 
 
 def parse_date(before: str, after: str) -> Day | None:
@@ -81,7 +110,15 @@ def parse_date(before: str, after: str) -> Day | None:
     readings = _readings(numbers, month, has_dashes="-" in before)
     days = {order: _days(*reading) for order, reading in readings.items()}
     midnights = {order: count * 86400 + seconds for order, count in days.items() if count is not None}
-    return Day(midnights, len(readings) == 1, half) if midnights else None
+    if midnights and len(readings) == 1:  # the text itself shows which number is what
+        midnights = dict.fromkeys(ORDERS, midnights[YEAR_FIRST])
+    return Day(midnights, half) if midnights else None
+
+
+def date_orders(days: Collection[Day], among: Sequence[str] = ORDERS) -> list[str]:
+    """The orders of day, month and year under which most of the days exist."""
+    counts = {order: sum(order in day.midnights for day in days) for order in among}
+    return [order for order in among if counts[order] == max(counts.values())]
 
 
 def _among(word: str, names: str) -> int | None:
