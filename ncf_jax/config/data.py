@@ -80,11 +80,26 @@ class ReadConfig(Settings):
         """The defaults for reading more rows of the same log, in whatever file format."""
         return {name: getattr(self, name) for name in (*MEANING, *COLUMNS)}
 
+    def further(self, given: Mapping[str, Any]) -> "ReadConfig":
+        """For a later log or a history: the `given` settings, and these where the source has use for them."""
+        defaults = self.for_further_rows()
+        inherited = tuple(name for name in defaults if name not in given)
+        return _FurtherRows.pick({**defaults, **given, "inherited": inherited})
+
+    def is_inherited(self, name: str) -> bool:
+        """Whether a setting comes from a run, so that a source which it does not fit is read without it."""
+        return name in getattr(self, "inherited", ())
+
     def implied(self) -> dict[str, str]:
         """The defaults of training that make these values count."""
         if self.repeats != "max":
             return {"value_weights": "log"}
         return {"value_weights": "linear"} if set(self.event_weights().values()) - {1} else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FurtherRows(ReadConfig):
+    inherited: tuple[str, ...] = setting((), "the settings that the user did not give")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,9 @@
 """Which column holds what: as the flags say, by name, or by position."""
 
+import dataclasses
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
@@ -15,6 +17,21 @@ _DAY_OR_MONTH = re.compile(r"(0?\d|1[0-2])[-/.](0?\d|1[0-2])[-/.]")
 # How a spreadsheet counts the days from 1982 to 2064.
 _DAY_NUMBER = re.compile(r"[3-5]\d{4}(\.\d+)?")
 _UNPIVOT = "Give each interaction a row of its own, or pass a SciPy sparse matrix to `ncf.read`."
+
+
+def applicable(table: Table, config: ReadConfig) -> ReadConfig:
+    """Without the inherited columns that a table lacks, or has under the usual name of another role."""
+    lacking: dict[str, Any] = {}
+    for role in (*ROLES, "event"):
+        if config.is_inherited(name := f"{role}_col"):
+            try:
+                found = _flagged(table, role, given := getattr(config, name)) or ()
+            except DataError:
+                lacking[name] = None
+                continue
+            if str(given).isdigit() and any(_named(table, other, [*found]) for other in {*ROLES} - {role}):
+                lacking[name] = None
+    return dataclasses.replace(config, **lacking)
 
 
 def choose(table: Table, config: ReadConfig) -> Columns:
@@ -125,6 +142,14 @@ def notes(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
         cells = _cells(table, columns[role][0])
         if rounded := next((cell for cell in cells if re.fullmatch(r"\d[.,]\d+[eE]\+\d\d", cell)), None):
             yield f"{role} ids such as {shown(rounded)} look rounded by a spreadsheet, and may be merged"
+
+
+def fuller_column(table: Table, columns: Columns, role: str) -> str | None:
+    """The name of another column that could hold the role's ids, and has more of them."""
+    filled = len(_cells(table, columns[role][0]))
+    fuller = [column for column in range(len(table.header or ())) if len(_cells(table, column)) > filled]
+    found = _named(table, role, fuller) or _named(table, role, fuller, further=True)
+    return table.names[found[0]] if found else None
 
 
 def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...] | None:

@@ -37,7 +37,9 @@ def of(staged: Staged, source: str) -> Events:
 
     listed = ", ".join(map(literal, weights))
     found = staged.workspace.query(f"SELECT DISTINCT event FROM {staged.usable} WHERE event IN ({listed})")
-    if absent := [name for name in weights if (name,) not in found]:
+    if (absent := [name for name in weights if (name,) not in found]) and not staged.config.is_inherited(
+        "events"
+    ):
         problem = f"{source} has no events of the type {shown(absent[0])}. Its types are {listing}."
         if not found:
             raise DataError(f"{problem} Check --events and --event-col.")

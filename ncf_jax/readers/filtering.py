@@ -1,13 +1,15 @@
 """Reads the values, and keeps the rows that are positives. Every other row is counted with its reason."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ncf_jax.data.interactions import counted, iso_time
-from ncf_jax.errors import DataError
+from ncf_jax.errors import DataError, warn
 from ncf_jax.readers import events, limits
+from ncf_jax.readers.columns import fuller_column
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Staged
-from ncf_jax.readers.table import EmptyError
+from ncf_jax.readers.table import EmptyError, shown
 from ncf_jax.readers.times import Times, parse_times
 from ncf_jax.readers.tolerant.literals import AROUND_DIGITS, NUMBER, TYPOGRAPHIC, decimal_mark
 from ncf_jax.readers.workspace import literal, parquet
@@ -64,6 +66,7 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
     if not groups or groups[0][0] is not None:
         raise _nothing_left(staged, source, has_negatives=bool(groups))
 
+    _warn_if_most_are_left_out(staged, source)
     _, rows, with_time, with_value, first, last, not_positive = groups[0]
     has_values = with_value > 0 and (keep_negatives or not are_labels)
     if with_time and time.are_dates:
@@ -77,7 +80,7 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
             f"{counted(not_positive, 'row')} with a value of 0 or less, kept as positive (see --min-value)"
         )
     config, weighted = staged.config, "coalesce(value, 1)"
-    if config.repeats == "sum" and value is None and not config.events:
+    if config.repeats == "sum" and value is None and not (config.events or config.is_inherited("repeats")):
         raise DataError(
             f"--repeats sum needs values, and {source} has none. Name their column with --value-col, or use "
             "--repeats count."
@@ -96,7 +99,7 @@ def _why_negative(staged: Staged, parsed: str, source: str, has_values: bool) ->
     """SQL for why a row is no positive, or NULL, and whether the values are only labels."""
     least = staged.config.min_value
     if not has_values:
-        if least is not None:
+        if least is not None and not staged.config.is_inherited("min_value"):
             raise DataError(
                 f"--min-value needs values, and {source} has none. Name their column with --value-col."
             )
@@ -111,6 +114,25 @@ def _why_negative(staged: Staged, parsed: str, source: str, has_values: bool) ->
         valued = ", ".join({str(each.part) for each in staged.inputs if "value" in each.columns})
         cases += f" WHEN value IS NULL AND part IN ({valued}) THEN 'no value'"
     return f"CASE {cases} END", bool(are_labels)
+
+
+def _warn_if_most_are_left_out(staged: Staged, source: str) -> None:
+    """Rows that `--events` or `--min-value` leave out were asked for, and blank rows hold nothing."""
+    report, remedies = staged.report, {"no user id": "--user-col", "no item id": "--item-col"}
+    if staged.config.min_value is None:
+        labels = "--value-col none, or confirm that they are labels with --min-value 1"
+        remedies |= dict.fromkeys(("no value", "label is not 1"), labels)
+    lost = Counter({why: rows for why, rows in report.left_out.items() if why in remedies})
+    if 2 * lost.total() > (rows := report.rows - report.left_out.get("blank", 0)):
+        why, first = max(lost, key=lost.__getitem__), staged.inputs[0]
+        remedy = f"Check the columns, and change them with {remedies[why]}."
+        if why.endswith(" id") and (
+            name := fuller_column(first.table, first.columns, role := why.split()[1])
+        ):
+            remedy = (
+                f"More rows have {shown(name)}. If that holds the {role} ids, name it with {remedies[why]}."
+            )
+        warn(f"{source}: {lost.total():,} of the {rows:,} rows are left out ({why}). {remedy}")
 
 
 def _nothing_left(staged: Staged, source: str, has_negatives: bool) -> DataError:

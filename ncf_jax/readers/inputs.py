@@ -68,11 +68,12 @@ def file_tables(paths: Sequence[str], request: Request, report: Report) -> Itera
 
 
 def with_columns(
-    tables: Iterable[tuple[int | None, Table]], config: ReadConfig, report: Report
+    tables: Iterable[tuple[int | None, Table]], settings: ReadConfig, report: Report
 ) -> Iterator[Input]:
     """Chooses the columns of each table, and describes the first in the report."""
     first, first_event = None, Columns()
     for part, table in tables:
+        config = columns.applicable(table, settings)
         if first and (part is None) != (report.parts is None):
             raise DataError(
                 f"{table.name}: a ready split cannot be read together with other data. Read one alone."
@@ -95,7 +96,12 @@ def with_columns(
             _describe(table, chosen | event if config.events else chosen, config, report)
             if warning := _guessed_roles(table, chosen, config, is_ready=part is not None):
                 warn(warning)
-        if config.events and not event and (part or TRAIN) == first.part:
+        if (
+            config.events
+            and not event
+            and (part or TRAIN) == first.part
+            and not config.is_inherited("events")
+        ):
             raise columns.no_event_column(table)
         if table.format is not Format.LISTS:
             for what in columns.corrections(table, chosen, config):
@@ -162,5 +168,5 @@ def _with_layout(request: Request, layout: Any) -> Request:
 
 def _refuse_flags(config: ReadConfig, what: str, *names: str) -> None:
     for name in names:
-        if getattr(config, name) != getattr(ReadConfig(), name):
+        if getattr(config, name) != getattr(ReadConfig(), name) and not config.is_inherited(name):
             raise ConfigError(f"{flag(name)} does not apply to {what}. Leave it out.")

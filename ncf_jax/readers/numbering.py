@@ -29,7 +29,7 @@ IDS_PER_PIECE = 250_000
 SAMPLED_PER_RANGE = 200
 # Near-duplicate ids come from typing and from spreadsheets, so a large log is spared the search.
 MOST_COMPARED = 100_000
-_PLACEHOLDERS = [*MISSING, "undefined", "#ref!", "#value!", "#div/0!", "#name?"]
+_PLACEHOLDERS = [*MISSING, "undefined", "(not set)", "#ref!", "#value!", "#div/0!", "#name?"]
 
 Rows = dict[str, NDArray[Any]]
 

@@ -77,8 +77,11 @@ def _already_read(source: Any, config: ReadConfig) -> Interactions | None:
         data, what = store.open_store(Path(paths[0])), f"the store {paths[0]}"
     else:
         return None
-    for name, value in vars(config).items():
-        if value not in (getattr(ReadConfig(), name), getattr(data.read_config, name)):
+    for name, default in vars(ReadConfig()).items():
+        if getattr(config, name) not in (
+            default,
+            getattr(data.read_config, name),
+        ) and not config.is_inherited(name):
             raise ConfigError(f"{flag(name)} cannot be applied to {what}. Give it when the original is read.")
     return data
 

@@ -124,6 +124,8 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
     )
     time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
     event = f"lower(coalesce({_trimmed('event', False)}, ''))" if "event" in columns else "NULL::VARCHAR"
+    if config.is_inherited("events"):  # a further row without a type is kept
+        event = f"nullif({event}, '')"
     by_pattern = "%" in (config.time_format or "")
     # DuckDB reads ISO 8601 well, but would take `01-02-03` for it too, and has its own names for zones.
     is_iso = "time LIKE '____-__-__%' AND (right(time, 1) <= '9' OR right(time, 1) = 'Z')"

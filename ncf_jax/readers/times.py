@@ -1,5 +1,6 @@
 """What a column of times means, decided from all of it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +57,8 @@ def parse_times(staged: Staged) -> Times | None:
     if "%" in time_format:
         return Times(_by_pattern(staged, time_format), staged.usable)
     if (time_format in _ORDERS and not texts + instants) or (time_format in _UNITS and not numbers):
+        if staged.config.is_inherited("time_format"):
+            return parse_times(replace(staged, config=replace(staged.config, time_format=None)))
         meant, found = ("dates", "numbers") if numbers else ("numbers", "dates")
         raise ConfigError(
             f"--time-format {time_format} is for {meant}, and these times are {found}. Leave it out."

@@ -45,6 +45,8 @@ def merged(day: Interactions, old: Source) -> Interactions:
             f"{old.run.path} has the rows of {day.source} already. Append the next day's, or go on with that run "
             "as it is."
         )
+    if old.split.train.values is not None and day.pairs.values is None:  # all are 1, and looked like labels
+        day = replace(day, pairs=replace(day.pairs, values=np.ones(len(day), np.float32)))
     users, items = old.split.users.rows(day.users), old.split.items.rows(day.items)
     if (items < 0).all():
         warn(f"{old.run.path} knows none of the items of {day.source}. Check its columns with `ncf inspect`.")
@@ -84,7 +86,10 @@ def _require_alike(day: Interactions, old: Source) -> None:
             f"{day.source} is a ready split, and --append takes a plain log. Name its train file."
         )
     for name, column in (("times", "--time-col"), ("values", "--value-col")):
-        if getattr(old.split.train, name) is not None and getattr(day.pairs, name) is None:
+        is_given = getattr(day.pairs, name) is not None or (
+            name == "values" and day.summary()["columns"]["value"]
+        )
+        if getattr(old.split.train, name) is not None and not is_given:
             raise DataError(
                 f"The data of {old.run.path} has {name}, and {day.source} has none. Name their column with {column}."
             )

@@ -49,10 +49,8 @@ class Protocol:
         )
         cutoffs = cutoffs_of(stored.evaluation.k if self.k is None else self.k)
         # A pair is later if any of its rows is.
-        inherited = (
-            {} if reading.is_read(self.data) else stored.read.for_further_rows() | {"repeat_time": "last"}
-        )
-        log = reading.read(self.data, ReadConfig.pick({**inherited, **self.reading}))
+        last = {} if reading.is_read(self.data) else {"repeat_time": "last"}
+        log = reading.read(self.data, stored.read.further({**last, **self.reading}))
         log.verify()
         models = [(model, info.checkpoint) for model, info in runs]
         return later.evaluate(models, log, config, cutoffs, keep_seen=self.keep_seen, quick=self.quick)

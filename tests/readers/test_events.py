@@ -1,9 +1,13 @@
 """Event types and repeats."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.readers import reading
 
 LOG = """user,item,event_type,time,quantity
 ann,tea,view,1700000010,
@@ -86,3 +90,45 @@ def test_held_out_files_need_no_event_column(read, write):
 def test_what_is_refused(read, text, settings, message):
     with pytest.raises(ncf.NcfError, match=message):
         read(text, **settings)
+
+
+RUN = ReadConfig(
+    user_col="buyer", event_col="kind", events=["buy"], min_value=2, repeats="sum", time_format="day-first"
+)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "user,item\na,x\n",
+        "user,item,time\na,x,1700000000\n",
+        "user,buyer,item,kind\nb,a,x,\nb,a,y,view\n",
+        "user,item,event,rating\na,x,buy,2\na,y,buy,1\na,z,view,2\n",
+    ],
+)
+def test_a_further_file_takes_the_flags_of_the_run_that_fit_it(write, content, text):
+    assert list(content(reading.read(write(text), RUN.further({})))) == [("a", "x")]
+
+
+@pytest.mark.parametrize("name", ["user_col", "event_col", "events", "min_value", "time_format"])
+def test_a_flag_that_the_user_gives_must_fit_a_further_file(write, name):
+    with pytest.raises(ncf.NcfError, match=name.replace("_", "-")):
+        reading.read(write("user,item\na,x\n"), RUN.further({name: getattr(RUN, name)}))
+
+
+def test_a_header_overrules_the_column_numbers_of_the_run(write, content):
+    config = ReadConfig(user_col=2, item_col=1, value_col="none").further({})
+    for text in ("user,item\na,x\n", "first,second\nx,a\n"):
+        assert list(content(reading.read(write(text), replace(config, layout="header")))) == [("a", "x")]
+
+
+def test_a_plain_day_follows_a_run_with_events_and_quantities(write, tmp_path):
+    rows = [f"u{n % 5},i{n % 7},buy,{1700000000 + n},{n % 3 + 1}" for n in range(20)]
+    log = write("\n".join(["user,item,event,time,quantity", *rows]))
+    small = {"model": "mf", "epochs": 1, "split": "none", "quiet": True}
+    old = ncf.train(log, tmp_path / "old", events=["buy"], **small)
+    later = write("user,item,time\nu0,i6,1800000000\n", "later.csv")
+    assert old.evaluate(data=later, k=7)["hr@7"] == 1
+    day = write("user,item,event,time,quantity\nu9,i6,buy,1800000000,1\n", "day.csv")
+    train = ncf.train(day, init_from=tmp_path / "old", append=True, quiet=True).split.train
+    assert train.values.tolist() == [*old.split.train.values, 1]
