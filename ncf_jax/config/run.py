@@ -1,25 +1,24 @@
-"""All the settings that define a run, and how presets and given flags resolve into them."""
+"""All the settings that define a run, and where each came from."""
 
-import dataclasses
-import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
+from ncf_jax.config.derived import OVER_INHERITED, RULES, Facts
 from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_for_cold_items
-from ncf_jax.config.settings import flag
+from ncf_jax.config.settings import as_typed, flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.errors import ConfigError
 
 GROUPS = (ReadConfig, SplitConfig, ModelConfig, TrainConfig, EvaluationConfig, FeatureConfig)
+START_ANEW = "Leave that out to resume it, choose another --out, or add --overwrite to start it anew."
 
-LIKE_ADAM = ("adam", "adamw", "rmsprop")  # whose steps are about as long as their rate
-HIGHEST_RATE = 0.04
-WARMUP_PER_DOUBLING = 0.02
-FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
+# A declared default counts as the preset's.
+Origin = Literal["given", "inherited", "preset", "derived"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Config:
     read: ReadConfig
     split: SplitConfig
@@ -27,10 +26,12 @@ class Config:
     train: TrainConfig
     evaluation: EvaluationConfig
     features: FeatureConfig
+    origins: Mapping[str, Origin] = field(compare=False)  # by setting; runs before format 3 have none
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Config":
-        return cls(*(group.pick(values) for group in GROUPS))  # type: ignore[arg-type]
+    def of(cls, values: Mapping[str, Any], origins: Mapping[str, Origin] = {}) -> "Config":
+        known = {name: origins[name] for group in GROUPS for name in group.names() if name in origins}
+        return cls(*(group.pick(values) for group in GROUPS), known)  # type: ignore[arg-type, call-arg]
 
     @classmethod
     def resolve(
@@ -40,65 +41,53 @@ class Config:
         size: Size = MOVIELENS_1M,
         *,
         own_optimizer: bool = False,
+        earlier_epochs: int = 0,
     ) -> "Config":
-        """What was given wins over what an earlier run hands down, and that over the preset for this much data."""
-        preset = TrainConfig(preset=given.get("preset", inherited.get("preset", "fast"))).preset
-        is_for_cold_items = preset == "best" and given.get("items") == "cold"
-        defaults = {**(best_for_cold_items if is_for_cold_items else PRESETS[preset])(size), **inherited}
-        config = cls.of({**defaults, **given})
-        if config.train.schedule == "cosine":  # which gains most near its end
-            defaults.setdefault("patience", 0)
-            config = cls.of({**defaults, **given})
-        if "learning_rate" in given or own_optimizer:  # which was chosen for the batch as it is
-            return config
-        if preset == "fast" and "batch_size" not in {**inherited, **given}:
-            given = {"batch_size": _grown_batch(config.train, size), **given}
-            config = cls.of({**defaults, **given})
-        if config.train.optimizer not in (*LIKE_ADAM, defaults.get("optimizer")):
-            raise ConfigError(
-                f"--optimizer {config.train.optimizer} needs a --learning-rate. The default is Adam's, which "
-                "would teach it next to nothing."
-            )
-        return cls.of({**defaults, **_rate_for(config.train, TrainConfig.pick(defaults)), **given})
+        """What was given wins over what is inherited, and that over the preset. The `RULES` then derive the rest."""
+        name = TrainConfig(preset={"preset": "fast", **inherited, **given}["preset"]).preset
+        is_for_cold_items = name == "best" and given.get("items") == "cold"
+        layers: dict[Origin, Mapping[str, Any]] = {
+            "preset": cls.of({} if is_for_cold_items else PRESETS[name](size)).flat(),
+            "derived": best_for_cold_items(size) if is_for_cold_items else {},
+            "inherited": inherited,
+            "given": given,
+        }
+        defaults = {**layers["preset"], **layers["derived"], **inherited}
+        origins = {name: origin for origin, values in layers.items() for name in values}
+        config = cls.of({**defaults, **given}, origins)
+        rate_is_chosen = own_optimizer or "learning_rate" in given
+        facts = Facts(size, TrainConfig.pick(defaults), rate_is_chosen, earlier_epochs)
+        for setting, rule in RULES.items():
+            is_settled = setting in given or (setting in inherited and setting not in OVER_INHERITED)
+            if not is_settled and (value := rule(config, facts)) is not None:
+                config = config.updated({setting: value}, "derived")
+        return config
 
     def flat(self) -> dict[str, Any]:
-        return {name: value for group in vars(self).values() for name, value in vars(group).items()}
+        *groups, _ = vars(self).values()
+        return {name: value for group in groups for name, value in vars(group).items()}
+
+    def updated(self, values: Mapping[str, Any], origin: Origin) -> "Config":
+        return Config.of({**self.flat(), **values}, {**self.origins, **dict.fromkeys(values, origin)})
+
+    def derived(self) -> list[str]:
+        """Those settings as flags with their values."""
+        names = [name for name, origin in self.origins.items() if origin == "derived"]
+        return [f"{flag(name)} {as_typed(self.flat()[name])}" for name in names]
 
     def resumed_with(self, given: Mapping[str, Any]) -> "Config":
         """This stored config with the given settings, of which only those may differ that leave the past alone."""
-        wanted = Config.of({**self.flat(), **given})
+        stored, wanted = self.flat(), self.updated(given, "given").flat()
+        changed = {name: value for name, value in wanted.items() if value != stored[name]}
         free = {"epochs", "patience", "tables", "exchange_precision"}
         if self.train.refit == "none":
             free.add("refit")
-        differences = [
-            f"\n  {flag(name)}: the run has {_shown(stored)}, not {_shown(new)}"
-            for (name, stored), new in zip(self.flat().items(), wanted.flat().values(), strict=True)
-            if stored != new and name not in free
-        ]
-        if differences:
+        if differences := [
+            f"\n  {flag(name)}: the run has {as_typed(stored[name])}, not {as_typed(value)}"
+            for name, value in changed.items()
+            if name not in free
+        ]:
             raise ConfigError(
                 f"This run was started with other settings:{''.join(differences)}\n{START_ANEW}"
             )
-        return wanted
-
-
-START_ANEW = "Leave that out to resume it, choose another --out, or add --overwrite to start it anew."
-
-
-def _grown_batch(config: TrainConfig, size: Size) -> int:
-    """A large batch lets more devices pay, so it doubles while the run keeps enough steps."""
-    room = config.epochs * size.pairs * (1 + config.negatives) // (FEWEST_STEPS * config.batch_size)
-    return min(config.batch_size << max(room.bit_length() - 1, 0), LARGEST_GROWN_BATCH)
-
-
-def _rate_for(config: TrainConfig, tuned: TrainConfig) -> dict[str, float]:
-    """The rate follows the square root of the batch size, up to a limit, with a warm-up for larger batches."""
-    growth = config.batch_size / tuned.batch_size
-    return {
-        "learning_rate": min(tuned.learning_rate * growth**0.5, max(HIGHEST_RATE, tuned.learning_rate)),
-        "warmup": min(tuned.warmup + WARMUP_PER_DOUBLING * max(math.log2(growth), 0), max(0.2, tuned.warmup)),
-    }
-
-
-def _shown(value: Any) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        return self.updated(changed, "given")

@@ -37,6 +37,13 @@ def flag(name: str) -> str:
     return f"-{name}" if len(name) == 1 else "--" + name.replace("_", "-")
 
 
+def as_typed(value: Any) -> str:
+    """A value as it follows its flag."""
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))
+    return "none" if value is None else str(value)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     """A group of settings, checked against their annotations and bounds when it is made."""
@@ -72,6 +79,14 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if isinstance(value, bool) and field.metadata["alone"] is not None:
         value = field.metadata["alone"] if value else field.default
+    # The word unsets an optional setting, unless that names a column, a sheet or a folder.
+    can_be_unset = NoneType in alternatives(field.type) and field.metadata["metavar"] not in (
+        "COL",
+        "NAME",
+        "RUN",
+    )
+    if can_be_unset and isinstance(value, str | list) and value in ("none", ["none"]):
+        return None
     for option in alternatives(field.type):
         try:
             value = _convert(option, value)

@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ncf_jax.errors import ConfigError
+from ncf_jax.parallel.hardware import ACCELERATOR, CPU, Hardware
 
 AXIS = "devices"
 MOST_VIRTUAL_DEVICES, MOST_CORES_USED = 64, 16
@@ -114,7 +115,7 @@ class Devices:
                 f"--devices {count} asks for more than the {present} here ({platform}). {remedy}"
             )
         local, processes = count or present, range(jax.process_count())
-        return cls(local, tuple(device for each in processes for device in jax.local_devices(each)[:local]))
+        return cls(local, tuple(device for rank in processes for device in jax.local_devices(rank)[:local]))
 
     @property
     def count(self) -> int:
@@ -123,6 +124,10 @@ class Devices:
     @property
     def on_cpu(self) -> bool:
         return self.members[0].platform == "cpu"
+
+    @property
+    def hardware(self) -> Hardware:
+        return CPU if self.on_cpu else ACCELERATOR
 
     def __str__(self) -> str:
         kind = self.members[0].device_kind

@@ -3,44 +3,37 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ncf_jax import console, files
 from ncf_jax.config.data import K_CORE
+from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
-from ncf_jax.config.training import TrainConfig
 from ncf_jax.data import merging
 from ncf_jax.data.interactions import PARTS, Interactions, counted
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.runs.warm_start import Source
+from ncf_jax.runs.transfer import Source
 
 
-def require_usable(config: TrainConfig, source: Any, given: dict[str, Any]) -> None:
-    if not config.append:
-        if "replay" in given:
+def require_usable(config: Config, has_data: bool) -> None:
+    if not config.train.append:
+        if config.origins["replay"] == "given":
             raise ConfigError("--replay applies to --append. Add that, or leave it out.")
         return
-    if source is None:
+    if not has_data:
         raise ConfigError("--append needs the DATA with the new rows.")
     for name in K_CORE:
-        if given.get(name, 1) != 1:
+        if getattr(config.read, name) != 1:
             raise ConfigError(
                 f"{flag(name)} cannot be applied to the new rows alone. Leave it out with --append."
             )
 
 
-def earlier_data(old: Source) -> list[str]:
-    """The fingerprints of the logs that a run has taken in, from the last whole one on."""
-    data = old.run.data
-    return [*data.get("earlier", []), *filter(None, [data.get("fingerprint")])]
-
-
 def merged(day: Interactions, old: Source) -> Interactions:
     _require_alike(day, old)
-    if day.fingerprint() in earlier_data(old):
+    if day.fingerprint() in old.run.lineage.logs:
         raise DataError(
             f"{old.run.path} has the rows of {day.source} already. Append the next day's, or go on with that run "
             "as it is."

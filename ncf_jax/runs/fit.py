@@ -20,13 +20,15 @@ from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.network import NeuMF, Params
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.runs import memory, signals, warm_start
+from ncf_jax.runs import memory, signals
 from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.checkpoints.state import restore
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.progress import Epoch, Progress, epoch_line, rate
+from ncf_jax.runs.transfer import Transfer
+from ncf_jax.runs.warm_start import WarmStart
 from ncf_jax.serving.model import Model
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
@@ -49,6 +51,10 @@ class Phase:
     patience: int
     is_refit: bool
 
+    @property
+    def name(self) -> str:
+        return "refit" if self.is_refit else "search"
+
     def is_over(self, progress: Progress) -> bool:
         return len(progress.history) >= self.epochs or progress.out_of_patience(self.patience)
 
@@ -56,18 +62,13 @@ class Phase:
     def pairs_per_epoch(self) -> int:
         return self.batching.capacity if self.batching.replays else len(self.train)
 
-    @property
-    def share(self) -> float:
-        """Of the training set that an epoch takes."""
-        return min(self.pairs_per_epoch / len(self.train), 1.0)
-
     def label(self, epoch: int) -> str:
         return f"{'refit' if self.is_refit else 'epoch'} {epoch}/{self.epochs}"
 
 
 @dataclass(frozen=True)
 class Job:
-    """A planned run on this machine. `sources` holds the runs that it starts from, if they are open already."""
+    """A planned run on this machine. A new one has the runs that it starts from open already."""
 
     run: Run
     split: Split
@@ -76,7 +77,7 @@ class Job:
     placement: Placement
     resources: ResourceConfig
     needs: memory.Estimate
-    sources: warm_start.Sources
+    warm_start: WarmStart | None = None
 
     def train(self, on_epoch: OnEpoch) -> None:
         config, plan = self.run.config.train, self.run.plan
@@ -100,8 +101,8 @@ class Job:
         """What training needs, with a fresh state."""
         config, net, placement = self.run.config.train, self.net, self.placement
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
-        # The fewer pairs an epoch has, the less its gradients say of all the others.
-        config = replace(config, learning_rate=config.learning_rate * phase.share**0.5)
+        if peak := self.run.plan.learning_rates.get(phase.name):
+            config = replace(config, learning_rate=peak)
         loss, group = self.custom.loss or LOSSES[config.loss], phase.batching.group
         objective = Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group)
         step = TrainStep(objective, lax.pmean, phase.batching.microbatches(config, placement.devices))
@@ -159,15 +160,7 @@ class Job:
         step, state, loader = self.start(phase, progress.step)
         saver = Saver(checkpoints, self.net, self.resources.keep_checkpoints, progress.step)
         with closing(loader), closing(saver):
-            if checkpoint:
-                state = restore(state, checkpoint, self.net)
-            elif sources := self.sources or warm_start.reopen(self.run):
-                kept = warm_start.kept_length(sources, self.run.config, phase.epochs, phase.share)
-                state = warm_start.apply(state, self.split, sources, self.net, kept)
-                if phase.batching.replays and not self.custom.optimizer:
-                    state = warm_start.with_moments(
-                        state, self.split, sources["init_from"], self.net, self.run.config
-                    )
+            state = restore(state, checkpoint, self.net) if checkpoint else self._start_warm(state, phase)
             # Compiled now, so that epochs time training alone.
             step.compile(state, *loader.batches(progress.step, state.step))
             try:
@@ -180,6 +173,18 @@ class Job:
                     "--learning-rate, or a --warmup, into another --out or with --overwrite."
                 ) from None
         return progress
+
+    def _start_warm(self, state: TrainState, phase: Phase) -> TrainState:
+        """Consumes a fresh state, and gives it the weights of any earlier runs."""
+        sources, batching = (self.warm_start or WarmStart.reopen(self.run)).sources, phase.batching
+        match [Transfer(source, self.split, self.net, self.placement) for source in sources.values()]:
+            case [old]:
+                return old.go_on(
+                    state, self.run, phase.epochs, batching.share_of(len(phase.train)), batching.replays
+                )
+            case [gmf, mlp]:
+                return replace(state, params=gmf.fuse(mlp, state.params))
+        return state
 
     def _epochs(
         self,
@@ -269,7 +274,9 @@ class Job:
             name += f" with features of the {' and '.join(self.split.features)}"
         data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
         if batching.replays:
-            data = f"replayed, {phase.share:.1%} of it in each epoch"
+            data = f"replayed, {batching.share_of(len(phase.train)):.1%} of it in each epoch"
+            if peak := run.plan.learning_rates.get(phase.name):
+                data += f" at a rate of {peak:.3g}"
         console.note(
             f"Training {name} on {placement.devices}: {placement.tables.name} tables, data {data}, "
             f"{batching.steps_per_epoch:,} steps an epoch\nMemory: {self.needs}"

@@ -9,24 +9,26 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ncf_jax import files
+from ncf_jax.config.derived import HIGHEST_APPEND_RATE
 from ncf_jax.config.run import Config
 from ncf_jax.data import store
+from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import StorageError, warn
 from ncf_jax.runs import tensorboard
 from ncf_jax.runs.checkpoints.storage import Checkpoints
-from ncf_jax.runs.plan import Plan
+from ncf_jax.runs.plan import Lineage, Plan
 from ncf_jax.runs.progress import Epoch
 from ncf_jax.serving import export
 from ncf_jax.version import __version__
 
-FORMAT = 2
+FORMAT = 3
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD, EXPORT = "tensorboard", "export"
 _CLEARED = (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
@@ -57,6 +59,7 @@ class Run:
     config: Config
     data: dict[str, Any]
     plan: Plan
+    lineage: Lineage
     custom: dict[str, Any]
     saved: Saved | None = None
 
@@ -72,35 +75,32 @@ class Run:
             raise files.DamagedError(
                 f"{error}. Put it back from a copy, or train anew: into another folder, or with --overwrite."
             ) from error
-        config = Config.of(stored["settings"])
+        config = Config.of(stored["settings"], stored.get("origins", {}))
         if unknown := stored["settings"].keys() - config.flat().keys():
             raise StorageError(
                 f"{path} was written by ncf_jax {stored['ncf_jax']}, with a setting that this release lacks "
                 f"({min(unknown)}). Upgrade ncf_jax."
             )
+        if stored["format"] < 3:
+            _upgrade(stored, config)
         saved = stored.get("saved") and Saved(stored["saved"]["reason"], tuple(stored["saved"]["trained_on"]))
-        return cls(
-            path,
-            stored["id"],
-            config,
-            stored["data"],
-            Plan.from_json(stored["plan"]),
-            stored["custom"],
-            saved,
-        )
+        plan, lineage = Plan.from_json(stored["plan"]), Lineage(**stored["lineage"])
+        return cls(path, stored["id"], config, stored["data"], plan, lineage, stored["custom"], saved)
 
     def save(self) -> None:
-        header = {"ncf_jax": __version__, "format": FORMAT, "id": self.id, "settings": self.config.flat()}
-        files.write_sealed(
-            self.path / CONFIG,
-            header
-            | {
-                "data": self.data,
-                "plan": self.plan.to_json(),
-                "custom": self.custom,
-                "saved": self.saved and vars(self.saved),
-            },
-        )
+        content = {
+            "ncf_jax": __version__,
+            "format": FORMAT,
+            "id": self.id,
+            "settings": self.config.flat(),
+            "origins": self.config.origins,
+            "data": self.data,
+            "plan": asdict(self.plan),
+            "lineage": asdict(self.lineage),
+            "custom": self.custom,
+            "saved": self.saved and asdict(self.saved),
+        }
+        files.write_sealed(self.path / CONFIG, content)
 
     def checkpoints(self, *, refit: bool = False) -> Checkpoints:
         return Checkpoints(self.path / (REFIT if refit else CHECKPOINTS), self.id + "-refit" * refit)
@@ -141,9 +141,29 @@ class Run:
             partial.write_text("".join(json.dumps(epoch) + "\n" for epoch in history))
 
 
+def _upgrade(stored: dict[str, Any], config: Config) -> None:
+    """Rearranges the `config.json` of format 1 or 2."""
+    plan, data, train = stored["plan"], stored["data"], config.train
+    for phase in filter(None, [plan.get("refit"), plan["search"]]):
+        plan["schedule_epochs"] = phase.pop("schedule_epochs")
+    # Those formats kept no record of the rate that an append had lowered.
+    is_lowered = train.append and config.model.temperature and train.learning_rate == HIGHEST_APPEND_RATE
+    logs = [*data.pop("earlier", []), *filter(None, [data.get("fingerprint")])]
+    stored["lineage"] = asdict(
+        Lineage(plan.pop("sources"), logs, None if is_lowered else train.learning_rate)
+    )
+
+
+def facts_of(data: Interactions) -> dict[str, Any]:
+    """What `Run.data` says of a log."""
+    summary = data.summary()
+    names = ("source", "synthetic", "users", "items", "interactions", "first_time", "last_time")
+    return {name: summary[name] for name in names} | {"fingerprint": data.fingerprint(), "corrected": True}
+
+
 def fingerprints(split: Split) -> dict[str, Any]:
     """What `Run.data` says of a split."""
-    features = {side: each.fingerprint() for side, each in split.features.items()}
+    features = {side: known.fingerprint() for side, known in split.features.items()}
     return {"split_fingerprint": split.fingerprint(), "features": features}
 
 
@@ -164,14 +184,14 @@ def holds(path: Path, other: Path) -> bool:
 
 
 def foreign_files(path: Path) -> list[str]:
-    return sorted(each.name for each in path.iterdir() if each.name not in (CONFIG, *_CLEARED))
+    return sorted(entry.name for entry in path.iterdir() if entry.name not in (CONFIG, *_CLEARED))
 
 
 def clear(path: Path) -> None:
     """Removes a run's own files, but for the config that the next run replaces: until then it is that run."""
     for name in _CLEARED:
         files.discard(path / name)
-    names = {each.name for each in (path / EXPORT).glob("*")}
+    names = {entry.name for entry in (path / EXPORT).glob("*")}
     if export.MANIFEST in names and names <= set(export.FILES):  # it holds the old model, and nothing else
         files.discard(path / EXPORT)
 
@@ -191,9 +211,9 @@ def claim(path: Path) -> Iterator[None]:
     try:
         _lock(descriptor, path)
         leftovers = [
-            each for name in ("", CHECKPOINTS, REFIT) for each in (path / name).glob(f"{files.PARTIAL}*")
+            entry for name in ("", CHECKPOINTS, REFIT) for entry in (path / name).glob(f"{files.PARTIAL}*")
         ]
-        if not is_run(path) and any(each not in leftovers for each in path.iterdir()):
+        if not is_run(path) and any(entry not in leftovers for entry in path.iterdir()):
             raise StorageError(f"{path} holds files and is not a run. Name a new or empty folder with --out.")
         for leftover in leftovers:
             # A list of recommendations may be on its way into the folder.

@@ -25,7 +25,7 @@ from ncf_jax.runs.checkpoints.choice import load_model
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import MODULES, Custom
 from ncf_jax.runs.folder import Run, Saved
-from ncf_jax.runs.plan import Plan
+from ncf_jax.runs.plan import Lineage, Plan
 from ncf_jax.runs.progress import Epoch, Progress
 from ncf_jax.serving.model import Model
 from ncf_jax.training.batching import Batching
@@ -37,6 +37,7 @@ class RunInfo:
     """Plain facts about how a model was trained. A model that has no run on disk needs only a `config`.
 
     Attributes:
+        config: The settings, with their `origins`.
         source: The name of the data.
         checkpoint: Which checkpoint the weights are from, and why, in words.
         history: The lines of `metrics.jsonl`.
@@ -50,6 +51,7 @@ class RunInfo:
     checkpoint: str | None = None
     history: list[Epoch] = field(default_factory=list)
     custom: dict[str, Any] = field(default_factory=dict)
+    lineage: Lineage | None = None
 
 
 def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
@@ -66,7 +68,14 @@ def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
     return model, RunInfo(
-        run.config, run.path, run.id, run.data["source"], choice.reason, choice.history, run.custom
+        run.config,
+        run.path,
+        run.id,
+        run.data["source"],
+        choice.reason,
+        choice.history,
+        run.custom,
+        run.lineage,
     )
 
 
@@ -89,7 +98,8 @@ def of_state(
     kind = "gmf" if not net.layers else "mlp" if not net.factors else "neumf"
     fields = {name: getattr(net, name) for name in ("dropout", "bound_gmf", "temperature", "max_history")}
     fields |= {name: getattr(net, name) for name in ("factors", "layers") if getattr(net, name)}
-    config = Config.of({"l2": 0.0, **settings, "model": kind, **fields})
+    given = {**settings, "model": kind, **fields}
+    config = Config.of({"l2": 0.0} | given, dict.fromkeys(given, "given"))
     params = jax.tree.map(jnp.copy, trained.params)
     signatures = Custom(net.scorer, net.user_encoder).signatures(net)
     info = RunInfo(config, checkpoint=f"a state at step {int(trained.step):,}", custom=signatures)
@@ -103,6 +113,7 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
     path, split = files.run_path(path), model.split
     data = {"source": info.source, "synthetic": False} | folder.fingerprints(split)
     plan = Plan(False, 0, Batching.of(split.train.counts(), info.config.train))
+    lineage = info.lineage or Lineage(learning_rate=info.config.train.learning_rate)
     saved = Saved(info.checkpoint or "", model.trained_on)
     with folder.claim(path):
         if folder.is_run(path) and not (Run.open(path).saved and overwrite):
@@ -113,7 +124,7 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
                 f"{path} holds {strays[0]}, which is no part of a model. Choose another folder."
             )
         with files.replacing(path) as partial:
-            run = Run(partial, uuid.uuid4().hex, info.config, data, plan, info.custom, saved)
+            run = Run(partial, uuid.uuid4().hex, info.config, data, plan, lineage, info.custom, saved)
             run.save()
             run.save_split(split)
             run.rewrite_log(info.history, with_tensorboard=False)

@@ -16,7 +16,7 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.training.batching import Batching
-from ncf_jax.training.features import batch_cost
+from ncf_jax.training.feature_slots import batch_cost
 from ncf_jax.training.state import table_of
 
 GB = 1e9

@@ -1,30 +1,9 @@
-"""What a run decides by itself. It is decided once and stored, because it changes the mathematics."""
+"""What a run decides by itself, and what it started from. Both are stored, because they change the mathematics."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
-import optax
-
-from ncf_jax.config.run import START_ANEW
-from ncf_jax.config.training import TrainConfig
-from ncf_jax.errors import ConfigError
-from ncf_jax.models.network import NeuMF
-from ncf_jax.parallel.devices import Devices
-from ncf_jax.parallel.placement import Placement
-from ncf_jax.parallel.sharded import KINDS, ShardedTables
-from ncf_jax.training import optimizers
 from ncf_jax.training.batching import Batching
-
-# Updating a row through its id costs about as much as updating this many in a sweep over the table.
-ROWS_SWEPT_PER_ID = 3
-
-
-@dataclass(frozen=True)
-class Origin:
-    """An earlier run that this one started from, and the id and checkpoint of its model at that time."""
-
-    path: str
-    model: str
 
 
 @dataclass(frozen=True)
@@ -43,6 +22,7 @@ class Plan:
         schedule_epochs: The length of the learning rate's schedule, whatever `--epochs` becomes later.
         search: The batching of the training that validation chooses from, and `refit` that of the refit.
         data_memory: The flag as it was first given.
+        learning_rates: The peak rate that "search" and "refit" use, unless the optimizer is the user's own.
     """
 
     touched_only: bool
@@ -51,58 +31,26 @@ class Plan:
     refit: Batching | None = None
     data_memory: float | None = None
     validation: ValidationCaps | None = None
-    sources: dict[str, Origin] = field(default_factory=dict)
+    learning_rates: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        def batching(phase: dict[str, Any]) -> Batching:
-            return Batching(
-                **{each.name: phase[each.name] for each in fields(Batching) if each.name in phase}
-            )
-
+        kinds = {"search": Batching, "refit": Batching, "validation": ValidationCaps}
         return cls(
-            stored["touched_only"],
-            stored["search"]["schedule_epochs"],
-            batching(stored["search"]),
-            stored.get("refit") and batching(stored["refit"]),
-            stored["data_memory"],
-            stored.get("validation") and ValidationCaps(**stored["validation"]),
-            {name: Origin(**origin) for name, origin in stored["sources"].items()},
+            **stored | {name: kind(**stored[name]) for name, kind in kinds.items() if stored.get(name)}
         )
 
-    def to_json(self) -> dict[str, Any]:
-        stored = asdict(self)
-        schedule = {"schedule_epochs": stored.pop("schedule_epochs")}
-        return stored | {phase: stored[phase] | schedule for phase in ("search", "refit") if stored[phase]}
 
+@dataclass(frozen=True)
+class Lineage:
+    """What a run started from, and what it hands down to one that starts from it.
 
-def updates_touched_rows(
-    net: NeuMF, optimizer: optax.GradientTransformation, config: TrainConfig, positives: int
-) -> bool:
-    """The update rule of a new run. It must not depend on the hardware."""
-    if config.tables != "auto":
-        return KINDS[config.tables].touched_only
-    rows = sum(count for count, _ in net.shapes().values())
-    large = rows > ROWS_SWEPT_PER_ID * positives * (2 + config.negatives)
-    return large and optimizers.fits(optimizer, KINDS["sparse"], net)
+    Attributes:
+        sources: By the setting that names an earlier run, its `path`, and the id and checkpoint of its `model`.
+        logs: The fingerprints of the logs that the run has taken in, from the last whole one to its own.
+        learning_rate: The rate for a whole log, which an append may have lowered for itself. None is the preset's.
+    """
 
-
-def place_tables(
-    net: NeuMF,
-    optimizer: optax.GradientTransformation,
-    config: TrainConfig,
-    touched_only: bool,
-    devices: Devices,
-) -> Placement:
-    """The update rule is the run's for ever, but where touched rows live follows the hardware."""
-    if (wanted := config.tables) == "auto":
-        wanted = "sparse" if touched_only else "dense"
-        if touched_only and devices.count > 1 and optimizers.fits(optimizer, KINDS["sharded"], net):
-            wanted = "sharded"
-    if KINDS[wanted].touched_only != touched_only:
-        rule = "only the rows in each batch" if touched_only else "every row at each step"
-        raise ConfigError(f"This run updates {rule}, and --tables {wanted} does not. {START_ANEW}")
-    optimizers.require_fit(optimizer, KINDS[wanted], net)
-    return Placement(
-        devices, ShardedTables(config.exchange_precision) if wanted == "sharded" else KINDS[wanted]
-    )
+    sources: dict[str, dict[str, str]] = field(default_factory=dict)
+    logs: list[str] = field(default_factory=list)
+    learning_rate: float | None = None

@@ -32,7 +32,7 @@ from ncf_jax.serving.programs import shared
 from ncf_jax.serving.pruning import PrunedRanker
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.shapes import Bool, Float
-from ncf_jax.training.features import trained
+from ncf_jax.training.feature_slots import trained
 
 UserVectors = Float[np.ndarray, "users width"]
 

@@ -11,17 +11,12 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.shapes import Int
-from ncf_jax.training.features import batch_cost
+from ncf_jax.training.feature_slots import batch_cost
 
 # Positions within a window are 32-bit integers.
 MOST_PAIRS_IN_A_WINDOW = 2**30
-# A call should dwarf its own cost, yet end soon enough for a signal to be answered. On a CPU that cost is
-# mostly the page faults of fresh scratch memory.
-WORK_PER_CALL_ON_CPU, WORK_PER_CALL_ON_ACCELERATOR = 2**20, 2**26
 # A call's batches are all in memory at once.
 MOST_STEPS_PER_CALL, MOST_SAMPLES_PER_DEVICE = 1024, 2**23
-# The rows and activations of so many stay in a CPU core's own cache, which about halves their cost.
-SAMPLES_PER_MICROBATCH = 1280
 # Fewer parts save less than their small operations cost, unless shared negatives make the scores large.
 LEAST_MICROBATCHES = 4
 
@@ -83,6 +78,10 @@ class Batching:
         """On a device at once, of a training set with `whole` pairs."""
         return self.capacity * (2 if self.windows > 1 or self.replays else 1) + whole * self.holds_whole
 
+    def share_of(self, whole: int) -> float:
+        """What an epoch takes of a training set with `whole` pairs."""
+        return min(self.capacity / whole, 1.0) if self.replays else 1.0
+
     @property
     def unit(self) -> int:
         """The positives that stay together: a sequence, a group or a single one."""
@@ -106,10 +105,10 @@ class Batching:
 
     def microbatches(self, config: TrainConfig, devices: Devices) -> int:
         """Into how many parts each device cuts its share of a batch. This changes nothing but the rounding."""
-        if not devices.on_cpu:
+        if not (cached := devices.hardware.samples_per_microbatch):
             return 1
         # Each part gathers all shared negatives again.
-        samples = max(SAMPLES_PER_MICROBATCH, 4 * config.shared_negatives)
+        samples = max(cached, 4 * config.shared_negatives)
         units = -(-self.positives // self.unit // devices.count)
         most = max(round(units / max(samples / (self.unit * (1 + config.negatives)), 1)), 1)
         if most < LEAST_MICROBATCHES and not config.shared_negatives:
@@ -121,7 +120,7 @@ class Batching:
         devices, (_, feature_bytes) = placement.devices, batch_cost(net.features, self.positives, config)
         swept = 0 if placement.tables.touched_only else sum(rows for rows, _ in net.shapes().values())
         work = self.work(net, config) + swept / 32
-        budget = WORK_PER_CALL_ON_CPU if devices.on_cpu else WORK_PER_CALL_ON_ACCELERATOR * devices.count
+        budget = devices.hardware.work_per_call * (1 if devices.hardware.shares_host else devices.count)
         samples = self.positives * (1 + config.negatives) + feature_bytes // 8
         fitting = MOST_SAMPLES_PER_DEVICE * devices.count // samples
         most = max(min(int(budget / work), fitting, MOST_STEPS_PER_CALL, self.steps_per_window), 1)

@@ -16,10 +16,11 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
 from ncf_jax.parallel.devices import Devices, Program
+from ncf_jax.parallel.hardware import CPU
 from ncf_jax.parallel.placement import padded
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.batching import MOST_STEPS_PER_CALL, WORK_PER_CALL_ON_CPU, Batching, in_whole_groups
-from ncf_jax.training.features import FeatureArrays, batch_cost, slots_of
+from ncf_jax.training.batching import MOST_STEPS_PER_CALL, Batching, in_whole_groups
+from ncf_jax.training.feature_slots import FeatureArrays, batch_cost, slots_of
 from ncf_jax.training.replay import Replay
 from ncf_jax.training.sampler import Sampler, Window
 from ncf_jax.training.windows import (
@@ -84,7 +85,7 @@ class Loader:
         length = 0 if max_history is None else ModelConfig(max_history=max_history).max_history
         batching, place = Batching.of(split.train.counts(), config, length=length), Devices.take(devices)
         work = batch_size + batch_cost(split.feature_shapes(), batching.positives, config)[1] // 8
-        steps = max(min(WORK_PER_CALL_ON_CPU // work, MOST_STEPS_PER_CALL, batching.steps_per_window), 1)
+        steps = max(min(CPU.work_per_call // work, MOST_STEPS_PER_CALL, batching.steps_per_window), 1)
         chronology = split.chronology if length else None
         self._loader = DeviceLoader(
             split.train, len(split.items), config, batching, steps, place, chronology, split.features

@@ -97,10 +97,9 @@ class TrainStep:
     ) -> tuple[Any, ...]:
         """The program for this call, and its arguments."""
         devices = state.placement.devices
-        # A GPU waits for the host at each turn of a loop whose length is not static. A CPU loses nothing by
-        # one, and then needs no second program for a window's last and shorter call.
+        # A loop of dynamic length needs no second program for a window's last and shorter call.
         static, dynamic = steps, None
-        if devices.on_cpu and batches.users.ndim == 3:
+        if devices.hardware.dynamic_loops and batches.users.ndim == 3:
             static, dynamic = 0, self._cached((devices, steps), lambda: devices.put(np.int32(steps)))
 
         def program() -> Program:

@@ -16,10 +16,10 @@ from ncf_jax.models.randomness import below, mix, shuffle, shuffle_each
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.shapes import AnyArray, Bool, Float, Int
-from ncf_jax.training import features
+from ncf_jax.training import feature_slots
 from ncf_jax.training.batch import Batch, Sequences, all_items
 from ncf_jax.training.batching import Batching
-from ncf_jax.training.features import FeatureArrays
+from ncf_jax.training.feature_slots import FeatureArrays
 
 TOTAL_MASS = 2**30  # at most
 
@@ -108,7 +108,7 @@ class Sampler:
             ids = batch.users if side == "users" else jax.vmap(all_items)(batch)
             keys = mix(mix(key, 4 + (side == "users")), step)
             dropout = 0.0 if side == "users" and sequences else self.id_dropout  # a history is no row
-            drawn[side] = features.draw(arrays, ids, keys, self.feature_slots[side], dropout)
+            drawn[side] = feature_slots.draw(arrays, ids, keys, self.feature_slots[side], dropout)
         return batch._replace(features=drawn)
 
     def unseen(

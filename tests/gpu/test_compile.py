@@ -22,7 +22,7 @@ from ncf_jax.runs.memory import Estimate
 from ncf_jax.serving import fold_in, histories, ranker
 from ncf_jax.training import loader, optimizers, windows
 from ncf_jax.training.batching import Batching
-from ncf_jax.training.features import FeatureArrays
+from ncf_jax.training.feature_slots import FeatureArrays
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler

@@ -11,7 +11,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.parallel.tables import PADDING
-from ncf_jax.training import features as drawing
+from ncf_jax.training import feature_slots as drawing
 
 GROUPS, WARM, COLD, USERS = 4, 40, 8, 60
 MF = {"model": "mf", "factors": 8, "loss": "softmax", "batch_size": 500, "learning_rate": 0.05}

@@ -1,0 +1,157 @@
+"""Fits a run to this machine: its update rule, its windows, its devices and the place of its tables."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import optax
+
+from ncf_jax.config.machine import ResourceConfig
+from ncf_jax.config.run import START_ANEW
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.splits import Split
+from ncf_jax.errors import ConfigError, warn
+from ncf_jax.models.network import NeuMF
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.placement import Placement
+from ncf_jax.parallel.sharded import KINDS, ShardedTables
+from ncf_jax.runs import memory
+from ncf_jax.runs.custom import Custom
+from ncf_jax.runs.plan import Plan
+from ncf_jax.training import optimizers
+from ncf_jax.training.batching import Batching
+from ncf_jax.training.feature_slots import bytes_held
+from ncf_jax.training.replay import Replay
+from ncf_jax.training.windows import bytes_per_pair
+
+# Updating a row through its id costs about as much as updating this many in a sweep over the table.
+ROWS_SWEPT_PER_ID = 3
+# Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
+DENSE_NUMBERS_PER_SAMPLE = 400
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The devices that a run is planned for, what is free on each, and how many `cores` may share the work.
+
+    Cores are only worth devices where the batch is large enough, so under `--devices auto` a CPU counts as one.
+    """
+
+    devices: Devices
+    free: float
+    cores: int
+    resources: ResourceConfig
+
+    @classmethod
+    def of(cls, devices: Devices, given: dict[str, Any]) -> "Machine":
+        cores, resources = 1, ResourceConfig.pick(given)
+        if given.get("devices") == "auto" and devices.hardware.shares_host and devices.count == devices.local:
+            cores, devices = devices.count, Devices.take(1)
+        return cls(devices, memory.free_bytes(devices), cores, resources)
+
+
+@dataclass(frozen=True)
+class Planner:
+    config: TrainConfig
+    split: Split
+    net: NeuMF
+    custom: Custom
+    machine: Machine
+
+    def plan(self, stored: Plan | None) -> tuple[Plan, Placement, memory.Estimate]:
+        """Decides what a `stored` plan leaves open, or for a new run everything but validation."""
+        config, split, machine = self.config, self.split, self.machine
+        plan = stored or self._preloaded()
+        placement = self._place_tables(plan, machine.devices)
+        needs = self._estimate(plan, placement, machine.free)
+        pair = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)
+        fitting = needs.room_for_data(plan.data_memory) / pair
+
+        phases: dict[str, tuple[str, ...]] = {"search": ("train",)}
+        if any(len(getattr(split, part)) for part in config.refit_parts[1:]):
+            phases["refit"] = config.refit_parts
+        batchings: dict[str, Any] = {}
+        rates = dict(plan.learning_rates)
+        for phase, parts in phases.items():
+            batchings[phase] = (stored and getattr(stored, phase)) or self._batching(plan, parts, fitting)
+            if not self.custom.optimizer:
+                # The fewer pairs an epoch has, the less its gradients say of all the others.
+                share = batchings[phase].share_of(sum(len(getattr(split, part)) for part in parts))
+                rates.setdefault(phase, config.learning_rate * share**0.5)
+        plan = replace(plan, **batchings, learning_rates=rates)
+        data = pair * max(batching.pairs_held(len(split.train)) for batching in batchings.values())
+        needs = needs.with_data(data)
+
+        # Each further core may need as much memory again.
+        if (count := int(min(machine.cores, self._paying_devices(plan), needs.free / needs.total / 2))) > 1:
+            spread = self._place_tables(plan, Devices.take(count))
+            # With sparse tables each device repeats the whole update, which costs more than sharing the batch saves.
+            if spread.tables.name != "sparse":
+                placement, needs = spread, self._estimate(plan, spread, needs.free / count).with_data(data)
+        self._warn_of_waste(plan, placement)
+        return plan, placement, needs
+
+    @cached_property
+    def _optimizer(self) -> optax.GradientTransformation:
+        return self.custom.optimizer_for(self.config)
+
+    def _preloaded(self) -> Plan:
+        """The plan with memory to spare. Its update rule must not depend on the hardware."""
+        config, net = self.config, self.net
+        length = 0 if net.user_encoder is None else net.max_history
+        batching = Batching.of(self.split.train.counts(), config, length=length)
+        if config.tables == "auto":
+            rows = sum(count for count, _ in net.shapes().values())
+            is_large = rows > ROWS_SWEPT_PER_ID * batching.positives * (2 + config.negatives)
+            touched_only = is_large and optimizers.fits(self._optimizer, KINDS["sparse"], net)
+        else:
+            touched_only = KINDS[config.tables].touched_only
+        return Plan(touched_only, config.epochs, batching, data_memory=self.machine.resources.data_memory)
+
+    def _batching(self, plan: Plan, parts: tuple[str, ...], fitting: float) -> Batching:
+        config, split, length = self.config, self.split, plan.search.length
+        counts = np.sum([getattr(split, part).counts() for part in parts], axis=0)
+        if split.new is not None:
+            size = Replay.of(split, split.joined(*parts), config, bool(length)).size
+            if size < min(counts.sum(), fitting / 2):
+                return Batching.replaying(size, int(counts.sum()), config, fitting, length)
+        return Batching.of(counts, config, fitting, length)
+
+    def _place_tables(self, plan: Plan, devices: Devices) -> Placement:
+        """The update rule is the run's for ever, but where touched rows live follows the hardware."""
+        if (wanted := self.config.tables) == "auto":
+            wanted = "sparse" if plan.touched_only else "dense"
+            is_spread = plan.touched_only and devices.count > 1
+            if is_spread and optimizers.fits(self._optimizer, KINDS["sharded"], self.net):
+                wanted = "sharded"
+        if KINDS[wanted].touched_only != plan.touched_only:
+            rule = "only the rows in each batch" if plan.touched_only else "every row at each step"
+            raise ConfigError(f"This run updates {rule}, and --tables {wanted} does not. {START_ANEW}")
+        optimizers.require_fit(self._optimizer, KINDS[wanted], self.net)
+        tables = ShardedTables(self.config.exchange_precision) if wanted == "sharded" else KINDS[wanted]
+        return Placement(devices, tables)
+
+    def _estimate(self, plan: Plan, placement: Placement, free: float) -> memory.Estimate:
+        needs = memory.Estimate.of(self.net, self._optimizer, self.config, plan.search, placement, free)
+        return needs.with_features(bytes_held(self.split.features))
+
+    def _paying_devices(self, plan: Plan) -> float:
+        """With more than this, each spends less time on its share of the batch than on the exchange."""
+        numbers = sum(rows * width for rows, width in self.net.shapes().values())
+        collective = self.machine.devices.hardware.work_per_collective
+        overhead = 3 * collective if plan.touched_only else collective + numbers / DENSE_NUMBERS_PER_SAMPLE
+        return plan.search.work(self.net, self.config) / overhead
+
+    def _warn_of_waste(self, plan: Plan, placement: Placement) -> None:
+        devices, paying = placement.devices, self._paying_devices(plan)
+        if devices.count > max(paying, 1):
+            size = plan.search.positives * (1 + self.config.negatives)
+            enough = 1 << int(size * devices.count / paying).bit_length()
+            warn(
+                f"A batch of {size:,} samples is too small for {devices}, which will spend most of a step exchanging "
+                f"gradients. Use fewer --devices, or a --batch-size of about {enough}."
+            )
+        is_exchanged = placement.tables.name == "sharded" and devices.count > 1
+        if self.config.exchange_precision != "float32" and not is_exchanged:
+            warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")

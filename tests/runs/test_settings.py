@@ -1,0 +1,61 @@
+"""Where each setting of a run comes from."""
+
+import json
+
+import numpy as np
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax.config.run import Config
+
+ONE = {"devices": 1, "quiet": True, "epochs": 1}
+
+
+def stored_config(run):
+    return json.loads((run / "config.json").read_text())
+
+
+def day(number):
+    return {"user": ["u1", "u2"], "item": [f"new{number}", "i3"], "time": [1_800_000_000 + number] * 2}
+
+
+def test_each_setting_has_its_origin():
+    config = Config.resolve({"preset": "paper", "batch_size": 1024}, {"factors": 4})
+    names = ("batch_size", "factors", "epochs", "seed", "learning_rate")
+    assert [config.origins[name] for name in names] == ["given", "inherited", "preset", "preset", "derived"]
+    assert config.origins.keys() == config.flat().keys()
+    assert "--batch-size 8192" in Config.resolve({"learning_rate": 0.01}).derived()
+    assert "--user-encoder pool" in Config.resolve({"preset": "best", "items": "cold"}).derived()
+
+
+def test_train_prints_what_it_derived_unsets_a_presets_value_and_stores_the_origins(log, command, tmp_path):
+    ncf.prepare(log, tmp_path / "store")
+    flags = "--preset next --user-encoder id --temperature none --factors 4 --batch-size 1024 --devices 1"
+    run = tmp_path / "run"
+    status, _, notes = command("train", tmp_path / "store", "--out", run, *flags.split(), "--epochs", 1)
+    stored = stored_config(run)
+    assert (status, stored["settings"]["temperature"], stored["origins"]["temperature"]) == (0, None, "given")
+    assert "Derived: --learning-rate 0.04, " in notes
+    assert ncf.load(run, devices=1)._run.config.origins == stored["origins"]
+
+
+def test_none_stays_the_name_of_a_column():
+    read = Config.resolve({"time_col": "none", "events": ["none"]}, {"events": ["buy"]}).read
+    assert (read.time_col, read.events) == ("none", None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "appended"),
+    [({"learning_rate": 0.003}, 0.003), ({"learning_rate": 0.01, "temperature": 0.1}, 0.003)],
+)
+def test_a_chain_of_appends_hands_down_its_rate_and_stores_the_one_in_use(
+    trained, log, tmp_path, settings, appended
+):
+    old = trained(**settings, split="none", model="mf")
+    for number in (1, 2):
+        model = ncf.train(day(number), tmp_path / str(number), init_from=old, append=True, **ONE)
+        old, stored = tmp_path / str(number), stored_config(tmp_path / str(number))
+        share = model.history[0]["samples"] / 5 / len(model.split.train)
+        assert model.config["learning_rate"] == appended
+        assert stored["plan"]["learning_rates"]["search"] == pytest.approx(appended * np.sqrt(share))
+    assert ncf.train(log, init_from=old, **ONE).config["learning_rate"] == settings["learning_rate"]
