@@ -3,6 +3,8 @@
 import warnings
 from importlib.util import find_spec
 
+_MESSAGES_REMEMBERED = 16
+
 
 class NcfError(Exception):
     """Something that the user can put right. The command prints it and exits with 2."""
@@ -29,7 +31,10 @@ class NcfWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, NcfWarning, stacklevel=2)
+    """Python remembers every message that it has shown. Ours can hold ids, so a server would run out of memory."""
+    if len(shown := globals().get("__warningregistry__", {})) > _MESSAGES_REMEMBERED:
+        shown.clear()
+    warnings.warn(message, NcfWarning, stacklevel=1)
 
 
 def lost_process(cause: str) -> str:

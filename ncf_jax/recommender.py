@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig, take_sources
+from ncf_jax.config.data import take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
@@ -26,11 +26,11 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.protocol import Protocol
-from ncf_jax.serving import export, inputs, recommendations, writing
-from ncf_jax.serving.caps import Caps
-from ncf_jax.serving.inputs import Titles
+from ncf_jax.serving import blocks, export, recommendations, request, scores, writing
+from ncf_jax.serving.blocks import Block
+from ncf_jax.serving.ids import Ids, rows_of
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import Ids, known_rows, warn_of_untrained
+from ncf_jax.serving.request import Listed, Request, Titles
 from ncf_jax.training.state import TrainState
 
 
@@ -72,7 +72,7 @@ class Recommender:
         They need the columns that this model was trained with. An id that it has already gets the new features.
         """
         sources = take_sources({"item_features": item_features, "user_features": user_features})
-        return Recommender(inputs.with_features(self._model, sources, encoding), self._run)
+        return Recommender(request.with_features(self._model, sources, encoding), self._run)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
@@ -174,10 +174,10 @@ class Recommender:
             **options: Any of the following.
 
         Keyword Args:
-            history: Interactions, in any form that `ncf.read` takes. The reading settings of `ncf.read` apply
-                to it. All of its items count as seen, also those that are labelled 0 or below `min_value`.
-                A list of `(user, item)` stands oldest first, and is read fastest. A user encoder reads it after
-                what the run has for the user.
+            history: Interactions in any form that `ncf.read` takes, or for one user a bare list of items. They
+                follow what the run has stored, in the order of their times and then in the order given. They are
+                read with the run's flags, unless settings of `ncf.read` are given. All of their items count as
+                seen, also those that are labelled 0 or below `min_value`.
             refit_users: With a model of ids alone, fit the known users of `history` anew, to all their items.
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
             allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
@@ -192,7 +192,7 @@ class Recommender:
             retrieve: How many candidates it picks for each user.
             quiet: Show no progress.
         """
-        return Frame.joined(list(self._frames(users, k, **options)))
+        return Frame.joined([block.frame() for block in self._lists(users, k, **options)])
 
     def recommend_to(
         self,
@@ -212,19 +212,16 @@ class Recommender:
             spreadsheet_safe: Put `'` before the cells of a CSV file that a spreadsheet would run as formulas.
             overwrite: Replace a file that holds something else. Earlier recommendations are always replaced.
         """
-        frames = self._frames(users, k, **options)
-        return writing.streamed(frames, out, recommendations.COLUMNS, spreadsheet_safe, overwrite)
+        lists = self._lists(users, k, **options)
+        return writing.streamed(lists, out, blocks.COLUMNS, spreadsheet_safe, overwrite)
 
-    def score(self, users: Ids, items: Ids) -> NDArray[np.float32]:
-        """The logit of each user with the item at the same position. Unknown ids are an error.
+    def score(self, users: Ids, items: Ids, *, skip_unknown: bool = False) -> NDArray[np.float32]:
+        """The logit of each user with the item at the same position.
 
-        A single user is paired with all the items, and a single item with all the users.
+        A single user is paired with all the items, and a single item with all the users. An unknown id is an
+        error, or with `skip_unknown` gives NaN and a warning.
         """
-        user_rows, item_rows = known_rows(self.users, users, "user"), known_rows(self.items, items, "item")
-        if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
-            raise ConfigError(f"{len(user_rows)} users cannot be paired with {len(item_rows)} items.")
-        warn_of_untrained(self._model, user_rows)
-        return self._model.scores(*np.broadcast_arrays(user_rows, item_rows))
+        return scores.scores(self._model, *scores.paired(self._model, users, items, skip_unknown))
 
     def similar_items(
         self,
@@ -233,15 +230,18 @@ class Recommender:
         *,
         titles: Titles | None = None,
         encoding: str | None = None,
-        allow: recommendations.Listed = None,
-        block: recommendations.Listed = None,
+        allow: Listed = None,
+        block: Listed = None,
+        skip_unknown: bool = False,
     ) -> Frame:
         """Each item's `k` nearest others, with the columns item, similar, rank and score. None stands for all.
 
         The score is the cosine of their GMF or MF embeddings or, where the model has none, of their whole
         vectors. The keywords are as for `recommend`, and `allow` and `block` apply to the column `similar`.
+        An unknown item is an error, or with `skip_unknown` has no rows and gives a warning.
         """
-        return Frame.joined(list(self._similar(items, k, titles, encoding, allow, block)))
+        lists = self._similar(items, k, titles, encoding, allow, block, skip_unknown)
+        return Frame.joined([some.frame() for some in lists])
 
     def similar_items_to(
         self,
@@ -254,8 +254,8 @@ class Recommender:
         **options: Any,
     ) -> int:
         """Streams the result of `similar_items` into a file, as `recommend_to` does, and gives the number of rows."""
-        frames = self._similar(items, k, **options)
-        return writing.streamed(frames, out, recommendations.SIMILAR_COLUMNS, spreadsheet_safe, overwrite)
+        lists = self._similar(items, k, **options)
+        return writing.streamed(lists, out, blocks.SIMILAR_COLUMNS, spreadsheet_safe, overwrite)
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
         """Writes ids, vectors, the scorer and any encoder for use without ncf_jax, and gives `export.json`.
@@ -273,7 +273,7 @@ class Recommender:
         return len(self._model.split.test) > 0 and "test" not in self._model.trained_on
 
     def _recommend_as_json(self, file: TextIO, users: Ids | None = None, k: int = 10, **options: Any) -> int:
-        return writing.as_json(self._frames(users, k, **options), file, "recommendations")
+        return writing.as_json(self._lists(users, k, **options), file, "recommendations")
 
     def _similar_as_json(self, file: TextIO, items: Ids | None = None, k: int = 10, **options: Any) -> int:
         return writing.as_json(self._similar(items, k, **options), file, "similar")
@@ -284,70 +284,30 @@ class Recommender:
         k: int,
         titles: Titles | None = None,
         encoding: str | None = None,
-        allow: recommendations.Listed = None,
-        block: recommendations.Listed = None,
-    ) -> Iterator[Frame]:
+        allow: Listed = None,
+        block: Listed = None,
+        skip_unknown: bool = False,
+    ) -> Iterator[Block]:
         known = self.items
-        rows = np.arange(len(known), dtype=np.int32) if items is None else known_rows(known, items, "item")
-        eligible, named = (
-            recommendations.eligible_items(known, allow, block),
-            inputs.titles(titles, encoding, known),
+        rows = (
+            np.arange(len(known))
+            if items is None
+            else rows_of(known, items, "item", skip_unknown=skip_unknown)
         )
-        return recommendations.similar(self._model, rows, ListConfig(k=k).k, eligible, named)
+        eligible, named = (
+            request.eligible_items(known, allow, block),
+            request.read_titles(titles, encoding, known),
+        )
+        return recommendations.similar(self._model, rows[rows >= 0], ListConfig(k=k).k, eligible, named)
 
-    def _frames(
-        self,
-        users: Ids | None,
-        k: int,
-        *,
-        history: Any = None,
-        allow: recommendations.Listed = None,
-        block: recommendations.Listed = None,
-        exclude: Any = None,
-        titles: Titles | None = None,
-        retrieve_with: "str | PathLike[str] | Recommender | None" = None,
-        quiet: bool = False,
-        **settings: Any,
-    ) -> Iterator[Frame]:
-        described = take_sources(settings)
-        if settings:
-            refuse_unknown(settings, ListConfig, ReadConfig)
-        config, read = inputs.list_config(k, settings), inputs.read_config(settings)
-        has_files = any(isinstance(each, str | PathLike) for each in (titles, exclude, *described.values()))
-        if history is None and read != inputs.read_config({"encoding": read.encoding} if has_files else {}):
-            raise ConfigError(
-                "The reading flags apply to --history, and --encoding also to --titles. Leave them out, or add "
-                "the file that they are for."
-            )
-        if "retrieve" in settings and retrieve_with is None:
-            raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
-        if config.refit_users and history is None:
-            raise ConfigError("--refit-users applies to --history, and none was given.")
-        categories = described.get("items")
-        if config.cap and "items" not in self.split.features:  # then the file is for the caps alone
-            described.pop("items", None)
+    def _lists(
+        self, users: Ids | None, k: int, *, retrieve_with: Any = None, quiet: bool = False, **options: Any
+    ) -> Iterator[Block]:
         with console.silenced(quiet):
-            in_order = self._model.net.user_encoder is not None
-            given = inputs.history(
-                history, read, self._run.config.read, in_order, may_be_empty=users is not None
+            retriever = self._retriever(retrieve_with)
+            yield from recommendations.answer(
+                Request.read(self._model, self._run.config, users, k, retriever, **options)
             )
-            if given and in_order and self.split.train.times is not None:
-                inputs.warn_if_unordered(given)
-            model, retriever = (
-                each and inputs.with_features(each, described, read.encoding)
-                for each in (self._model, self._retriever(retrieve_with))
-            )
-            assert model is not None
-            eligible = recommendations.eligible_items(model.split.items, allow, block)
-            named, pooled = (
-                inputs.titles(titles, read.encoding, model.split.items),
-                self._run.config.features.min_feature_count,
-            )
-            caps = (
-                Caps.of(config.caps(), model.split, pooled, categories, read.encoding) if config.cap else None
-            )
-            lister = recommendations.Lister(model, config, eligible, named, retriever, caps)
-            yield from lister.frames(users, given, inputs.exclusions(exclude, read.encoding))
 
     def _retriever(self, run: "str | PathLike[str] | Recommender | None") -> Model | None:
         if isinstance(run, str | PathLike):

@@ -22,4 +22,7 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 AnyArray: TypeAlias = Any  # NumPy's on the host, and JAX's on a device
 
-__all__ = ["AnyArray", "Bool", "Float", "Int", "UInt32"]
+# An id beyond every table. Scatters drop it, so it touches no row.
+PADDING = 2**31 - 1
+
+__all__ = ["PADDING", "AnyArray", "Bool", "Float", "Int", "UInt32"]

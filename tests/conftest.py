@@ -120,3 +120,37 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(scope="session")
+def ranking_programs():
+    """Gives the programs that serve and evaluate a model, lowered from shapes alone: no table is allocated."""
+    from ncf_jax.data.pairs import Pairs
+    from ncf_jax.models.fast_paths import FastPaths
+    from ncf_jax.serving.ranker import Excluded, Ranker
+
+    def lower(net, placement, k=10):
+        def shaped(*shape, dtype="float32"):
+            return jax.ShapeDtypeStruct(shape, dtype)
+
+        (user_width, item_width), count, devices = net.widths(), net.num_items, placement.devices
+        rows = (count,) if placement.tables.axis is None else (devices.local, -(-count // devices.count))
+        weights = shaped(*rows, item_width), net.outline()["network"]
+        ranker = Ranker.of(net, placement, FastPaths.of(net))
+        size, lines = ranker.users_per_call(k), ranker._lines_per_call(50)
+        top = (
+            *weights,
+            shaped(size, user_width),
+            shaped(dtype="int32"),
+            Excluded.of(Pairs.of([], [], 0), size),
+        )
+        pairs = *weights, shaped(lines, user_width), shaped(lines, 50, dtype="int32")
+        return {
+            "top_k": ranker._program(ranker._top, 4, k=k, evaluating=False).lower(
+                *top, shaped(count, dtype="bool")
+            ),
+            "competitors": ranker._program(ranker._top, 4, k=k, evaluating=True).lower(*top, None),
+            "pair_scores": ranker._program(ranker._lines, 2).lower(*pairs),
+        }
+
+    return lower

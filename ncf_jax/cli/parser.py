@@ -94,6 +94,7 @@ def build() -> Parser:
     similar.add_argument("run", metavar="RUN", help=RUN)
     similar.add_argument("-k", metavar="N", type=int, help="similar items for each (default: 10)")
     similar.add_argument("--items", metavar="ID", nargs="+", help="only for these items (default: all)")
+    similar.add_argument("--skip-unknown", action="store_true", help="pass over items that the model lacks")
     similar.add_argument("--encoding", metavar="NAME", help="the encoding of --titles, such as cp1251")
     _add_lists(similar)
     similar.add_settings(DeviceConfig)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.events import Events
+from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.vocabulary import Vocabulary
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -20,11 +21,11 @@ Pieces = Iterable[tuple[str, NDArray[Any]]]
 HEADER_BYTES = 128
 
 
-def flatten(**members: Vocabulary | Pairs | NDArray[Any] | None) -> dict[str, NDArray[Any]]:
+def flatten(**members: Vocabulary | Ragged | NDArray[Any] | None) -> dict[str, NDArray[Any]]:
     """Names each array `member.field`, and leaves out what is None."""
     arrays: dict[str, Any] = {}
     for name, member in members.items():
-        if isinstance(member, Vocabulary | Pairs):
+        if isinstance(member, Vocabulary | Ragged):
             arrays |= {f"{name}.{field.name}": getattr(member, field.name) for field in fields(member)}
         else:
             arrays[name] = member
@@ -38,6 +39,11 @@ def vocabulary_in(arrays: Arrays, name: str) -> Vocabulary:
 def pairs_in(arrays: Arrays, name: str) -> Pairs:
     offsets, items = arrays[f"{name}.offsets"], arrays[f"{name}.items"]
     return Pairs(offsets, items, arrays.get(f"{name}.times"), arrays.get(f"{name}.values"))
+
+
+def events_in(arrays: Arrays) -> Events | None:
+    columns = {field.name: arrays.get(f"events.{field.name}") for field in fields(Events)}
+    return Events(**columns) if "events.items" in arrays else None  # type: ignore[arg-type]
 
 
 def candidates_in(arrays: Arrays) -> Pairs | None:

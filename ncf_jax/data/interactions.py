@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from ncf_jax import files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
+from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
 
 PARTS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(len(PARTS))
@@ -68,6 +69,8 @@ class Interactions:
     parts: NDArray[np.uint8] | None = None
     candidates: Pairs | None = None
     _stored: Stored | None = None
+    _events: Events | None = None  # where they say more than the pairs
+    event_types: Vocabulary = NO_IDS
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -79,6 +82,10 @@ class Interactions:
     def corrections(self) -> tuple[str, ...]:
         """Each way in which an earlier release may have read the same source differently."""
         return tuple(self._report.corrections)
+
+    def events(self) -> Events:
+        """Each user's events, oldest first, with repeats. Their `types` are rows of `event_types`."""
+        return Events.of(self.pairs) if self._events is None else self._events
 
     def summary(self) -> dict[str, Any]:
         """What was read and how, as plain values."""
@@ -161,4 +168,10 @@ def assemble(
     """The inverse of `flat`."""
     users, items = arrays.vocabulary_in(named, "users"), arrays.vocabulary_in(named, "items")
     pairs, candidates = arrays.pairs_in(named, "pairs"), arrays.candidates_in(named)
-    return Interactions(users, items, pairs, source, config, report, named.get("parts"), candidates, stored)
+    events = (
+        arrays.events_in(named),
+        arrays.vocabulary_in(named, "types") if "types.text" in named else NO_IDS,
+    )
+    return Interactions(
+        users, items, pairs, source, config, report, named.get("parts"), candidates, stored, *events
+    )

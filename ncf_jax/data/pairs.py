@@ -1,9 +1,9 @@
 """A set of (user, item) pairs, grouped by user."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,8 +31,8 @@ def user_ranges(offsets: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
-    """Distinct pairs of rows. User `u` has `items[offsets[u] : offsets[u + 1]]`, in rising order.
+class Ragged:
+    """Entries grouped by user: user `u` has `items[offsets[u] : offsets[u + 1]]`.
 
     `times` (microseconds since 1970, UTC) and `values` run beside `items` where the data has them.
     """
@@ -41,13 +41,6 @@ class Pairs:
     items: NDArray[np.int32]
     times: NDArray[np.int64] | None = None
     values: NDArray[np.float32] | None = None
-
-    @classmethod
-    def of(cls, users: ArrayLike, items: ArrayLike, num_users: int) -> "Pairs":
-        """From two columns of rows, in any order and with any repeats."""
-        keys = distinct(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
-        offsets = np.searchsorted(keys, np.arange(num_users + 1, dtype=np.int64) << 32)
-        return cls(offsets.astype(np.int64), keys.astype(np.int32))
 
     def __len__(self) -> int:
         return len(self.items)
@@ -60,10 +53,10 @@ class Pairs:
         return self.offsets[1:] - self.offsets[:-1]
 
     def users(self) -> NDArray[np.int32]:
-        """The user of each pair."""
+        """The user of each entry."""
         return np.arange(self.num_users, dtype=np.int32).repeat(self.counts())
 
-    def of_users(self, users: NDArray[np.integer]) -> "Pairs":
+    def of_users(self, users: NDArray[np.integer]) -> Self:
         """The items of the given users, who are numbered from 0 in the order given."""
         if len(users) == 1:  # as in a live request, where each call of NumPy counts
             start, stop = self.offsets[users[0] : users[0] + 2].tolist()
@@ -72,26 +65,26 @@ class Pairs:
         return self._picked(np.concatenate([[0], np.cumsum(counts)]), self.indices(users))
 
     def indices(self, users: NDArray[np.integer]) -> NDArray[np.int64]:
-        """Where the pairs of the given users lie, in the order given."""
+        """Where the entries of the given users lie, in the order given."""
         starts = self.offsets[users]
         counts = self.offsets[users + 1] - starts
         return np.arange(counts.sum()) + np.repeat(starts + counts - np.cumsum(counts), counts)
 
-    def at(self, indices: NDArray[np.int64]) -> "Pairs":
-        """The pairs at these rising indices, over the same users."""
+    def at(self, indices: NDArray[np.int64]) -> Self:
+        """The entries at these rising indices, over the same users."""
         return self._picked(indices.searchsorted(self.offsets), indices)
 
-    def renumbered(self, users: NDArray[np.int32], items: NDArray[np.int32], num_users: int) -> "Pairs":
-        """Over larger vocabularies, in which the ids have these rows. Each user's items still rise."""
+    def renumbered(self, users: NDArray[np.int32], items: NDArray[np.int32], num_users: int) -> Self:
+        """Over larger vocabularies, in which the ids have these rows. Their order stays."""
         offsets = self.offsets[users.searchsorted(np.arange(num_users + 1))]
-        return Pairs(offsets, items[self.items], self.times, self.values)
+        return replace(self, offsets=offsets, items=items[self.items])
 
-    def bare(self) -> "Pairs":
-        """Without times and values, so that work on the pairs alone does not read them."""
-        return Pairs(self.offsets, self.items)
+    def bare(self) -> Self:
+        """The items alone, so that work on them does not read the rest."""
+        return type(self)(self.offsets, self.items)
 
-    def where(self, keep: NDArray[np.bool_]) -> "Pairs":
-        """The pairs marked in `keep`, with their times and values, over the same users."""
+    def where(self, keep: NDArray[np.bool_]) -> Self:
+        """The entries marked in `keep`, over the same users."""
         if keep.all():
             return self
         offsets = np.zeros_like(self.offsets)
@@ -100,6 +93,25 @@ class Pairs:
             kept_before = np.concatenate([[0], np.cumsum(keep[bounds[0] : bounds[-1]])])
             offsets[first : stop + 1] = offsets[first] + kept_before[bounds - bounds[0]]
         return self._picked(offsets, keep)
+
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """The arrays that have a number for each entry, by name."""
+        return {name: array for name, array in vars(self).items() if array is not None and name != "offsets"}
+
+    def _picked(self, offsets: NDArray[np.int64], index: NDArray[Any]) -> Self:
+        return type(self)(offsets, **{name: array[index] for name, array in self.columns().items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs(Ragged):
+    """Distinct pairs of rows. Each user's items stand in rising order."""
+
+    @classmethod
+    def of(cls, users: ArrayLike, items: ArrayLike, num_users: int) -> "Pairs":
+        """From two columns of rows, in any order and with any repeats."""
+        keys = distinct(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
+        offsets = np.searchsorted(keys, np.arange(num_users + 1, dtype=np.int64) << 32)
+        return cls(offsets.astype(np.int64), keys.astype(np.int32))
 
     def union(self, *others: "Pairs") -> "Pairs":
         """Times and values are kept where all parts have them. A repeated pair has those of the first."""
@@ -124,7 +136,3 @@ class Pairs:
         wanted = np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64)
         keys = np.append(self.users().astype(np.int64) << 32 | self.items, np.iinfo(np.int64).max)
         return keys[np.searchsorted(keys, wanted)] == wanted
-
-    def _picked(self, offsets: NDArray[np.int64], index: NDArray[Any]) -> "Pairs":
-        times = None if self.times is None else self.times[index]
-        return Pairs(offsets, self.items[index], times, None if self.values is None else self.values[index])

@@ -1,6 +1,6 @@
 """Which pairs are trained on, and which are held out for validation and test."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -64,6 +64,11 @@ class Split:
         first, *others = (getattr(self, part) for part in parts)
         pairs: Pairs = first.union(*others) if any(map(len, others)) else first
         return pairs
+
+    def has_pairs(self, users: NDArray[np.integer], parts: Sequence[str]) -> NDArray[np.bool_]:
+        # Not public: whether each of these users has a pair in any of the parts.
+        offsets = [getattr(self, part).offsets for part in parts]
+        return np.any([ends[users + 1] > ends[users] for ends in offsets], axis=0)
 
     def matrix(self, *parts: str) -> Any:
         """The pairs of "train", or of the given parts, as a SciPy matrix of ones, users by items."""

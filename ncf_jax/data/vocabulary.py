@@ -109,3 +109,6 @@ class Vocabulary:
     def _texts(self, length: int) -> NDArray[np.bytes_]:
         rows = self._spans.get(length, slice(0, 0))
         return self.text[self.offsets[rows.start] : self.offsets[rows.stop]].view(f"S{length}")
+
+
+NO_IDS = Vocabulary.of([])

@@ -19,6 +19,7 @@ from ncf_jax.evaluation.metrics import PerUser
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.evaluation.scoring import Scoring
 from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity, Rows
+from ncf_jax.serving.users import Users
 
 Part = Literal["validation", "test"]
 
@@ -168,7 +169,7 @@ class Evaluator:
         return figures
 
     def _rank(self, block: Block, scoring: Scoring, k: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        users = scoring.user_vectors(block.users, self.history)
+        users = scoring.user_vectors(Users(self.split, block.users, self.history))
         if self.candidates == "all":
             competitors, scores = scoring.competitors(users, block.scored, k, self.eligible)
         else:

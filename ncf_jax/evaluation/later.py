@@ -18,8 +18,9 @@ from ncf_jax.errors import DataError, warn
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.evaluation.scoring import Scores
-from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity, Rows
+from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity
 from ncf_jax.serving.model import Model
+from ncf_jax.serving.users import Users
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Translated:
     users: NDArray[np.int32]  # the model's row for each user
     items: NDArray[np.int32]  # the same for each item, or UNKNOWN
 
-    def user_vectors(self, rows: Rows, history: Sequence[str]) -> NDArray[np.float32]:
-        return self.model.user_vectors(self.users[rows])
+    def user_vectors(self, users: Users) -> NDArray[np.float32]:
+        return self.model.user_vectors(Users(self.model.split, self.users[users.rows]))
 
     def pair_scores(self, users: NDArray[np.float32], pairs: Pairs) -> Scores:
         return self._spread(pairs, self.model.pair_scores(users, self._known(pairs)))
@@ -84,7 +85,9 @@ def evaluate(
     """Each model comes with the description of its checkpoint. What any of them has seen counts as seen."""
     items = reduce(Vocabulary.union, [*(model.split.items for model, _ in models), later.items])
     scorings = [Translated(m, m.split.users.rows(later.users), m.split.items.rows(items)) for m, _ in models]
-    known = np.all([(each.users >= 0) & each.model.knows(np.maximum(each.users, 0)) for each in scorings], 0)
+    known = np.all(
+        [each.model.sources(Users(each.model.split, each.users)) == "model" for each in scorings], 0
+    )
     pairs = replace(later.pairs, items=items.rows(later.items)[later.pairs.items])
     nothing = Pairs.of([], [], len(later.users))
 
@@ -92,7 +95,7 @@ def evaluate(
     for each in scorings:
         places, had = (
             items.rows(each.model.split.items),
-            each.model.stored(np.where(known, each.users, UNKNOWN)),
+            [Users(each.model.split, np.where(known, each.users, UNKNOWN)).stored],
         )
         seen = seen.union(*(Pairs(part.offsets, places[part.items]) for part in had))
         warm[places] |= (

@@ -1,6 +1,6 @@
 """What can be evaluated: a `Model`, `Popularity`, or any function of the user's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.serving.users import Users
 
 Scores = NDArray[Any]
 
@@ -19,8 +20,8 @@ _SCORES_AT_ONCE = 1 << 22
 class Scoring(Protocol):
     """User `n` of the pairs is the one with vector `n`."""
 
-    def user_vectors(self, rows: Rows, history: Sequence[str]) -> NDArray[Any]:
-        """Whatever stands for these users in the other methods, knowing only those parts of the split."""
+    def user_vectors(self, users: Users) -> NDArray[Any]:
+        """Whatever stands for these users in the other methods."""
 
     def pair_scores(self, users: NDArray[Any], pairs: Pairs) -> Scores: ...
 
@@ -37,8 +38,8 @@ class FunctionScoring:
     function: Callable[[Rows], ArrayLike]
     num_items: int
 
-    def user_vectors(self, rows: Rows, history: Sequence[str]) -> Rows:
-        return rows
+    def user_vectors(self, users: Users) -> Rows:
+        return users.rows
 
     def pair_scores(self, users: Rows, pairs: Pairs) -> Scores:
         return np.concatenate(

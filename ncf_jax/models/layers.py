@@ -6,12 +6,18 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 
-@custom_vmap
 def affine(rows: Array, kernel: Array, bias: Array) -> Array:
+    """`rows @ kernel + bias`, with a rule of its own under `vmap`. Outside `vmap`, such a rule has no gradient."""
+    is_batched = any(getattr(array, "batch_dim", None) is not None for array in (rows, kernel, bias))
+    return (_affine if is_batched else _affine.fun)(rows, kernel, bias)
+
+
+@custom_vmap
+def _affine(rows: Array, kernel: Array, bias: Array) -> Array:
     return rows @ kernel + bias[None]
 
 
-@affine.def_vmap
+@_affine.def_vmap
 def _batched(_: int, batched: Sequence[bool], rows: Array, kernel: Array, bias: Array) -> tuple[Array, bool]:
     """One flat product. Given `[users, n, width]`, XLA would transpose all activations for the kernel's gradient."""
     rows = rows if batched[0] else rows[None]

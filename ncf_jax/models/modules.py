@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ncf_jax.errors import ConfigError
@@ -38,18 +39,31 @@ def initial(module: nn.Module, role: str, key: Array, shape: tuple[int, ...], *a
     )
 
 
-def called(module: nn.Module, params: Params, key: Array | None, *arguments: Any) -> tuple[Any, Array]:
+def call(module: nn.Module, params: Params, key: Array | None, *arguments: Any) -> tuple[Any, Array]:
     """The module's output, and the sum of the means of the losses that it sowed. A `key` means training."""
     rngs, mode = None if key is None else {"dropout": key}, _mode(module, train=key is not None)
     output, sown = module.clone().apply({"params": params}, *arguments, rngs=rngs, mutable=[LOSSES], **mode)
     return output, jnp.float32(sum(jnp.mean(loss) for loss in jax.tree.leaves(sown)))
 
 
-def declared(module: nn.Module, name: str, default: Any) -> Any:
+def declared(module: nn.Module | None, name: str, default: Any) -> Any:
     """An optional attribute of a module. Behind Flax's NNX bridge it is one of the class."""
     return getattr(getattr(module, "nnx_class", module), name, default)
 
 
+def cast(tree: Any, precision: str) -> Any:
+    """With all floating-point numbers in that precision."""
+    return jax.tree.map(
+        lambda leaf: leaf.astype(precision) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree
+    )
+
+
+def probe_values(shape: tuple[int, ...], phase: int) -> np.ndarray:
+    """Varied numbers that no library's release can change."""
+    numbers = np.arange(1, np.prod(shape, dtype=int) + 1)
+    return np.sin(numbers**1.5 + phase).astype(np.float32).reshape(shape)
+
+
 def _mode(module: nn.Module, train: bool) -> dict[str, Any]:
-    call = getattr(module, "nnx_class", type(module)).__call__
-    return {"train": train} if "train" in inspect.signature(call).parameters else {}
+    method = getattr(module, "nnx_class", type(module)).__call__
+    return {"train": train} if "train" in inspect.signature(method).parameters else {}

@@ -1,9 +1,8 @@
-"""A model: named tables, encoders that turn their rows into vectors, and a scorer of those vectors."""
+"""A model: a tower for users, one for items, and a scorer of their vectors."""
 
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -15,38 +14,11 @@ from ncf_jax.data.features import FeatureShape
 from ncf_jax.errors import ConfigError
 from ncf_jax.models import modules
 from ncf_jax.models.encoders import History, PoolEncoder, RecurrentEncoder
-from ncf_jax.models.features import feature_table
-from ncf_jax.models.layers import normalise
 from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
-from ncf_jax.shapes import AnyArray, Float
-
-__all__ = [
-    "DENSE",
-    "ENCODER",
-    "FEATURES",
-    "ITEMS",
-    "OWN_TABLES",
-    "TABLE",
-    "USERS",
-    "NeuMF",
-    "Params",
-    "Table",
-    "build",
-]
-
-# The weights are tables, whose names end alike, and the groups of dense weights.
-TABLE, USERS, ITEMS = "_table", "user_table", "item_table"
-OWN_TABLES = {"users": USERS, "items": ITEMS}
-ENCODER, FEATURES = "user_encoder", "features"
-DENSE = ("network", ENCODER, FEATURES)
-
-
-class Table(NamedTuple):
-    rows: int
-    width: int
-    of: str | None = None  # "users" or "items", where it has a row for each
+from ncf_jax.models.towers import ENCODER, FEATURES, ITEMS, TABLE, USERS, Table, Tower
+from ncf_jax.shapes import Float
 
 
 class NeuMF(nn.Module):
@@ -86,8 +58,9 @@ class NeuMF(nn.Module):
             )
         params = {name: self.param(name, partial(self.init_rows, table=name)) for name in (USERS, ITEMS)}
         scorer = self.param("network", self.init_scorer)
-        user_rows = self.scaled_users(jnp.take(params[USERS], users, axis=0))
-        item_rows = self.scaled_items(jnp.take(params[ITEMS], jnp.reshape(items, (len(users), -1)), axis=0))
+        user_rows = self.tower("users").scale(jnp.take(params[USERS], users, axis=0))
+        item_rows = jnp.take(params[ITEMS], jnp.reshape(items, (len(users), -1)), axis=0)
+        item_rows = self.tower("items").scale(item_rows)
         keys = jax.random.split(self.make_rng("dropout"), len(users)) if train else None
         return self.score(scorer, user_rows, item_rows, keys).reshape(jnp.shape(items))
 
@@ -112,30 +85,24 @@ class NeuMF(nn.Module):
         return self.widths()[side == "items"]
 
     @nn.nowrap
-    def has_features(self, side: str) -> bool:
-        return any(each.of == side for each in self.features)
+    def tower(self, side: str) -> Tower:
+        """Of the "users" or the "items"."""
+        encoder = self.user_encoder if side == "users" else None
+        return Tower(
+            side,
+            counts={"users": self.num_users, "items": self.num_items},
+            width=self.width_of(side),
+            has_table=encoder is None,
+            features=next((shape for shape in self.features if shape.of == side), None),
+            encoder=encoder,
+            factors=self.factors,
+            length=self.temperature and (1 / self.temperature if side == "users" else 1.0),
+        )
 
     @nn.nowrap
     def tables(self) -> dict[str, Table]:
-        (user_width, item_width), counts = self.widths(), {"users": self.num_users, "items": self.num_items}
-        tables = {ITEMS: Table(self.num_items, item_width, "items")}
-        for each in self.features:
-            if each.values:
-                tables[feature_table(each.of)] = Table(each.values, self.width_of(each.of))
-        if self.user_encoder is None:
-            return {USERS: Table(self.num_users, user_width, "users")} | tables
-        for name, (rows, width) in modules.declared(self.user_encoder, "tables", {}).items():
-            if (
-                name + TABLE in tables
-                or not name.isidentifier()
-                or not (rows in counts or isinstance(rows, int))
-            ):
-                raise ConfigError(
-                    f"The encoder's table {name!r} needs a name of its own, and as its size "
-                    '("users", width), ("items", width) or (rows, width).'
-                )
-            tables[name + TABLE] = Table(counts.get(rows, rows), width, rows if rows in counts else None)
-        return tables
+        tables = self.tower("items").tables() | self.tower("users").tables()
+        return dict(sorted(tables.items(), key=lambda table: table[0] != USERS))  # a stored signature's order
 
     @nn.nowrap
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -208,61 +175,9 @@ class NeuMF(nn.Module):
         history = History(jnp.zeros_like(positions), seeds % 2, jnp.asarray(positions))
         rows = {
             name.removesuffix(TABLE): numbers(ids, self.shapes()[name][1])
-            for name, ids in self.lookups(history).items()
+            for name, ids in self.tower("users").encoder_lookups(history).items()
         }
         return history._replace(vectors=numbers(seeds, self.widths()[0]), rows=rows)
-
-    # From rows to vectors
-
-    @nn.nowrap
-    def lookups(self, history: History) -> dict[str, Array]:
-        """The rows `[length, ...]` that the user encoder needs from each table of its own, for one sequence."""
-        assert self.user_encoder is not None
-        own = modules.declared(self.user_encoder, "lookups", lambda history: {})(history)
-        ids = {}
-        for name, table in self.tables().items():
-            if name.removesuffix(TABLE) in modules.declared(self.user_encoder, "tables", {}):
-                ids[name] = own.get(name.removesuffix(TABLE), table.of and getattr(history, table.of))
-                if ids[name] is None or jnp.shape(ids[name])[:1] != history.items.shape:
-                    raise ConfigError(
-                        f"The encoder needs a method lookups(history) that gives the rows [length, ...] of its "
-                        f"table {name.removesuffix(TABLE)!r}, in a dict by name."
-                    )
-        return ids
-
-    @nn.nowrap
-    def encode(
-        self, params: Params, histories: History, keys: Array | None = None
-    ) -> tuple[Float[Array, "sequences length width"], Float[Array, "sequences"]]:
-        """The user's vector after each event of some sequences, and each sequence's auxiliary loss.
-
-        `params` holds the rows that `lookups` asked for in place of the tables. With `keys`, this is training.
-        """
-        assert self.user_encoder is not None
-        assert histories.vectors is not None
-        width, rows = self.widths()[0], {}
-        for name, ids in jax.vmap(self.lookups)(histories._replace(vectors=None)).items():
-            known = (ids >= 0) & (ids < self.shapes()[name][0])  # a new user's row is zero
-            rows[name.removesuffix(TABLE)] = jnp.where(
-                known[..., None], params[name].reshape(*ids.shape, -1), 0
-            )
-        vectors = histories.vectors[..., :width]
-        vectors = jnp.pad(vectors, [(0, 0), (0, 0), (0, width - vectors.shape[-1])])
-        call = partial(modules.called, self.user_encoder, params[ENCODER])
-        return jax.vmap(call)(keys, histories._replace(vectors=vectors, rows=rows))
-
-    @nn.nowrap
-    def scaled_users(self, vectors: Float[AnyArray, "*users width"]) -> Float[AnyArray, "*users width"]:
-        return self._scaled(vectors, 1 / self.temperature) if self.temperature else vectors
-
-    @nn.nowrap
-    def scaled_items(self, vectors: Float[Array, "*items width"]) -> Float[Array, "*items width"]:
-        return self._scaled(vectors, 1.0) if self.temperature else vectors
-
-    @nn.nowrap
-    def _scaled(self, vectors: Array, length: float) -> Array:
-        factors, rest = jnp.split(vectors, [self.factors], axis=-1)
-        return jnp.concatenate([normalise(factors, length), rest], axis=-1)
 
     # From vectors to scores
 
@@ -278,7 +193,7 @@ class NeuMF(nn.Module):
     def score_with_losses(
         self, network: Params, users: Array, items: Array, keys: Array | None
     ) -> tuple[Float[Array, "users items"], Float[Array, "users"]]:
-        call = partial(modules.called, self.module(), network)
+        call = partial(modules.call, self.module(), network)
         return jax.vmap(call, (0, 0, 0 if items.ndim == 3 else None))(keys, users, items)
 
 

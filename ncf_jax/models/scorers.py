@@ -2,19 +2,22 @@
 
 A scorer is any Flax module from one user's vector `[user_width]` and some items' vectors `[n, item_width]` to
 their scores `[n]`. Callers `vmap` it over users, so that whatever it computes from the items alone is
-computed once for all users who meet the same items.
+computed once for all users who meet the same items. `fast_paths` describes the optional methods.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ncf_jax.models.layers import affine
+from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, dropout, mix
+from ncf_jax.shapes import Float
+
+ACTIVATIONS_AT_ONCE = 2**15
 
 
 def gmf_weights(stored: Array, bound: bool) -> Array:
@@ -79,6 +82,59 @@ class NeuMFScorer(nn.Module):
                 hidden = dropout(hidden, self.dropout, mix(key, depth))
         return hidden
 
+    @nn.nowrap
+    def inner_product(self, params: Params, users: Array) -> tuple[Float[Array, "users width"], Array]:
+        """GMF's part of the score."""
+        weights = gmf_weights(params["output"][: self.factors, 0], self.bound_gmf)
+        return users * jnp.pad(weights, (0, self.user_width - self.factors))[None], params["bias"]
+
+    @nn.nowrap
+    def all_pairs(self, params: Params, users: Array, items: Array) -> Float[Array, "users items"]:
+        """With the items side by side, a few hundred at a time, every layer works on long rows that stay in the
+        core's own cache. That takes about half the time of keeping a pair's activations side by side.
+        """
+        queries, bias = self.inner_product(params, users)
+        products = queries[:, : self.factors] @ items[:, : self.factors].T + bias
+        if not self.layers:
+            return products
+        pieces = -(-len(items) * self.layers[1] // ACTIVATIONS_AT_ONCE)
+        items = jnp.pad(items, [(0, -len(items) % (8 * pieces)), (0, 0)])
+        user_halves, item_halves = self._first_layer(params, users, items)
+        item_halves = item_halves.reshape(pieces, -1, self.layers[1]).swapaxes(1, 2)
+        # Transposed inside the loop, the kernels would be folded into products of a slower kind.
+        deeper = [(kernel.T, bias) for kernel, bias in self._deeper_layers(params)]
+
+        def mlp(piece: Float[Array, "hidden items"], user: Float[Array, "hidden"]) -> Float[Array, "items"]:
+            hidden = nn.relu(user[:, None] + piece)
+            for kernel, bias in deeper:
+                hidden = nn.relu(kernel @ hidden + bias[:, None])
+            return params["output"][self.factors :, 0] @ hidden
+
+        scores = lax.map(lambda piece: lax.map(partial(mlp, piece), user_halves), item_halves)
+        return products + scores.swapaxes(0, 1).reshape(len(users), -1)[:, : products.shape[1]]
+
+    @nn.nowrap
+    def remainder_bound(self, params: Params, users: Array, items: Array) -> Float[Array, "users"]:
+        """The most that the MLP can give, by interval arithmetic over all the items."""
+        user_halves, item_halves = self._first_layer(params, users, items)
+        low, high = user_halves + item_halves.min(0)[None], user_halves + item_halves.max(0)[None]
+        for kernel, bias in [*self._deeper_layers(params), (params["output"][self.factors :], jnp.zeros(1))]:
+            low, high = nn.relu(low), nn.relu(high)
+            middle, radius = (high + low) / 2 @ kernel + bias[None], (high - low) / 2 @ abs(kernel)
+            low, high = middle - radius, middle + radius
+        return high[:, 0]
+
+    @nn.nowrap
+    def _first_layer(self, params: Params, users: Array, items: Array) -> tuple[Array, Array]:
+        """The users' and the items' terms of its sum."""
+        user_kernel, item_kernel = jnp.split(params["kernel_0"], 2)
+        user_halves = users[:, self.factors :] @ user_kernel + params["bias_0"][None]
+        return user_halves, items[:, self.factors :] @ item_kernel
+
+    @nn.nowrap
+    def _deeper_layers(self, params: Params) -> list[tuple[Array, Array]]:
+        return [(params[f"kernel_{n}"], params[f"bias_{n}"]) for n in range(1, len(self.layers) - 1)]
+
 
 class MFScorer(nn.Module):
     """Matrix factorisation, `p . q + b`. An item's vector ends with its bias `b`, if there is a `bias`."""
@@ -97,19 +153,6 @@ class MFScorer(nn.Module):
     def __call__(self, user: Array, items: Array) -> Array:
         return jnp.append(user, jnp.ones(int(self.bias), user.dtype)) @ items.T
 
-
-@dataclass(frozen=True)
-class DotProduct:
-    """A scorer in the form `vectors(user rows) @ item_rows.T + bias`."""
-
-    vectors: Callable[[np.ndarray], np.ndarray]
-    bias: float
-
-    @classmethod
-    def of(cls, scorer: nn.Module, network: dict[str, Array]) -> "DotProduct | None":
-        if type(scorer) is MFScorer:
-            return cls(lambda users: np.pad(users, [(0, 0), (0, int(scorer.bias))], constant_values=1), 0.0)
-        if type(scorer) is NeuMFScorer and not scorer.layers:
-            weights = np.asarray(gmf_weights(network["output"][:, 0], scorer.bound_gmf))
-            return cls(lambda users: users * weights, float(network["bias"]))
-        return None
+    @nn.nowrap
+    def inner_product(self, params: Params, users: Array) -> tuple[Float[Array, "users width"], float]:
+        return jnp.pad(users, [(0, 0), (0, int(self.bias))], constant_values=1), 0.0

@@ -13,14 +13,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ncf_jax.parallel.devices import AXIS, Average, all_gather, local_slice, mean
-from ncf_jax.shapes import Bool, Float, Int
+from ncf_jax.shapes import PADDING, Bool, Float, Int
 
 T = TypeVar("T")
 U = TypeVar("U")
 ByTable = dict[str, Array]
-
-# An id beyond every table. Scatters drop it, so it touches no row.
-PADDING = 2**31 - 1
 
 
 def rows_of(table: Array, ids: Int[Array, "ids"], mode: str = "clip") -> Float[Array, "ids width"]:

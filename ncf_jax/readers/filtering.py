@@ -24,10 +24,10 @@ _BARE = "regexp_replace(translate(value_text, {}, {}), {}, '', 'g')".format(
 
 @dataclass(frozen=True)
 class Kept:
-    """`rows` is an SQL relation of user, item, part, time, value and positive."""
+    """`rows` is an SQL relation of user, item, part, place, time, value and positive."""
 
     rows: str
-    # Those of "time", "value" and "positive" that say anything.
+    # Those of "time", "value", "positive" and "place" that say anything.
     columns: list[str]
 
 
@@ -46,7 +46,7 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
     time = found_times or Times("NULL::BIGINT", staged.usable)
-    selected = f"user, item, part, event, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
+    selected = f"user, item, part, event, place, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
     parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source)
     if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.
@@ -89,9 +89,10 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
         has_values, amount = True, 1 if config.repeats == "count" else weighted
         weighted = f"CASE WHEN {negative} IS NULL THEN {types.weight} * {amount} ELSE 0 END"
     filled = f"coalesce(time, {(first or 0) - 1}) AS time, ({weighted})::FLOAT AS value"
+    selected = f"user, item, part, place, {filled}, {negative} IS NULL AS positive"
     return Kept(
-        f"(SELECT user, item, part, {filled}, {negative} IS NULL AS positive FROM {parsed} WHERE {reason} IS NULL)",
-        ["time"] * bool(with_time) + ["value"] * has_values + ["positive"] * keep_negatives,
+        f"(SELECT {selected} FROM {parsed} WHERE {reason} IS NULL)",
+        ["time"] * bool(with_time) + ["value"] * has_values + ["positive", "place"] * keep_negatives,
     )
 
 

@@ -65,6 +65,9 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         yield from _vocabulary(staged, "user", source, ends)
         placeholders += _placeholders(workspace, "user", source)
         rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
+        if "place" in rows:
+            yield from _events(rows, ends)
+            del rows["place"]
         user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
         config = staged.config
@@ -77,6 +80,17 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         names = {"time": "pairs.times", "value": "pairs.values", "part": "parts", "positive": "positive"}
         yield from ((names[column], array) for column, array in merged["pairs"].items())
     report.notes += _id_notes(workspace, "user", placeholders, is_whole=len(ranges) == 1)
+
+
+def _events(rows: Rows, ends: Counter[str]) -> arrays.Pieces:
+    """By user, then by time, and then in the order given."""
+    rows = _where(rows, np.lexsort([rows[name] for name in ("place", "time", "user_row") if name in rows]))
+    if not ends["events"]:
+        yield "events.offsets", np.zeros(1, np.int64)
+    yield "events.offsets", ends["events"] + np.cumsum(np.bincount(rows["user_row"]))
+    ends["events"] += len(rows["user_row"])
+    names = {"item_row": "items", "time": "times", "value": "values", "positive": "positive"}
+    yield from ((f"events.{name}", rows[column]) for column, name in names.items() if column in rows)
 
 
 def _check_candidates(staged: Staged) -> None:

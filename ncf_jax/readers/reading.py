@@ -36,18 +36,19 @@ def read(source: Any, config: ReadConfig) -> Interactions:
 
 
 def read_history(source: Any, config: ReadConfig) -> tuple[Interactions, NDArray[np.bool_]]:
-    """Every pair of a source with its value, and a mask of the pairs that `read` keeps as positives.
+    """Every event of a source with its value, and a mask of the events that `read` keeps as positives.
 
     Rows that are labelled 0 or fall below `config.min_value` stay, because the user has seen those items.
     """
     if (data := _already_read(source, config)) is not None:
-        return data, np.ones(len(data), bool)
+        return data, np.ones(len(data.events()), bool)
     unfiltered = dataclasses.replace(config, min_per_user=1, min_per_item=1)
     with _parsed(source, unfiltered, keep_negatives=True) as (name, pieces, report):
         named = arrays.joined(pieces)
-    data, positive = assemble(named, name, config, report), named["positive"]
+    data, positive = assemble(named, name, config, report), named["events.positive"]
     if config != unfiltered:
-        positive = kcore.within(data.pairs, positive, len(data.items), config)
+        core = data.pairs.where(kcore.within(data.pairs, named["positive"], len(data.items), config))
+        positive = positive & core.contains(data.events().users(), data.events().items)
     return data, positive
 
 
@@ -127,6 +128,7 @@ def _pieces(
     config, workspace = request.config, request.workspace
     try:
         with console.progress("Reading", 1) as advance:
+            workspace.number_rows(keep_negatives)
             staged = staging.stage(inputs, config, workspace, report)
             advance(0.4, "")
             kept = filtering.keep(staged, name, keep_negatives)

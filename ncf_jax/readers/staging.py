@@ -152,7 +152,7 @@ def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) ->
                 END AS instant
             FROM numbers
         )
-        SELECT user, item, event, {each.part}::UTINYINT AS part, instant,
+        SELECT user, item, event, place() AS place, {each.part}::UTINYINT AS part, instant,
             CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
             CASE WHEN isfinite(time_number) OR instant IS NOT NULL THEN NULL
                 ELSE {_unless_missing("time")} END AS time_text,

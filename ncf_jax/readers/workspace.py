@@ -81,6 +81,11 @@ class Workspace:
         yield
         self.query("SET preserve_insertion_order = false")
 
+    def number_rows(self, in_order: bool) -> None:
+        """Defines `place()`, which counts the rows as they are read, on one thread, or else is always 0."""
+        place = "nextval('places')" if in_order else "0::UTINYINT"
+        self.query(f"{'SET threads = 1; ' * in_order}CREATE SEQUENCE places; CREATE MACRO place() AS {place}")
+
     def register(self, table: Any) -> str:
         """Makes an Arrow table or a dictionary of NumPy arrays readable under the name returned."""
         name = f"registered_{next(self._numbers)}"

@@ -16,8 +16,10 @@ from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
 from ncf_jax.models import modules, network
 from ncf_jax.models.losses import Loss
-from ncf_jax.models.network import ENCODER, NeuMF, Params
-from ncf_jax.training.optimizers import named, probe_values, trial
+from ncf_jax.models.modules import Params, probe_values
+from ncf_jax.models.network import NeuMF
+from ncf_jax.models.towers import ENCODER
+from ncf_jax.training.optimizers import named, trial
 
 MODULES = ("model", "user_encoder")
 _MODULE = (
@@ -120,7 +122,7 @@ def _causal_output(net: NeuMF, weights: Params) -> Array:
 
     @jax.jit
     def output(seeds: Array) -> Array:
-        return modules.called(encoder, weights[ENCODER], None, net.example_history(positions, seeds))[0]
+        return modules.call(encoder, weights[ENCODER], None, net.example_history(positions, seeds))[0]
 
     expected = np.asarray(output(events))
     for changed, kept, fault in (

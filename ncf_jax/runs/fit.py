@@ -17,7 +17,8 @@ from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, TrainingError
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models.losses import LOSSES
-from ncf_jax.models.network import NeuMF, Params
+from ncf_jax.models.modules import Params
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs import memory, signals

@@ -12,9 +12,10 @@ from ncf_jax.config.run import Config
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import DataError, warn
-from ncf_jax.models.features import feature_table
-from ncf_jax.models.network import NeuMF, Params
+from ncf_jax.models.modules import Params
+from ncf_jax.models.network import NeuMF
 from ncf_jax.models.scorers import gmf_weights
+from ncf_jax.models.towers import feature_table
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs.checkpoints.choice import Choice, load_model
 from ncf_jax.runs.checkpoints.state import leaf_name

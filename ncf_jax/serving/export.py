@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ncf_jax import files
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
-from ncf_jax.models.network import ENCODER, USERS
-from ncf_jax.serving import live
+from ncf_jax.models.encoders import History
+from ncf_jax.models.towers import ENCODER, Inputs
+from ncf_jax.serving import live, vectors
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.query import warn_of_untrained
+from ncf_jax.serving.scores import warn_of_untrained
+from ncf_jax.serving.users import Users
+from ncf_jax.shapes import PADDING
 
 MANIFEST, SCORER = "export.json", "scorer.jaxexport"
 SIDES = ("user", "item")
@@ -40,12 +44,12 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
         if taken and not overwrite:
             raise StorageError(f"{folder} is an export already. Add --overwrite to replace it.")
 
-    dot, split = model.dot_product, model.split
+    split, is_inner_product = model.split, model.programs.fast_paths.is_inner_product
     warn_of_untrained(model, np.arange(len(split.users)))
     as_json = any(map(_has_long_id, (split.users, split.items)))
 
     def user_vectors(rows: np.ndarray) -> np.ndarray:
-        return dot.vectors(model.user_vectors(rows)) if dot else model.user_vectors(rows)
+        return np.asarray(_queries(model, model.user_vectors(Users(split, rows)))[0])
 
     with files.replacing(folder) as partial:
         partial.mkdir()
@@ -57,14 +61,26 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
             **origin,
             "users": len(split.users),
             "items": len(split.items),
-            "inner_product": dot is not None,
-            "bias": dot.bias if dot else None,
+            "inner_product": is_inner_product,
+            "bias": _bias(model) if is_inner_product else None,
         }
         if model.net.user_encoder is not None:
             _write_encoder(model, partial)
             manifest["max_history"] = model.net.max_history
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
+
+
+def _queries(model: Model, users: Any) -> tuple[Any, Any]:
+    """User vectors as they are exported, and the bias: where a score is an inner product, those that make it one."""
+    paths = model.programs.fast_paths
+    if paths.inner_product and paths.is_inner_product:
+        return paths.inner_product(jax.device_get(model.network), users)
+    return users, 0.0
+
+
+def _bias(model: Model) -> float:
+    return float(_queries(model, np.zeros((1, model.net.widths()[0]), np.float32))[1])
 
 
 def _has_long_id(vocabulary: Vocabulary) -> bool:
@@ -101,12 +117,14 @@ def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndar
 
 def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
     """StableHLO from `[n, user_width]` and `[m, item_width]`, as exported, to the logits `[n, m]`."""
-    dot, scorer = model.dot_product, model.scorer()
+    network, bias = jax.device_get(model.network), _bias(model)
 
     # A GPU or TPU would otherwise round the products' inputs, and rank differently.
     @jax.default_matmul_precision("highest")
     def score(users: jax.Array, items: jax.Array) -> jax.Array:
-        return users @ items.T + dot.bias if dot else scorer(users, items)
+        if model.programs.fast_paths.is_inner_product:
+            return users @ items.T + bias
+        return model.net.score(network, users, items)
 
     sizes = zip(jax.export.symbolic_shape("n, m"), (user_width, item_width), strict=True)
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in sizes]
@@ -115,28 +133,36 @@ def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
 
 def _write_encoder(model: Model, folder: Path) -> None:
     """StableHLO from the weights, a user's item rows `[max_history]` and their own row, to a vector as exported."""
-    net, dot, held = model.net, model.dot_product, model.encoder_weights()
-    counts = {name: rows for name, (rows, _) in net.shapes().items()} | {USERS: net.num_users}
-    nothing = np.full(net.max_history, -1), np.array(-1)
-    tables = {
-        name: model.placement.read(held[name], np.arange(counts[name]))
-        for name in live.lookups(net, *nothing)
-    }
-    encoder = jax.device_get(held[ENCODER])
-    # The scorer's part in an inner product is affine, so it can be read off the unit vectors.
-    units = np.eye(net.widths()[0] + 1, net.widths()[0], -1, np.float32)
-    origin, *axes = dot.vectors(units) if dot else units
-
-    @jax.default_matmul_precision("highest")
-    def encode(tables: dict[str, jax.Array], items: jax.Array, user: jax.Array) -> jax.Array:
-        history = live.history_of(items, user)
-        rows = {name: live.take(tables[name], ids) for name, ids in live.lookups(net, items, user).items()}
-        return origin + live.encoded(net, encoder, rows, history) @ (np.array(axes) - origin)
-
-    np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]
-    (folder / ENCODER_PROGRAM).write_bytes(
-        _serialized(encode, tables, np.zeros(net.max_history, np.int32), np.zeros((), np.int32))
+    net, tower = model.net, model.net.tower("users").precomputed()
+    encoder, example = (
+        jax.device_get(model.params[ENCODER]),
+        (np.zeros(net.max_history, np.int32), np.int32(0)),
     )
+
+    def inputs_of(items: jax.Array, user: jax.Array) -> Inputs:
+        """`items` ends in -1 as padding, and a `user` of -1 is a new one."""
+        users = jnp.full(items.shape, jnp.where(user >= 0, user, PADDING))
+        positions = jnp.where(items >= 0, jnp.arange(len(items)), 0)
+        return Inputs(
+            users,
+            histories=History(users[None], jnp.where(items >= 0, items, PADDING)[None], positions[None]),
+        )
+
+    def encode(tables: dict[str, jax.Array], items: jax.Array, user: jax.Array) -> jax.Array:
+        inputs = inputs_of(items, user)
+        rows = {name: live.take(tables[name], ids) for name, ids in vectors.lookups(tower, inputs).items()}
+        last = vectors.vectors_of(tower, rows | {ENCODER: encoder}, inputs)[
+            jnp.maximum((items >= 0).sum() - 1, 0)
+        ]
+        return _queries(model, last[None])[0][0]
+
+    sizes = net.tables() | tower.tables()
+    tables = {
+        name: model.placement.read(model.tables[name], np.arange(sizes[name].rows))
+        for name in vectors.lookups(tower, inputs_of(*example))  # type: ignore[arg-type]
+    }
+    np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]
+    (folder / ENCODER_PROGRAM).write_bytes(_serialized(encode, tables, *example))
 
 
 def _serialized(function: Callable[..., jax.Array], *arguments: Any) -> bytes:

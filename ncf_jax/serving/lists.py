@@ -1,6 +1,5 @@
 """Ranked lists, and the two ways to make them on the host: from scored pairs, and by popularity."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,8 +55,8 @@ class Popularity:
         self.counts = np.sum([np.bincount(part.items, minlength=num_items) for part in trained_on], 0, float)
         self.order = np.argsort(-self.counts, kind="stable")
 
-    def user_vectors(self, rows: Rows, history: Sequence[str]) -> Rows:
-        return rows
+    def user_vectors(self, users: Any) -> Rows:
+        return users.rows
 
     def pair_scores(self, users: Rows, pairs: Pairs) -> NDArray[np.float64]:
         return self.counts[pairs.items]

@@ -3,59 +3,36 @@
 Each program runs on one device and none holds a collective, so any number of threads may call them.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from ncf_jax.models.encoders import History
-from ncf_jax.models.network import ENCODER, ITEMS, USERS, NeuMF, Params
+from ncf_jax.data.events import Events
+from ncf_jax.models.modules import Params
+from ncf_jax.models.network import NeuMF
+from ncf_jax.models.towers import ENCODER, USERS, Inputs
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.parallel.tables import PADDING
-from ncf_jax.serving.lists import LOWEST, Lists
+from ncf_jax.serving.lists import LOWEST, Lists, Rows
 from ncf_jax.serving.ranker import Ranker
-from ncf_jax.shapes import AnyArray, Bool, Float, Int
+from ncf_jax.serving.vectors import lookups, pack, vectors_of
+from ncf_jax.shapes import PADDING, Bool, Float
 
-_exact = jax.default_matmul_precision("highest")
 take = jax.jit(
     lambda table, rows: jnp.take(table.reshape(-1, table.shape[-1]), rows, 0, mode="fill", fill_value=0)
 )
 
 
-def history_of(items: Int[AnyArray, "length"], user: Int[AnyArray, ""]) -> History:
-    """One user's sequence. `items` ends in -1 as padding, and a `user` of -1 is a new one."""
-    users = jnp.where((items >= 0) & (user >= 0), user, PADDING)
-    positions = jnp.where(items >= 0, jnp.arange(len(items)), 0)
-    return History(users, jnp.where(items >= 0, items, PADDING), positions)
-
-
-def lookups(net: NeuMF, items: Int[AnyArray, "length"], user: Int[AnyArray, ""]) -> dict[str, Array]:
-    """The rows that `encoded` needs from each table. That of the users holds their features' vectors."""
-    history = history_of(items, user)
-    own = {USERS: jnp.where(user >= 0, user, PADDING)[None]} if net.has_features("users") else {}
-    return {name: ids.ravel() for name, ids in net.lookups(history).items()} | own | {ITEMS: history.items}
-
-
-@_exact
-def encoded(net: NeuMF, encoder: Params, rows: Params, history: History) -> Float[Array, "width"]:
-    """The user's vector after the last event."""
-    sequence = jax.tree.map(lambda each: each[None], history._replace(vectors=rows[ITEMS]))
-    vectors, count = net.encode(rows | {ENCODER: encoder}, sequence)[0][0], (history.items != PADDING).sum()
-    vector = jnp.where(count > 0, vectors[count - 1], 0)
-    return net.scaled_users(vector + rows[USERS][0] if USERS in rows else vector)
-
-
-class Programs:
+class LivePrograms:
     """For one model's shape."""
 
-    def __init__(self, net: NeuMF, placement: Placement) -> None:
-        self.scaled = jax.jit(net.scaled_users)
-        self.lookups = jax.jit(lambda items, user: lookups(net, items, user))
-        self.encoded = jax.jit(
-            lambda encoder, rows, *events: encoded(net, encoder, rows, history_of(*events))
-        )
-        score = _exact(Ranker.of(net, placement).score)
+    def __init__(self, net: NeuMF, ranker: Ranker) -> None:
+        tower, score = net.tower("users").precomputed(), jax.default_matmul_precision("highest")(ranker.score)
+        self.scale = jax.jit(lambda rows: tower.scale(rows))
+        self.lookups, self.vectors = jax.jit(partial(lookups, tower)), jax.jit(partial(vectors_of, tower))
         self.scores = jax.jit(
             lambda network, user, items: score(network, user[None], items.reshape(-1, items.shape[-1]))
         )
@@ -65,7 +42,7 @@ class Live:
     """Reads the tables where they lie: row `r` of one that is sharded over `n` devices is on device `r % n`."""
 
     def __init__(
-        self, net: NeuMF, tables: Params, items: Array, placement: Placement, programs: Programs
+        self, net: NeuMF, tables: Params, items: Array, placement: Placement, programs: LivePrograms
     ) -> None:
         def shards(array: Array) -> list[Array]:
             count = 1 if placement.tables.axis is None else placement.devices.count
@@ -82,17 +59,17 @@ class Live:
         self._items = [(on(each, tables["network"]), each) for each in shards(items)]
         self._encoder = on(self._items[0][1], tables.get(ENCODER, {}))
 
-    def stored_vector(self, user: int) -> Float[np.ndarray, "width"]:
-        row = self._rows(USERS, np.array([user], np.int32))[0]
-        return np.array(self._programs.scaled(row)) if self._net.temperature else row
+    def stored_vector(self, user: Rows) -> Float[np.ndarray, "1 width"]:
+        row = self._rows(USERS, user.astype(np.int32))
+        return np.array(self._programs.scale(row) if self._net.temperature else row)
 
-    def encoded_vector(self, history: NDArray[np.int32], user: int) -> Float[np.ndarray, "width"]:
-        """`history` stands oldest first, and a `user` of -1 is a new one."""
-        items, latest = np.full(self._net.max_history, -1, np.int32), history[-self._net.max_history :]
-        items[: len(latest)] = latest
-        wanted = self._programs.lookups(items, np.int32(user))
-        rows = {name: self._rows(name, np.asarray(ids)) for name, ids in wanted.items()}
-        return np.array(self._programs.encoded(self._encoder, rows, items, np.int32(user)))
+    def encoded_vector(self, history: Events, user: Rows) -> Float[np.ndarray, "1 width"]:
+        sequence, end = pack(history, user, self._net.max_history)
+        inputs = Inputs(sequence.users.ravel(), histories=sequence)
+        rows = {
+            name: self._rows(name, np.asarray(ids)) for name, ids in self._programs.lookups(inputs).items()
+        }
+        return np.asarray(self._programs.vectors(rows | {ENCODER: self._encoder}, inputs))[end]
 
     def top_k(
         self,

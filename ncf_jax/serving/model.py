@@ -1,10 +1,9 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -13,38 +12,49 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.features import Features
-from ncf_jax.data.hashing import id_hashes
-from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split, with_features
-from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
-from ncf_jax.models.network import DENSE, ITEMS, OWN_TABLES, USERS, NeuMF, Params
-from ncf_jax.models.scorers import DotProduct, MFScorer
+from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.models.modules import Params
+from ncf_jax.models.network import NeuMF
+from ncf_jax.models.scorers import MFScorer
+from ncf_jax.models.towers import DENSE, ITEMS, OWN_TABLES, USERS
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.parallel.tables import PADDING
-from ncf_jax.serving import live
-from ncf_jax.serving.features import encoded_table, regrown
 from ncf_jax.serving.fold_in import FoldIn
-from ncf_jax.serving.histories import HistoryEncoder
 from ncf_jax.serving.lists import Lists, Popularity, Rows
-from ncf_jax.serving.programs import shared
-from ncf_jax.serving.pruning import PrunedRanker
+from ncf_jax.serving.live import Live
+from ncf_jax.serving.programs import Programs
 from ncf_jax.serving.ranker import Ranker
-from ncf_jax.shapes import Bool, Float
-from ncf_jax.training.feature_slots import trained
+from ncf_jax.serving.users import Users
+from ncf_jax.serving.vectors import IDS_AT_ONCE
+from ncf_jax.shapes import PADDING, Bool, Float
 
+T = TypeVar("T")
 UserVectors = Float[np.ndarray, "users width"]
+Eligible = Bool[np.ndarray, "items"] | None
 
-LATEST = 2**62  # a time after all real ones
 # Held while a program with collectives runs, since those of two threads could wait for each other.
 DEVICES = threading.RLock()
-_PAIRS_AT_ONCE = 1 << 18
+
+
+class once(Generic[T]):
+    """A `cached_property` that is computed under `DEVICES`. The lock of Python 3.11's own could deadlock with that."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, owner: Any, _: Any = None) -> T:
+        with DEVICES:
+            if (name := self._compute.__name__) not in vars(owner):
+                vars(owner)[name] = self._compute(owner)
+        value: T = vars(owner)[name]
+        return value
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Turns users and items into vectors, and ranks and scores by those vectors.
+    """Turns users and items into vectors, and ranks and scores by those vectors. Any thread may call it.
 
     Making one costs nothing: models with the same `net` and `placement` share their compiled programs.
     Wherever a method takes user vectors and pairs, user `n` of the pairs is the one with vector `n`.
@@ -77,193 +87,139 @@ class Model:
 
     def with_features(self, given: Mapping[str, Features]) -> "Model":
         """A model that also has these ids, or these features for those that it had. No weight changes."""
-        old = self.split
-        split = with_features(old, {side: old.features[side].updated(each) for side, each in given.items()})
-        params = dict(self.params)
+        old, params = self.split, dict(self.params)
+        split = with_features(old, {side: old.features[side].updated(new) for side, new in given.items()})
         for name, (_, _, side) in self.net.tables().items():
-            if side and len(getattr(split, side)) > len(getattr(old, side)):
-                params[name] = regrown(params[name], self.placement, getattr(old, side), getattr(split, side))
+            if side and len(ids := getattr(split, side)) > len(getattr(old, side)):
+                params[name] = self._spread(params[name], ids.rows(getattr(old, side)), len(ids))
         net = self.net.clone(
             num_users=len(split.users), num_items=len(split.items), features=split.feature_shapes()
         )
         return replace(self, net=net, params=params, split=split)
 
-    def knows(self, rows: Rows) -> Bool[np.ndarray, "users"]:
-        """Whether each user has a meaningful vector, from interactions or from features."""
-        return self.has_pairs(rows) | (self._described[rows] if "users" in self.split.features else False)
+    def sources(self, users: Users) -> NDArray[np.str_]:
+        """Where each user's vector comes from: "model", "history", or "popular" for one who has none."""
+        is_encoded, rows = self.net.user_encoder is not None, np.maximum(users.rows, 0)
+        is_stored = users.rows != UNKNOWN
+        # The row of a user without training pairs is random, but any history will do for an encoder.
+        has_pairs = is_stored & self.split.has_pairs(rows, users.parts if is_encoded else self.trained_on)
+        # Features alone give a vector too, but a history says more.
+        is_known = has_pairs | is_stored & (
+            self._described[rows] if "users" in self.split.features else False
+        )
+        is_fitted = users.has_given & (is_encoded | users.refit | ~has_pairs)
+        return np.where(is_fitted, "history", np.where(is_known, "model", "popular"))
 
-    def has_pairs(self, rows: Rows) -> Bool[np.ndarray, "users"]:
-        """Whether each user's vector comes from interactions. The row of one without training pairs is random."""
-        parts = self.trained_on if self.net.user_encoder is None else PARTS  # any history will do
-        offsets = [getattr(self.split, part).offsets for part in parts]
-        return np.any([each[rows + 1] > each[rows] for each in offsets], axis=0)
-
-    def user_vectors(self, rows: Rows, history: Sequence[str] = PARTS) -> UserVectors:
-        """`history` names the parts of the split that the model may know. A plain lookup needs none."""
-        if self.net.user_encoder is None and self._is_live(rows):
-            return self._live.stored_vector(rows[0])[None]
-        if self.net.user_encoder is None:
-            return np.array(self.net.scaled_users(self.placement.read(self._tables[USERS], rows)))
-        first, *others = self.stored(rows, history)
-        return self._encoded(first.union(*others), rows, self.split.chronology.user_hashes[rows])
-
-    def fitted_vectors(self, given: Pairs, rows: Rows, ids: Sequence[str]) -> UserVectors:
-        """Vectors from each user's `given` items, of which there is one at least, and their pairs in the split.
-
-        The row of a user who has none there is UNKNOWN. Random draws follow from the `ids`.
-        """
-        histories, known = given, rows != UNKNOWN
-        if known.any():
-            histories = _completed(given, LATEST).union(
-                *(_completed(each, -LATEST) for each in self.stored(rows))
-            )
-        if self.net.user_encoder is None:
+    def user_vectors(self, users: Users) -> UserVectors:
+        """That of a user whose source is "popular" means nothing."""
+        if self.net.user_encoder is not None:
+            rows = np.where(users.rows == UNKNOWN, PADDING, users.rows)
+            if _is_live(users):
+                return self._live.encoded_vector(users.sequences(), rows)
             with DEVICES:
-                return self._fold_in(histories, _keys(ids))
-        hashes = self.split.chronology.user_hashes[rows]
-        hashes = hashes if known.all() else np.where(known, hashes, _keys(ids))
-        return self._encoded(histories, np.where(known, rows, PADDING), hashes)
-
-    def stored(self, rows: Rows, parts: Sequence[str] = PARTS) -> list[Pairs]:
-        """These users' pairs in each of the parts. A row that is UNKNOWN has none."""
-        found: list[Pairs] = [getattr(self.split, part).of_users(np.maximum(rows, 0)) for part in parts]
-        return [each.where(rows[each.users()] != UNKNOWN) for each in found] if UNKNOWN in rows else found
+                return self.programs.histories.encode(
+                    self.tables, users.sequences(), rows, self.net.max_history
+                )
+        if _is_live(users):
+            vectors = self._live.stored_vector(np.maximum(users.rows, 0))
+        else:
+            with DEVICES:
+                vectors = self.placement.read(self.tables[USERS], np.maximum(users.rows, 0))
+                vectors = np.array(self.net.tower("users").scale(vectors))
+        if users.given and (fitted := np.flatnonzero(self.sources(users) == "history")).size:
+            with DEVICES:
+                vectors[fitted] = self._fold_in(users.take(fitted).pairs())
+        return vectors
 
     def item_vectors(self, rows: Rows) -> Float[np.ndarray, "items width"]:
-        return self.placement.read(self._items, rows)
+        with DEVICES:
+            return self.placement.read(self._items, rows)
 
-    def top_k(
-        self, users: UserVectors, excluded: Pairs, k: int, eligible: Bool[np.ndarray, "items"] | None = None
-    ) -> Lists:
+    def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
-        if self._is_live(users):
+        if _is_live(users):
             return self._live.top_k(users[0], excluded.items, k, eligible)
-        if PrunedRanker.pays(self.net, len(users), k):
-            pruned = shared(PrunedRanker, self.net, self.placement)
-            return pruned.top_k(self._ranker, self._network, self._items, users, excluded, k, eligible)
-        return self._ranker.top_k(self._network, self._items, users, excluded, k, eligible=eligible)[0]
+        arguments = self.network, self._items, users, excluded, k
+        with DEVICES:
+            if self.programs.pruned.pays(self.net, len(users), k):
+                return self.programs.pruned.top_k(*arguments, eligible)
+            return self.programs.ranker.top_k(*arguments, eligible=eligible)[0]
 
     def competitors(
-        self, users: UserVectors, excluded: Pairs, k: int, eligible: Bool[np.ndarray, "items"] | None = None
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None
     ) -> tuple[Lists, NDArray[np.float32]]:
         """For evaluation: the best `k` items outside `excluded`, NaN first, and the excluded pairs' scores."""
-        return self._ranker.top_k(
-            self._network, self._items, users, excluded, k, eligible=eligible, evaluating=True
-        )
+        with DEVICES:
+            return self.programs.ranker.top_k(
+                self.network, self._items, users, excluded, k, eligible=eligible, evaluating=True
+            )
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
-        return self._ranker.pair_scores(self._network, self._items, users, pairs)
+        with DEVICES:
+            return self.programs.ranker.pair_scores(self.network, self._items, users, pairs)
 
-    def scores(self, users: Rows, items: Rows) -> NDArray[np.float32]:
-        """The scores of pairs that are given as two columns of rows."""
-        scores = np.empty(len(users), np.float32)
-        for first in range(0, len(users), _PAIRS_AT_ONCE):
-            part = slice(first, first + _PAIRS_AT_ONCE)
-            pairs = Pairs(np.arange(len(items[part]) + 1), items[part])
-            scores[part] = self.pair_scores(self.user_vectors(users[part]), pairs)
-        return scores
-
-    def similar_items(self, rows: Rows, k: int, eligible: Bool[np.ndarray, "items"]) -> Lists:
+    def similar_items(self, rows: Rows, k: int, eligible: Eligible) -> Lists:
         """Each item's nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
         is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
         width = (self.net.factors or None) if is_built_in else None
         ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
         themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
-        return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k, eligible=eligible)[0]
+        with DEVICES:
+            return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k, eligible=eligible)[
+                0
+            ]
 
-    def encoder_weights(self) -> Params:
-        """The weights with the tables as the user encoder reads them: with features added, and not scaled."""
-        return self._tables
+    @property
+    def network(self) -> Params:
+        return self.params["network"]
 
-    def users_per_call(self, k: int) -> int:
-        """How many users one call of the top-K program takes. Multiples of this waste nothing on padding."""
-        return self._ranker.users_per_call(k)
+    @once
+    def programs(self) -> Programs:
+        return Programs.of(self.net, self.placement)
 
-    def scorer(self) -> jax.tree_util.Partial:
-        """A function from user vectors `[n, width]` and item vectors `[m, width]` to the scores `[n, m]`."""
-        return jax.tree_util.Partial(self.net.score, jax.device_get(self._network))
-
-    @cached_property
-    def user_width(self) -> int:
-        return self.net.widths()[0]
-
-    @cached_property
-    def dot_product(self) -> DotProduct | None:
-        """The scorer as an inner product, where it is one."""
-        return DotProduct.of(self.net.module(), self._network)
-
-    @cached_property
+    @once
     def popularity(self) -> Popularity:
         return Popularity(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
 
-    def _is_live(self, users: Rows | UserVectors) -> bool:
-        return len(users) == 1 and jax.process_count() == 1
-
-    def _encoded(self, histories: Pairs, rows: Rows, hashes: NDArray[np.uint64]) -> UserVectors:
-        order = replace(self.split.chronology, user_hashes=hashes).order(histories, np.arange(len(rows)))
-        if self._is_live(rows):
-            return self._live.encoded_vector(histories.items[order], -1 if rows[0] == PADDING else rows[0])[
-                None
-            ]
-        encoder = shared(HistoryEncoder, self.net, self.placement)
-        vectors = encoder(
-            self.params, self._tables[ITEMS], Pairs(histories.offsets, histories.items[order]), rows
-        )
-        if "users" not in self.split.features:
-            return vectors
-        vectors[rows != PADDING] += self.placement.read(self._tables[USERS], rows[rows != PADDING])
-        return np.array(self.net.scaled_users(vectors))
-
-    @cached_property
-    def _tables(self) -> Params:
-        """The weights, with the whole vectors in place of the rows of a side that has features."""
-        tables, parts = dict(self.params), [getattr(self.split, part) for part in self.trained_on]
+    @once
+    def tables(self) -> Params:
+        """The weights as `Tower.precomputed` reads them. The row of an id that was not trained is left out."""
+        tables = dict(self.params)
         for side, features in self.split.features.items():
-            has_row = trained(side, len(features.ids), *parts)
-            tables[OWN_TABLES[side]] = encoded_table(self.net, self.params, self.placement, features, has_row)
+            rows = np.arange(len(features.ids))
+            trained = (
+                self.split.has_pairs(rows, self.trained_on) if side == "users" else self.popularity.counts > 0
+            )
+            tables[OWN_TABLES[side]] = self.programs.features[side].with_features(
+                self.params, features, trained
+            )
         return tables
 
-    @cached_property
+    @once
     def _described(self) -> Bool[np.ndarray, "users"]:
         return self.split.features["users"].present()
 
-    @cached_property
+    @once
     def _items(self) -> Array:
         """The vectors of all items, on the devices as `placement` says."""
-        return self.net.scaled_items(self._tables[ITEMS])
+        return self.net.tower("items").scale(self.tables[ITEMS])
 
-    @property
-    def _network(self) -> Params:
-        return self.params["network"]
-
-    @cached_property
-    def _ranker(self) -> Ranker:
-        return shared(Ranker.of, self.net, self.placement)
-
-    @cached_property
+    @once
     def _fold_in(self) -> FoldIn:
-        return FoldIn(self.net, self._tables, self.config, self.split.train, self.placement)
+        return FoldIn(self.net, self.tables, self.config, self.split.train, self.placement)
 
-    @property
-    def _live(self) -> live.Live:
-        """Not a `cached_property`, whose own lock in Python 3.11 could deadlock with `DEVICES`."""
-        if "_made_live" not in vars(self):
-            with DEVICES:
-                programs = shared(live.Programs, self.net, self.placement)
-                vars(self)["_made_live"] = live.Live(
-                    self.net, self._tables, self._items, self.placement, programs
-                )
-        made: live.Live = vars(self)["_made_live"]
-        return made
+    @once
+    def _live(self) -> Live:
+        return Live(self.net, self.tables, self._items, self.placement, self.programs.live)
 
-
-def _keys(ids: Sequence[str]) -> NDArray[np.uint32]:
-    vocabulary = Vocabulary.of(ids)
-    return id_hashes(vocabulary, 0).astype(np.uint32)[vocabulary.rows(ids)]
+    def _spread(self, table: Array, places: Rows, count: int) -> Array:
+        """A table of `count` rows, with these at `places` and zeros elsewhere."""
+        with DEVICES:
+            grown = self.placement.zeros(count, *self.placement.row_shape(table))
+            for rows in np.split(np.arange(len(places)), range(IDS_AT_ONCE, len(places), IDS_AT_ONCE)):
+                grown = self.placement.write(grown, places[rows], self.placement.read(table, rows))
+            return grown
 
 
-def _completed(pairs: Pairs, time: int) -> Pairs:
-    """With this time, and the value 1, where the pairs have none."""
-    times = np.full(len(pairs), time) if pairs.times is None else pairs.times
-    values = np.ones(len(pairs), np.float32) if pairs.values is None else pairs.values
-    return Pairs(pairs.offsets, pairs.items, times, values)
+def _is_live(users: Users | UserVectors) -> bool:
+    return len(users) == 1 and jax.process_count() == 1

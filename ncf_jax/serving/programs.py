@@ -1,39 +1,47 @@
-"""Lets models of the same shape share their compiled programs."""
+"""The compiled programs of a model, which models of the same shape share."""
 
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any, TypeVar
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
 
+from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
+from ncf_jax.models.towers import OWN_TABLES
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.serving.live import LivePrograms
+from ncf_jax.serving.pruning import PrunedRanker
+from ncf_jax.serving.ranker import Ranker
+from ncf_jax.serving.vectors import TowerProgram
 
-T = TypeVar("T")
-MOST_KEPT = 8
-
-
-def shared(make: Callable[[NeuMF, Placement], T], net: NeuMF, placement: Placement) -> T:
-    """`make(net, placement)`, or what that gave before for an equal model."""
-    return _made(make, _Key(net), placement)
+MOST_KEPT = 4
 
 
-class _Key:
-    """A model as a cache's key. One with an unhashable field, such as a list, equals only itself."""
+class Programs:
+    """Each is compiled at its first call."""
 
-    def __init__(self, net: NeuMF) -> None:
-        self.net = net
+    def __init__(self, net: NeuMF, placement: Placement) -> None:
+        self._net, self._placement = net, placement
+        self.fast_paths = FastPaths.of(net)
+        self.ranker = Ranker.of(net, placement, self.fast_paths)
+        self.features = {side: TowerProgram(net.tower(side), placement) for side in OWN_TABLES}
+        self.histories = TowerProgram(net.tower("users").precomputed(), placement)
+        self.live = LivePrograms(net, self.ranker)
+
+    @staticmethod
+    def of(net: NeuMF, placement: Placement) -> "Programs":
+        """A model with an unhashable field, such as a list, shares them with no other."""
         try:
-            hash(net)
-            self._value: Any = net
+            key: Hashable = hash(net), net
         except TypeError:
-            self._value = id(net)
+            key = id(net)  # which stays unique, since the programs hold the model
+        if not (kept := _kept(key, placement)):
+            kept.append(Programs(net, placement))
+        return kept[0]
 
-    def __hash__(self) -> int:
-        return hash(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self._value == other._value
+    @cached_property
+    def pruned(self) -> PrunedRanker:
+        return PrunedRanker(self.ranker, self.fast_paths)
 
 
 @lru_cache(MOST_KEPT)
-def _made(make: Callable[[NeuMF, Placement], Any], key: _Key, placement: Placement) -> Any:
-    return make(key.net, placement)
+def _kept(key: Hashable, placement: Placement) -> list[Programs]:
+    return []

@@ -11,12 +11,11 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
-from ncf_jax.models.scorers import NeuMFScorer
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING
-from ncf_jax.serving.all_pairs import all_pairs
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 from ncf_jax.shapes import Float, Int
 
@@ -54,12 +53,10 @@ class Ranker:
         self._programs: dict[Any, Any] = {}
 
     @staticmethod
-    def of(net: NeuMF, placement: Placement) -> "Ranker":
-        scorer = net.module()
-
+    def of(net: NeuMF, placement: Placement, paths: FastPaths) -> "Ranker":
         def score(network: Any, users: Array, items: Array) -> Array:
-            if placement.devices.on_cpu and type(scorer) is NeuMFScorer and scorer.layers and items.ndim == 2:
-                return all_pairs(scorer, network, users, items)
+            if placement.devices.on_cpu and paths.all_pairs and items.ndim == 2:
+                return paths.all_pairs(network, users, items)
             return net.score(network, users, items)
 
         return Ranker(score, net.num_items, placement, tile_for(net.hidden_units(), placement))
@@ -136,20 +133,6 @@ class Ranker:
             )
             scores[part] = np.asarray(result)[: len(matrix[part])]
         return scores.ravel()[cells]
-
-    def lower(self, network: Any, items: Any, user_width: int, k: int) -> dict[str, jax.stages.Lowered]:
-        """The programs behind `top_k` and `pair_scores`, for weights of which only the shapes are given."""
-        shaped, k = jax.ShapeDtypeStruct, min(k, self.num_items)
-        weights = (items, network)
-        size, lines = self.users_per_call(k), self._lines_per_call(_PAIRS_PER_LINE)
-        top = (shaped((size, user_width), np.float32), np.int32(size), Excluded.of(Pairs.of([], [], 0), size))
-        eligible = shaped((self.num_items,), np.bool_)
-        pairs = shaped((lines, user_width), np.float32), shaped((lines, _PAIRS_PER_LINE), np.int32)
-        return {
-            "top_k": self._program(self._top, 4, k=k, evaluating=False).lower(*weights, *top, eligible),
-            "competitors": self._program(self._top, 4, k=k, evaluating=True).lower(*weights, *top, None),
-            "pair_scores": self._program(self._lines, 2).lower(*weights, *pairs),
-        }
 
     def _lines_per_call(self, width: int) -> int:
         devices = self.placement.devices
@@ -254,16 +237,6 @@ class Ranker:
             falling, items = lax.sort((-all_gather(scores, 1), all_gather(items, 1)), num_keys=2)
             scores, items, of_excluded = -falling[:, :k], items[:, :k], lax.psum(of_excluded, AXIS)
         return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_excluded
-
-
-def lowered(net: NeuMF, placement: Placement, k: int = 10) -> dict[str, jax.stages.Lowered]:
-    """The programs that serve and evaluate `net`, by name, lowered from shapes alone: no table is allocated."""
-    (user_width, item_width), count = net.widths(), net.num_items
-    devices = placement.devices
-    rows = (count,) if placement.tables.axis is None else (devices.local, -(-count // devices.count))
-    items = jax.ShapeDtypeStruct((*rows, item_width), np.float32)
-    network = jax.eval_shape(lambda: net.init_scorer(jax.random.key(0)))
-    return Ranker.of(net, placement).lower(network, items, user_width, k)
 
 
 def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:

@@ -1,226 +1,172 @@
-"""Top-K lists for a query, a block of users at a time."""
+"""The one path from a request to its lists: users, vectors, candidates, rules, blocks."""
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax import console
-from ncf_jax.config.serving import ListConfig
-from ncf_jax.data.interactions import Interactions, counted
+from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
-from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.frame import Frame
-from ncf_jax.readers.item_files import read_ids
-from ncf_jax.serving.caps import Caps
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
-from ncf_jax.serving.model import DEVICES, Model, UserVectors
-from ncf_jax.serving.query import GivenHistory, Group, Ids, Query, as_text
+from ncf_jax.errors import DataError, warn
+from ncf_jax.serving.blocks import COLUMNS, SIMILAR_COLUMNS, Block
+from ncf_jax.serving.history import usable_weights
+from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.serving.model import Model, UserVectors
+from ncf_jax.serving.request import Request
+from ncf_jax.serving.users import Users
+from ncf_jax.shapes import Bool
 
-Listed = Ids | PathLike[str] | None
-
-COLUMNS, SIMILAR_COLUMNS = ["user", "item", "rank", "score"], ["item", "similar", "rank", "score"]
-_RANKED_PER_CAPPED = 4
 LONG_SECONDS = 60
+_RANKED_PER_CAPPED = 4
 _MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
 
 
-@dataclass(frozen=True)
-class Lister:
-    """Makes the lists of one request. With a `retriever`, the model ranks only what that one finds."""
+def answer(request: Request) -> Iterator[Block]:
+    """At least one block, so that a file gets its header."""
+    split, ids = request.model.split, request.users
+    users = _users(request)
+    sources = _sources(request, users)
+    if (cold := np.flatnonzero(sources == "popular")).size:
+        warn(
+            f"Popular items go to {counted(len(cold), 'user')} whom the model does not know from training "
+            f"and who came with no usable --history, such as {(ids or split.users)[int(cold[0])]!r}."
+        )
 
-    model: Model
-    config: ListConfig
-    eligible: NDArray[np.bool_]
-    titles: Mapping[str, str] | None
-    retriever: Model | None
-    caps: Caps | None
+    def block(some: Rows) -> Block:
+        owners = split.users.ids(some) if ids is None else [ids[line] for line in some.tolist()]
+        lists = _lists(request, users.take(some), owners, sources[some] == "popular")
+        shown = sources[some] if request.history or cold.size else None
+        return Block(COLUMNS, owners, lists, split.items, request.titles, shown)
 
-    def __post_init__(self) -> None:
-        if self.retriever is None:
-            return
-        ours, theirs = self.model.split, self.retriever.split
-        if self.retriever.dot_product is None:
-            raise ConfigError(
-                "--retrieve-with needs a run trained with --model gmf or mf, and this one is not."
-            )
-        if not (_same(ours.users, theirs.users) and _same(ours.items, theirs.items)):
-            raise DataError(
-                "--retrieve-with names a run with other users or items. Train both on the same data."
-            )
-        if self.config.retrieve < min(self.config.k, len(self.eligible)):
-            raise ConfigError(
-                f"--retrieve {self.config.retrieve} is fewer than the {self.config.k} items asked for. Raise it."
-            )
-
-    def frames(
-        self, users: Ids | None, history: GivenHistory | None, exclude: Interactions | None
-    ) -> Iterator[Frame]:
-        """At least one, so that a file gets its header."""
-        stages = [self.model, *filter(None, [self.retriever])]
-        query = Query.of(stages, users, history, exclude, self.config.refit_users)
-        if (
-            len(query) == 1 and not self.retriever
-        ):  # a live request, which waits for no other and shows no progress
-            group = query.group(slice(1))
-            yield self._frame(query, group, self._lists(group))
-            return
-        num_items = len(self.eligible)
-        longest = min(self.config.retrieve if self.retriever else self._depth, num_items)
-        size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, _PAIRS_AT_ONCE // num_items)
-        per_call = (self.retriever or self.model).users_per_call(longest)
-        size = max(size // per_call, 1) * per_call
-        listed = np.zeros(num_items, np.int64)
-        with console.progress("Recommending", max(len(query), 1)) as advance:
-            for first in range(0, max(len(query), 1), size):
-                started, group = time.monotonic(), query.group(slice(first, first + size))
-                with DEVICES:
-                    lists = self._lists(group)
-                if first == size:  # the first block has paid for compiling
-                    self._forecast((time.monotonic() - started) * (len(query) - 2 * size) / size)
-                personal = lists.items[group.sources != "popular"]
-                np.add.at(listed, personal[personal != NO_ITEM], 1)
-                yield self._frame(query, group, lists)
-                advance(first + len(group.ids), f"{first + len(group.ids):,} users")
-        self._check_variety(listed)
-
-    def _frame(self, query: Query, group: Group, lists: Lists) -> Frame:
-        sources = group.sources if query.is_mixed else None
-        return as_frame("user", group.ids, lists, self.model.split.items, self.titles, sources)
-
-    @property
-    def _depth(self) -> int:
-        """How many items are ranked. Caps pass over some."""
-        if not self.caps:
-            return self.config.k
-        return self.config.retrieve if self.retriever else _RANKED_PER_CAPPED * self.config.k
-
-    def _lists(self, group: Group) -> Lists:
-        excluded = group.excluded if self.config.keep_seen else group.seen(self.model)
-        vectors = [group.vectors(each) for each in (self.model, self.retriever) if each]
-        is_cold = group.sources == "popular"
-        lists = self._ranked(vectors, excluded, is_cold, self.eligible)
-        if not self.caps:
-            return lists
-
-        def again(user: int, eligible: NDArray[np.bool_]) -> Lists:
-            one = np.array([user])
-            return self._ranked(
-                [each[one] for each in vectors], excluded.of_users(one), is_cold[one], eligible
-            )
-
-        return self.caps.applied(lists, min(self.config.k, len(self.eligible)), self.eligible, again)
-
-    def _ranked(
-        self,
-        vectors: list[UserVectors],
-        excluded: Pairs,
-        is_cold: NDArray[np.bool_],
-        eligible: NDArray[np.bool_],
-    ) -> Lists:
-        model, depth = self.model, min(self._depth, len(eligible))
-        if self.retriever is None:
-            lists = model.top_k(vectors[0], excluded, depth, eligible)
-        else:
-            found = self.retriever.top_k(vectors[1], excluded, self.config.retrieve, eligible).pairs()
-            lists = Lists.best_of(found, model.pair_scores(vectors[0], found), depth)
-        if (cold := np.flatnonzero(is_cold)).size:
-            popular = model.popularity.top_k(excluded.of_users(cold), depth, eligible)
-            lists.items[cold], lists.scores[cold] = popular.items, LOWEST
-        return lists
-
-    def _forecast(self, seconds: float) -> None:
-        if seconds > LONG_SECONDS:
-            hint = " To rank only what a GMF or MF run retrieves, use --retrieve-with RUN."
-            exact = self.retriever is None and self.model.dot_product is None
-            console.note(f"This will take about {console.duration(seconds)}.{hint * exact}")
-
-    def _check_variety(self, listed: NDArray[np.int64]) -> None:
-        few = 2 * self.config.k
-        if listed.sum() >= 20 * self.config.k and self.eligible.sum() >= 5 * few:
-            share = np.sort(listed)[-few:].sum() / listed.sum()
-            if share > 0.8:
-                warn(
-                    f"The lists have collapsed: {few} items fill {share:.0%} of them. The model may have learnt "
-                    "only what is popular. Try more --epochs or a lower --l2."
-                )
+    if len(users) <= 1:  # a live request shows no progress
+        yield block(np.arange(len(users)))
+        return
+    size, listed = _block_size(request), np.zeros(len(split.items), np.int64)
+    with console.progress("Recommending", len(users)) as advance:
+        for first in range(0, len(users), size):
+            started, some = time.monotonic(), np.arange(first, min(first + size, len(users)))
+            made = block(some)
+            if first == size:  # the first block has paid for compiling
+                _forecast(request, (time.monotonic() - started) * (len(users) - 2 * size) / size)
+            personal = made.lists.items[sources[some] != "popular"]
+            np.add.at(listed, personal[personal != NO_ITEM], 1)
+            yield made
+            advance(first + len(some), f"{first + len(some):,} users")
+    _check_variety(request, listed)
 
 
 def similar(
-    model: Model,
-    rows: NDArray[np.int32],
-    k: int,
-    eligible: NDArray[np.bool_],
-    titles: Mapping[str, str] | None,
-) -> Iterator[Frame]:
-    """The related-items table, in one frame or more."""
-    items, size = (
-        model.split.items,
-        min(_MOST_USERS_AT_ONCE, max(_MOST_ROWS_AT_ONCE // min(k, len(eligible)), 1)),
-    )
+    model: Model, rows: Rows, k: int, eligible: Bool[np.ndarray, "items"], titles: Mapping[str, str] | None
+) -> Iterator[Block]:
+    """The related-items table, in one block or more."""
+    items = model.split.items
+    size = min(_MOST_USERS_AT_ONCE, max(_MOST_ROWS_AT_ONCE // min(k, len(items)), 1))
     with console.progress("Finding similar items", max(len(rows), 1)) as advance:
         for first in range(0, max(len(rows), 1), size):
             some = rows[first : first + size]
-            with DEVICES:
-                nearest = model.similar_items(some, k, eligible)
-            yield as_frame("item", items.ids(some), nearest, items, titles, listed="similar")
+            yield Block(
+                SIMILAR_COLUMNS, items.ids(some), model.similar_items(some, k, eligible), items, titles
+            )
             advance(first + len(some), "")
 
 
-def as_frame(
-    owner: str,
-    ids: list[str],
-    lists: Lists,
-    items: Vocabulary,
-    titles: Mapping[str, str] | None,
-    sources: NDArray[np.str_] | None = None,
-    listed: str = "item",
-) -> Frame:
-    """A score that is no number is None."""
-    lines, ranks = present = np.nonzero(lists.items != NO_ITEM)
-    scores = lists.scores[present]
-    columns = {
-        owner: [ids[line] for line in lines.tolist()],
-        listed: items.ids(lists.items[present]),
-        "rank": (ranks + 1).tolist(),
-        "score": np.where(np.abs(scores) < -LOWEST, _shortened(scores), None).tolist(),  # type: ignore[call-overload]
-    }
-    if sources is not None:
-        columns["source"] = sources[lines].tolist()
-    if titles is not None:
-        columns["title"] = [titles.get(item) for item in columns[listed]]
-    return Frame(columns)
+def _users(request: Request) -> Users:
+    model, ids, history = request.model, request.users, request.history
+    rows = np.arange(len(model.split.users), dtype=np.int32) if ids is None else model.split.users.rows(ids)
+    if history is None or ids is None:
+        return Users(model.split, rows)
+    given = history.positives.of_users(history.lines(ids))
+    users = Users(model.split, rows, given=given, refit=request.config.refit_users, repeats=history.repeats)
+    if all(stage.config.value_weights == "none" for stage in _stages(request)):
+        return users
+    is_read = _sources(request, users) == "history"
+    return replace(users, given=usable_weights(given, is_read, ids))
 
 
-def _shortened(scores: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Without the long tail of digits that widening a float32 would show."""
-    return scores.astype(np.float64).round(8)
+def _stages(request: Request) -> list[Model]:
+    return [request.model, *filter(None, [request.retriever])]
 
 
-def eligible_items(items: Vocabulary, allow: Listed, block: Listed) -> NDArray[np.bool_]:
-    eligible = np.full(len(items), allow is None)
-    for name, ids in (("allow", allow), ("block", block)):
-        if isinstance(ids, Mapping):
-            raise ConfigError(
-                f"{name}= takes one list of item ids for all users, not a dict. For lists that differ by user, "
-                "call recommend once for each user."
+def _sources(request: Request, users: Users) -> NDArray[np.str_]:
+    sources, *others = (stage.sources(users.within(stage.split)) for stage in _stages(request))
+    return np.where(others[0] == "popular", "popular", sources) if others else sources
+
+
+def _lists(request: Request, users: Users, ids: list[str], is_cold: Bool[np.ndarray, "users"]) -> Lists:
+    hidden = [request.excluded, None if request.config.keep_seen else request.history]
+    excluded = Pairs.of([], [], len(users)) if request.config.keep_seen else users.stored.bare()
+    excluded = excluded.union(*(given.seen.of_users(given.lines(ids)) for given in hidden if given))
+    vectors = [stage.user_vectors(users.within(stage.split)) for stage in _stages(request)]
+    if (failed := np.flatnonzero(users.has_given & ~np.isfinite(vectors[0]).all(1))).size:
+        raise DataError(
+            f"No vector can be fitted to the history of {ids[failed[0]]!r}. Check its values, or leave them out "
+            "with --value-col none."
+        )
+    lists = _ranked(request, vectors, excluded, is_cold, request.eligible)
+    if not request.caps:
+        return lists
+
+    def again(user: int, eligible: NDArray[np.bool_]) -> Lists:
+        one = np.array([user])
+        return _ranked(
+            request, [stage[one] for stage in vectors], excluded.of_users(one), is_cold[one], eligible
+        )
+
+    return request.caps.applied(lists, min(request.config.k, len(request.eligible)), request.eligible, again)
+
+
+def _ranked(
+    request: Request,
+    vectors: list[UserVectors],
+    excluded: Pairs,
+    is_cold: Bool[np.ndarray, "users"],
+    eligible: Bool[np.ndarray, "items"],
+) -> Lists:
+    model, depth = request.model, _depth(request)
+    if request.retriever is None:
+        lists = model.top_k(vectors[0], excluded, depth, eligible)
+    else:
+        found = request.retriever.top_k(vectors[1], excluded, request.config.retrieve, eligible).pairs()
+        lists = Lists.best_of(found, model.pair_scores(vectors[0], found), depth)
+    if (cold := np.flatnonzero(is_cold)).size:
+        popular = model.popularity.top_k(excluded.of_users(cold), depth, eligible)
+        lists.items[cold], lists.scores[cold] = popular.items, LOWEST
+    return lists
+
+
+def _depth(request: Request) -> int:
+    """How many items are ranked. Caps pass over some."""
+    depth = request.config.k
+    if request.caps:
+        depth = request.config.retrieve if request.retriever else _RANKED_PER_CAPPED * depth
+    return min(depth, len(request.eligible))
+
+
+def _block_size(request: Request) -> int:
+    """A multiple of the users in one call of the top-K program, so that little is padding."""
+    num_items = len(request.eligible)
+    longest = min(request.config.retrieve, num_items) if request.retriever else _depth(request)
+    size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, _PAIRS_AT_ONCE // num_items)
+    per_call = (request.retriever or request.model).programs.ranker.users_per_call(longest)
+    return max(size // per_call, 1) * per_call
+
+
+def _forecast(request: Request, seconds: float) -> None:
+    if seconds > LONG_SECONDS:
+        hint = " To rank only what a GMF or MF run retrieves, use --retrieve-with RUN."
+        exact = request.retriever is None and not request.model.programs.fast_paths.is_inner_product
+        console.note(f"This will take about {console.duration(seconds)}.{hint * exact}")
+
+
+def _check_variety(request: Request, listed: NDArray[np.int64]) -> None:
+    few = 2 * request.config.k
+    if listed.sum() >= 20 * request.config.k and request.eligible.sum() >= 5 * few:
+        share = np.sort(listed)[-few:].sum() / listed.sum()
+        if share > 0.8:
+            warn(
+                f"The lists have collapsed: {few} items fill {share:.0%} of them. The model may have learnt "
+                "only what is popular. Try more --epochs or a lower --l2."
             )
-        if ids is not None:
-            texts = read_ids(Path(ids)) if isinstance(ids, PathLike) else as_text(ids, name)
-            rows = items.rows(texts)
-            eligible[rows[rows != UNKNOWN]] = name == "allow"
-            if (unknown := np.flatnonzero(rows == UNKNOWN)).size:
-                warn(
-                    f"Skipped {counted(len(unknown), 'item')} of the {name} list that the model does not know, "
-                    f"such as {texts[unknown[0]]!r}."
-                )
-    return eligible
-
-
-def _same(first: Vocabulary, second: Vocabulary) -> bool:
-    return np.array_equal(first.offsets, second.offsets) and np.array_equal(first.text, second.text)

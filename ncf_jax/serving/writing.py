@@ -12,10 +12,11 @@ from ncf_jax.errors import StorageError
 from ncf_jax.frame import Frame
 from ncf_jax.parallel import processes
 from ncf_jax.serving import writers
+from ncf_jax.serving.blocks import Block
 
 
 def streamed(
-    frames: Iterator[Frame],
+    blocks: Iterator[Block],
     out: str | PathLike[str] | TextIO,
     columns: list[str],
     spreadsheet_safe: bool,
@@ -23,19 +24,20 @@ def streamed(
 ) -> int:
     """Into a file, which may replace one that starts with the same `columns`, or as CSV into an open one."""
     if not isinstance(out, str | PathLike):
-        return _write(frames, partial(writers.write_csv, file=out, spreadsheet_safe=spreadsheet_safe))
+        return _write(blocks, partial(writers.write_csv, file=out, spreadsheet_safe=spreadsheet_safe))
     path = files.local_path(out)
     with processes.together():
         writers.check_destination(path, columns, overwrite=overwrite, spreadsheet_safe=spreadsheet_safe)
-    return _write(frames, partial(writers.write, path=path, spreadsheet_safe=spreadsheet_safe))
+    return _write(blocks, partial(writers.write, path=path, spreadsheet_safe=spreadsheet_safe))
 
 
-def as_json(frames: Iterator[Frame], file: TextIO, key: str) -> int:
-    return _write(frames, partial(writers.write_json, file=file, key=key))
+def as_json(blocks: Iterator[Block], file: TextIO, key: str) -> int:
+    return _write(blocks, partial(writers.write_json, file=file, key=key))
 
 
-def _write(frames: Iterator[Frame], write: Callable[[Iterator[Frame]], int]) -> int:
+def _write(blocks: Iterator[Block], write: Callable[[Iterator[Frame]], int]) -> int:
     """Every process computes the frames, and the primary one writes them. Gives the number of rows."""
+    frames = map(Block.frame, blocks)
     with processes.together():
         if not processes.is_primary():
             return sum(map(len, frames))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from ncf_jax.errors import DataError
-from ncf_jax.models.features import FeatureRows
+from ncf_jax.models.towers import FeatureRows
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.shapes import AnyArray, Float, Int

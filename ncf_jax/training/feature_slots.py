@@ -9,10 +9,9 @@ from jax import Array
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.features import Features, FeatureShape
-from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError
-from ncf_jax.models.features import FeatureRows
 from ncf_jax.models.randomness import mix
+from ncf_jax.models.towers import FeatureRows
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.shapes import AnyArray, Bool, Float, Int
 
@@ -57,14 +56,6 @@ def batch_cost(shapes: tuple[FeatureShape, ...], positives: int, config: TrainCo
 
 def bytes_held(features: Mapping[str, Features]) -> int:
     return sum(5 * len(each.ids) + 8 * len(each.entries) + each.numbers.nbytes for each in features.values())
-
-
-def trained(side: str, count: int, *parts: Pairs) -> Bool[np.ndarray, "ids"]:
-    """Whether each user or item has a pair in any of `parts`."""
-    counts = [
-        part.counts() if side == "users" else np.bincount(part.items, minlength=count) for part in parts
-    ]
-    return np.any(counts, axis=0)
 
 
 def draw(

@@ -1,19 +1,20 @@
 """What training minimises, as a function of a batch's rows: encode, score, loss."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from ncf_jax.models.encoders import History
-from ncf_jax.models.features import encoded, feature_table
-from ncf_jax.models.losses import ABSENT, Loss, softmax
-from ncf_jax.models.network import FEATURES, ITEMS, OWN_TABLES, USERS, NeuMF, Params
+from ncf_jax.models.losses import ABSENT, Loss, needs_only_logsumexp
+from ncf_jax.models.modules import Params, cast
+from ncf_jax.models.network import NeuMF
 from ncf_jax.models.randomness import bits_of, dropout, mix
-from ncf_jax.parallel.tables import PADDING, ByTable
-from ncf_jax.shapes import Float
+from ncf_jax.models.towers import Inputs
+from ncf_jax.parallel.tables import ByTable
+from ncf_jax.shapes import PADDING, Float
 from ncf_jax.training.batch import Batch, all_items, split_items
 
 
@@ -28,21 +29,8 @@ class Objective:
 
     def ids(self, batch: Batch) -> ByTable:
         """The rows that a batch needs from each table, in the order in which a call expects them."""
-        sides, features = [each.of for each in self.net.features if each.values], batch.features or {}
-        return self._own_ids(batch) | {feature_table(side): features[side].values.ravel() for side in sides}
-
-    def _own_ids(self, batch: Batch) -> ByTable:
-        """For the tables other than those of features."""
-        ids = {ITEMS: all_items(batch)}
-        if batch.sequences is None:
-            return ids | {USERS: batch.users}
-        lookups = jax.vmap(self.net.lookups)(_histories(batch))
-        # Padding, and a row that the table lacks, touch nothing.
-        real = batch.sequences.users != PADDING
-        for name, rows in lookups.items():
-            wanted = real.reshape(real.shape + (1,) * (rows.ndim - 2)) & (rows >= 0)
-            ids[name] = jnp.where(wanted & (rows < self.net.shapes()[name][0]), rows, PADDING).ravel()
-        return ids
+        users, items = _inputs(batch)
+        return self.net.tower("items").lookups(items) | self.net.tower("users").lookups(users)
 
     def __call__(self, params: Params, batch: Batch, key: Array, first: Array) -> tuple[Array, Array]:
         """The weighted sum of the positives' losses, with the penalties and without.
@@ -52,25 +40,25 @@ class Objective:
         """
         # A key for each position, whichever device it falls to.
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, first + jnp.arange(len(batch.users)))
-        params = params | {
-            name: self._vectors(side, params[name], params, batch)
-            for side, name in OWN_TABLES.items()
-            if name in params
-        }
-        if self.embedding_dropout:
-            params = params | self._dropped(params, batch, bits_of(key))
-        items, shared, before = split_items(batch, params[ITEMS])
-        if batch.sequences is None:
-            return self.of_vectors(params["network"], params[USERS], items, shared, batch, keys)
+        user_tower, item_tower, (users, items) = (
+            self.net.tower("users"),
+            self.net.tower("items"),
+            _inputs(batch),
+        )
+        item_vectors = self._drop(item_tower.vectors(params, items)[0], items.ids, key, table=0)
+        own, shared, first_items = split_items(batch, item_vectors)
+        if users.histories is None:
+            user_vectors = self._drop(user_tower.vectors(params, users)[0], users.ids, key, table=1)
+            return self.of_vectors(params["network"], user_vectors, own, shared, batch, keys)
 
-        sequences, length = batch.sequences.positions.shape
-        histories = _histories(batch)._replace(vectors=_preceding(before, items[:, 0]))
+        ids, length = user_tower.lookups(users), users.histories.items.shape[1]
+        for number, name in enumerate(user_tower.encoder_tables(), 1):
+            params = params | {name: self._drop(params[name], ids[name], key, table=number)}
+        users = users._replace(histories=users.histories._replace(vectors=_preceding(first_items, own[:, 0])))
         encoder_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[::length], 1)
-        users, sown = self.net.encode(self._cast(params), self._cast(histories), encoder_keys)
-        users = users.reshape(sequences * length, -1).astype(jnp.float32)
-        users = self._vectors("users", users, params, batch)
-        total, loss = self.of_vectors(params["network"], users, items, shared, batch, keys)
-        return total + batch.weights.reshape(sequences, length).sum(1) @ sown, loss
+        user_vectors, sown = user_tower.vectors(params, users, encoder_keys, self.precision)
+        total, loss = self.of_vectors(params["network"], user_vectors, own, shared, batch, keys)
+        return total + batch.weights.reshape(-1, length).sum(1) @ sown, loss
 
     def of_vectors(
         self,
@@ -82,12 +70,15 @@ class Objective:
         keys: Array | None,
     ) -> tuple[Array, Array]:
         present = batch.items != PADDING
-        scaled = self.net.scaled_users(users)
+        scaled = self.net.tower("users").scale(users)
         scores, penalties = self._score(network, scaled, items, keys)
         scores = scores if batch.log_q is None else scores - batch.log_q
         negatives = jnp.where(present, scores, ABSENT)[:, 1:]
         if shared is not None:
-            negatives = jnp.hstack([negatives, self._shared_scores(network, scaled, shared, batch, keys)])
+            shared_scores, sown = self._shared_scores(network, scaled, shared, batch, keys)
+            negatives = jnp.hstack([negatives, shared_scores])
+            # What a scorer sows is averaged over all the items that it met.
+            penalties += (sown - penalties) * (len(shared) / (len(shared) + items.shape[1]))
 
         loss = batch.weights @ jax.vmap(self.loss)(scores[:, 0], negatives)
         if self.l2:
@@ -98,48 +89,44 @@ class Objective:
 
     def _shared_scores(
         self, network: Params, users: Array, shared: Array, batch: Batch, keys: Array | None
-    ) -> Float[Array, "positives _"]:
-        scores, _ = self._score(
+    ) -> tuple[Float[Array, "positives _"], Float[Array, "positives"]]:
+        scores, sown = self._score(
             network, users[:: self.group], shared, None if keys is None else keys[:: self.group]
         )
         scores = scores if batch.shared_log_q is None else scores - batch.shared_log_q[None]
-        if self.group > 1 and self.loss is softmax:  # which needs only their logsumexp, once for a group
-            return jnp.repeat(jax.nn.logsumexp(scores, axis=1, keepdims=True), self.group, axis=0)
+        sown = jnp.repeat(sown, self.group)
+        if self._shares_logsumexp:
+            return jnp.repeat(jax.nn.logsumexp(scores, axis=1, keepdims=True), self.group, axis=0), sown
         is_the_positive = batch.shared[None] == batch.items[:, :1]
-        return jnp.where(is_the_positive, ABSENT, jnp.repeat(scores, self.group, axis=0))
+        return jnp.where(is_the_positive, ABSENT, jnp.repeat(scores, self.group, axis=0)), sown
 
-    def _dropped(self, params: Params, batch: Batch, key: Array) -> ByTable:
+    @cached_property
+    def _shares_logsumexp(self) -> bool:
+        return self.group > 1 and needs_only_logsumexp(self.loss)
+
+    def _drop(self, vectors: Array, ids: Array, key: Array, table: int) -> Array:
         """A row's mask follows from its id, so that it is the same wherever the row occurs in a step."""
-        drop = jax.vmap(dropout, (0, None, 0))
-        return {
-            name: drop(params[name], self.embedding_dropout, mix(mix(key, number), ids))
-            for number, (name, ids) in enumerate(self._own_ids(batch).items())
-        }
-
-    def _vectors(self, side: str, own: Array, params: Params, batch: Batch) -> Float[Array, "ids width"]:
-        """The ids' own rows, or their histories' vectors, with their features added."""
-        if not batch.features or not self.net.has_features(side):
-            return own
-        features, projection = batch.features[side], params.get(FEATURES, {}).get(side)
-        return encoded(own, features, params.get(feature_table(side)), projection)
+        if not self.embedding_dropout:
+            return vectors
+        return jax.vmap(dropout, (0, None, 0))(
+            vectors, self.embedding_dropout, mix(mix(bits_of(key), table), ids)
+        )
 
     def _score(self, network: Params, users: Array, items: Array, keys: Array | None) -> tuple[Array, Array]:
-        network, users, items = self._cast((network, users, self.net.scaled_items(items)))
+        network, users, items = cast((network, users, self.net.tower("items").scale(items)), self.precision)
         scores, sown = self.net.score_with_losses(network, users, items, keys)
         return scores.astype(jnp.float32), sown
 
-    def _cast(self, tree: Any) -> Any:
-        return jax.tree.map(
-            lambda each: each.astype(self.precision) if jnp.issubdtype(each.dtype, jnp.floating) else each,
-            tree,
-        )
 
-
-def _histories(batch: Batch) -> History:
-    """The event before each positive."""
-    assert batch.sequences is not None
-    first, users, positions = batch.sequences
-    return History(users, _preceding(first, batch.items[:, 0]), positions)
+def _inputs(batch: Batch) -> tuple[Inputs, Inputs]:
+    """Of the user tower and of the item tower. A history holds the event before each positive."""
+    features, histories = batch.features or {}, None
+    if batch.sequences is not None:
+        first, users, positions = batch.sequences
+        histories = History(users, _preceding(first, batch.items[:, 0]), positions)
+    return Inputs(batch.users, features.get("users"), histories), Inputs(
+        all_items(batch), features.get("items")
+    )
 
 
 def _preceding(first: Array, positives: Array) -> Array:

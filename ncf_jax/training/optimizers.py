@@ -11,7 +11,8 @@ import optax
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
-from ncf_jax.models.network import NeuMF, Params
+from ncf_jax.models.modules import Params, probe_values
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.tables import Tables
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
@@ -108,10 +109,3 @@ def trial(optimizer: optax.GradientTransformation, tree: Callable[[int], Params]
         updates, state = optimizer.update(grads, state, params)
         history.append(updates)
     return history
-
-
-def probe_values(shape: tuple[int, ...], phase: int) -> np.ndarray:
-    """Varied numbers that no library's release can change."""
-    return (
-        np.sin(np.arange(1, np.prod(shape, dtype=int) + 1) ** 1.5 + phase).astype(np.float32).reshape(shape)
-    )

@@ -10,7 +10,9 @@ from flax import struct
 from jax import Array
 
 from ncf_jax.errors import ConfigError
-from ncf_jax.models.network import DENSE, TABLE, NeuMF, Params
+from ncf_jax.models.modules import Params
+from ncf_jax.models.network import NeuMF
+from ncf_jax.models.towers import DENSE, TABLE
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from ncf_jax.models.network import DENSE, Params
+from ncf_jax.models.modules import Params
+from ncf_jax.models.towers import DENSE
 from ncf_jax.parallel.devices import AXIS, Average
 from ncf_jax.parallel.tables import ByTable, Route, rows_of
 from ncf_jax.training.batch import Batch

@@ -170,9 +170,9 @@ def test_several_cutoffs_give_what_each_gives_alone():
 @pytest.mark.parametrize(("part", "known"), [("validation", ("train",)), ("test", ("train", "validation"))])
 def test_the_model_is_told_only_the_earlier_parts(part, known):
     class Listening(Popularity):
-        def user_vectors(self, rows, history):
-            told.append(history)
-            return rows
+        def user_vectors(self, users):
+            told.append(users.parts)
+            return users.rows
 
     told = []
     Evaluator.of(SPLIT, part, EvaluationConfig()).metrics(Listening(8, SPLIT.train))

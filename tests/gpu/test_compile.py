@@ -11,7 +11,7 @@ from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 from ncf_jax.data.features import FeatureShape
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.models import network
+from ncf_jax.models import network, towers
 from ncf_jax.models.encoders import History
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.parallel import traffic
@@ -19,7 +19,7 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.runs.memory import Estimate
-from ncf_jax.serving import fold_in, histories, ranker
+from ncf_jax.serving import fold_in, vectors
 from ncf_jax.training import loader, optimizers, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import FeatureArrays
@@ -140,7 +140,7 @@ def documented_bytes(case, config, net, positives):
         "sharded": lambda count, ids: min(ids / case.devices, count),
     }[case.tables]
     sizes = [rows(count, ids[name]) * width for name, (count, width) in net.shapes().items()]
-    dense = sum(leaf.size for leaf in jax.tree.leaves([net.outline().get(name) for name in network.DENSE]))
+    dense = sum(leaf.size for leaf in jax.tree.leaves([net.outline().get(name) for name in towers.DENSE]))
     itemsize = jax.numpy.dtype(config.train.exchange_precision).itemsize
     gathered_ids = sum(ids[name] for name in net.shapes()) if case.tables == "sparse" else 0
     return (case.devices - 1) / case.devices * (2 * (itemsize * sum(sizes) + 4 * dense) + 4 * gathered_ids)
@@ -212,9 +212,9 @@ def require_lean(program, most_bytes=2e9):
 
 @pytest.mark.parametrize("case", SERVING, ids=str)
 @pytest.mark.parametrize("name", ["top_k", "competitors", "pair_scores"])
-def test_ranking(h100, case, name):
+def test_ranking(h100, case, name, ranking_programs):
     _, net, placement = case.made(h100)
-    require_lean(ranker.lowered(net, placement, k=100)[name].compile())
+    require_lean(ranking_programs(net, placement, k=100)[name].compile())
 
 
 @pytest.mark.parametrize("case", SERVING[::2], ids=str)
@@ -223,8 +223,10 @@ def test_fold_in(h100, case, monkeypatch):
     params, train = case.state(config, net, placement).params, Pairs.of([0], [0], 1)
     monkeypatch.setattr(Placement, "read", lambda *_: np.ones((2, net.widths()[0]), np.float32))
     program = fold_in.FoldIn(net, params, config.train, train, placement).program
-    keys = shape(fold_in.USERS_PER_DEVICE * case.devices, np.uint32)
-    arguments = params["item_table"], params["network"], case.window(config, 2**16), keys
+    window = case.window(config, 2**16)._replace(
+        users=shape(fold_in.USERS_PER_DEVICE * case.devices, np.int32)
+    )
+    arguments = params["item_table"], params["network"], window
     require_lean(program.lower(*arguments).compile())
 
 
@@ -236,8 +238,8 @@ def test_fold_in(h100, case, monkeypatch):
 def test_encoding_histories(h100, case):
     config, net, placement = case.made(h100)
     params = dict(case.state(config, net, placement).params)
-    sequences = case.devices * histories.EVENTS_PER_DEVICE_ON_ACCELERATOR // net.max_history
-    history = History(*[shape((sequences, net.max_history), np.int32)] * 3)
-    encoder, items, _ = (params.pop(name) for name in ("user_encoder", "item_table", "network"))
-    program = histories.HistoryEncoder(net, placement).program
-    require_lean(program.lower(encoder, items, params, history).compile())
+    encoder = vectors.TowerProgram(net.tower("users").precomputed(), placement)
+    history = History(*[shape((encoder.size // net.max_history, net.max_history), np.int32)] * 3)
+    dense = {name: params.pop(name) for name in ("user_encoder", "network")}
+    inputs = towers.Inputs(shape(encoder.size, np.int32), histories=history)
+    require_lean(encoder.program.lower(dense, params, inputs).compile())

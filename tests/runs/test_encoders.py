@@ -11,7 +11,6 @@ import pandas as pd
 import pytest
 
 import ncf_jax as ncf
-from ncf_jax.models import network
 from ncf_jax.models.encoders import linear_recurrence
 from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.objective import Objective
@@ -141,7 +140,7 @@ def test_a_prediction_sees_only_its_users_earlier_events_and_serving_computes_th
     lists = model.recommend(
         k=120, history=pd.DataFrame({"user": "new", "item": seen, "time": range(3)}), keep_seen=True
     )
-    expected = net.score(state.params["network"], vectors[sequence, 2:3], state.params[network.ITEMS])[0]
+    expected = net.score(state.params["network"], vectors[sequence, 2:3], state.params["item_table"])[0]
     np.testing.assert_allclose(lists["score"], expected[split.items.rows(lists["item"])], atol=1e-6)
 
 

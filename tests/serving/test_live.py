@@ -13,8 +13,6 @@ import pandas as pd
 import pytest
 
 import ncf_jax as ncf
-from ncf_jax.config.data import ReadConfig
-from ncf_jax.readers import requests
 
 NEXT = {"preset": "next", "max_history": 8, "shared_negatives": 16, "epochs": 2, "refit": "none"}
 ITEMS = [f"i{n}" for n in range(120)]
@@ -50,26 +48,6 @@ def brute_force(model, user, k, banned=(), caps={}):  # noqa: B006
             chosen.append(ITEMS[row])
             counts.update(values)
     return chosen[:k]
-
-
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [("u1", "b"), ("u1", "a"), (7, "a"), ("u1", "b")],
-        [{"item": 5, "user": "é"}, {"user": "x y", "item": "007"}],
-        [["u", "a", 1_700_000_009], ["u", "b", 1_700_000_000], ["u", "a", 1_700_000_001]],
-        pd.DataFrame({"user": [1, 2], "item": ["a", "b"], "time": [1_700_000_000, 1_700_000_001]}),
-    ],
-)
-def test_plain_rows_are_read_as_the_reader_does(rows):
-    assert requests.read(rows, ReadConfig()).fingerprint() == ncf.read(rows).fingerprint()
-
-
-@pytest.mark.parametrize(
-    "row", [("u", " a"), ("u", None), ("", "a"), ("u", 1.0), ("u", "a", 5), {"user": "u", "sku": "a"}]
-)
-def test_other_rows_are_left_to_the_reader(row):
-    assert requests.read([row], ReadConfig()) is None
 
 
 @pytest.mark.parametrize("devices", [1, 3])
@@ -232,11 +210,6 @@ def test_a_user_known_by_features_alone_gets_the_same_list_alone_as_in_a_batch()
     model = kept.with_features(user_features={"user": ["new"], "region": ["north"], "age": [70]})
     alone, among_others = model.recommend(["new"], 3), model.recommend(["new", kept.users[0]], 3)
     assert alone["score"] == pytest.approx(among_others["score"][:3], abs=1e-4)
-
-
-def test_a_history_whose_order_is_lost_gets_a_warning(sequential):
-    with pytest.warns(ncf.NcfWarning, match="its order is ignored"):
-        sequential.recommend(["new"], history={"user": ["new", "new"], "item": ["i1", "i2"]})
 
 
 def test_exclusions_need_no_readable_dates(model, tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
@@ -65,7 +66,7 @@ def test_lists_equal_brute_force_with_ties_for_any_tile_and_devices(
 
 
 @pytest.mark.parametrize(("tables", "devices"), [("dense", 1), ("sharded", 4)])
-def test_for_a_gpu_no_loop_of_top_k_has_a_run_time_bound(monkeypatch, tables, devices):
+def test_for_a_gpu_no_loop_of_top_k_has_a_run_time_bound(monkeypatch, tables, devices, ranking_programs):
     def loops(on_cpu):
         """Whether each loop has a static trip count."""
         monkeypatch.setattr(Devices, "on_cpu", on_cpu)
@@ -78,7 +79,7 @@ def test_for_a_gpu_no_loop_of_top_k_has_a_run_time_bound(monkeypatch, tables, de
         with monkeypatch.context() as patch:
             patch.setattr(jax.lax, "fori_loop", recorded)
             net = NeuMF(10**9, 10**9, layers=())  # far too large to allocate
-            programs = ranker.lowered(net, Placement(Devices.take(devices), KINDS[tables]))
+            programs = ranking_programs(net, Placement(Devices.take(devices), KINDS[tables]))
         assert set(programs) == {"top_k", "competitors", "pair_scores"}
         return bounds
 
@@ -110,12 +111,12 @@ def test_pruned_lists_equal_brute_force_whether_or_not_the_bound_decides(monkeyp
 
     placement = Placement(Devices.take(devices), KINDS[tables])
     table = placement.write(placement.zeros(ITEMS, 12), np.arange(ITEMS), items)
-    full, in_full = Ranker.of(net, placement), []
+    full, in_full = Ranker.of(net, placement, FastPaths.of(net)), []
     monkeypatch.setattr(
         full, "top_k", lambda *a, **k: in_full.append(len(a[2])) or Ranker.top_k(full, *a, **k)
     )
     excluded = Pairs.of(*np.nonzero(seen), USERS)
-    lists = PrunedRanker(net, placement).top_k(full, network, table, users, excluded, 5, eligible)
+    lists = PrunedRanker(full, FastPaths.of(net)).top_k(network, table, users, excluded, 5, eligible)
 
     scores = np.where(eligible & ~seen, net.score(network, users, items), -np.inf)
     best = np.argsort(-scores, axis=1)[:, :5]

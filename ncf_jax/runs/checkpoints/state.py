@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from ncf_jax.errors import StorageError
-from ncf_jax.models.network import NeuMF, Params
+from ncf_jax.models.modules import Params
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs.checkpoints.storage import Checkpoint, Part
 from ncf_jax.training.state import TrainState, table_of

@@ -1,0 +1,92 @@
+"""Reads the history that comes with a request, as events in the order of their times and then in the order given."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.config.data import ReadConfig
+from ncf_jax.data.events import Events
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.readers import reading
+from ncf_jax.readers.table import BLANKS
+
+NAMES = ("user", "item", "time", "event")
+
+
+class Log(NamedTuple):
+    users: Vocabulary
+    items: Vocabulary
+    events: Events
+    types: Vocabulary
+    positive: NDArray[np.bool_]  # the others were seen, but say nothing in an item's favour
+
+
+def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig) -> Log:
+    """With the run's reading flags, unless others are `given`."""
+    if not given and (rows := _plain_rows(source)):
+        return _of_rows(rows, of_run)
+    is_read = reading.is_read(source)
+    data, positive = reading.read_history(
+        source, ReadConfig.pick(given) if is_read else of_run.further(given)
+    )
+    data.verify()
+    events = data.events()
+    if is_read and of_run.min_value is not None and events.values is not None:
+        positive = positive & (events.values >= np.float32(of_run.min_value))
+    return Log(data.users, data.items, events, data.event_types, positive)
+
+
+def _plain_rows(source: Any) -> list[dict[str, Any]] | None:
+    """Rows that leave nothing to detect, clean or parse. A live request's are spared the reader's database."""
+    if (
+        hasattr(source, "itertuples")
+        and tuple(source.columns) in (NAMES[:2], NAMES[:3])
+        and len(source) <= 10_000
+    ):
+        source = list(source.itertuples(index=False))
+    if not isinstance(source, list | tuple):
+        return None
+    rows = [dict(zip(NAMES, row, strict=False)) if _is_short_tuple(row) else row for row in source]
+    return rows if all(isinstance(row, dict) and _is_plain(row) for row in rows) else None
+
+
+def _is_short_tuple(row: Any) -> bool:
+    return isinstance(row, list | tuple) and len(row) <= 3
+
+
+def _is_plain(row: dict[str, Any]) -> bool:
+    def is_clean(cell: Any) -> bool:
+        if isinstance(cell, str):
+            return bool(cell) and cell.isprintable() and cell == cell.strip(BLANKS)
+        return isinstance(cell, Integral) and not isinstance(cell, bool)
+
+    time: Any = row.get("time", 1e9)  # Unix seconds from 2001 to 2096, which no value would be
+    cells = row.get("user"), row.get("item"), row.get("event", "none")
+    return (
+        row.keys() <= set(NAMES)
+        and all(map(is_clean, cells))
+        and isinstance(time, Real)
+        and 1e9 <= float(time) < 4e9
+    )
+
+
+def _of_rows(rows: list[dict[str, Any]], config: ReadConfig) -> Log:
+    """A row without a time keeps its place after the row before it."""
+    user_ids, item_ids = ([str(row[name]) for row in rows] for name in NAMES[:2])
+    kinds, weights = [str(row.get("event", "")).lower() for row in rows], config.event_weights()
+    users, items, types = map(Vocabulary.of, (user_ids, item_ids, filter(None, kinds)))
+    owners, times = users.rows(user_ids), np.array([round(row.get("time", 0) * 1e6) for row in rows])
+    times = times[np.maximum.accumulate(np.where(times > 0, np.arange(len(rows)), 0))]
+    values = np.array([weights.get(kind, not (kind and weights)) for kind in kinds], np.float32)
+    order = np.lexsort((times, owners))
+    events = Events(
+        owners[order].searchsorted(np.arange(len(users) + 1)),
+        items.rows(item_ids),
+        times if times.any() else None,
+        values if config.implied() else None,
+        types.rows(kinds).astype(np.int8) if len(types) else None,
+    )
+    return Log(users, items, events.ordered(order), types, values[order] > 0)
