@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from ncf_jax.evaluation.result import Evaluation
     from ncf_jax.recommender import Recommender
     from ncf_jax.runs.fit import Job
-    from ncf_jax.runs.profile import Profile
+    from ncf_jax.runs.profiling import Profile
 
 
 def read(source: Any, **settings: Any) -> Interactions:

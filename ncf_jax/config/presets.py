@@ -24,8 +24,17 @@ class Size(NamedTuple):
 MOVIELENS_1M = Size(6040, 3706, 1_000_209)
 
 
-def _fast(size: Size) -> dict[str, Any]:
-    return {}
+# What the presets with a sampled softmax have in common.
+_SOFTMAX = {
+    "model": "mf",
+    "loss": "softmax",
+    "negatives": 0,
+    "l2": 0.0,
+    "optimizer": "adamw",
+    "weight_decay": 0.1,
+    "warmup": 0.05,
+    "refit": "validation",
+}
 
 
 def _paper(size: Size) -> dict[str, Any]:
@@ -48,83 +57,56 @@ def _paper(size: Size) -> dict[str, Any]:
 def _best(size: Size) -> dict[str, Any]:
     """Where users have had much of the catalogue, shared negatives are too often positives."""
     if size.pairs < 0.01 * size.users * size.items:
-        return {
-            "model": "mf",
+        return _SOFTMAX | {
             "factors": 128,
             "temperature": 0.11,
             "embedding_dropout": 0.2,
-            "loss": "softmax",
-            "negatives": 0,
             "shared_negatives": 2048,
             "group_size": 16 if size.pairs >= 24 * size.users else 4,
             "popularity_power": 0.0,
-            "l2": 0.0,
-            "optimizer": "adamw",
-            "weight_decay": 0.1,
             "learning_rate": 0.05,
-            "warmup": 0.05,
             "batch_size": size.batch(16384),
             "epochs": 40,
-            "refit": "validation",
         }
-    return {
-        "model": "mf",
+    return _SOFTMAX | {
         "factors": 127,  # with its bias, an item's row is 128 wide
-        "loss": "softmax",
         "negatives": 8,
         "l2": 0.022,
-        "optimizer": "adamw",
-        "weight_decay": 0.1,
         "learning_rate": 0.02,
         "warmup": 0.04,
         "batch_size": 4 * size.batch(16384),
         "epochs": 12,
-        "refit": "validation",
     }
 
 
 def best_for_cold_items(size: Size) -> dict[str, Any]:
     """What `best` is with `--items cold`. A user is the mean of their items, so both sides consist of features."""
-    return {
-        "model": "mf",
+    return _SOFTMAX | {
         "factors": 512,
         "user_encoder": "pool",
         "temperature": 0.08,
         "dropout": 0.0,
         "id_dropout": 0.99,
-        "loss": "softmax",
-        "negatives": 0,
         "shared_negatives": 512,
         "popularity_power": 0.0,
-        "l2": 0.0,
-        "optimizer": "adamw",
-        "weight_decay": 0.1,
         "learning_rate": 0.0015,
-        "warmup": 0.05,
         "batch_size": size.batch(2048),
         "epochs": 4,
-        "refit": "validation",
     }
 
 
 def _next(size: Size) -> dict[str, Any]:
-    return {
-        "model": "mf",
+    return _SOFTMAX | {
         "user_encoder": "recurrent",
         "encoder_rate": size.between(0.05, 0.5),
         "temperature": size.between(0.07, 0.06),
         "dropout": size.between(0.6, 0.15),
         "id_dropout": size.between(0.1, 0.01),
-        "loss": "softmax",
-        "negatives": 0,
         "shared_negatives": 256 if size.items < 5000 else 512,
         "popularity_power": size.between(0.25, 0.5),
-        "l2": 0.0,
-        "optimizer": "adamw",
         "weight_decay": size.between(0.2, 0.05),
         "beta2": 0.98,
         "learning_rate": 0.02,
-        "warmup": 0.05,
         "batch_size": size.batch(4096),
         "epochs": round(size.between(20, 14)),
         # Worth its time only where validation holds a good part of each history.
@@ -133,7 +115,7 @@ def _next(size: Size) -> dict[str, Any]:
 
 
 PRESETS: dict[str, Callable[[Size], dict[str, Any]]] = {
-    "fast": _fast,
+    "fast": lambda size: {},
     "paper": _paper,
     "best": _best,
     "next": _next,

@@ -48,8 +48,8 @@ class VisibleGpus:
     def share(self, labels: list[str], rank: int) -> list[int] | None:
         """This process's equal part of the GPUs that it sees with others, or None to take all it sees."""
         sharing = [other for other, label in enumerate(labels) if label == self.label]
-        each = self.count // len(sharing)
-        if len(sharing) == 1 or not each:
+        count = self.count // len(sharing)
+        if len(sharing) == 1 or not count:
             return None
-        first = sharing.index(rank) * each
-        return list(range(first, first + each))
+        first = sharing.index(rank) * count
+        return list(range(first, first + count))

@@ -126,7 +126,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 def _is_own_name_for_loopback(host: str) -> bool:
     """Whether this is the host's own name, with or without a domain, and resolves to loopback here."""
-    name, own = (each.lower().partition(".")[0] for each in (host, socket.gethostname()))
+    name, own = (full.lower().partition(".")[0] for full in (host, socket.gethostname()))
     return name == own != "localhost" and _is_loopback(socket.gethostbyname(host))
 
 

@@ -35,8 +35,8 @@ from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
-from ncf_jax.training.replay import Replay
 from ncf_jax.training.state import TrainState
+from ncf_jax.training.windows import Windows
 
 OnEpoch = Callable[[Epoch], object]
 Validate = Callable[[Params], dict[str, float]]
@@ -50,18 +50,12 @@ class Phase:
     batching: Batching
     epochs: int
     patience: int
+    samples: int  # in an epoch
+    learning_rate: float | None  # None under an optimizer of the user's own
     is_refit: bool
-
-    @property
-    def name(self) -> str:
-        return "refit" if self.is_refit else "search"
 
     def is_over(self, progress: Progress) -> bool:
         return len(progress.history) >= self.epochs or progress.out_of_patience(self.patience)
-
-    @property
-    def pairs_per_epoch(self) -> int:
-        return self.batching.capacity if self.batching.replays else len(self.train)
 
     def label(self, epoch: int) -> str:
         return f"{'refit' if self.is_refit else 'epoch'} {epoch}/{self.epochs}"
@@ -81,46 +75,41 @@ class Job:
     warm_start: WarmStart | None = None
 
     def train(self, on_epoch: OnEpoch) -> None:
-        config, plan = self.run.config.train, self.run.plan
+        config = self.run.config.train
         search = self._fit(self.search(), [], on_epoch)
         if search.out_of_patience(config.patience) and len(search.history) < config.epochs:
             console.note(
                 f"Stopped early: no gain on validation for {config.patience} epochs (see --patience)."
             )
-        if plan.refit:
-            best = search.best() or search.history[-1]
-            refit = Phase(
-                self.split.joined(*config.refit_parts), plan.refit, best["epoch"], patience=0, is_refit=True
-            )
+        if batching := self.run.plan.refit:
+            epochs = (search.best() or search.history[-1])["epoch"]
+            refit = self._phase("refit", config.refit_parts, batching, epochs, patience=0)
             self._fit(refit, search.history, on_epoch)
 
     def search(self) -> Phase:
         config = self.run.config.train
-        return Phase(self.split.train, self.run.plan.search, config.epochs, config.patience, is_refit=False)
+        return self._phase("search", ("train",), self.run.plan.search, config.epochs, config.patience)
+
+    def _phase(
+        self, name: str, parts: tuple[str, ...], batching: Batching, epochs: int, patience: int
+    ) -> Phase:
+        train, peak = self.split.joined(*parts), self.run.plan.learning_rates.get(name)
+        samples = (batching.capacity if batching.replays else len(train)) * (
+            1 + self.run.config.train.negatives
+        )
+        return Phase(train, batching, epochs, patience, samples, peak, is_refit=name == "refit")
 
     def start(self, phase: Phase, first_step: int = 0) -> tuple[TrainStep, TrainState, DeviceLoader]:
         """What training needs, with a fresh state."""
         config, net, placement = self.run.config.train, self.net, self.placement
         steps = self.run.plan.schedule_epochs * phase.batching.steps_per_epoch
-        if peak := self.run.plan.learning_rates.get(phase.name):
-            config = replace(config, learning_rate=peak)
+        config = replace(config, learning_rate=phase.learning_rate or config.learning_rate)
         loss, group = self.custom.loss or LOSSES[config.loss], phase.batching.group
         objective = Objective(net, loss, config.l2, config.precision, config.embedding_dropout, group)
         step = TrainStep(objective, lax.pmean, phase.batching.microbatches(config, placement.devices))
         steps_per_call = phase.batching.steps_per_call(net, config, placement)
-        chronology = self.split.chronology if phase.batching.length else None
-        loader = DeviceLoader(
-            phase.train,
-            net.num_items,
-            config,
-            phase.batching,
-            steps_per_call,
-            placement.devices,
-            chronology,
-            self.split.features,
-            step.microbatches,
-            Replay.of(self.split, phase.train, config, bool(chronology)) if phase.batching.replays else None,
-        )
+        windows = Windows.of(self.split, phase.train, config, phase.batching)
+        loader = DeviceLoader(windows, steps_per_call, placement.devices, step.microbatches)
         with ThreadPoolExecutor(1) as pool:  # compiling releases the interpreter's lock
             compiling = pool.submit(loader.compile, first_step)
             state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
@@ -199,7 +188,6 @@ class Job:
     ) -> None:
         """The host's loop. Each turn is one call of many steps, and then logs, saves or stops if it is time to."""
         steps, validate = phase.batching.steps_per_epoch, None if phase.is_refit else self.validator()
-        samples = phase.pairs_per_epoch * (1 + self.run.config.train.negatives)
 
         def stop_or_save(received: list[int]) -> None:
             stop, overdue = processes.anyone(
@@ -227,10 +215,11 @@ class Job:
                         if not math.isfinite(progress.loss_sum):
                             raise NotFiniteError
                         advance(
-                            progress.step, rate(samples * (progress.step / steps - done) / progress.seconds)
+                            progress.step,
+                            rate(phase.samples * (progress.step / steps - done) / progress.seconds),
                         )
 
-                epoch = self._close_epoch(phase, progress, samples, state, validate)
+                epoch = self._close_epoch(phase, progress, state, validate)
                 saver.save(state, progress)
                 with processes.together():
                     if processes.is_primary():
@@ -241,13 +230,13 @@ class Job:
             stop_or_save(received)
 
     def _close_epoch(
-        self, phase: Phase, progress: Progress, samples: int, state: TrainState, validate: Validate | None
+        self, phase: Phase, progress: Progress, state: TrainState, validate: Validate | None
     ) -> Epoch:
         epoch: Epoch = {
             "epoch": len(progress.history) + 1,
             "step": progress.step,
             "loss": progress.loss_sum / phase.batching.steps_per_epoch,
-            "samples": samples,
+            "samples": phase.samples,
             "devices": self.placement.devices.count,
             "tables": self.placement.tables.name,
             "train_seconds": progress.seconds,
@@ -276,8 +265,7 @@ class Job:
         data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
         if batching.replays:
             data = f"replayed, {batching.share_of(len(phase.train)):.1%} of it in each epoch"
-            if peak := run.plan.learning_rates.get(phase.name):
-                data += f" at a rate of {peak:.3g}"
+            data += f" at a rate of {phase.learning_rate:.3g}" if phase.learning_rate else ""
         console.note(
             f"Training {name} on {placement.devices}: {placement.tables.name} tables, data {data}, "
             f"{batching.steps_per_epoch:,} steps an epoch\nMemory: {self.needs}"

@@ -52,7 +52,7 @@ class Estimate:
         table_rows = sum(rows for rows, _ in shapes.values())
         tables += 4 * table_rows if kind.touched_only else 2 * gradients[0]
         # Validation makes a table of whole vectors for each side that has features.
-        tables += sum(4 * net.width_of(each.of) * getattr(net, f"num_{each.of}") for each in net.features)
+        tables += sum(4 * net.width_of(shape.of) * getattr(net, f"num_{shape.of}") for shape in net.features)
 
         positives, width = -(-batching.positives // devices), max(width for _, width in shapes.values())
         ids = positives * (2 + config.negatives) + config.shared_negatives

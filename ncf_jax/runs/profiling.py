@@ -1,24 +1,85 @@
-"""Times the parts of an epoch on a planned run, each by itself."""
+"""Times the parts of an epoch on a planned run, each by itself, and says what to do about the longest."""
 
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from ncf_jax import files
+from ncf_jax.frame import Frame
 from ncf_jax.parallel import processes, traffic
 from ncf_jax.runs.checkpoints.saver import Saver
 from ncf_jax.runs.checkpoints.state import parts
 from ncf_jax.runs.fit import Job
-from ncf_jax.runs.profile import Profile
 from ncf_jax.runs.progress import Progress
 from ncf_jax.training.state import TrainState
 
 SECONDS_FOR_STEPS, SECONDS_FOR_A_PART = 3.0, 0.5
+ADVICE = {
+    "waiting for data": "Raise --data-memory, or put the run folder on a faster disk.",
+    "sampling": "Draw fewer --negatives, or share them with --shared-negatives, which need no search.",
+    "compute": "The devices are busy with the model, as they should be. Narrower --layers or more devices "
+    "with a larger --batch-size make it faster, and on a GPU so may --precision bfloat16.",
+    "exchange": "Raise --batch-size, so that the devices exchange less often, or use fewer devices. Sharded "
+    "tables send half the bytes with --exchange-precision bfloat16.",
+    "validation": "Validate against fewer items, as with --candidates 99.",
+    "saving": "Put the run folder on a faster disk, or use --optimizer rmsprop, which has less state.",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """What `ncf.profile` measured.
+
+    Attributes:
+        seconds: Each part of one epoch, scaled up from the steps that were timed.
+        samples_per_second: Of training alone, as in `metrics.jsonl`.
+        bytes_per_step: What each device sends in a step, read from the compiled program.
+        bytes_per_device: Memory for the state, the data and the program's temporaries.
+        devices: How many, and of what kind.
+        tables: The kind of table.
+    """
+
+    seconds: dict[str, float]
+    samples_per_second: float
+    bytes_per_step: int
+    bytes_per_device: int
+    devices: str
+    tables: str
+
+    @property
+    def bottleneck(self) -> str:
+        return max(self.seconds, key=self.seconds.__getitem__)
+
+    @property
+    def advice(self) -> str:
+        advice = ADVICE[self.bottleneck]
+        if self.bottleneck == "exchange" and self.tables != "sharded":
+            advice += " With tables much larger than the batch, --tables sharded sends the least."
+        if self.bottleneck == "compute" and self.tables == "sparse":
+            advice += " To gain from more devices, use --tables sharded."
+        if "virtual" in self.devices:
+            advice += " Virtual devices gain nothing beyond one for each core."
+        return advice
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"bottleneck": self.bottleneck, "advice": self.advice}
+
+    def __repr__(self) -> str:
+        seconds = list(self.seconds.values())
+        shares = [f"{part / sum(seconds):4.0%}" for part in seconds]
+        table = Frame({"in an epoch": list(self.seconds), "seconds": seconds, "share": shares})
+        return (
+            f"{table}\n\n{self.samples_per_second:,.0f} samples/s on {self.devices}, {self.tables} tables\n"
+            f"Each device holds {self.bytes_per_device / 1e6:,.1f} MB, "
+            f"and sends {self.bytes_per_step / 1e6:,.2f} MB a step\n"
+            f"Bottleneck: {self.bottleneck}. {self.advice}"
+        )
 
 
 def measure(job: Job, trace: Path | None) -> Profile:
@@ -27,9 +88,7 @@ def measure(job: Job, trace: Path | None) -> Profile:
     with closing(loader):
         loading, window = _timed(lambda: loader.load(0))
         batches = loader.batches(0)
-        sampling = statistics.median(
-            each for each, _ in _repeated(lambda: loader.batches(0), SECONDS_FOR_A_PART)
-        )
+        sampling = _median_seconds(lambda: loader.batches(0), SECONDS_FOR_A_PART)
     program, step = train.compile(state, *batches), 0
 
     def advance() -> None:
@@ -40,7 +99,7 @@ def measure(job: Job, trace: Path | None) -> Profile:
     def per_epoch(call: Callable[[], object], seconds: float) -> float:
         """Of a function that does its part for one training call."""
         call()
-        return calls * statistics.median(each for each, _ in _repeated(call, seconds))
+        return calls * _median_seconds(call, seconds)
 
     calls = batching.windows * -(-batching.steps_per_window // loader.steps_per_call)
     sampling *= calls
@@ -67,9 +126,7 @@ def measure(job: Job, trace: Path | None) -> Profile:
     )
     return Profile(
         seconds,
-        samples_per_second=phase.pairs_per_epoch
-        * (1 + job.run.config.train.negatives)
-        / (training + waiting),
+        samples_per_second=phase.samples / (training + waiting),
         bytes_per_step=traffic.bytes_sent(collectives, devices.count),
         bytes_per_device=held + getattr(program.memory_analysis(), "temp_size_in_bytes", 0),
         devices=str(devices),
@@ -89,12 +146,9 @@ def _saving(job: Job, state: TrainState, step: int, training: float) -> float:
     checkpoints = job.run.checkpoints()
     # The first part of a process pays for compiling, and for importing Orbax.
     checkpoints.write_part(0, jax.process_index(), next(parts(state, job.net)))
-    saver = Saver(checkpoints, job.net, job.resources.keep_checkpoints, 0)
-    try:
+    with closing(Saver(checkpoints, job.net, job.resources.keep_checkpoints, 0)) as saver:
         copying, _ = _timed(lambda: saver.save(state, Progress(step)))
         return copying + max(_timed(saver.wait)[0] - training, 0.0)
-    finally:
-        saver.close()
 
 
 def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -103,9 +157,9 @@ def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def _repeated(work: Callable[[], Any], seconds: float) -> list[tuple[float, Any]]:
-    """At least three times, and in every process equally often."""
-    timings = [_timed(work) for _ in range(3)]
-    while processes.anyone(sum(each for each, _ in timings) < seconds)[0]:
-        timings.append(_timed(work))
-    return timings
+def _median_seconds(work: Callable[[], Any], seconds: float) -> float:
+    """Repeats `work` for that long, at least three times, and in every process equally often."""
+    timings: list[float] = []
+    while len(timings) < 3 or processes.anyone(sum(timings) < seconds)[0]:
+        timings.append(_timed(work)[0])
+    return statistics.median(timings)

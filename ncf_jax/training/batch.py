@@ -51,7 +51,7 @@ class Batch(NamedTuple):
 def all_items(batch: Batch) -> Int[Array, "ids"]:
     """Every item of a batch, in one flat array."""
     groups = batch.items.ravel(), batch.shared, batch.sequences and batch.sequences.first
-    return jnp.concatenate([each for each in groups if each is not None])
+    return jnp.concatenate([group for group in groups if group is not None])
 
 
 def split_items(batch: Batch, vectors: Float[Array, "ids width"]) -> tuple[Array, Array | None, Array]:

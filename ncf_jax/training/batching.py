@@ -74,9 +74,13 @@ class Batching:
         batching = cls.of(np.array([sample]), config, length=length)
         return replace(batching, replays=True, holds_whole=fits and config.negatives > 0)
 
+    @property
+    def changes_windows(self) -> bool:
+        return self.windows > 1 or self.replays
+
     def pairs_held(self, whole: int) -> int:
         """On a device at once, of a training set with `whole` pairs."""
-        return self.capacity * (2 if self.windows > 1 or self.replays else 1) + whole * self.holds_whole
+        return self.capacity * (2 if self.changes_windows else 1) + whole * self.holds_whole
 
     def share_of(self, whole: int) -> float:
         """What an epoch takes of a training set with `whole` pairs."""

@@ -55,7 +55,7 @@ def batch_cost(shapes: tuple[FeatureShape, ...], positives: int, config: TrainCo
 
 
 def bytes_held(features: Mapping[str, Features]) -> int:
-    return sum(5 * len(each.ids) + 8 * len(each.entries) + each.numbers.nbytes for each in features.values())
+    return sum(5 * len(side.ids) + 8 * len(side.entries) + side.numbers.nbytes for side in features.values())
 
 
 def draw(

@@ -1,35 +1,23 @@
 """Places the training data on the devices, once or window by window, and gives the batches drawn from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
 from ncf_jax.config.training import ModelConfig, TrainConfig
-from ncf_jax.data.chronology import Chronology
-from ncf_jax.data.features import Features
-from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
-from ncf_jax.parallel.devices import Devices, Program
+from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.hardware import CPU
-from ncf_jax.parallel.placement import padded
 from ncf_jax.training.batch import Batch
-from ncf_jax.training.batching import MOST_STEPS_PER_CALL, Batching, in_whole_groups
-from ncf_jax.training.feature_slots import FeatureArrays, batch_cost, slots_of
-from ncf_jax.training.replay import Replay
-from ncf_jax.training.sampler import Sampler, Window
-from ncf_jax.training.windows import (
-    check_weights,
-    distribution_of,
-    host_window,
-    longest_guide_gap,
-    weights_of,
-)
+from ncf_jax.training.batching import MOST_STEPS_PER_CALL, Batching
+from ncf_jax.training.feature_slots import FeatureArrays, batch_cost
+from ncf_jax.training.sampler import Window
+from ncf_jax.training.windows import Windows, check_weights
 
 
 class Loader:
@@ -86,14 +74,11 @@ class Loader:
         batching, place = Batching.of(split.train.counts(), config, length=length), Devices.take(devices)
         work = batch_size + batch_cost(split.feature_shapes(), batching.positives, config)[1] // 8
         steps = max(min(CPU.work_per_call // work, MOST_STEPS_PER_CALL, batching.steps_per_window), 1)
-        chronology = split.chronology if length else None
-        self._loader = DeviceLoader(
-            split.train, len(split.items), config, batching, steps, place, chronology, split.features
-        )
+        self._loader = DeviceLoader(Windows.of(split, split.train, config, batching), steps, place)
         self._loader.window(0)
         self._indices = [place.put(np.int32(index)) for index in range(steps)]
         self._pick = place.pmap(
-            lambda batches, at: jax.tree.map(lambda each: each[at], batches), (0, None), 0
+            lambda batches, at: jax.tree.map(lambda array: array[at], batches), (0, None), 0
         )
 
     def __len__(self) -> int:
@@ -118,46 +103,17 @@ class DeviceLoader:
     """Gives the batches of any call. With one window, the whole training set is placed on the devices only once."""
 
     def __init__(
-        self,
-        train: Pairs,
-        num_items: int,
-        config: TrainConfig,
-        batching: Batching,
-        steps_per_call: int,
-        devices: Devices,
-        chronology: Chronology | None = None,
-        features: Mapping[str, Features] = {},
-        microbatches: int = 1,
-        replay: Replay | None = None,
+        self, windows: Windows, steps_per_call: int, devices: Devices, microbatches: int = 1
     ) -> None:
-        self._chronology, self._replay = chronology, replay
-        self.batching, self.steps_per_call = batching, steps_per_call
-        self._train, self._config, self._devices = train, config, devices
-        self._counts = in_whole_groups(train.counts(), batching.group)
-        self._distribution = distribution_of(
-            train, num_items, config.popularity_power, warm_only="items" in features
-        )
-        self._features = (
-            devices.put({side: FeatureArrays.of(each) for side, each in features.items()}) or None
-        )
-        self._active = np.flatnonzero(self._counts)
+        self.batching, self.steps_per_call = windows.batching, steps_per_call
+        self._windows, self._devices = windows, devices
         self._loads: dict[int, Future[Window]] = {}
-        self._order = (-1, self._active)
         self._worker = ThreadPoolExecutor(1, "ncf-loader")
-
-        lengths = int(self._counts.max()), longest_guide_gap(self._distribution)
-        slots = {side: slots_of(each.shape(), config) for side, each in features.items()}
-        sampler = Sampler(
-            num_items,
-            config.negatives,
-            config.shared_negatives,
-            *lengths,
-            slots,
-            config.id_dropout,
-            microbatches,
-        )
-        self._draw = draw_program(sampler, batching, steps_per_call, devices)
-        self._seeds = devices.put(np.full(devices.local, config.seed, np.uint32), axis=0)
+        features = {side: FeatureArrays.of(known) for side, known in windows.features.items()}
+        self._in_every_window = devices.put({"features": features or None, "whole": windows.whole()})
+        draw = partial(windows.sampler(microbatches).draw, self.batching, steps_per_call)
+        self._draw = devices.pmap(draw, (None, 0, None), 0)
+        self._seeds = devices.put(np.full(devices.local, windows.config.seed, np.uint32), axis=0)
 
     def batches(self, step: int, on_device: Array | None = None) -> tuple[Batch, int]:
         """The stacked batches of a call from `step` on, and how many of them count: a call ends with its window.
@@ -174,69 +130,16 @@ class DeviceLoader:
         self._draw.lower(self.window(step), self._seeds, self._devices.put(np.int32(step))).compile()
 
     def window(self, step: int) -> Window:
-        streamed = self.batching.windows > 1 or self.batching.replays
-        index = step // self.batching.steps_per_window if streamed else 0
-        wanted = (index, index + 1) if streamed else (0,)
-        self._loads = {each: load for each, load in self._loads.items() if each in wanted}
-        for each in wanted:
-            if each not in self._loads:
-                self._loads[each] = self._worker.submit(self.load, each)
-        return self._loads[index].result()
+        """That of this step. Where windows change, the next one is loaded meanwhile."""
+        index = step // self.batching.steps_per_window
+        wanted = (index, index + 1) if self.batching.changes_windows else (0,)
+        self._loads = {at: self._loads.get(at) or self._worker.submit(self.load, at) for at in wanted}
+        return self._loads[wanted[0]].result()
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
         self._loads.clear()
 
     def load(self, index: int) -> Window:
-        users, capacity = self._members(*divmod(index, self.batching.windows)), self.batching.capacity
-        sample = self._replay.sample(index) if self._replay else None
-        train = self._train if sample is None else self._train.at(sample)
-        window = host_window(train, users, self._config, self._distribution, self._most_users(), capacity)
-        if sample is not None and self._weights is not None:
-            window = window._replace(weights=padded(self._weights[sample].astype(np.float32), capacity))
-        if self._chronology and train.times is not None:
-            order = self._chronology.order(train.of_users(users), users).astype(np.int32)
-            window = window._replace(order=padded(order, capacity))
-        window = jax.block_until_ready(self._devices.put(window))
-        return window._replace(features=self._features, whole=self._whole)
-
-    @cached_property
-    def _weights(self) -> NDArray[np.floating] | None:
-        """Of all pairs, since a pair's recency cannot be told from a sample."""
-        return weights_of(self._train, self._config)
-
-    @cached_property
-    def _whole(self) -> Window | None:
-        if not self.batching.holds_whole:
-            return None
-        train, users = self._train.bare(), self._active
-        window = host_window(train, users, self._config, self._distribution, len(users), len(train))
-        whole: Window = self._devices.put(window._replace(members=window.members[:1]))
-        return whole
-
-    def _members(self, epoch: int, window: int) -> NDArray[np.int64]:
-        """The users of one window: each epoch shuffles all users, and cuts them into windows evenly by pairs."""
-        if self.batching.windows == 1:
-            return self._active
-        if self._order[0] != epoch:
-            # NumPy promises that this generator's stream never changes.
-            self._order = (epoch, np.random.RandomState([self._config.seed, epoch]).permutation(self._active))
-        order = self._order[1]
-        share = -(-int(self._counts.sum()) // self.batching.windows)
-        first, stop = np.searchsorted(
-            np.cumsum(self._counts[order]), [window * share, (window + 1) * share], "right"
-        )
-        return np.sort(order[first:stop])
-
-    def _most_users(self) -> int:
-        """As many users as a window could hold if it got the shortest histories."""
-        if self.batching.windows == 1:
-            return len(self._active)
-        having = np.bincount(self._counts[self._active])
-        lengths = np.arange(len(having))
-        room = self.batching.capacity - (np.cumsum(having * lengths) - having * lengths)
-        return int(np.clip(room // np.maximum(lengths, 1), 0, having).sum())
-
-
-def draw_program(sampler: Sampler, batching: Batching, steps: int, devices: Devices) -> Program:
-    return devices.pmap(partial(sampler.draw, batching, steps), (None, 0, None), 0)
+        window: Window = jax.block_until_ready(self._devices.put(self._windows[index]))
+        return window._replace(**self._in_every_window)

@@ -39,18 +39,18 @@ class TrainStep:
 
     def run(self, state: TrainState, batches: Batch, steps: int) -> tuple[TrainState, Array]:
         """Takes a step on each of the first `steps` of the stacked batches, and gives the sum of their losses."""
-        program, *arguments = self._prepared(state, batches, steps, *self._buckets(state, batches))
+        program, arguments = self._choose_program(state, batches, steps, *self._buckets(state, batches))
         return program(*arguments)
 
     def compile(self, state: TrainState, batches: Batch, steps: int) -> jax.stages.Compiled:
-        program, *arguments = self._prepared(state, batches, steps, *self._buckets(state, batches))
+        program, arguments = self._choose_program(state, batches, steps, *self._buckets(state, batches))
         return program.lower(*arguments).compile()
 
     def lower(self, state: TrainState, batch: Batch, steps: int = 1) -> jax.stages.Lowered:
         """The program of a step or of a call whose ids do not repeat. The arguments may be mere shapes."""
         places = {} if state.placement.tables.axis is None else jax.eval_shape(self.router(state), batch)[0]
-        buckets = {name: self._bucket_size(state, name, each) for name, each in places.items()}
-        program, *arguments = self._prepared(state, batch, steps, places, buckets)
+        buckets = {name: self._bucket_size(state, name, at) for name, at in places.items()}
+        program, arguments = self._choose_program(state, batch, steps, places, buckets)
         return program.lower(*arguments)
 
     def bytes_sent(self, state: TrainState, batch: Batch) -> int:
@@ -64,8 +64,8 @@ class TrainStep:
 
         def route(batches: Batch) -> tuple[ByTable, ByTable]:
             ids = self._ids(batches)
-            places = {name: lax.map(bucket_places, each) for name, each in ids.items()}
-            return places, lax.pmax({name: each.max() + 1 for name, each in places.items()}, AXIS)
+            places = {name: lax.map(bucket_places, rows) for name, rows in ids.items()}
+            return places, lax.pmax({name: at.max() + 1 for name, at in places.items()}, AXIS)
 
         devices = state.placement.devices
         return self._cached(devices, lambda: devices.pmap(route, 0, (0, None)))
@@ -80,7 +80,7 @@ class TrainStep:
             name: places[name].shape[-1] if isinstance(count, jax.core.Tracer) else int(count)
             for name, count in fullest.items()
         }
-        key = state.placement.devices, *(each.shape[-1] for each in places.values())
+        key = state.placement.devices, *(at.shape[-1] for at in places.values())
         used = self._used_buckets.setdefault(key, [])
         fitting = [sizes for sizes in used if all(sizes[name] >= needed[name] for name in needed)]
         if not fitting:
@@ -92,9 +92,9 @@ class TrainStep:
         rows, _ = self.objective.net.shapes()[table]
         return bucket_size(places.shape[-1], rows, state.placement.devices.count, fullest)
 
-    def _prepared(
+    def _choose_program(
         self, state: TrainState, batches: Batch, steps: int, places: ByTable, buckets: dict[str, int]
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Program, tuple[Any, ...]]:
         """The program for this call, and its arguments."""
         devices = state.placement.devices
         # A loop of dynamic length needs no second program for a window's last and shorter call.
@@ -107,7 +107,7 @@ class TrainStep:
             return devices.pmap(function, (axes, 0, 0, None), (axes, None), donate=True)
 
         key = jax.tree.structure(state), static, *buckets.values()
-        return self._cached(key, program), state, batches, places, dynamic
+        return self._cached(key, program), (state, batches, places, dynamic)
 
     def _steps(
         self,
@@ -122,11 +122,11 @@ class TrainStep:
             routes = state.placement.tables.route(self._ids(batches), places, buckets)
         count = self.microbatches
         batches = jax.tree.map(
-            lambda each: each.reshape(len(each) // count, count, *each.shape[1:]), _stacked(batches)
+            lambda array: array.reshape(len(array) // count, count, *array.shape[1:]), _stacked(batches)
         )
 
         def one_step(index: Array, carry: tuple[TrainState, Array]) -> tuple[TrainState, Array]:
-            batch, route = jax.tree.map(lambda each: each[index], (batches, routes))
+            batch, route = jax.tree.map(lambda array: array[index], (batches, routes))
             state, loss = train_step(carry[0], batch, route, self.objective, self.average)
             return state, carry[1] + loss
 
@@ -135,7 +135,7 @@ class TrainStep:
     def _ids(self, batches: Batch) -> ByTable:
         """Of each table, `[steps, ids]`."""
         ids = jax.vmap(self.objective.ids)(_stacked(batches))
-        return {name: each.reshape(len(each) // self.microbatches, -1) for name, each in ids.items()}
+        return {name: rows.reshape(len(rows) // self.microbatches, -1) for name, rows in ids.items()}
 
     def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
         if key not in self._cache:
@@ -150,7 +150,7 @@ class TrainStep:
             raise DataError(
                 "A model with a user encoder trains on the batches of Loader(split, max_history=N), and no other does."
             )
-        if any(each.of not in (batch.features or {}) for each in net.features):
+        if any(shape.of not in (batch.features or {}) for shape in net.features):
             raise DataError(
                 "A model with features trains on the batches of a Loader, from a split that has them."
             )
@@ -161,7 +161,7 @@ class TrainStep:
 
 def _stacked(batches: Batch) -> Batch:
     """On a device: a single batch as a stack of one."""
-    return jax.tree.map(lambda each: each[None], batches) if batches.users.ndim == 1 else batches
+    return jax.tree.map(lambda array: array[None], batches) if batches.users.ndim == 1 else batches
 
 
 def make_train_step(

@@ -1,13 +1,107 @@
 """Builds the arrays that the sampler draws from, in NumPy."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.chronology import Chronology
+from ncf_jax.data.features import Features
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
 from ncf_jax.errors import DataError
 from ncf_jax.parallel.placement import padded
-from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Window
+from ncf_jax.training.batching import Batching, in_whole_groups
+from ncf_jax.training.feature_slots import slots_of
+from ncf_jax.training.replay import Replay
+from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Sampler, Window
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """The windows of a training set, numbered over all epochs: the whole set, a part of its users, or a replay."""
+
+    train: Pairs
+    num_items: int
+    config: TrainConfig
+    batching: Batching
+    chronology: Chronology | None = None  # where a batch consists of sequences
+    features: Mapping[str, Features] = field(default_factory=dict)
+    replay: Replay | None = None
+
+    @classmethod
+    def of(cls, split: Split, train: Pairs, config: TrainConfig, batching: Batching) -> "Windows":
+        """`train` consists of parts of the split."""
+        chronology = split.chronology if batching.length else None
+        replay = Replay.of(split, train, config, bool(chronology)) if batching.replays else None
+        return cls(train, len(split.items), config, batching, chronology, split.features, replay)
+
+    def __getitem__(self, index: int) -> Window:
+        users, capacity = self._members(*divmod(index, self.batching.windows)), self.batching.capacity
+        sample = self.replay.sample(index) if self.replay else None
+        train = self.train if sample is None else self.train.at(sample)
+        window = host_window(train, users, self.config, self._distribution, self._most_users(), capacity)
+        if sample is not None and self._weights is not None:
+            window = window._replace(weights=padded(self._weights[sample].astype(np.float32), capacity))
+        if self.chronology and train.times is not None:
+            order = self.chronology.order(train.of_users(users), users).astype(np.int32)
+            window = window._replace(order=padded(order, capacity))
+        return window
+
+    def whole(self) -> Window | None:
+        """All pairs, where they stay beside a replay for its negatives to avoid."""
+        if not self.batching.holds_whole:
+            return None
+        train, users = self.train.bare(), self._active
+        window = host_window(train, users, self.config, self._distribution, len(users), len(train))
+        return window._replace(members=window.members[:1])
+
+    def sampler(self, microbatches: int) -> Sampler:
+        config, lengths = self.config, (int(self._counts.max()), longest_guide_gap(self._distribution))
+        slots = {side: slots_of(features.shape(), config) for side, features in self.features.items()}
+        negatives = config.negatives, config.shared_negatives
+        return Sampler(self.num_items, *negatives, *lengths, slots, config.id_dropout, microbatches)
+
+    @cached_property
+    def _counts(self) -> NDArray[np.int64]:
+        return in_whole_groups(self.train.counts(), self.batching.group)
+
+    @cached_property
+    def _active(self) -> NDArray[np.int64]:
+        return np.flatnonzero(self._counts)
+
+    @cached_property
+    def _distribution(self) -> Distribution | None:
+        power = self.config.popularity_power
+        return distribution_of(self.train, self.num_items, power, warm_only="items" in self.features)
+
+    @cached_property
+    def _weights(self) -> NDArray[np.floating] | None:
+        """Of all pairs, since a pair's recency cannot be told from a sample."""
+        return weights_of(self.train, self.config)
+
+    def _members(self, epoch: int, window: int) -> NDArray[np.int64]:
+        """The users of one window: each epoch shuffles all users, and cuts them into windows evenly by pairs."""
+        if self.batching.windows == 1:
+            return self._active
+        # NumPy promises that this generator's stream never changes.
+        order = np.random.RandomState([self.config.seed, epoch]).permutation(self._active)
+        ends = np.cumsum(self._counts[order])
+        share = -(-int(ends[-1]) // self.batching.windows)
+        first, stop = np.searchsorted(ends, [window * share, (window + 1) * share], "right")
+        return np.sort(order[first:stop])
+
+    def _most_users(self) -> int:
+        """As many users as a window could hold if it got the shortest histories."""
+        if self.batching.windows == 1:
+            return len(self._active)
+        having = np.bincount(self._counts[self._active])
+        lengths = np.arange(len(having))
+        room = self.batching.capacity - (np.cumsum(having * lengths) - having * lengths)
+        return int(np.clip(room // np.maximum(lengths, 1), 0, having).sum())
 
 
 def bytes_per_pair(train: Pairs, config: TrainConfig, sequences: bool, warm_only: bool = False) -> float:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.runs.memory import Estimate
 from ncf_jax.serving import fold_in, vectors
-from ncf_jax.training import loader, optimizers, windows
+from ncf_jax.training import optimizers, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import FeatureArrays
 from ncf_jax.training.loop import TrainStep
@@ -155,7 +156,7 @@ def compiled(case, config, net, placement):
     sampler = Sampler(
         net.num_items, train.negatives, train.shared_negatives, 10_000, 10, {"items": SLOTS}, 0.5
     )
-    draw = loader.draw_program(sampler, batching, steps, placement.devices)
+    draw = placement.devices.pmap(partial(sampler.draw, batching, steps), (None, 0, None), 0)
     arguments = window, shape(case.devices, np.uint32), state.step
     batches = jax.eval_shape(draw, *arguments)
     objective = Objective(

@@ -8,7 +8,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.parallel import traffic
-from ncf_jax.runs.profile import Profile
+from ncf_jax.runs.profiling import Profile
 
 
 def bytes_sent(tables, users, devices=8):

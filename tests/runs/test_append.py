@@ -21,6 +21,7 @@ from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.replay import CONTEXT, Replay
+from ncf_jax.training.windows import Windows
 
 ONE = {"devices": 1, "quiet": True}
 
@@ -113,9 +114,8 @@ def test_batches_hold_the_sample_with_the_weights_and_negatives_of_the_whole(log
     train, config = log.pairs, TrainConfig(batch_size=500, recency=5.0)
     replay = Replay(train, np.arange(0, 4000, 100), 300, 0)
     batching = Batching.replaying(replay.size, len(train), config, 10**6 if fits else 2000, 0)
-    loader = DeviceLoader(
-        train, 120, config, batching, batching.steps_per_epoch, Devices.take(1), replay=replay
-    )
+    windows = Windows(train, 120, config, batching, replay=replay)
+    loader = DeviceLoader(windows, batching.steps_per_epoch, Devices.take(1))
     batch, _ = loader.batches(batching.steps_per_epoch)
     loader.close()
     real = np.asarray(batch.users) != PADDING

@@ -12,6 +12,7 @@ from ncf_jax.config.training import TrainConfig
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
+from ncf_jax.training.windows import Windows
 
 STEPS = 5
 
@@ -23,7 +24,7 @@ def started(log, tables, devices, rows=None):
     state = ncf.TrainState.create(net, optax.adam(0.01), tables=tables, devices=devices)
     train = log.pairs.where(np.arange(len(log)) % 200 == 0)
     batching = Batching.of(train.counts(), config)
-    loader = DeviceLoader(train, net.num_items, config, batching, STEPS, state.placement.devices)
+    loader = DeviceLoader(Windows(train, net.num_items, config, batching), STEPS, state.placement.devices)
     loader.window(0)
     return ncf.make_train_step(net), state, loader
 

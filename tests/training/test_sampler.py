@@ -14,7 +14,7 @@ from ncf_jax.training.batch import Batch
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.sampler import Sampler
-from ncf_jax.training.windows import distribution_of, longest_guide_gap
+from ncf_jax.training.windows import Windows, distribution_of, longest_guide_gap
 
 
 def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):
@@ -22,7 +22,7 @@ def epochs_of(train, num_items, epochs=1, devices=1, fitting=10**9, **settings):
     config = TrainConfig(**settings)
     batching = Batching.of(train.counts(), config, fitting)
     loader = DeviceLoader(
-        train, num_items, config, batching, batching.steps_per_window, Devices.take(devices)
+        Windows(train, num_items, config, batching), batching.steps_per_window, Devices.take(devices)
     )
     for epoch in range(epochs):
         windows = range(epoch * batching.windows, (epoch + 1) * batching.windows)
@@ -76,7 +76,9 @@ def test_every_epoch_has_each_positive_once_in_a_new_order_with_new_unseen_negat
 def test_groups_hold_each_positive_once_beside_others_of_its_user(log, fitting):
     config = TrainConfig(batch_size=128, negatives=1, group_size=8)
     batching = Batching.of(log.pairs.counts(), config, fitting)
-    loader = DeviceLoader(log.pairs, 120, config, batching, batching.steps_per_window, Devices.take(3))
+    loader = DeviceLoader(
+        Windows(log.pairs, 120, config, batching), batching.steps_per_window, Devices.take(3)
+    )
     batches = [loader.batches(window * batching.steps_per_window)[0] for window in range(batching.windows)]
     users, items = (
         np.stack(each).reshape(-1, 8)
