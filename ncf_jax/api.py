@@ -277,7 +277,7 @@ def compare(
                 if models
                 else model.evaluate(k, candidates, on=on, quick=quick, items=items)
             )
-            entry = comparison.Entry(row, name, evaluation, model.history)
+            entry = comparison.Entry(row, name, evaluation, model.history, model._run.settings())
             if by_seed and isinstance(run, str | PathLike):
                 stored = Run.open(files.run_path(run))
                 own = {"custom": stored.custom, "features": stored.data.get("features", {})}

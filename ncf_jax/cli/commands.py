@@ -64,6 +64,7 @@ def compare(**flags: Any) -> Result:
         "groups": table.groups,
         "checkpoints": table.checkpoints,
         "protocol": table.protocol,
+        "differences": table.differences,
     }
     facts |= {"failed": table.failed} if "max_drop" in flags else {}
     return Result({"runs": list(table)} | facts, repr(table), status=int(bool(table.failed)))

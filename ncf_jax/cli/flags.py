@@ -6,7 +6,8 @@ from contextlib import suppress
 from types import NoneType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from ncf_jax.config.settings import Settings, alternatives, flag
+from ncf_jax.config.derived import RULES
+from ncf_jax.config.settings import Settings, alternatives, as_typed, flag
 from ncf_jax.errors import ConfigError
 
 
@@ -24,11 +25,22 @@ class Parser(argparse.ArgumentParser):
             for field in dataclasses.fields(group):
                 section.add_argument(flag(field.name), help=_help(field, defaults), **_parsing(field))
 
+    def put_first(self, title: str, *flags: str) -> None:
+        """Moves these flags into a section of the help that follows the positional arguments."""
+        section = self.add_argument_group(title)
+        for action in (self._option_string_actions[name] for name in flags):
+            next(
+                group for group in self._action_groups if action in group._group_actions
+            )._group_actions.remove(action)
+            section._group_actions.append(action)
+        self._action_groups.insert(1, self._action_groups.pop())
+
 
 def _help(field: dataclasses.Field[Any], with_default: bool) -> str:
     default, alone = field.default, field.metadata["alone"]
-    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
-    remarks = [f"default: {shown}"] * (with_default and default is not None and default is not False)
+    remarks = [f"default: {as_typed(default)}"] * (
+        with_default and default is not None and default is not False
+    )
     remarks += [f"alone: {alone}"] * (alone is not None)
     return field.metadata["help"].replace("%", "%%") + (f" ({'; '.join(remarks)})" if remarks else "")
 
@@ -36,7 +48,9 @@ def _help(field: dataclasses.Field[Any], with_default: bool) -> str:
 def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
     kinds = [kind for kind in alternatives(field.type) if kind is not NoneType]
     if kinds == [bool]:
-        return {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+        return {
+            "action": argparse.BooleanOptionalAction if field.default or field.name in RULES else "store_true"
+        }
 
     def convert(text: str) -> Any:
         """A number where one fits. The settings check the rest, in the same words as for Python."""

@@ -66,6 +66,10 @@ def build() -> Parser:
     train.add_argument("--overwrite", action="store_true", help="start anew where the folder holds a run")
     _add_features(train)
     train.add_settings(*TRAINING)
+    columns = ("--user-col", "--item-col", "--time-col", "--item-features")
+    train.put_first(
+        "Most used", "--out", "--preset", "--epochs", *columns, "--split", "--init-from", "--devices"
+    )
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the popularity baseline")
     evaluate.add_argument("run", metavar="RUN", help=RUN)

@@ -49,7 +49,11 @@ class ModelConfig(Settings):
 class TrainConfig(Settings):
     """Training"""
 
-    preset: Literal["fast", "paper", "best", "next"] = setting("fast", "sets the defaults of the other flags")
+    preset: Literal["fast", "paper", "best", "next"] = setting(
+        "fast",
+        "sets the defaults of the other flags. fast: a first model; best: the best lists from a log without order; "
+        "next: the best from a log with times; paper: He et al. 2017",
+    )
     loss: Literal["log", "bpr", "softmax"] = setting("log", "what is minimised")
     negatives: int = setting(4, "unseen items drawn for each positive", least=0)
     shared_negatives: int = setting(0, "further negatives that a whole batch shares", least=0)
@@ -88,7 +92,7 @@ class TrainConfig(Settings):
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)
     batch_size: int = setting(
         8192,
-        "samples a step over all devices: positives and their own negatives; it may follow the data",
+        "positives and their own negatives in a step, over all devices; without --learning-rate it follows the data",
         least=1,
     )
     epochs: int = setting(16, "most passes over the training set", least=1)

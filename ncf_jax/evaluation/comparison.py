@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ncf_jax import files
+from ncf_jax.config.settings import as_typed, flag
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import statistics
 from ncf_jax.evaluation.curves import History
@@ -40,6 +41,7 @@ class Entry:
     name: str
     evaluation: Evaluation
     history: History = ()
+    settings: Mapping[str, Any] | None = None
     recipe: Mapping[str, Any] | None = None
     seed: int | None = None
 
@@ -58,6 +60,7 @@ class Comparison(Frame):
         protocol: What all rows were evaluated under.
         groups: The names of the runs in each row.
         checkpoints: For each run, which checkpoint was evaluated.
+        differences: For each setting in which the rows differ, its value in each row that has settings.
         failed: The rows whose NDCG is more than `max_drop` below the first row's, if that was given.
     """
 
@@ -67,6 +70,7 @@ class Comparison(Frame):
         self.protocol = {name: fact for name, fact in first.protocol.items() if name != "checkpoint"}
         self.groups = {row: [entry.name for entry in group] for row, group in groups.items()}
         self.checkpoints = {entry.name: entry.evaluation.protocol["checkpoint"] for entry in entries}
+        self.differences = _differences(groups)
         self._tested = next(name for name in first if name.startswith("ndcg@"))
 
         rows = [[entry.evaluation for entry in group] for group in groups.values()]
@@ -162,12 +166,26 @@ class Comparison(Frame):
         if "seeds" in self.columns:
             notes.append("Seeds: mean ± standard deviation; the test uses each user's mean over the seeds")
         notes += [f"Row {row}: {', '.join(names)}" for row, names in self.groups.items() if len(names) > 1]
+        for name, values in self.differences.items():
+            notes.append(
+                f"{flag(name)}: {'; '.join(f'{as_typed(value)} in {row}' for row, value in values.items())}"
+            )
         notes += [f"{name}: {reason}" for name, reason in self.checkpoints.items() if reason]
         if self._max_drop is not None:
             verdict, rows = ("failed", ", ".join(self.failed)) if self.failed else ("passed", "no row")
             drop = f"more than {100 * self._max_drop:g}% below the first row"
             notes.append(f"Gate: {verdict}. In {self._tested}, {rows} is {drop}")
         return [shown(note) for note in notes]
+
+
+def _differences(groups: Mapping[str, Sequence[Entry]]) -> dict[str, dict[str, Any]]:
+    """A row's settings are those of its first run."""
+    rows = {row: group[0].settings for row, group in groups.items() if group[0].settings}
+    names = dict.fromkeys(name for settings in rows.values() for name in settings)
+    if any(len(group) > 1 for group in groups.values()):
+        names.pop("seed", None)
+    values = {name: {row: settings[name] for row, settings in rows.items()} for name in names}
+    return {name: by_row for name, by_row in values.items() if len(set(by_row.values())) > 1}
 
 
 def named(runs: Any, kinds: tuple[type, ...]) -> list[tuple[str, str, Any]]:

@@ -1,7 +1,7 @@
 """A user's own scorer, encoder, optimizer and loss. A run stores their output on a fixed input, never their code."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -72,9 +72,13 @@ class Custom:
             users, items = probe_values((2, net.widths()[0]), 1), probe_values((3, net.widths()[1]), 2)
             signatures["model"] = _signature(
                 _name(self.model), jax.jit(net.score)(weights["network"], users, items)
-            )
+            ) | _in_training(self.model, weights["network"], users[0], items)
         if self.user_encoder is not None:
-            signatures["user_encoder"] = _signature(_name(self.user_encoder), _causal_output(net, weights))
+            signatures["user_encoder"] = _signature(
+                _name(self.user_encoder), _causal_output(net, weights)
+            ) | _in_training(
+                self.user_encoder, weights[ENCODER], net.example_history(jnp.arange(net.max_history))
+            )
         if (optimizer := self.optimizer) is not None:
 
             def tree(moment: int) -> Params:
@@ -95,17 +99,21 @@ class Custom:
             signatures["loss"] = _signature(getattr(self.loss, "__name__", "a function"), losses)
         return signatures
 
-    def require_same(
-        self, stored: dict[str, Any], net: NeuMF, names: Collection[str] = tuple(_CHECKS)
-    ) -> None:
-        given = self.signatures(net)
-        for name in names:
+    def require_same(self, stored: dict[str, Any], net: NeuMF, *, resuming: bool = False) -> None:
+        """Weights need only the same modules. Resuming needs all of the code, and the same behaviour in training."""
+        given, probes = self.signatures(net), ("probe", "training", "losses") if resuming else ("probe",)
+        for name in _CHECKS if resuming else MODULES:
             if name in stored and name not in given:
                 raise ConfigError(
                     f"This run was trained with its author's own {name} ({stored[name]['name']}), and code is "
                     f"never loaded from a run. In Python, pass it again as {name}=."
                 )
-            if name in given and not (name in stored and _alike(given[name]["probe"], stored[name]["probe"])):
+            if name not in given:
+                continue
+            # Runs before format 3 have only the first probe.
+            if name not in stored or not all(
+                _alike(given[name][key], stored[name][key]) for key in probes if key in stored[name]
+            ):
                 was = stored[name]["name"] if name in stored else "a built-in one"
                 raise ConfigError(
                     f"{name}= does not behave like the {name} that this run was trained with ({was}). "
@@ -145,8 +153,19 @@ def _name(module: nn.Module) -> str:
     return getattr(module, "nnx_class", type(module)).__name__
 
 
+def _in_training(module: nn.Module, params: Params, *arguments: Any) -> dict[str, list[float]]:
+    """The module's first outputs and its sown losses in training mode, under a fixed key."""
+    key = jax.random.key(0, impl="threefry2x32")
+    output, losses = jax.jit(partial(modules.call, module))(params, key, *arguments)
+    return {"training": _as_list(output[:4]), "losses": _as_list(losses)}
+
+
 def _signature(name: str, probe: Any) -> dict[str, Any]:
-    return {"name": name, "probe": np.nan_to_num(np.asarray(probe, np.float32)).ravel().tolist()}
+    return {"name": name, "probe": _as_list(probe)}
+
+
+def _as_list(values: Any) -> list[float]:
+    return np.nan_to_num(np.asarray(values, np.float32)).ravel().tolist()
 
 
 def _alike(first: Any, second: Any) -> bool:

@@ -23,7 +23,7 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
 from ncf_jax.runs import folder, resuming
-from ncf_jax.runs.custom import MODULES, Custom
+from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.fit import Job
 from ncf_jax.runs.folder import Run
 from ncf_jax.runs.plan import ValidationCaps
@@ -121,7 +121,7 @@ def _define(arguments: Arguments) -> Job:
     _require_trainable(split, config, custom)
     net = custom.net(config.model, split)
     for source in start.sources.values():
-        custom.require_same(source.run.custom, net, MODULES)
+        custom.require_same(source.run.custom, net)
 
     plan, placement, needs = Planner(config.train, split, net, custom, machine).plan(None)
     if len(split.validation):
@@ -181,6 +181,6 @@ def _reopen(arguments: Arguments) -> tuple[Job, bool]:
     split, is_stored = resuming.split_of(run, data, arguments.features)
     console.note(split.describe())
     net = custom.net(run.config.model, split)
-    custom.require_same(run.custom, net)
+    custom.require_same(run.custom, net, resuming=True)
     plan, placement, needs = Planner(run.config.train, split, net, custom, machine).plan(run.plan)
     return Job(replace(run, plan=plan), split, net, custom, placement, machine.resources, needs), is_stored

@@ -23,7 +23,7 @@ from ncf_jax.runs import folder
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import load_model
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
-from ncf_jax.runs.custom import MODULES, Custom
+from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run, Saved
 from ncf_jax.runs.plan import Lineage, Plan
 from ncf_jax.runs.progress import Epoch, Progress
@@ -53,13 +53,17 @@ class RunInfo:
     custom: dict[str, Any] = field(default_factory=dict)
     lineage: Lineage | None = None
 
+    def settings(self) -> dict[str, Any]:
+        """With the name of the user's own code in place of each setting that it replaced."""
+        return self.config.flat() | {name: signature["name"] for name, signature in self.custom.items()}
+
 
 def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
     with processes.together():
         run = Run.open(path)
         split = run.split()
         net = custom.net(run.config.model, split)
-        custom.require_same(run.custom, net, MODULES)
+        custom.require_same(run.custom, net)
         # Ranking divides the items among the devices anyway, so none needs a whole table.
         placement = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"])
         choice, params = load_model(

@@ -1,11 +1,14 @@
 """What one step learns from."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ncf_jax.data.features import FeatureShape
 from ncf_jax.errors import DataError
 from ncf_jax.models.towers import FeatureRows
 from ncf_jax.parallel.devices import Devices
@@ -23,6 +26,20 @@ class Sequences(NamedTuple):
     positions: Int[AnyArray, "sequences length"]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Sizes:
+    """How many users, items and feature values there are, in a model or in the split that a batch was drawn from."""
+
+    users: int
+    items: int
+    features: tuple[FeatureShape, ...]
+
+    def by_name(self) -> dict[str, int]:
+        values = {f"feature values of {shape.of}": shape.values for shape in self.features}
+        return {"users": self.users, "items": self.items} | values
+
+
 class Batch(NamedTuple):
     """Positives with their negatives, as rows of the tables, in NumPy or JAX arrays.
 
@@ -36,6 +53,7 @@ class Batch(NamedTuple):
         shared_log_q: `[shared]`, the same for the shared negatives.
         sequences: For a model with a user encoder. `Loader` fills it in.
         features: For a model with features, of its "items" and "users". `Loader` fills it in.
+        sizes: Of the `Loader`'s split, so that a step can check the rows without reading them from the devices.
     """
 
     users: Int[AnyArray, "positives"]
@@ -46,6 +64,7 @@ class Batch(NamedTuple):
     shared_log_q: Float[AnyArray, "shared"] = None
     sequences: Sequences | None = None
     features: dict[str, FeatureRows] | None = None
+    sizes: Sizes | None = None
 
 
 def all_items(batch: Batch) -> Int[Array, "ids"]:

@@ -13,7 +13,7 @@ from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.hardware import CPU
-from ncf_jax.training.batch import Batch
+from ncf_jax.training.batch import Batch, Sizes
 from ncf_jax.training.batching import MOST_STEPS_PER_CALL, Batching
 from ncf_jax.training.feature_slots import FeatureArrays, batch_cost
 from ncf_jax.training.sampler import Window
@@ -76,6 +76,7 @@ class Loader:
         steps = max(min(CPU.work_per_call // work, MOST_STEPS_PER_CALL, batching.steps_per_window), 1)
         self._loader = DeviceLoader(Windows.of(split, split.train, config, batching), steps, place)
         self._loader.window(0)
+        self._sizes = Sizes(len(split.users), len(split.items), split.feature_shapes())
         self._indices = [place.put(np.int32(index)) for index in range(steps)]
         self._pick = place.pmap(
             lambda batches, at: jax.tree.map(lambda array: array[at], batches), (0, None), 0
@@ -95,7 +96,8 @@ class Loader:
         step = number * len(self) + start
         while step < (number + 1) * len(self):
             batches, count = self._loader.batches(step)
-            yield from (self._pick(batches, index) for index in self._indices[:count])
+            for index in self._indices[:count]:
+                yield self._pick(batches, index)._replace(sizes=self._sizes)
             step += count
 
 

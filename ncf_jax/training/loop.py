@@ -17,7 +17,7 @@ from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import AXIS, Average, Program
 from ncf_jax.parallel.sharded import bucket_places, bucket_size
 from ncf_jax.parallel.tables import ByTable
-from ncf_jax.training.batch import Batch, check_rows
+from ncf_jax.training.batch import Batch, Sizes, check_rows
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.state import TrainState
 from ncf_jax.training.step import train_step
@@ -154,6 +154,13 @@ class TrainStep:
             raise DataError(
                 "A model with features trains on the batches of a Loader, from a split that has them."
             )
+        drawn = batch.sizes.by_name() if batch.sizes else {}
+        for name, count in Sizes(net.num_users, net.num_items, net.features).by_name().items():
+            if drawn.get(name, 0) > count:
+                raise DataError(
+                    f"The Loader's split has {drawn[name]:,} {name}, but the model has rows for {count:,}. Make it "
+                    "with len(split.users), len(split.items) and split.feature_shapes()."
+                )
         check_rows("users", batch.users, net.num_users)
         check_rows("items", batch.items, net.num_items)
         check_rows("shared negatives", batch.shared, net.num_items)

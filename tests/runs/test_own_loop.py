@@ -34,6 +34,13 @@ def test_a_hand_made_loop_becomes_a_model_that_can_be_saved(log, tmp_path):
         ncf.Recommender.from_state(net.clone(num_users=3), state, split)
 
 
+@pytest.mark.parametrize(("sizes", "words"), [((10, 120), "200 users"), ((200, 119), "120 items")])
+def test_the_step_refuses_a_loaders_batch_with_rows_that_the_model_lacks(log, sizes, words):
+    net, batch = ncf.NeuMF(*sizes), next(ncf.Loader(ncf.split(log), 500, devices=2).epoch(0))
+    with pytest.raises(ncf.DataError, match=words):
+        ncf.make_train_step(net)(ncf.TrainState.create(net, optax.sgd(0.1), devices=2), batch)
+
+
 def test_a_saved_model_keeps_its_facts_replaces_only_its_like_and_cannot_resume(trained, log, tmp_path):
     run, out = trained(refit=True, recency=True), tmp_path / "kept"
     model = ncf.load(run, devices=1)

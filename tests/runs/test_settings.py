@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.cli import parser
+from ncf_jax.config.presets import PRESETS
 from ncf_jax.config.run import Config
 
 ONE = {"devices": 1, "quiet": True, "epochs": 1}
@@ -59,3 +61,18 @@ def test_a_chain_of_appends_hands_down_its_rate_and_stores_the_one_in_use(
         assert model.config["learning_rate"] == appended
         assert stored["plan"]["learning_rates"]["search"] == pytest.approx(appended * np.sqrt(share))
     assert ncf.train(log, init_from=old, **ONE).config["learning_rate"] == settings["learning_rate"]
+
+
+def test_compare_lists_the_settings_in_which_its_rows_differ(trained, command):
+    runs = [str(trained()), str(trained(model="gmf"))]
+    differences = json.loads(command("compare", *runs, "--json", "--devices", 1)[1])["differences"]
+    assert differences == {"model": dict(zip(runs, ("neumf", "gmf"), strict=True))}
+    assert f"--model: neumf in {runs[0]}; gmf in {runs[1]}" in repr(ncf.compare(runs, devices=1))
+
+
+def test_the_help_starts_with_ten_flags_and_says_what_the_presets_are_for(capsys):
+    with pytest.raises(SystemExit):
+        parser.build().parse_args(["train", "--help"])
+    first, rest = capsys.readouterr().out.split("options:")
+    assert (first.count("\n  --"), "\n  --preset" in rest) == (10, False)
+    assert all(f"{name}:" in first for name in PRESETS)

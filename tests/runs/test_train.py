@@ -12,6 +12,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.runs import memory
+from ncf_jax.runs.folder import Run
 
 
 def assert_same(first, second, atol):
@@ -175,10 +176,11 @@ class Gated(nn.Module):
     user_width: int = 6
     item_width: int = 4
     squash: bool = False
+    dropout: float = 0.1
 
     @nn.compact
     def __call__(self, user, items, train):
-        gate = nn.Dropout(0.1, deterministic=not train)(nn.Dense(self.item_width)(user))
+        gate = nn.Dropout(self.dropout, deterministic=not train)(nn.Dense(self.item_width)(user))
         return items @ (nn.tanh(3 * gate) if self.squash else gate)
 
 
@@ -216,6 +218,22 @@ def test_own_code_must_be_passed_again_and_must_be_the_same(trained, log, tmp_pa
         ncf.train(log, run, **own | {"optimizer": optax.adam(0.01)})
     with pytest.raises(ncf.ConfigError, match="own loss"):
         ncf.train(log, run, **own | {"loss": None})
+
+
+def test_resuming_checks_training_mode_where_the_run_has_a_signature_of_it(trained, log, tmp_path):
+    own = {"model": Gated(), "loss": hinge, "optimizer": optax.adam(0.05), "devices": 1}
+    run, other = (
+        shutil.copytree(trained(**own), tmp_path / "run"),
+        {"model": Gated(dropout=0.4), "quiet": True},
+    )
+    with pytest.raises(ncf.ConfigError, match="model= does not behave"):
+        ncf.train(log, run, **own | other)
+    ncf.load(run, model=other["model"], devices=1)
+
+    older = Run.open(run)
+    del older.custom["model"]["training"], older.custom["model"]["losses"]
+    older.save()
+    assert len(ncf.train(log, run, **own | other).history) == 4
 
 
 def test_bfloat16_trains_nearly_the_same_model_and_stores_float32(trained, stored):
