@@ -4,11 +4,14 @@ import bz2
 import gzip
 import lzma
 import re
+import stat
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any
 
 from ncf_jax.errors import DataError
@@ -36,19 +39,16 @@ def is_zip(file: File) -> bool:
     return start_of(file).startswith((b"PK\x03\x04", b"PK\x05\x06"))
 
 
-def unpacked(file: File, workspace: Workspace) -> File:
+def unpack(file: File, workspace: Workspace) -> File:
     """A plain file that can be read many times: the same, or a copy from a pipe or a compressed file."""
     with readable(file.name):
-        is_pipe, is_file = file.path.is_fifo(), file.path.is_file()
-    if is_pipe:
-        with readable(file.name):
-            pipe = file.path.open("rb")
+        mode = file.path.stat().st_mode
+        pipe = file.path.open("rb") if stat.S_ISFIFO(mode) else None
+    if pipe:
         with pipe:
-            file = _copied(file.name, pipe, limits.UNPACKED_CEILING_BYTES, workspace)
-    elif not is_file:
+            file = replace(file, path=_copy(file.name, pipe, limits.UNPACKED_CEILING_BYTES, workspace))
+    elif not stat.S_ISREG(mode):
         raise DataError(f"{file.name} is not a file or a pipe. Check the path.")
-
-    start_of(file)
     packed_bytes = file.path.stat().st_size
     for _ in range(limits.PACKING_DEPTH + 1):
         start = start_of(file)
@@ -56,7 +56,7 @@ def unpacked(file: File, workspace: Workspace) -> File:
         if opener is None:
             return file
         with opener(file.path) as stream:
-            file = _copied(file.name, stream, packed_bytes, workspace)
+            file = replace(file, path=_copy(file.name, stream, packed_bytes, workspace))
     raise DataError(
         f"{file.name} is compressed more than {limits.PACKING_DEPTH} times over. Unpack it first."
     )
@@ -65,12 +65,10 @@ def unpacked(file: File, workspace: Workspace) -> File:
 def members(file: File) -> dict[str, int]:
     """The unpacked size of each file in a zip archive."""
     with unpacking(file.name), zipfile.ZipFile(file.path) as archive:
-        return {
-            each.filename: each.file_size for each in archive.infolist() if not each.filename.endswith("/")
-        }
+        return {entry.filename: entry.file_size for entry in archive.infolist() if entry.filename[-1:] != "/"}
 
 
-def extracted(file: File, names: Iterable[str], workspace: Workspace) -> Iterator[File]:
+def extract(file: File, names: Iterable[str], workspace: Workspace) -> Iterator[File]:
     """Each member under a scratch name, so that its own name cannot lead anywhere."""
     with unpacking(file.name):
         archive = zipfile.ZipFile(file.path)  # only once, since it parses the list of all members
@@ -81,8 +79,8 @@ def extracted(file: File, names: Iterable[str], workspace: Workspace) -> Iterato
             with unpacking(file.name):
                 stream = archive.open(name)
             with stream:
-                member = _copied(f"{file.name}/{name}", stream, file.path.stat().st_size, workspace)
-            yield member
+                path = _copy(f"{file.name}/{name}", stream, file.path.stat().st_size, workspace)
+            yield File(f"{file.name}/{name}", path)
 
 
 @contextmanager
@@ -105,13 +103,13 @@ def readable(name: str) -> Iterator[None]:
         ) from error
 
 
-def _copied(name: str, stream: IO[bytes], packed_bytes: int, workspace: Workspace) -> File:
+def _copy(name: str, stream: IO[bytes], packed_bytes: int, workspace: Workspace) -> Path:
     path = workspace.new_path()
     with path.open("wb") as copy:
         while True:
             with unpacking(name):
                 block = stream.read(1 << 20)
             if not block:
-                return File(name, path)
+                return path
             copy.write(block)
             limits.check_unpacked(name, packed_bytes, copy.tell())

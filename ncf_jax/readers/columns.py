@@ -2,16 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
-from ncf_jax.readers.table import MISSING, Columns, Format, Table, shown
+from ncf_jax.readers.table import MISSING, Columns, Format, Table, listed, shown
 from ncf_jax.readers.tolerant.literals import is_date, is_number, is_unix_time
-from ncf_jax.readers.tolerant.names import EVENT, EVENT_TYPE, ROLES, called, named_for, plain
+from ncf_jax.readers.tolerant.names import EVENT, EVENT_TYPE, ROLES, named_for, plain, positions
 
-_COLUMNS_SHOWN = 12
+_SHOWN = 12  # columns in a message
 _WIDEST_NUMERIC_LOG = 6
 _DAY_OR_MONTH = re.compile(r"(0?\d|1[0-2])[-/.](0?\d|1[0-2])[-/.]")
 # How a spreadsheet counts the days from 1982 to 2064.
@@ -43,7 +43,7 @@ def choose(table: Table, config: ReadConfig) -> Columns:
     for column in taken:
         if taken.count(column) > 1:
             flags = " and ".join(f"--{role}-col" for role, found in columns.items() if column in found)
-            raise DataError(f"{table.name}: {flags} name the same column. {_listing(table)}")
+            raise DataError(f"{table.name}: {flags} name the same column. {listing(table)}")
     if not table.header and not columns:
         _refuse_matrix(table)
     for role in ROLES:
@@ -55,7 +55,7 @@ def choose(table: Table, config: ReadConfig) -> Columns:
     if flagged["item"] is None and _holds_lists(table, columns["item"][0]):
         raise DataError(
             f"{table.name}: {_names(table, list(columns['item']))} seems to hold lists of items, such as "
-            f"{shown(max(_cells(table, columns['item'][0]), key=len))}. Give each item a row of its own; or "
+            f"{shown(max(table.cells(columns['item'][0]), key=len))}. Give each item a row of its own; or "
             "if each cell is one id, confirm the column with --item-col."
         )
     return {role: columns[role] for role in ROLES if columns[role]}
@@ -71,7 +71,7 @@ def event_column(table: Table, columns: Columns, config: ReadConfig) -> Columns:
     free = [column for column in range(len(table.names)) if column not in taken]
 
     def holds_types(column: int) -> bool:
-        types = {cell.lower() for cell in _cells(table, column)}
+        types = {cell.lower() for cell in table.cells(column)}
         usual = sum(bool(EVENT_TYPE.fullmatch(plain(cell))) for cell in types)
         return usual > len(types) / 2 or any(not cell.isdigit() for cell in types & wanted.keys())
 
@@ -80,12 +80,6 @@ def event_column(table: Table, columns: Columns, config: ReadConfig) -> Columns:
     if len(found) > 1 and wanted:
         raise _ambiguous(table, "event", found)
     return {"event": (found[0],)} if found else {}
-
-
-def no_event_column(table: Table) -> DataError:
-    return DataError(
-        f"{table.name} has no column of event types for --events. {_listing(table)} Name one with --event-col."
-    )
 
 
 def labels(table: Table, columns: Columns) -> dict[str, str | int]:
@@ -100,15 +94,13 @@ def labels(table: Table, columns: Columns) -> dict[str, str | int]:
 
 def by_position(table: Table, columns: Columns, config: ReadConfig) -> str | None:
     """A warning if any role was given to a column only because of where it stands."""
-    guessed = [
-        role
-        for role, found in columns.items()
-        if found[0] < table.width and getattr(config, f"{role}_col") is None
-    ]
-    if table.header or not guessed:
+    guessed = (
+        found[0] < table.width and getattr(config, f"{role}_col") is None for role, found in columns.items()
+    )
+    if table.header or not any(guessed):
         return None
     roles = ", ".join(
-        f"{role} = {_names(table, [found[0]])} (such as {shown(next(iter(_cells(table, found[0])), ''))})"
+        f"{role} = {_names(table, [found[0]])} (such as {shown(next(iter(table.cells(found[0])), ''))})"
         for role, found in columns.items()
     )
     return (
@@ -123,31 +115,29 @@ def corrections(table: Table, columns: Columns, config: ReadConfig) -> Iterator[
     taken = [None, *(column for found in columns.values() for column in found)]
     yield from (what for column, what in table.corrections.items() if column in taken)
     for role, (column, *_) in columns.items():
-        name = table.names[column]
-        is_added = column >= table.width - table.nested or named_for(role, [name], further=True)
-        if is_added and getattr(config, f"{role}_col") is None:
-            yield f"the {role} is read from {shown(name)}"
+        if _is_added(table, role, column) and getattr(config, f"{role}_col") is None:
+            yield f"the {role} is read from {shown(table.names[column])}"
     if not table.header and "value" not in columns and config.value_col is None and _zeros(table, columns):
         yield "a column of zeros is not read as labels"
 
 
 def notes(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
     taken = {column for found in columns.values() for column in found}
-    if unused := [each for each in range(len(table.names)) if each not in taken and _cells(table, each)]:
+    if unused := [each for each in range(len(table.names)) if each not in taken and table.cells(each)]:
         yield f"not used: {_names(table, unused)}"
     dated = [each for each in unused if _all(table, each, _is_time)]
     if dated and "time" not in columns and config.time_col is None:
         yield f"no time column was found; to split by {_names(table, dated[:1])}, name it with --time-col"
     for role in ("user", "item"):
-        cells = _cells(table, columns[role][0])
+        cells = table.cells(columns[role][0])
         if rounded := next((cell for cell in cells if re.fullmatch(r"\d[.,]\d+[eE]\+\d\d", cell)), None):
             yield f"{role} ids such as {shown(rounded)} look rounded by a spreadsheet, and may be merged"
 
 
 def fuller_column(table: Table, columns: Columns, role: str) -> str | None:
     """The name of another column that could hold the role's ids, and has more of them."""
-    filled = len(_cells(table, columns[role][0]))
-    fuller = [column for column in range(len(table.header or ())) if len(_cells(table, column)) > filled]
+    filled = len(table.cells(columns[role][0]))
+    fuller = [column for column in range(len(table.header or ())) if len(table.cells(column)) > filled]
     found = _named(table, role, fuller) or _named(table, role, fuller, further=True)
     return table.names[found[0]] if found else None
 
@@ -155,7 +145,7 @@ def fuller_column(table: Table, columns: Columns, role: str) -> str | None:
 def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...] | None:
     if given is None:
         return None
-    found = called(given, table.names) if isinstance(given, str) else []
+    found = positions(str(given), table.names if isinstance(given, str) else [""] * table.width)
     if len(found) == 1:
         return tuple(found)
     if found:
@@ -165,10 +155,8 @@ def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...
         )
     if str(given).lower() == "none" and role in ("time", "value", "event"):
         return ()
-    if re.fullmatch(r"[0-9]{1,9}", str(given)) and 1 <= int(given) <= table.width:
-        return (int(given) - 1,)
     raise DataError(
-        f"{table.name} has no column {shown(str(given))} for --{role}-col. {_listing(table)} "
+        f"{table.name} has no column {shown(str(given))} for --{role}-col. {listing(table)} "
         f"Give a name, or a number from 1 to {table.width}."
     )
 
@@ -191,24 +179,22 @@ def _find(table: Table, role: str, free: list[int], chosen: Columns, config: Rea
         return usual
     if len(added) != 1:
         return ()
-    cells = [cell for cell in _cells(table, added[0]) if cell.lower() not in MISSING]
+    cells = [cell for cell in table.cells(added[0]) if cell.lower() not in MISSING]
     if role == "time":
         is_clear = config.time_format or not all(map(_DAY_OR_MONTH.match, cells))
         fits = is_clear and (all(map(_is_time, cells)) or all(map(_DAY_NUMBER.fullmatch, cells)))
     else:
         # A value changes which rows count, so it is new only to a file whose ids were not found before.
-        ids = {
-            each: table.names[chosen[each][0]]
-            for each in ("user", "item")
-            if getattr(config, f"{each}_col") is None
-        }
-        is_new = any(
-            chosen[each][0] >= table.width - table.nested or not named_for(each, [name])
-            for each, name in ids.items()
-        )
+        ids = {each: chosen[each][0] for each in ("user", "item") if getattr(config, f"{each}_col") is None}
+        is_new = any(_is_added(table, each, column) or not table.header for each, column in ids.items())
         fits = all(map(_is_value, cells)) and (is_new or added[0] >= table.width)
     is_null_partition = not cells and added[0] >= table.width
     return tuple(added) if fits or is_null_partition else ()
+
+
+def _is_added(table: Table, role: str, column: int) -> bool:
+    """Whether the first release could not have found the column."""
+    return column >= table.width - table.nested or bool(_named(table, role, [column], further=True))
 
 
 def _named(table: Table, role: str, among: list[int], further: bool = False) -> list[int]:
@@ -233,17 +219,13 @@ def _unnamed(table: Table, role: str, free: list[int]) -> DataError:
     is_matrix = role == "item" or not table.names[0]
     is_matrix = is_matrix and len(free) > 2 and all(_all(table, each, is_number) for each in free[1:])
     return DataError(
-        f"{table.name} has no column with a usual name for the {role}. {_listing(table)} "
+        f"{table.name} has no column with a usual name for the {role}. {listing(table)} "
         f"Say which to take with {flags}.{f' If each column is an item, this is a matrix. {_UNPIVOT}' * is_matrix}"
     )
 
 
 def _refuse_matrix(table: Table) -> None:
-    numeric = [
-        each
-        for each in range(table.width)
-        if _all(table, each, is_number) and not _all(table, each, _is_time)
-    ]
+    numeric = [n for n in range(table.width) if _all(table, n, is_number) and not _all(table, n, _is_time)]
     if len(numeric) > _WIDEST_NUMERIC_LOG:
         raise DataError(
             f"{table.name} has {len(numeric):,} columns of numbers and no header, so it looks like a matrix of "
@@ -255,14 +237,14 @@ def _refuse_matrix(table: Table) -> None:
 def _zeros(table: Table, chosen: Columns) -> list[int]:
     """Columns of zeros. Where the ids do not come first, nothing suggests that they are labels."""
     ids = {*chosen["user"], *chosen["item"]}
-    return [] if ids == {0, 1} else [each for each in range(table.width) if set(_cells(table, each)) == {"0"}]
+    return [] if ids == {0, 1} else [each for each in range(table.width) if set(table.cells(each)) == {"0"}]
 
 
 def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
     """User, item, value, time, as in MovieLens; but a time is known by its looks wherever it stands."""
-    free = [column for column in free if _cells(table, column)]
+    free = [column for column in free if table.cells(column)]
     times = [column for column in free if _all(table, column, _is_time)]
-    numbers = [column for column in free if column not in times and _mostly(table, column, _is_value)]
+    numbers = [column for column in free if column not in times and _all(table, column, _is_value, 0.5)]
     if role in ("user", "item"):
         if not free:
             raise DataError(
@@ -276,7 +258,7 @@ def _by_position(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
         if _all(table, first, is_date) or is_only_time or _holds_ratings(table, first) or is_index:
             raise DataError(
                 f"{table.name} has no header, and column {first + 1} looks like times, values or row "
-                f"numbers, not like {role} ids. {_listing(table)} "
+                f"numbers, not like {role} ids. {listing(table)} "
                 "Say which to take with --user-col and --item-col."
             )
         return (first,)
@@ -304,38 +286,24 @@ def _is_value(cell: str) -> bool:
 
 def _holds_ratings(table: Table, column: int) -> bool:
     return _all(table, column, lambda cell: bool(re.fullmatch(r"\d([.,]\d+)?", cell))) and any(
-        re.search(r"[.,]0*[1-9]", cell) for cell in _cells(table, column)
+        re.search(r"[.,]0*[1-9]", cell) for cell in table.cells(column)
     )
 
 
 def _counts_rows(table: Table, column: int) -> bool:
-    cells = _cells(table, column)
+    cells = table.cells(column)
     return len(cells) > 3 and any(cells == [str(first + n) for n in range(len(cells))] for first in (0, 1))
 
 
 def _holds_lists(table: Table, column: int) -> bool:
-    lists = [cell for cell in _cells(table, column) if re.fullmatch(r"\[.*,.*\]|\d++([,;| ] ?\d++)++", cell)]
+    lists = [cell for cell in table.cells(column) if re.fullmatch(r"\[.*,.*\]|\d++([,;| ] ?\d++)++", cell)]
     return len(lists) > len(table.sample) / 2 and len({len(re.findall(r"\w+", cell)) for cell in lists}) > 1
 
 
-def _cells(table: Table, column: int) -> list[str]:
-    if column >= table.width:
-        return list(filter(None, [table.partitions[table.names[column]]]))
-    return [row[column] for row in table.sample if row[column]]
-
-
-def _share(table: Table, column: int, test: Callable[[str], bool]) -> float:
-    cells = [cell for cell in _cells(table, column) if cell.lower() not in MISSING]
-    return sum(map(test, cells)) / max(len(cells), 1)
-
-
-def _all(table: Table, column: int, test: Callable[[str], bool]) -> bool:
+def _all(table: Table, column: int, test: Callable[[str], bool], share: float = 0.9) -> bool:
     """All but a few: a damaged cell should be reported as one, and not change what its column is."""
-    return _share(table, column, test) >= 0.9
-
-
-def _mostly(table: Table, column: int, test: Callable[[str], bool]) -> bool:
-    return _share(table, column, test) >= 0.5
+    cells = [cell for cell in table.cells(column) if cell.lower() not in MISSING]
+    return sum(map(test, cells)) / max(len(cells), 1) >= share
 
 
 def _ambiguous(table: Table, role: str, found: list[int]) -> DataError:
@@ -346,17 +314,14 @@ def _ambiguous(table: Table, role: str, found: list[int]) -> DataError:
     )
 
 
-def _names(table: Table, columns: list[int]) -> str:
-    names = [
-        shown(table.names[each]) if table.names[each] else f"column {each + 1}"
-        for each in columns[:_COLUMNS_SHOWN]
-    ]
-    return ", ".join(names) + (f" and {len(columns) - len(names)} more" if len(columns) > len(names) else "")
+def _names(table: Table, columns: Iterable[int]) -> str:
+    names = table.names
+    return listed([shown(names[each]) if names[each] else f"column {each + 1}" for each in columns], _SHOWN)
 
 
-def _listing(table: Table) -> str:
+def listing(table: Table) -> str:
     if table.header:
-        return f"Its columns are {_names(table, list(range(len(table.names))))}."
+        return f"Its columns are {_names(table, range(len(table.names)))}."
     if not table.sample:
         return "It has a user and then their items on each line."
-    return f"Its first row is {', '.join(map(shown, table.sample[0][:_COLUMNS_SHOWN]))}."
+    return f"Its first row is {', '.join(map(shown, table.sample[0][:_SHOWN]))}."

@@ -1,10 +1,9 @@
 """Opens the tables of one log, chooses their columns, and checks that they belong together."""
 
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
@@ -49,7 +48,7 @@ def file_tables(paths: Sequence[str], request: Request, report: Report) -> Itera
         if file.partitions and table.format is not Format.LISTS:
             own = set(map(plain, table.names))
             partitions = {name: cell for name, cell in file.partitions.items() if plain(name) not in own}
-            table = dataclasses.replace(table, partitions=partitions)
+            table = replace(table, partitions=partitions)
         elif file.partitions and part is None:
             request.warn_once(
                 "partitions",
@@ -57,10 +56,10 @@ def file_tables(paths: Sequence[str], request: Request, report: Report) -> Itera
                 "counts as a positive. To choose among the folders, give a glob in quotes.",
             )
         # A later file may be too regular to show by itself whether it has lists or columns.
-        if table.format is Format.LISTS:
-            request = _with_layout(request, "lists")
-        elif not any_rows and not table.header and table.separator == SPACE:
-            request = _with_layout(request, "no-header")
+        is_lists = table.format is Format.LISTS
+        if is_lists or (not any_rows and not table.header and table.separator == SPACE):
+            config = replace(request.config, layout="lists" if is_lists else "no-header")
+            request = replace(request, config=config)
         any_rows = True
         yield part, table
     if empty and not any_rows:
@@ -102,7 +101,8 @@ def with_columns(
             and (part or TRAIN) == first.part
             and not config.is_inherited("events")
         ):
-            raise columns.no_event_column(table)
+            problem = f"{table.name} has no column of event types for --events"
+            raise DataError(f"{problem}. {columns.listing(table)} Name one with --event-col.")
         if table.format is not Format.LISTS:
             for what in columns.corrections(table, chosen, config):
                 report.correct(what)
@@ -160,10 +160,6 @@ def _guessed_roles(table: Table, chosen: Columns, config: ReadConfig, is_ready: 
         f"their items (such as {shown(item)}). Confirm that with --layout lists. If the lines are baskets, "
         "put an id in front of each."
     )
-
-
-def _with_layout(request: Request, layout: Any) -> Request:
-    return dataclasses.replace(request, config=dataclasses.replace(request.config, layout=layout))
 
 
 def _refuse_flags(config: ReadConfig, what: str, *names: str) -> None:

@@ -46,21 +46,16 @@ def keyed_table(source: Any, key: str, config: ReadConfig, *, ragged: bool = Fal
     Its rows can be read until the block ends. `names.id_columns` finds the column of ids in its header.
     """
     with open_workspace() as workspace:
-        is_path = isinstance(source, str | os.PathLike)
-        table = open_table(
-            _file(source, workspace) if is_path else source, Request(config, workspace, key, ragged)
-        )
+        source = _file(source, workspace) if isinstance(source, str | os.PathLike) else source
+        table = open_table(source, Request(config, workspace, key, ragged))
         try:
             yield table
         except QueryError as error:
             raise DataError(f"{table.name} is truncated or damaged ({error}). Export it again.") from error
 
 
-def _file(path: str | Path, workspace: Workspace) -> File:
-    file = File(printable(path), Path(path).expanduser())
-    with archives.readable(file.name):
-        file.path.stat()
-    return archives.unpacked(file, workspace)
+def _file(path: Any, workspace: Workspace) -> File:
+    return archives.unpack(File(printable(path), Path(path).expanduser()), workspace)
 
 
 def _title_columns(table: Table) -> tuple[int, int]:
@@ -69,9 +64,7 @@ def _title_columns(table: Table) -> tuple[int, int]:
     names = list(map(plain, header))
     titles = [column for column, name in enumerate(names) if TITLE.fullmatch(name)]
     if titles and (ids := id_columns("item", header)):
-        return ids[0], min(
-            titles, key=lambda column: ("title" not in names[column], "name" not in names[column])
-        )
+        return ids[0], max(titles, key=lambda column: ("title" in names[column], "name" in names[column]))
     has_words = any(len(cells) > 1 and cells[1] and not is_number(cells[1]) for cells in table.sample)
     if named_for("item", header[:1]) or not has_words:
         first = ", ".join(map(shown, (header or table.sample[0])[:6]))

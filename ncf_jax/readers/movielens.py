@@ -2,9 +2,8 @@
 
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ncf_jax import console, files
 from ncf_jax.errors import DataError
@@ -36,16 +35,8 @@ def archive(name: str) -> Path:
         f"{LICENCE}.\nDownloading {address} to {path}{', which is damaged' if path.exists() else ''}"
     )
     with files.atomic(path) as partial:
-        try:
-            _download(address, partial)
-        except _Failed as error:
-            remedy = "Try again when online"
-            if isinstance(getattr(error.__cause__, "reason", None), ssl.SSLCertVerificationError):
-                remedy = "Python does not trust the server's certificate. Set SSL_CERT_FILE to a bundle that has it"
-            raise DataError(
-                f"Cannot download {name} ({error}). {remedy}; or {by_hand}; "
-                "or leave out the data to train on the demo set."
-            ) from error
+        with partial.open("wb") as file:
+            file.writelines(_download(name, address, by_hand))
         if files.checksum(partial) != CHECKSUMS[name]:
             raise DataError(
                 f"The download of {name} does not have the expected checksum. Try again; or {by_hand}."
@@ -53,27 +44,28 @@ def archive(name: str) -> Path:
     return path
 
 
-class _Failed(Exception):
-    """The network's fault, as opposed to the disk's."""
-
-
-def _download(address: str, path: Path) -> None:
+def _download(name: str, address: str, by_hand: str) -> Iterator[bytes]:
+    """The caller writes the blocks, so that a fault of the disk is not taken for the network's."""
     from http.client import HTTPException
     from urllib.request import urlopen
 
-    def attempt(action: Callable[[], Any]) -> Any:
-        try:
-            return action()
-        except (OSError, HTTPException, ValueError) as error:
-            raise _Failed(str(error)) from error
-
-    with attempt(lambda: urlopen(address, timeout=TIMEOUT_SECONDS)) as response, path.open("wb") as file:
-        size = attempt(lambda: int(response.headers.get("Content-Length") or 0))
-        with console.progress("Downloading", size or LARGEST_BYTES) as advance:
-            while block := attempt(lambda: response.read(1 << 18)):
-                file.write(block)
-                advance(file.tell(), f"{file.tell() / 1e6:.0f} MB")
-                if max(size, file.tell()) > LARGEST_BYTES:
-                    raise _Failed("it is far larger than any MovieLens archive")
-        if file.tell() < size:
-            raise _Failed(f"the connection broke after {file.tell():,} of {size:,} bytes")
+    try:
+        with urlopen(address, timeout=TIMEOUT_SECONDS) as response:
+            size, done = int(response.headers.get("Content-Length") or 0), 0
+            with console.progress("Downloading", size or LARGEST_BYTES) as advance:
+                while block := response.read(1 << 18):
+                    advance(done := done + len(block), f"{done / 1e6:.0f} MB")
+                    if max(size, done) > LARGEST_BYTES:
+                        raise ValueError("it is far larger than any MovieLens archive")
+                    yield block
+        if done < size:
+            raise ConnectionError(f"the connection broke after {done:,} of {size:,} bytes")
+    except (OSError, HTTPException, ValueError) as error:
+        remedy = "Try again when online"
+        if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
+            remedy = (
+                "Python does not trust the server's certificate. Set SSL_CERT_FILE to a bundle that has it"
+            )
+        raise DataError(
+            f"Cannot download {name} ({error}). {remedy}; or {by_hand}; or leave out the data to train on the demo set."
+        ) from error

@@ -71,13 +71,10 @@ def is_read(source: Any) -> bool:
 
 
 def _already_read(source: Any, config: ReadConfig) -> Interactions | None:
-    paths = _paths(source)
-    if isinstance(source, Interactions):
-        data, what = source, "data that has been read already"
-    elif len(paths) == 1 and store.is_store(Path(paths[0])):
-        data, what = store.open_store(Path(paths[0])), f"the store {paths[0]}"
-    else:
+    if not is_read(source):
         return None
+    data = source if isinstance(source, Interactions) else store.open_store(Path(_paths(source)[0]))
+    what = "data that has been read already" if data is source else f"the store {data.source}"
     for name, default in vars(ReadConfig()).items():
         if getattr(config, name) not in (
             default,

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
@@ -13,7 +13,7 @@ from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Report, counted
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers import archives, limits, movielens
 from ncf_jax.readers.formats import workbooks
-from ncf_jax.readers.table import File, shown
+from ncf_jax.readers.table import File, listed, shown
 from ncf_jax.readers.workspace import Workspace
 
 # Beside the parts of a ready split: its given negatives. A log that is not split has the part None.
@@ -48,7 +48,7 @@ def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iter
         depth = len(_base(os.path.commonprefix(paths)).parts)  # noqa: RUF071 - `_base` cuts at a slash
     for part, name in chosen:
         file = File(printable(names[name]), names[name], _partitions(PurePosixPath(name).parts[depth:-1]))
-        yield from _opened(part, file, workspace, report, depth=0)
+        yield from _open(part, file, workspace, report, depth=0)
 
 
 def printable(path: str | Path) -> str:
@@ -115,19 +115,15 @@ def _matches(pattern: str, report: Report) -> list[Path]:
     return paths
 
 
-def _opened(
+def _open(
     part: int | None, file: File, workspace: Workspace, report: Report, depth: int
 ) -> Iterator[tuple[int | None, File]]:
-    file = dataclasses.replace(archives.unpacked(file, workspace), partitions=file.partitions)
+    file = archives.unpack(file, workspace)
     if not archives.is_zip(file) or workbooks.is_workbook(file):
         yield part, file
         return
     sizes = archives.members(file)
-    if (
-        "content.xml" in sizes
-        or "[Content_Types].xml" in sizes
-        or any(name.endswith(".npy") for name in sizes)
-    ):
+    if any(name in ("content.xml", "[Content_Types].xml") or name.endswith(".npy") for name in sizes):
         raise DataError(
             f"{file.name} is a document or a saved array. Export the data as CSV, Parquet or xlsx."
         )
@@ -136,10 +132,10 @@ def _opened(
     chosen = _choose(file.name, sorted(sizes), report, by_name=True)
     names = [name for _, name in chosen]
     limits.check_unpacked(file.name, file.path.stat().st_size, sum(sizes[name] for name in names))
-    for (inner_part, name), copy in zip(chosen, archives.extracted(file, names, workspace), strict=True):
+    for (inner_part, name), copy in zip(chosen, archives.extract(file, names, workspace), strict=True):
         partitions = {**file.partitions, **_partitions(name.split("/")[:-1])}
         member = dataclasses.replace(copy, partitions=partitions)
-        yield from _opened(inner_part if part is None else part, member, workspace, report, depth + 1)
+        yield from _open(inner_part if part is None else part, member, workspace, report, depth + 1)
 
 
 def _choose(
@@ -182,25 +178,25 @@ def _ready_split(where: str, names: list[str]) -> list[tuple[int | None, str]]:
     if TRAIN not in parts or not (TEST in parts or VALIDATION in parts):
         return []
     if len(prefixes) > 1 or any(len(set(map(_without_numbers, each))) > 1 for each in parts.values()):
-        listed = _listed([name for each in parts.values() for name in each])
+        files = _listed([name for each in parts.values() for name in each])
         raise DataError(
-            f"{where} holds more than one ready split: {listed}. "
+            f"{where} holds more than one ready split: {files}. "
             "Give a glob in quotes that matches the files of one, such as 'data/ml-1m.*'."
         )
     return [(part, name) for part in sorted(parts) for name in parts[part]]
 
 
 def _main_file(names: list[str]) -> list[str]:
-    def matching(test: Callable[[str], object]) -> list[str]:
-        return [name for name in names if test(PurePosixPath(name).name.lower())]
+    def matching(pattern: str) -> list[str]:
+        return [name for name in names if re.fullmatch(pattern, PurePosixPath(name).name.lower())]
 
     for pattern in _MAIN_FILES:
-        if found := matching(re.compile(pattern).fullmatch):
+        if found := matching(pattern):
             # `ratings-2.csv` beside `ratings.csv` is more of the same log, but `u1.base` repeats `u.data`.
             if pattern == _MAIN_FILES[0]:
                 return found
             stem = PurePosixPath(found[0]).name.lower().split(".")[0]
-            return matching(re.compile(rf"{pattern}|{re.escape(stem)}[-_ (]*\d.*").fullmatch)
+            return matching(rf"{pattern}|{re.escape(stem)}[-_ (]*\d.*")
     return []
 
 
@@ -214,5 +210,4 @@ def _without_numbers(name: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    listed = ", ".join(shown(printable(name)) for name in names[:5])
-    return listed + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
+    return listed([shown(printable(name)) for name in names], 5)

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.interactions import Report
@@ -20,14 +21,13 @@ from ncf_jax.readers import limits
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.table import BLANKS, MISSING, Columns, Format, NoId, Table, shown
 from ncf_jax.readers.tolerant.literals import GROUPED_DIGITS
-from ncf_jax.readers.workspace import QueryError, Workspace, literal, parquet, path_literal
+from ncf_jax.readers.workspace import QueryError, Workspace, csv_relation, literal, parquet
 
 # Also a spreadsheet's errors, and the date that MySQL has for none.
 _MISSING = literal("(?i)" + "|".join([*map(re.escape, MISSING), "#[A-Z/0]+[!?]", "0000-00-00.*"]))
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(NamedTuple):
     """A table with its chosen columns, and its part in a ready split. All of a plain log is train."""
 
     part: int
@@ -43,7 +43,7 @@ class Staged:
     config: ReadConfig
     report: Report
     inputs: list[Input]
-    # An SQL relation with the columns that `_parsed` selects.
+    # An SQL relation with the columns that `_staging_query` selects.
     rows: str
 
     @property
@@ -78,9 +78,9 @@ def stage(inputs: Iterable[Input], config: ReadConfig, workspace: Workspace, rep
     spools: dict[str, tuple[Input, Path]] = {}
     for each in inputs:
         done.append(each)
-        if _scanned(each, config, workspace, next(targets), is_first=len(done) == 1):
+        if _scan(each, config, workspace, next(targets), is_first=len(done) == 1):
             continue
-        alike = _parsed("", each, config, check_quotes=False)
+        alike = _staging_query("", each, config)
         _, spool = spools.setdefault(alike, (each, workspace.new_path()))
         skipped = _spool(each.table, each.columns, spool)
         if each.part != CANDIDATES:
@@ -88,14 +88,13 @@ def stage(inputs: Iterable[Input], config: ReadConfig, workspace: Workspace, rep
             for reason, rows in skipped.items():
                 report.leave_out(reason, rows)
     for each, spool in spools.values():
-        workspace.write(
-            _parsed(_spooled(spool, each.columns), each, config, check_quotes=False), next(targets)
-        )
-        workspace.discard(spool)
+        source = csv_relation(spool, each.columns, ",", '"', "header = false, new_line = '\\n'")
+        workspace.write(_staging_query(source, each, config), next(targets))
+        spool.unlink()
     return Staged(workspace, config, report, done, parquet(folder, "/*"))
 
 
-def _scanned(each: Input, config: ReadConfig, workspace: Workspace, path: Path, is_first: bool) -> bool:
+def _scan(each: Input, config: ReadConfig, workspace: Workspace, path: Path, is_first: bool) -> bool:
     """Lets DuckDB read a table by itself. Where that fails, Python reads the rows or finds the faulty line."""
     if not each.table.scan:
         return False
@@ -108,22 +107,23 @@ def _scanned(each: Input, config: ReadConfig, workspace: Workspace, path: Path, 
         scan = each.table.scan(each.columns)
         if each.table.is_small and not is_first:
             return False
-        sql = _parsed(f"(SELECT {', '.join(selected)} FROM {scan.sql})", each, config, check_quotes=True)
+        sql = _staging_query(
+            f"(SELECT {', '.join(selected)} FROM {scan.sql})", each, config, check_quotes=True
+        )
         if scan.rows in (None, workspace.write(sql, path)):
             return True
     path.unlink(missing_ok=True)
     return False
 
 
-def _parsed(source: str, each: Input, config: ReadConfig, check_quotes: bool) -> str:
+def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: bool = False) -> str:
     """The query that stages the rows of `source`, a relation with a text column for each role."""
     table, columns = each.table, each.columns
     user, item = (
-        _trimmed(role, check_quotes) if table.trims_ids else f"nullif({role}, '')"
-        for role in ("user", "item")
+        _trim(role, check_quotes) if table.trims_ids else f"nullif({role}, '')" for role in ("user", "item")
     )
     time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
-    event = f"lower(coalesce({_trimmed('event', False)}, ''))" if "event" in columns else "NULL::VARCHAR"
+    event = f"lower(coalesce({_trim('event')}, ''))" if "event" in columns else "NULL::VARCHAR"
     if config.is_inherited("events"):  # a further row without a type is kept
         event = f"nullif({event}, '')"
     by_pattern = "%" in (config.time_format or "")
@@ -179,13 +179,11 @@ def _is_header(table: Table, columns: Columns, config: ReadConfig) -> str:
 
 
 def _unless_missing(cell: str) -> str:
-    trimmed = _trimmed(cell, check_quotes=False)
-    return (
-        f"CASE WHEN {cell} IS NULL OR regexp_full_match({trimmed}, {_MISSING}) THEN NULL ELSE {trimmed} END"
-    )
+    text = _trim(cell)
+    return f"CASE WHEN {cell} IS NULL OR regexp_full_match({text}, {_MISSING}) THEN NULL ELSE {text} END"
 
 
-def _trimmed(cell: str, check_quotes: bool) -> str:
+def _trim(cell: str, check_quotes: bool = False) -> str:
     """SQL for a cell without blanks at its ends. Trimming is slow, so the ends are looked at first."""
     trimmed = f"nullif(trim({cell}, {literal(BLANKS)}), '')"
     plain = f"ascii({cell}) BETWEEN 33 AND 126 AND ascii(right({cell}, 1)) BETWEEN 33 AND 126"
@@ -197,10 +195,6 @@ def _trimmed(cell: str, check_quotes: bool) -> str:
 def _spool(table: Table, columns: Columns, path: Path) -> Counter[str]:
     """Writes the chosen cells of rows that Python has read as an unambiguous CSV. Returns what was skipped."""
     skipped: Counter[str] = Counter()
-
-    def error(number: int, problem: str) -> DataError:
-        return DataError(f"{table.name}, {table.unit} {number}: {problem}.")
-
     (user,), (item,), *others = columns.values()
     with path.open("a", encoding="utf-8", newline="") as file:
         write = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
@@ -208,24 +202,15 @@ def _spool(table: Table, columns: Columns, path: Path) -> Counter[str]:
             row = [cells[user], cells[item]]
             if isinstance(cell := row[0], NoId) or isinstance(cell := row[1], NoId):
                 role = "user" if cell is row[0] else "item"
-                raise error(number, f"the {role} id {shown(cell)} {cell.reason}")
+                raise table.error(number, f"the {role} id {shown(cell)} {cell.reason}")
             for found in others:
                 row.append(cells[found[0]] if len(found) == 1 else f"{cells[found[0]]} {cells[found[1]]}")
             try:
                 size = write(row)
             except UnicodeEncodeError:
-                raise error(number, "the text holds half of a Unicode character. Mend it") from None
+                raise table.error(number, "the text holds half of a Unicode character. Mend it") from None
             # The exact check of ids comes later. This one keeps a row within DuckDB's own limit.
             if size > 8 * limits.ID_BYTES:
                 problem = f"{shown(max(row, key=len))} is longer than the limit of {limits.ID_BYTES:,} bytes"
-                raise error(number, f"{problem}. Check the columns and the quotes")
+                raise table.error(number, f"{problem}. Check the columns and the quotes")
     return skipped
-
-
-def _spooled(path: Path, columns: Columns) -> str:
-    types = ", ".join(f"{role}: 'VARCHAR'" for role in columns)
-    return (
-        f"read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, "
-        f"""header = false, delim = ',', quote = '"', escape = '"', new_line = '\\n', """
-        f"columns = {{{types}}})"
-    )

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,8 +67,7 @@ class Format(Enum):
     MEMORY = "data in memory"
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     """An SQL relation with the text columns `c0`, `c1` and so on."""
 
     sql: str
@@ -81,9 +80,9 @@ class Table:
     """Rows of text, all of one width. `sample` holds the first of them."""
 
     name: str
-    format: Format
-    header: list[str] | None
-    sample: list[list[str]]
+    format: Format = Format.MEMORY
+    header: list[str] | None = None
+    sample: Sequence[list[str]] = ()
     # Gives every row, and counts the lines that it skips, by reason, in the counter that it is given.
     rows: Callable[[Counter[str]], Iterator[Row]]
     # A faster way to the chosen columns, where DuckDB can read the source by itself.
@@ -109,6 +108,15 @@ class Table:
     @property
     def names(self) -> list[str]:
         return [*(self.header or [""] * self.width), *self.partitions]
+
+    def cells(self, column: int) -> list[str]:
+        """Those of the sample that are not empty."""
+        if column >= self.width:
+            return list(filter(None, [self.partitions[self.names[column]]]))
+        return [row[column] for row in self.sample if row[column]]
+
+    def error(self, number: int, problem: str) -> DataError:
+        return DataError(f"{self.name}, {self.unit} {number}: {problem}.")
 
     def rows_with_partitions(self, skipped: Counter[str]) -> Iterator[Row]:
         rows, constants = self.rows(skipped), list(self.partitions.values())
@@ -159,11 +167,10 @@ def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
     if isinstance(value, date | np.datetime64):
         return NoId.because(str(value), DATED)
     if isinstance(value, np.ndarray):  # whose own text leaves out the middle of a long one
-        return NoId.because(str(value.ravel().tolist()), NESTED)
-    if isinstance(value, list | tuple | set):
-        elements = [each.item() if isinstance(each, np.generic) else each for each in value]
-        return NoId.because(str(elements), NESTED)
-    if isinstance(value, dict):
+        value = value.ravel().tolist()
+    elif isinstance(value, list | tuple | set):
+        value = [each.item() if isinstance(each, np.generic) else each for each in value]
+    if isinstance(value, list | dict):
         return NoId.because(str(value), NESTED)
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
@@ -171,3 +178,7 @@ def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
 def shown(text: str) -> str:
     """Quoted for a message, without control characters, and not too long."""
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
+
+
+def listed(texts: Sequence[str], most: int) -> str:
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")

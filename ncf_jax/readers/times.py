@@ -68,12 +68,12 @@ def parse_times(staged: Staged) -> Times | None:
     if numbers:
         sql, is_unix = _numbers(staged, time_format)
         readings.append(sql)
-        if is_unix and not time_format and small > (instants + numbers + texts) / 2:
-            are_dates = False
-            staged.report.notes.append("the times are too small to be Unix times, and give only an order")
-        elif is_unix and not time_format and small:
+        if is_unix and not time_format and small:
+            are_dates = small <= (instants + numbers + texts) / 2
             staged.report.notes.append(
                 f"{counted(small, 'row')} with a time near 1970, perhaps a placeholder"
+                if are_dates
+                else "the times are too small to be Unix times, and give only an order"
             )
     if texts:
         sql, source = _texts(staged, time_format)
@@ -103,9 +103,8 @@ def _numbers(staged: Staged, time_format: str) -> tuple[str, bool]:
         for digits, pattern in _DIGIT_PATTERNS.items():
             sql = f"epoch_us(try_strptime(time_number::BIGINT::VARCHAR, '{pattern}'))"
             in_range = 1900 <= least / 10 ** (digits - 4) <= most / 10 ** (digits - 4) < 2100
-            if (
-                in_range
-                and workspace.one(f"SELECT max(time_number) FROM {staged.usable} WHERE {sql} IS NULL") is None
+            if in_range and not workspace.one(
+                f"SELECT max(time_number) FROM {staged.usable} WHERE {sql} ISNULL"
             ):
                 return sql, False
     scale = _UNITS[time_format if time_format in _UNITS else _unit(staged)][0]

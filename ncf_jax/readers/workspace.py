@@ -8,7 +8,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,8 +34,10 @@ class Workspace:
         self._numbers = itertools.count()
         self._connection: duckdb.DuckDBPyConnection | None = None
 
-    def new_path(self, suffix: str = "") -> Path:
-        return self.folder / f"{next(self._numbers)}{suffix}"
+    def new_path(
+        self,
+    ) -> Path:
+        return self.folder / str(next(self._numbers))
 
     def link(self, path: Path) -> Path:
         """The file under a name that DuckDB cannot take for a glob, an address or a compressed file."""
@@ -46,18 +48,13 @@ class Workspace:
             shutil.copyfile(path, link)
         return link
 
-    def discard(self, path: Path) -> None:
-        """Frees the space of a scratch file or folder. Anything of the user's is left alone."""
-        if path.parent == self.folder:
-            files.remove(path)
-
-    def query(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+    def query(self, sql: str) -> list[tuple[Any, ...]]:
         with self._translating():
-            return self._connected().execute(sql, parameters).fetchall()
+            return self._connected().execute(sql).fetchall()
 
-    def one(self, sql: str, *parameters: Any) -> Any:
+    def one(self, sql: str) -> Any:
         """The first value of the first row, or None."""
-        rows = self.query(sql, *parameters)
+        rows = self.query(sql)
         return rows[0][0] if rows else None
 
     def columns(self, sql: str) -> dict[str, Any]:
@@ -95,9 +92,8 @@ class Workspace:
 
     def write(self, sql: str, path: Path, options: str = "") -> int:
         """Streams a query's rows to Parquet, which unlike a table takes no memory, and counts them."""
-        return int(
-            self.one(f"COPY ({sql}) TO {literal(str(path))} (FORMAT parquet, COMPRESSION lz4{options})")
-        )
+        target = f"{literal(str(path))} (FORMAT parquet, COMPRESSION lz4{options})"
+        return int(self.one(f"COPY ({sql}) TO {target}"))
 
     def close(self) -> None:
         if self._connection:
@@ -169,9 +165,15 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''").replace("\0", "' || chr(0) || '") + "'"
 
 
-def path_literal(path: Path, pattern: str = "") -> str:
-    return literal(glob.escape(str(path)) + pattern)
-
-
 def parquet(path: Path, pattern: str = "") -> str:
-    return f"read_parquet({path_literal(path, pattern)}, hive_partitioning = false)"
+    return f"read_parquet({literal(glob.escape(str(path)) + pattern)}, hive_partitioning = false)"
+
+
+def csv_relation(path: Path, names: Iterable[str], separator: str, quote: str, options: str) -> str:
+    """DuckDB's strict reading of text columns, with nothing left to its guesses."""
+    types = ", ".join(f"{name}: 'VARCHAR'" for name in names)
+    return (
+        f"read_csv({literal(glob.escape(str(path)))}, auto_detect = false, hive_partitioning = false, "
+        f"strict_mode = true, compression = 'none', delim = {literal(separator)}, quote = {literal(quote)}, "
+        f"escape = {literal(quote)}, columns = {{{types}}}, {options})"
+    )

@@ -15,7 +15,8 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, warn
-from ncf_jax.readers.features import cells, kinds, reading
+from ncf_jax.readers.features import cells, reading
+from ncf_jax.readers.tolerant.names import positions
 from ncf_jax.serving.lists import NO_ITEM, Lists
 from ncf_jax.shapes import Bool
 
@@ -105,7 +106,7 @@ class Caps:
 def _categories(features: Features, name: str) -> Categories | None:
     """Without the pool of rare values, whose items have nothing in common."""
     columns, entries = features.schema.columns, features.entries.bare()
-    index = kinds.position(name, [each.name for each in columns])
+    index = next(iter(positions(name, [each.name for each in columns])), None)
     if index is None or columns[index].kind not in DISCRETE:
         return None
     values = [value.partition(":") for value in features.schema.values]

@@ -15,7 +15,6 @@ from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers.features import cells
-from ncf_jax.readers.tolerant.literals import YEAR_FIRST, parse_number
 from ncf_jax.shapes import Float
 
 # In standard deviations. One absurd price should not outweigh all else that is known of an item.
@@ -28,7 +27,7 @@ class Discrete:
     """A column of categories or tags. It is the `index`-th of its schema."""
 
     def __init__(self, column: Column, index: int) -> None:
-        self.column, self._prefix = column, f"{index}:"
+        self.column, self._prefix, self.description = column, f"{index}:", column.kind
         self._codes: dict[str, int] = defaultdict(itertools.count().__next__)
         self._entries, self._counts = array("i"), array("i")
 
@@ -38,8 +37,8 @@ class Discrete:
         self._entries.extend(map(self._codes.__getitem__, values))
         self._counts.append(len(values))
 
-    def frequencies(self, least: int) -> tuple[Counter[str], str]:
-        """How many ids have each value that gets a row, and a description."""
+    def frequencies(self, least: int) -> Counter[str]:
+        """How many ids have each value that gets a row."""
         counts, kept = Counter[str](), Counter[str]()
         for name, count in zip(self._names(), np.bincount(self._entries).tolist(), strict=True):
             counts[name] += count
@@ -48,7 +47,8 @@ class Discrete:
             kept[name if count >= least else self._prefix] += count
         rare = sum(count < least for count in counts.values())
         pooled = f" ({rare:,} pooled, which fewer than {least} ids have)" if rare else ""
-        return kept, f"{self.column.kind}, {counted(len(counts), 'value')}{pooled}"
+        self.description = f"{self.column.kind}, {counted(len(counts), 'value')}{pooled}"
+        return kept
 
     def entries(self, schema: Schema, owners: Owners) -> Pairs:
         """Each id's values, weighted by tf-idf to a length of 1."""
@@ -71,31 +71,18 @@ class Numeric:
 
     def __init__(self, column: Column, width: int, mark: str) -> None:
         self.column, self._width, self._mark = column, width, mark
+        self.description = f"vector of {counted(width, 'number')}" if column.kind == "vector" else column.kind
         self._numbers = array("f" if column.kind == "vector" else "d")
 
     def add(self, cell: str) -> None:
-        """Raises ValueError for a cell of another kind."""
-        if not cell:
-            self._numbers.extend([math.nan] * self._width)
-            return
-        if self.column.kind == "vector":
-            numbers = list(map(float, cells.components(cell)))
-        elif self.column.kind == "date":
-            day, order = cells.day(cell), self.column.date_order or YEAR_FIRST
-            numbers = [day.midnights[order] / 86400] if day and order in day.midnights else []
-        else:
-            numbers = [] if (number := parse_number(cell, self._mark)) is None else [number]
+        """Raises ValueError, with what was expected, for a cell of another kind."""
+        numbers = cells.numbers(cell, self.column, self._mark) if cell else [math.nan] * self._width
         if len(numbers) != self._width or max(map(abs, numbers), default=0) > 1e38:
-            raise ValueError(cell)
+            raise ValueError(f"a {self.description}" + " such as 2024-12-31" * (self.column.kind == "date"))
         self._numbers.extend(numbers)
 
-    @property
-    def expected(self) -> str:
-        vector = f"a vector of {counted(self._width, 'number')}"
-        return {"vector": vector, "date": "a date such as 2024-12-31", "number": "a number"}[self.column.kind]
-
-    def fitted(self, owners: Owners) -> Column:
-        """With its mean and spread. A vector has one spread, which keeps its shape."""
+    def fit(self, owners: Owners) -> None:
+        """Finds the mean and spread. A vector has one spread, which keeps its shape."""
         # Summing in the order of the ids makes the result the same for any order of the lines.
         order, means, variance = np.argsort(owners), [], 0.0
         for numbers in self._block().T:
@@ -103,11 +90,11 @@ class Numeric:
             known = known[~np.isnan(known)]
             means.append(float(known.mean()) if len(known) else 0.0)
             variance += float(known.var()) if len(known) else 0.0
-        return dataclasses.replace(self.column, mean=tuple(means), spread=math.sqrt(variance) or 1.0)
+        self.column = dataclasses.replace(self.column, mean=tuple(means), spread=math.sqrt(variance) or 1.0)
 
-    def standardised(self, column: Column) -> Float[np.ndarray, "lines numbers"]:
-        numbers = self._block() - np.array(column.mean, self._numbers.typecode)
-        numbers /= column.spread
+    def standardise(self) -> Float[np.ndarray, "lines numbers"]:
+        numbers = self._block() - np.array(self.column.mean, self._numbers.typecode)
+        numbers /= self.column.spread
         return np.nan_to_num(numbers.clip(-MOST_DEVIATION, MOST_DEVIATION, out=numbers), copy=False)
 
     def _block(self) -> Float[np.ndarray, "lines numbers"]:
@@ -117,22 +104,17 @@ class Numeric:
 Collector = Discrete | Numeric
 
 
-def fit(
-    id_column: str, collectors: Sequence[Collector], owners: Owners, least: int
-) -> tuple[Schema, dict[str, str]]:
-    """The schema of some columns, and a description of each. Numbers keep a mean that they have already."""
-    columns, uses, counts = [], {}, Counter[str]()
-    for each in collectors:
-        if isinstance(each, Discrete):
-            frequencies, uses[each.column.name] = each.frequencies(least)
-            counts.update(frequencies)
-            columns.append(each.column)
-        else:
-            columns.append(each.column if each.column.mean else each.fitted(owners))
-            uses[each.column.name] = each.expected[2:] if each.column.kind == "vector" else each.column.kind
+def fit(id_column: str, collectors: Sequence[Collector], owners: Owners, least: int) -> Schema:
+    """The schema of some columns. Numbers keep a mean that they have already."""
+    counts = Counter[str]()
+    for collector in collectors:
+        if isinstance(collector, Discrete):
+            counts.update(collector.frequencies(least))
+        elif not collector.column.mean:
+            collector.fit(owners)
     values = Vocabulary.of(counts)
     idf = np.log1p(len(owners) / np.array([counts[value] for value in values], float)).astype(np.float32)
-    return Schema(id_column, tuple(columns), values, idf), uses
+    return Schema(id_column, tuple(collector.column for collector in collectors), values, idf)
 
 
 def encode(
@@ -140,12 +122,11 @@ def encode(
 ) -> tuple[Pairs, Float[np.ndarray, "ids numbers"]]:
     entries = [each.entries(schema, owners) for each in collectors if isinstance(each, Discrete)]
     none = dataclasses.replace(Pairs.of([], [], len(owners)), values=np.zeros(0, np.float32))
-    numeric = [pair for pair in zip(collectors, schema.columns, strict=True) if isinstance(pair[0], Numeric)]
-    numbers, first = np.empty((len(owners), sum(len(column.mean) for _, column in numeric)), np.float32), 0
-    for each, column in numeric:
-        assert isinstance(each, Numeric)
-        numbers[owners, first : first + len(column.mean)] = each.standardised(column)
-        first += len(column.mean)
+    numeric = [collector for collector in collectors if isinstance(collector, Numeric)]
+    ends = [0, *itertools.accumulate(len(collector.column.mean) for collector in numeric)]
+    numbers = np.empty((len(owners), ends[-1]), np.float32)
+    for collector, (first, stop) in zip(numeric, itertools.pairwise(ends), strict=True):
+        numbers[owners, first:stop] = collector.standardise()
     # All numbers together are about as long as one column's weights, however many columns they came in.
     numbers /= math.sqrt(len(numeric) or 1)
     return entries[0] if len(entries) == 1 else none.union(*entries), numbers

@@ -21,16 +21,8 @@ _CODE_NAME = re.compile(
 
 
 def name_and_kind(entry: str) -> tuple[str, str | None]:
-    """Of an entry of `--feature-cols`."""
     name, colon, kind = entry.rpartition(":")
     return (name, kind) if colon and kind in (ID, *DISCRETE, *NUMERIC) else (entry, None)
-
-
-def position(name: str, names: Sequence[str]) -> int | None:
-    """Of the column with that name, or that number from 1."""
-    if found := called(name, names):
-        return found[0]
-    return int(name) - 1 if re.fullmatch(r"[0-9]{1,9}", name) and 1 <= int(name) <= len(names) else None
 
 
 def id_position(table: Table, names: Sequence[str], key: str, known_as: str | None) -> int:
@@ -58,7 +50,7 @@ def column_of(table: Table, name: str, kind: str | None, seen: Counter[str], row
     has_lists = sum("|" in cell or cells.is_list(cell) for cell in seen) > len(seen) / 100
     if kind == "tags" and not has_lists:
         return Column(name, kind, max("|,;", key="".join(seen).count))
-    return Column(name, kind or _guessed(table, name, seen, has_lists))
+    return Column(name, kind or _guess_kind(table, name, seen, has_lists))
 
 
 def is_free_text(column: Column, seen: Counter[str]) -> bool:
@@ -68,7 +60,7 @@ def is_free_text(column: Column, seen: Counter[str]) -> bool:
     return is_text and sum(count == 1 for count in seen.values()) > 0.9 * seen.total()
 
 
-def _guessed(table: Table, name: str, seen: Counter[str], has_lists: bool) -> str:
+def _guess_kind(table: Table, name: str, seen: Counter[str], has_lists: bool) -> str:
     mark, _ = decimal_mark(seen, table.separator == ";")
     numbers = {cell: parse_number(cell, mark) for cell in seen}
     words = [cell for cell, number in numbers.items() if number is None]

@@ -20,7 +20,7 @@ from ncf_jax.readers.features.encoding import Collector, Discrete, Numeric
 from ncf_jax.readers.item_files import keyed_table
 from ncf_jax.readers.table import BLANKS, EmptyError, NoId, Table, shown
 from ncf_jax.readers.tolerant.literals import date_orders, decimal_mark
-from ncf_jax.readers.tolerant.names import called
+from ncf_jax.readers.tolerant.names import called, positions
 
 FEW_MATCHED = 0.5  # of the log's ids, before that looks like a mistake
 
@@ -34,7 +34,7 @@ def for_log(
         name = data.summary()["columns"][side.removesuffix("s")]
         earlier = like[side].schema if side in like else None
         features[side], named = read(source, side, config, data.read_config.encoding, name, earlier)
-        features[side] = _matched(features[side], getattr(data, side), data.source)
+        features[side] = _match(features[side], getattr(data, side), data.source)
         found |= named
     if not like and (unknown := [each for each in config.feature_cols or () if each not in found]):
         if not sources:
@@ -82,7 +82,7 @@ def read(
         rows = _Rows(table, key, known_as, entries)
         seen, count = rows.survey()
         uses = {rows.names[rows.id]: f"the {key} id"}
-        columns = rows.like(like) if like else rows.chosen(seen, count, uses)
+        columns = rows.like(like) if like else rows.choose(seen, count, uses)
         collectors = {
             place: _collector(table, column, index, seen[place])
             for index, (place, column) in enumerate(columns.items())
@@ -93,12 +93,15 @@ def read(
         ids, used = Vocabulary.of(lines), list(collectors.values())
         owners = ids.rows(lines)
         if config:
-            like, described = encoding.fit(rows.names[rows.id], used, owners, config.min_feature_count)
-            uses |= described
+            like = encoding.fit(rows.names[rows.id], used, owners, config.min_feature_count)
     except UnicodeEncodeError as error:
         raise DataError(f"{table.name}: {shown(error.object)} holds half of a Unicode character.") from None
     assert like is not None
-    by_label = {rows.label(name): uses.get(name, "not used") for name in rows.names}
+    uses |= {collector.column.name: collector.description for collector in used}
+    by_label = {
+        name if name in (rows.header or ()) else f"column {name}": uses.get(name, "not used")
+        for name in rows.names
+    }
     report = {"source": table.name, "ids": len(ids), "columns": by_label, "left_out": dict(left_out)}
     return Features(side, ids, *encoding.encode(like, used, owners), like, report), set(rows.named)
 
@@ -120,21 +123,21 @@ class _Rows:
             name if name and header.index(name) == column else str(column + 1)
             for column, name in enumerate(header)
         ]
-        places = {entry: (kinds.position(name, self.names), kind) for entry, (name, kind) in wanted.items()}
-        self.named = {entry: (place, kind) for entry, (place, kind) in places.items() if place is not None}
+        self.named = {
+            entry: (place, kind)
+            for entry, (name, kind) in wanted.items()
+            for place in positions(name, self.names)[:1]
+        }
         self.is_selection = any(kind != kinds.ID for _, kind in self.named.values())
         given = [place for place, kind in self.named.values() if kind == kinds.ID]
         if known_as and known_as.isdigit() and int(known_as) <= len(header) and not header[int(known_as) - 1]:
             given.append(int(known_as) - 1)
         self.id = given[0] if given else kinds.id_position(table, self.names, key, known_as)
 
-    def label(self, name: str) -> str:
-        return name if name in (self.header or ()) else f"column {name}"
-
     def survey(self) -> tuple[list[Counter[str]], int]:
         """How often each column has each of its first distinct cells, and the number of rows."""
         seen, count = [Counter[str]() for _ in self.names], 0
-        for _, _, row in self._each(Counter()):
+        for _, _, row in self._read(Counter()):
             count += 1
             for counter, cell in zip(seen, row, strict=True):
                 if cell in counter or (cell and len(counter) < kinds.SURVEYED):
@@ -143,7 +146,7 @@ class _Rows:
             raise EmptyError(self.table.name)
         return seen, count
 
-    def chosen(self, seen: list[Counter[str]], count: int, uses: dict[str, str]) -> dict[int, Column]:
+    def choose(self, seen: list[Counter[str]], count: int, uses: dict[str, str]) -> dict[int, Column]:
         """The columns to use, by position. `uses` is told why each other one is left out."""
         columns, named = {}, dict(self.named.values())
         for place, name in enumerate(self.names):
@@ -170,21 +173,21 @@ class _Rows:
     def like(self, schema: Schema) -> dict[int, Column]:
         columns = {}
         for column in schema.columns:
-            if (place := kinds.position(column.name, self.names)) is None:
+            if not (found := positions(column.name, self.names)):
                 raise DataError(
                     f"{self.table.name} has no column {shown(column.name)}, which the model was trained with. "
                     "Add it, empty where nothing is known."
                 )
-            columns[place] = column
+            columns[found[0]] = column
         return columns
 
     def collect(self, collectors: Mapping[int, Collector]) -> tuple[dict[str, int], Counter[str]]:
         """Hands each cell to its collector. Gives the line of each id, in order, and what was skipped."""
         lines: dict[str, int] = {}
         skipped = Counter[str]()
-        for line, each, row in self._each(skipped):
+        for line, each, row in self._read(skipped):
             if each in lines:
-                raise self._error(
+                raise self.table.error(
                     line,
                     f"the {self.key} id {shown(each)} is also in {self.table.unit} {lines[each]}. Give each "
                     f"{self.key} one row, with several values of a column written as a|b",
@@ -193,32 +196,30 @@ class _Rows:
             for place, collector in collectors.items():
                 try:
                     collector.add(row[place])
-                except ValueError:
-                    assert isinstance(collector, Numeric)
-                    raise self._error(
+                except ValueError as expected:
+                    raise self.table.error(
                         line,
-                        f"{shown(row[place])} in {shown(self.names[place])} is not {collector.expected}. Mend "
+                        f"{shown(row[place])} in {shown(self.names[place])} is not {expected}. Mend "
                         "it or leave it empty, or train with another kind, as in --feature-cols NAME:tags",
                     ) from None
         return lines, skipped
 
-    def _each(self, skipped: Counter[str]) -> Iterator[tuple[int, str, list[str]]]:
+    def _read(self, skipped: Counter[str]) -> Iterator[tuple[int, str, list[str]]]:
         """The number, the id and the cells of each row. A missing cell is empty."""
         trims = self.table.trims_ids
         for line, row in self.table.rows(skipped):
             each = row[self.id]
             if isinstance(each, NoId):
-                raise self._error(line, f"the {self.key} id {shown(each)} {each.reason}")
+                raise self.table.error(line, f"the {self.key} id {shown(each)} {each.reason}")
             each, row = each.strip(BLANKS) if trims else each, [cell.strip(BLANKS) for cell in row]
             if len(each) > limits.ID_BYTES or "\0" in each or (trims and "\n" in each):
-                raise self._error(line, f"{shown(each)} cannot be an id. Check the columns and the quotes")
+                raise self.table.error(
+                    line, f"{shown(each)} cannot be an id. Check the columns and the quotes"
+                )
             if not each:
                 skipped[f"no {self.key} id"] += 1
             elif row != self.header:
                 yield line, each, ["" if cells.is_missing(cell) else cell for cell in row]
-
-    def _error(self, line: int, problem: str) -> DataError:
-        return DataError(f"{self.table.name}, {self.table.unit} {line}: {problem}.")
 
 
 def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> Collector:
@@ -249,7 +250,7 @@ def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> 
     return Numeric(column, 1, mark)
 
 
-def _matched(features: Features, ids: Vocabulary, log: str) -> Features:
+def _match(features: Features, ids: Vocabulary, log: str) -> Features:
     matched, source = int(np.count_nonzero(ids.rows(features.ids) != UNKNOWN)), features.report["source"]
     examples = (
         f"Its ids, from {shown(features.schema.id_column)}, are such as {shown(features.ids[0])}, and those of "

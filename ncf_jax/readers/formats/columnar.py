@@ -6,8 +6,9 @@ Each library is recognised by its objects, and none is imported.
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from decimal import Decimal
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -112,9 +113,9 @@ def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
 
 def _arrow(name: str, source: Any, workspace: Workspace) -> Table:
     try:
-        # A stream may be good for one reading only.
-        stream = workspace.register(_Stream(source))
-        copy = f"copy_of_{stream}"
+        # With the standard Arrow interface alone, Polars does not need PyArrow.
+        stream = workspace.register(SimpleNamespace(__arrow_c_stream__=source.__arrow_c_stream__))
+        copy = f"copy_of_{stream}"  # a stream may be good for one reading only
         with workspace.ordered():
             workspace.query(f"CREATE TABLE {copy} AS FROM {stream}")
         return _relation(name, Format.MEMORY, copy, workspace)
@@ -124,17 +125,9 @@ def _arrow(name: str, source: Any, workspace: Workspace) -> Table:
         ) from error
 
 
-class _Stream:
-    """Shows DuckDB the standard Arrow interface alone, so that Polars does not need PyArrow."""
-
-    def __init__(self, source: Any) -> None:
-        self.__arrow_c_stream__ = source.__arrow_c_stream__
-
-
 def _columns(name: str, header: list[str] | None, columns: Sequence[Any], workspace: Workspace) -> Table:
     lengths = {
-        len(column) if hasattr(column, "__len__") and not isinstance(column, str) else -1
-        for column in columns
+        len(cells) if isinstance(cells, Sized) and not isinstance(cells, str) else -1 for cells in columns
     }
     if len(lengths) > 1 or -1 in lengths:
         raise DataError(
@@ -152,26 +145,15 @@ def _columns(name: str, header: list[str] | None, columns: Sequence[Any], worksp
 
     def scan(chosen: Columns) -> Scan:
         wanted = {f"c{column}": _plain(columns[column]) for found in chosen.values() for column in found}
-        for role in ("user", "item"):
-            ids = wanted[f"c{chosen[role][0]}"]
-            for number, cell in enumerate(ids if ids.dtype == object else (), 1):
-                if isinstance(cell, NoId):
-                    raise DataError(f"{name}, row {number}: the {role} id {shown(cell)} {cell.reason}.")
+        ids = [wanted[f"c{chosen[role][0]}"] for role in ("user", "item")]
+        if any(isinstance(cell, NoId) for cells in ids if cells.dtype == object for cell in cells):
+            raise QueryError("a cell is no id")  # reading the rows one by one says which
         relation = workspace.register(wanted)
         return _scan(name, relation, workspace.types(relation), chosen, workspace)
 
-    decimals = [
-        column for column, cells in enumerate(starts) if any(isinstance(cell, Decimal) for cell in cells)
-    ]
-    return Table(
-        name=name,
-        format=Format.MEMORY,
-        header=header,
-        sample=sample,
-        rows=rows,
-        scan=scan,
-        corrections=dict.fromkeys(decimals, _WHOLE_DECIMALS),
-    )
+    decimals = [n for n, cells in enumerate(starts) if any(isinstance(cell, Decimal) for cell in cells)]
+    fixed: dict[int | None, str] = dict.fromkeys(decimals, _WHOLE_DECIMALS)
+    return Table(name=name, header=header, sample=sample, rows=rows, scan=scan, corrections=fixed)
 
 
 def _plain(column: Any) -> NDArray[Any]:
@@ -194,9 +176,8 @@ def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Tab
     header, types = list(named), {f"c{column}": each for column, each in enumerate(named.values())}
     relation = f"{source} AS source({', '.join(types)})"
     # The fields of structs follow the other columns as `outer.inner`, and may be structs themselves.
-    while struct := next(
-        (column for column, each in types.items() if re.fullmatch(r"(?s)STRUCT\(.*\)", each)), None
-    ):
+    while structs := [column for column, each in types.items() if re.fullmatch(r"(?s)STRUCT\(.*\)", each)]:
+        struct = structs[0]
         inner, place = workspace.types(f"(SELECT {struct}.* FROM {relation})"), int(struct[1:])
         header += [f"{header[place]}.{each}" for each in inner]
         types |= {f"c{column}": each for column, each in enumerate(inner.values(), len(types))}
@@ -214,6 +195,7 @@ def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Tab
         for number, row in enumerate(found, 1):
             yield number, [cell or "" for cell in row]
 
+    decimals = [column for column, each in enumerate(types.values()) if each.startswith("DECIMAL")]
     return Table(
         name=name,
         format=kind,
@@ -223,11 +205,7 @@ def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Tab
         scan=lambda chosen: _scan(name, relation, types, chosen, workspace),
         is_small=size <= SMALL_ROWS,
         nested=len(header) - len(named),
-        corrections={
-            column: _WHOLE_DECIMALS
-            for column, each in enumerate(types.values())
-            if each.startswith("DECIMAL")
-        },
+        corrections=dict.fromkeys(decimals, _WHOLE_DECIMALS),
         description="Parquet" if kind is Format.PARQUET else "",
     )
 
@@ -257,9 +235,7 @@ def _as_text(relation: str, types: dict[str, str]) -> str:
         if kind in _EXACT_BELOW:
             # Integers turn into floats where a frame has gaps, and should come out as they went in.
             whole = f"{column} = trunc({column}) AND abs({column}) < {2**53}"
-            text = (
-                f"CASE WHEN {whole} THEN {column}::BIGINT::VARCHAR WHEN NOT isnan({column}) THEN {text} END"
-            )
+            text = f"CASE WHEN {whole} THEN {column}::BIGINT::TEXT WHEN NOT isnan({column}) THEN {text} END"
         elif kind.startswith("DECIMAL"):
             text = rf"regexp_replace({text}, '\.0+$', '')"
         elif kind == "BLOB":

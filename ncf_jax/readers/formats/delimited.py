@@ -9,16 +9,10 @@ from pathlib import Path
 from ncf_jax.errors import DataError
 from ncf_jax.readers.formats.text import Text
 from ncf_jax.readers.table import BLANKS, SAMPLE_ROWS, SMALL_ROWS, Format, Request, Row, Scan, Table, shown
-from ncf_jax.readers.tolerant.fields import (
-    SPACE,
-    Splitter,
-    are_lists,
-    given_separator,
-    list_separator,
-    separator_of,
-)
+from ncf_jax.readers.tolerant import fields
+from ncf_jax.readers.tolerant.fields import SPACE, Splitter
 from ncf_jax.readers.tolerant.header import TOTAL, Layout, find_layout, first_rows_of
-from ncf_jax.readers.workspace import Workspace, literal, path_literal
+from ncf_jax.readers.workspace import Workspace, csv_relation
 
 _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", SPACE: "spaces"}
 
@@ -26,29 +20,24 @@ _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", SPACE: "spaces"}
 def table(text: Text, request: Request) -> Table:
     config = request.config
     lines = list(islice((each for each in text.numbered_lines() if each[1].strip(BLANKS)), SAMPLE_ROWS))
-    given = None if config.separator is None else given_separator(config.separator)
+    given = None if config.separator is None else fields.given_separator(config.separator)
     may_be_lists = config.layout == "auto" and not request.key
-    if config.layout == "lists" or (may_be_lists and are_lists(text.name, lines)):
-        return _lists(text, given or list_separator(text.name, lines))
+    if config.layout == "lists" or (may_be_lists and fields.are_lists(text.name, lines)):
+        return _lists(text, given or fields.list_separator(text.name, lines))
 
-    separator = given or separator_of(text.name, lines, request)
+    separator = given or fields.separator_of(text.name, lines, request)
     layout = find_layout(text.name, "line", first_rows_of(_records(text, separator)), request)
     single_spaces = not any(re.search(r"^ |  |\t| $", line) for _, line in lines)
     strict = (
         layout.regular and (separator != SPACE or single_spaces) and not _ends_in_totals(text.path, separator)
     )
-    return Table(
-        name=text.name,
+    return layout.table(
+        lambda: _records(text, separator),
         format=Format.DELIMITED,
-        header=layout.header,
-        sample=layout.sample,
-        rows=lambda skipped: layout.body(_records(text, separator), skipped),
         scan=(lambda _: _scan(text, separator, layout, request.workspace)) if strict else None,
         separator=separator,
         is_small=text.lines <= SMALL_ROWS,
         description=text.describe(f"text separated by {_NAMES.get(separator, repr(separator))}"),
-        unit="line",
-        notes=layout.notes,
     )
 
 
@@ -85,16 +74,7 @@ def _lists(text: Text, separator: str) -> Table:
 
 
 def _pairs(text: Text, kind: str, rows: Callable[[Counter[str]], Iterator[Row]]) -> Table:
-    description = text.describe(kind)
-    return Table(
-        name=text.name,
-        format=Format.LISTS,
-        header=None,
-        sample=[],
-        rows=rows,
-        description=description,
-        unit="line",
-    )
+    return Table(name=text.name, format=Format.LISTS, rows=rows, description=text.describe(kind), unit="line")
 
 
 def _records(text: Text, separator: str) -> Splitter:
@@ -109,7 +89,6 @@ def _ends_in_totals(path: Path, separator: str) -> bool:
 
 
 def _scan(text: Text, separator: str, layout: Layout, workspace: Workspace) -> Scan:
-    """DuckDB's strict reading, with nothing left to its guesses."""
     number, cells = next(iter(_records(text, separator)))
     has_header = (number, len(cells), layout.start) == (1, layout.width, 2)
     if layout.start == 1 or has_header:
@@ -119,12 +98,6 @@ def _scan(text: Text, separator: str, layout: Layout, workspace: Workspace) -> S
         path = workspace.new_path()
         with text.path.open(encoding="utf-8") as whole, path.open("w", encoding="utf-8") as copy:
             copy.writelines(islice(whole, layout.start - 1, None))
-    quote = literal('"' if text.has_quotes else "")
-    types = ", ".join(f"c{column}: 'VARCHAR'" for column in range(layout.width))
-    source = (
-        f"read_csv({path_literal(path)}, auto_detect = false, hive_partitioning = false, strict_mode = true, "
-        f"compression = 'none', header = {has_header}, delim = {literal(separator)}, "
-        f"quote = {quote}, escape = {quote}, columns = {{{types}}})"
-    )
-    rows = text.lines - layout.start + 1 if text.has_quotes else None
-    return Scan(source, rows)
+    names, quote = (f"c{column}" for column in range(layout.width)), '"' * text.has_quotes
+    source = csv_relation(path, names, separator, quote, f"header = {has_header}")
+    return Scan(source, text.lines - layout.start + 1 if text.has_quotes else None)

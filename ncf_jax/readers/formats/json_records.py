@@ -25,7 +25,7 @@ Records = Callable[[], Iterator[tuple[int, Any]]]
 
 def table(text: Text) -> Table:
     first = list(islice(_values(text), 2))
-    inner = _unwrapped(first[0][1]) if len(first) == 1 else None
+    inner = _unwrap(first[0][1]) if len(first) == 1 else None
     if inner is None:
         found = of_records(text.name, "line", lambda: _values(text))
     else:
@@ -38,7 +38,7 @@ def of_records(name: str, unit: str, records: Records) -> Table:
     first = [record for _, record in islice(records(), 5 * SAMPLE_ROWS)]
     if not first or (isinstance(first[0], dict | list | tuple) and not first[0]):
         raise EmptyError(name)
-    keys = [key for record in first if isinstance(record, dict) for key in _flat(record)]
+    keys = [key for record in first if isinstance(record, dict) for key in _flatten(record)]
     header = list(dict.fromkeys(keys)) if isinstance(first[0], dict) else None
     if header and len(first) == 5 * SAMPLE_ROWS:
         header += _late_fields(header, records)
@@ -48,7 +48,7 @@ def of_records(name: str, unit: str, records: Records) -> Table:
     def rows(skipped: Counter[str]) -> Iterator[Row]:
         for number, record in records():
             if header and isinstance(record, dict):
-                yield number, list(map(cell_text, map(_flat(record).get, header)))
+                yield number, list(map(cell_text, map(_flatten(record).get, header)))
             elif not header and isinstance(record, list | tuple) and len(record) == width:
                 yield number, list(map(cell_text, record))
             else:
@@ -57,7 +57,7 @@ def of_records(name: str, unit: str, records: Records) -> Table:
 
     sample = [cells for _, cells in islice(rows(Counter()), SAMPLE_ROWS)]
     names = header and [key.encode(errors="replace").decode() for key in header]
-    return Table(name=name, format=Format.MEMORY, header=names, sample=sample, rows=rows, unit=unit)
+    return Table(name=name, header=names, sample=sample, rows=rows, unit=unit)
 
 
 def _late_fields(header: list[str], records: Records) -> list[str]:
@@ -70,18 +70,18 @@ def _late_fields(header: list[str], records: Records) -> list[str]:
     return sorted(key for key in map(str, keys) if any(named_for(role, [key]) for role in lacking))
 
 
-def _flat(record: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(record: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested objects as `outer.inner`."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict) and prefix.count(".") < 8:
-            flat |= _flat(value, f"{prefix}{key}.")
+            flat |= _flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
     return flat
 
 
-def _unwrapped(document: Any) -> list[Any] | None:
+def _unwrap(document: Any) -> list[Any] | None:
     """The records in a file's only object, in the shapes that web services and pandas write."""
     if not isinstance(document, dict) or not document:
         return None
@@ -114,10 +114,8 @@ def _values(text: Text) -> Iterator[tuple[int, Any]]:
             if not ended and len(buffer) - position < wanted:
                 more = file.read(2 * wanted)
                 buffer, position, ended = buffer[position:] + more, 0, not more
-            between = _BETWEEN.match(buffer, position)
-            assert between is not None
-            line += buffer.count("\n", position, between.end())
-            position = between.end()
+            end = between.end() if (between := _BETWEEN.match(buffer, position)) else position
+            line, position = line + buffer.count("\n", position, end), end
             if position == len(buffer):
                 if ended:
                     break
@@ -128,12 +126,15 @@ def _values(text: Text) -> Iterator[tuple[int, Any]]:
                     value, end = _DECODER.raw_decode(buffer, position)
                 except (json.JSONDecodeError, RecursionError) as error:
                     held = len(buffer) - position
-                    if not ended and held < limit and _may_go_on(error, buffer):
-                        wanted = held + 1
-                        continue
-                    raise _invalid(
-                        text.name, line, error, position, limit if held >= limit else None
-                    ) from None
+                    if ended or not _may_go_on(error, buffer):
+                        raise _invalid(text.name, line, error, position) from None
+                    if held >= limit:
+                        raise DataError(
+                            f"{text.name}, line {line}: a JSON value is longer than the limit of {limit:,} bytes. "
+                            "Export JSON Lines, with a record on each line."
+                        ) from None
+                    wanted = held + 1
+                    continue
                 yield line, value
                 line += buffer.count("\n", position, end)
                 position, wanted, limit = end, BLOCK_BYTES, limits.LINE_BYTES
@@ -148,14 +149,9 @@ def _may_go_on(error: Exception, buffer: str) -> bool:
     )
 
 
-def _invalid(name: str, line: int, error: Exception, start: int, limit: int | None) -> DataError:
+def _invalid(name: str, line: int, error: Exception, start: int) -> DataError:
     if not isinstance(error, json.JSONDecodeError):
         return DataError(f"{name}, line {line}: the JSON is nested too deeply. Export flat records.")
-    if limit and _may_go_on(error, error.doc):
-        return DataError(
-            f"{name}, line {line}: a JSON value is longer than the limit of {limit:,} bytes. "
-            "Export JSON Lines, with a record on each line."
-        )
     last = line + error.doc.count("\n", start, error.pos)
     place = f"line {line}" if last == line else f"lines {line} to {last}"
     return DataError(

@@ -4,6 +4,7 @@ import codecs
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +15,9 @@ from ncf_jax.readers.table import File, Request, shown
 BLOCK_BYTES = 1 << 20
 # The byte-order mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
 _BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8": (codecs.BOM_UTF8,),
 }
 
 
@@ -43,16 +42,13 @@ class Text:
 
 def as_text(file: File, request: Request) -> Text:
     encoding, workspace = request.config.encoding, request.workspace
-    with file.path.open("rb") as stream:
-        start = stream.read(4096)
-    encoding = _known(encoding) if encoding else _unicode_encoding(file.name, start)
-    if encoding in (None, "utf-8"):
-        try:
-            return _checked(file.name, file.path, "utf-8")
-        except UnicodeDecodeError:
-            encoding = encoding or ("cp1252" if _is_cp1252(file.path) else "utf-8")
-    assert encoding is not None
-    text = _checked(file.name, _transcoded(file, encoding, workspace.new_path()), encoding)
+    start = next(_blocks(file.path), b"")[:4096]
+    encoding = _codec_name(encoding) if encoding else _unicode_encoding(file.name, start)
+    with suppress(UnicodeDecodeError):
+        if encoding in (None, "utf-8"):
+            return _check(file.name, file.path, "utf-8")
+    encoding = encoding or ("cp1252" if _is_cp1252(file.path) else "utf-8")
+    text = _check(file.name, _transcode(file, encoding, workspace.new_path()), encoding)
     if encoding == "cp1252" and not request.config.encoding:
         line = next(line for _, line in text.numbered_lines() if not line.isascii())
         sample = re.findall(r".{0,20}[^\0-\x7f].{0,20}", line[: 1 << 16]) or [line]
@@ -65,7 +61,7 @@ def as_text(file: File, request: Request) -> Text:
     return text
 
 
-def _known(encoding: str) -> str:
+def _codec_name(encoding: str) -> str:
     try:
         "".encode(encoding), b"\0\0\0\0".decode(encoding)
         return codecs.lookup(encoding).name
@@ -76,8 +72,8 @@ def _known(encoding: str) -> str:
 
 
 def _unicode_encoding(name: str, start: bytes) -> str | None:
-    for mark, encoding in _BOMS.items():
-        if start.startswith(mark):
+    for encoding, marks in _BOMS.items():
+        if start.startswith(marks):
             return encoding
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 5 > 4 * min(even, odd):
@@ -108,7 +104,7 @@ def _is_cp1252(path: Path) -> bool:
     return alone > in_runs and in_utf8 <= alone // 100
 
 
-def _transcoded(file: File, encoding: str, copy: Path) -> Path:
+def _transcode(file: File, encoding: str, copy: Path) -> Path:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     try:
         with copy.open("wb") as stream:
@@ -127,7 +123,7 @@ def _transcoded(file: File, encoding: str, copy: Path) -> Path:
     return copy
 
 
-def _checked(name: str, path: Path, encoding: str) -> Text:
+def _check(name: str, path: Path, encoding: str) -> Text:
     decoder = codecs.getincrementaldecoder("utf-8")()
     breaks = unbroken = 0
     has_quotes, block = False, b""

@@ -31,15 +31,8 @@ def table(file: File, request: Request) -> Table:
             "Choose one with --sheet."
         )
     layout = find_layout(f"{file.name}, sheet {shown(sheet)}", "row", heads[sheet], request)
-    return Table(
-        name=layout.name,
-        format=Format.WORKBOOK,
-        header=layout.header,
-        sample=layout.sample,
-        rows=lambda skipped: layout.body(_records(sheets[sheet]), skipped),
-        description=f"sheet {shown(sheet)} of a workbook",
-        notes=layout.notes,
-    )
+    description = f"sheet {shown(sheet)} of a workbook"
+    return layout.table(lambda: _records(sheets[sheet]), format=Format.WORKBOOK, description=description)
 
 
 def _records(sheet: list[list[Any]]) -> Iterator[Row]:
@@ -52,12 +45,10 @@ def _load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
 
     _check(file)
     try:
-        with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as workbook:
-            names = workbook.sheet_names
+        with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+            names = book.sheet_names
             wanted = [name for name in names if only is None or name.casefold() == only.casefold()]
-            sheets = {
-                name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in wanted
-            }
+            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in wanted}
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # A panic in Rust is no `Exception`.
@@ -69,15 +60,13 @@ def _load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
     return sheets
 
 
-def _data_sheets(name: str, heads: dict[str, list[Row]], request: Request) -> list[str]:
+def _data_sheets(file: str, heads: dict[str, list[Row]], request: Request) -> list[str]:
     """The sheets with a usual header or, without any such, those with two columns."""
-    named = [
-        sheet for sheet, rows in heads.items() if any(header_score(row, request) >= 2 for _, row in rows)
-    ]
+    named = [name for name, rows in heads.items() if any(header_score(row, request) >= 2 for _, row in rows)]
     wide = [sheet for sheet, rows in heads.items() if any(sum(map(bool, row)) >= 2 for _, row in rows)]
     found = named or wide or [sheet for sheet, rows in heads.items() if rows]
     if not found:
-        raise EmptyError(name)
+        raise EmptyError(file)
     return found
 
 

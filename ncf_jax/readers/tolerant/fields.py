@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
@@ -54,7 +55,7 @@ class Splitter:
         while True:
             opening = self._opening.match(line, position)
             if opening and self._unclosed.match(line, opening.end()):
-                line = self._continued(number, line, opening.end())
+                line = self._join_quoted_lines(number, line, opening.end())
             if opening and (quoted := self._doubled.match(line, opening.end())):
                 cells.append(quoted[1].replace('""', '"'))
             elif opening and (quoted := self._backslashed.match(line, opening.end())):
@@ -69,7 +70,7 @@ class Splitter:
                 return cells
             position = quoted.end()
 
-    def _continued(self, number: int, line: str, inside: int) -> str:
+    def _join_quoted_lines(self, number: int, line: str, inside: int) -> str:
         """The line with those that its open quote runs on to, or alone if the quote is only a character."""
         if self._backslashed.match(line, inside):
             return line
@@ -122,11 +123,7 @@ def separator_of(name: str, lines: Lines, request: Request) -> str:
     if sure := [each for each in close if each in _SURE]:
         return sure[0]
     # Names hold spaces, so spaces win only where the alternative is a decimal comma.
-    if (
-        SPACE in close
-        and all(is_number(cell) for cells in rows[SPACE][1:] for cell in cells)
-        and len(lines) > 1
-    ):
+    if SPACE in close and len(lines) > 1 and all(map(is_number, chain(*rows[SPACE][1:]))):
         return SPACE
     if len(close) > 1:
         close.pop(SPACE, None)
@@ -160,13 +157,10 @@ def given_separator(separator: str) -> str:
 
 
 def _cut(lines: Lines, separator: str) -> list[list[str]]:
-    rows = []
+    rows: list[list[str]] = []
     with suppress(DataError):
-        for _, cells in Splitter("", lines, separator):
-            rows.append(cells)
-    if len(rows) < 2:
-        rows = [line.split(separator) for _, line in lines]
-    return rows
+        rows.extend(cells for _, cells in Splitter("", lines, separator))
+    return rows if len(rows) > 1 else [line.split(separator) for _, line in lines]
 
 
 def are_lists(name: str, lines: Lines) -> bool:

@@ -2,15 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.table import BLANKS, MISSING, SAMPLE_ROWS, EmptyError, Request, Row, shown
-from ncf_jax.readers.tolerant.literals import is_date, is_number
+from ncf_jax.readers.table import BLANKS, MISSING, SAMPLE_ROWS, EmptyError, Request, Row, Table, shown
+from ncf_jax.readers.tolerant.literals import has_digit, is_date, is_number
 from ncf_jax.readers.tolerant.names import ROLES, called, id_columns, named_for
 
 ROWS_ABOVE_HEADER = 50
@@ -29,13 +30,15 @@ class Layout:
     unit: str
     header: list[str] | None
     width: int
-    # The number of the first row of data.
-    start: int
+    start: int  # the number of the first row of data
     sample: list[list[str]]
-    # Whether the sample held only rows of data, as a strict reader needs.
-    regular: bool
+    regular: bool  # whether the sample held only rows of data, as a strict reader needs
     notes: tuple[str, ...]
     ragged: bool
+
+    def table(self, records: Callable[[], Iterable[Row]], **more: Any) -> Table:
+        shared = {name: getattr(self, name) for name in ("name", "unit", "header", "sample", "notes")}
+        return Table(rows=lambda skipped: self.body(records(), skipped), **shared, **more)
 
     def body(self, records: Iterable[Row], skipped: Counter[str]) -> Iterator[Row]:
         """The rows of data, all of one width. Any other row is either counted in `skipped` or an error."""
@@ -48,7 +51,7 @@ class Layout:
                 if reason := _not_data(cells, self.width):
                     skipped[reason] += 1
                     continue
-                cells = self._fitted(number, cells)
+                cells = self._fit(number, cells)
             if total:
                 yield total
                 total, totals_are_ids = None, True
@@ -59,8 +62,8 @@ class Layout:
         if total:
             skipped["totals"] += 1
 
-    def _fitted(self, number: int, cells: list[str]) -> list[str]:
-        if len(cells) >= self.width and not any(cell.strip(BLANKS) for cell in cells[self.width :]):
+    def _fit(self, number: int, cells: list[str]) -> list[str]:
+        if len(cells) >= self.width and not "".join(cells[self.width :]).strip(BLANKS):
             return cells[: self.width]
         if self.ragged:
             return (cells + [""] * self.width)[: self.width]
@@ -77,7 +80,7 @@ class Layout:
 
 
 def first_rows_of(records: Iterable[Row]) -> list[Row]:
-    trimmed = ((number, [_trimmed(cell) for cell in cells]) for number, cells in records)
+    trimmed = ((number, [cell.strip(BLANKS) for cell in cells]) for number, cells in records)
     return list(islice((row for row in trimmed if any(row[1])), SAMPLE_ROWS))
 
 
@@ -87,7 +90,7 @@ def header_score(cells: list[str], request: Request) -> int:
     if request.key:
         # An item can be called "Video", but then its id stands before that.
         found = id_columns(request.key, cells)
-        is_named = found and not re.search(r"\d", "".join(cells[: found[0]]))
+        is_named = found and not any(map(has_digit, cells[: found[0]]))
         return 2 if is_named and sum(map(bool, cells)) > 1 else 0
     given = {role: getattr(request.config, f"{role}_col") for role in ROLES}
     return sum(
@@ -137,7 +140,7 @@ def find_layout(name: str, unit: str, first_rows: list[Row], request: Request) -
     below = rows[top:at] + rows[at + has_header :]
     if not below:
         raise EmptyError(name)
-    header = _aligned(rows[at][1], [cells for _, cells in below]) if has_header else None
+    header = _align(rows[at][1], [cells for _, cells in below]) if has_header else None
     width = len(header) if header else usual
     if header and header == [str(column) for column in range(width)]:
         header = None
@@ -145,31 +148,26 @@ def find_layout(name: str, unit: str, first_rows: list[Row], request: Request) -
     sample = [cells[:width] for _, cells in below if len(cells) >= width and not _not_data(cells, width)]
     regular = top == at and len(rows) == len(first_rows) and [cells for _, cells in below] == sample
     notes = (f"passed over {counted(top, unit)} above the table",) if top else ()
-    layout = Layout(
-        name, unit, header, width, below[0][0], sample or [[""] * width], regular, notes, request.ragged
-    )
+    sample = sample or [[""] * width]
+    layout = Layout(name, unit, header, width, below[0][0], sample, regular, notes, request.ragged)
     if not list(layout.body(below, Counter())):
         raise EmptyError(name)
     return layout
 
 
-def _trimmed(cell: str) -> str:
-    return cell.strip(BLANKS)
-
-
 def _is_decoration(cells: list[str]) -> bool:
-    filled = [cell for cell in map(_trimmed, cells) if cell]
+    filled = [text for cell in cells if (text := cell.strip(BLANKS))]
     return bool(filled) and all(len(cell) < 1000 and _DECORATION.fullmatch(cell) for cell in filled)
 
 
 def _is_comment(cells: list[str], width: int) -> bool:
     """`#1` is an id where it starts a row of the right width."""
-    first = _trimmed(cells[0])
+    first = cells[0].strip(BLANKS)
     return first.startswith(("#", "//", "%")) and (len(cells) != width or first in ("#", "//", "%"))
 
 
 def _not_data(cells: list[str], width: int) -> str | None:
-    if not any(map(_trimmed, cells)):
+    if not "".join(cells).strip(BLANKS):
         return "blank"
     is_footer = len(cells) != width and _is_decoration([" ".join(cells)])
     return "comment or rule" if is_footer or _is_decoration(cells) or _is_comment(cells, width) else None
@@ -221,23 +219,16 @@ def _is_header(rows: list[Row], has_usual_name: bool) -> bool | None:
         return has_usual_name and words_above_literals
     if words_above_literals or has_usual_name:
         return True
-    if not below or first in below or any(_is_like(cell, column) for cell, column in named):
-        return False
-    return None
+    # A cell may be a code of the same kind as those below it, as `u17` is above `u4`.
+    is_code = any(has_digit(cell) and sum(map(has_digit, rest)) > len(rest) / 2 for cell, rest in named)
+    return False if not below or first in below or is_code else None
 
 
 def _is_literal(cell: str) -> bool:
     return is_number(cell) or is_date(cell)
 
 
-def _is_like(cell: str, column: list[str]) -> bool:
-    """Whether a cell is a code of the same kind as those below it, as `u17` is above `u4`."""
-    return (
-        any(map(str.isdigit, cell)) and sum(any(map(str.isdigit, each)) for each in column) > len(column) / 2
-    )
-
-
-def _aligned(header: list[str], below: list[list[str]]) -> list[str]:
+def _align(header: list[str], below: list[list[str]]) -> list[str]:
     """The header with a name above each field, where a writer is known to put one too few or too many."""
     usual = Counter(map(len, below)).most_common(1)[0][0]
     if len(header) == usual + 1 and header[0] in ("#", "//", "%"):

@@ -51,6 +51,10 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?(\d++([.,]\d++)*+\.?|\.\d++)([eE][-+]?\d+)?", cell))
 
 
+def has_digit(cell: str) -> bool:
+    return any(map(str.isdigit, cell))
+
+
 def is_date(cell: str) -> bool:
     numeric = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d{4}|\d\d)"
     month = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"

@@ -17,6 +17,7 @@ _ITEMS = (
     "item product movie article artist track song book video film game anime news business venue place poi "
     "recipe content app course post ad listing sku"
 )
+_VALUES = "rating ratings label overall stars starrating click clicked isclick liked"
 _EVENTS = (
     "event order purchase invoice review rating rated transaction click visit view interaction created "
     "creation log action play played watched viewed purchased ordered clicked checkin"
@@ -50,19 +51,7 @@ _RANKS: dict[str, list[set[str]]] = {
         {"time", "date", "tdat"} | _joined(_EVENTS, "timestamp ts time date datetime at on"),
     ],
     "value": [
-        {
-            "rating",
-            "ratings",
-            "label",
-            "overall",
-            "stars",
-            "starrating",
-            "click",
-            "clicked",
-            "isclick",
-            "liked",
-        }
-        | _joined("user book movie item product review", "rating"),
+        {*_VALUES.split()} | _joined("user book movie item product review", "rating"),
         {"score", "value", "weight", "target", "relevance", "preference", "purchased", "like"},
         {"count", "counts", "plays", "playcount", "listencount", "quantity", "qty", "clicks", "views"},
     ],
@@ -117,3 +106,9 @@ def called(name: str, header: Sequence[str]) -> list[int]:
     """The columns with exactly that name or, failing that, with nearly that name."""
     exact = [column for column, each in enumerate(header) if each == name]
     return exact or [column for column, each in enumerate(header) if plain(each) == plain(name) != ""]
+
+
+def positions(given: str, header: Sequence[str]) -> list[int]:
+    """The columns with that name or, failing that, the one with that number from 1."""
+    is_number = re.fullmatch(r"[0-9]{1,9}", given) and 1 <= int(given) <= len(header)
+    return called(given, header) or ([int(given) - 1] if is_number else [])
