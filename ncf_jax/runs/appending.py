@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from ncf_jax.config.data import K_CORE
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data import merging
+from ncf_jax.data.features import Features
 from ncf_jax.data.interactions import PARTS, Interactions, counted
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
+from ncf_jax.readers.features import reading
 from ncf_jax.runs.transfer import Source
 
 
@@ -71,6 +74,12 @@ def with_new_pairs(split: Split, old: Source) -> Split:
         for part in (split.train, split.validation, split.test)
     )
     return replace(split, new=first.union(*others))
+
+
+def is_partial(source: Any, old: Features, encoding: str | None) -> bool:
+    """Whether a file or frame of features leaves out ids that have some."""
+    given, _ = reading.read(source, old.of, None, encoding, like=old.schema)
+    return bool((given.ids.rows(old.ids) < 0).any())
 
 
 def _require_alike(day: Interactions, old: Source) -> None:

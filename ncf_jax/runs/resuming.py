@@ -76,9 +76,11 @@ def _require_same_features(run: Run, stored: Mapping[str, Features], given: Mapp
                 f"This run was started without {flag(SOURCES[side])}. {START_ANEW} To add features to its model, "
                 f"use --init-from {run.path} and another --out."
             )
-        old = stored[side]
-        new, _ = reading.read(source, side, run.config.features, run.config.read.encoding, like=old.schema)
-        if difference := _difference(old, new):
+        # An append may have been given the features of only some ids.
+        old, is_append = stored[side], run.config.train.append
+        config = None if is_append else run.config.features
+        new, _ = reading.read(source, side, config, run.config.read.encoding, like=old.schema)
+        if difference := _difference(old, old.updated(new) if is_append else new):
             raise DataError(
                 f"This run was trained with other {flag(SOURCES[side])}: {difference}. {START_ANEW} To go on from "
                 f"it with new features, use --init-from {run.path} and another --out."

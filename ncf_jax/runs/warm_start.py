@@ -130,7 +130,10 @@ class WarmStart:
         return not self.sources or validated >= min(ENOUGH_USERS, users / 2)
 
     def _features(self, given: dict[str, Any], data: Interactions, config: Config) -> dict[str, Features]:
-        """A side that is not given is the old run's, and one that is has the same columns."""
+        """A side that is not given is the old run's, and one that is has the same columns.
+
+        An append that names only some of the ids adds to and updates the old features, in their encoding.
+        """
         earlier = {
             side: old for source in self.sources.values() for side, old in source.split.features.items()
         }
@@ -143,10 +146,15 @@ class WarmStart:
             raise ConfigError(
                 "--init-from goes on with the old run's feature columns. Leave out --feature-cols."
             )
-        found = reading.for_log(given, data, config.features, earlier)
-        for features in found.values():
+        earlier, updated = {side: old.without_blanks() for side, old in earlier.items()}, {}
+        for side in given.keys() & earlier.keys() if config.train.append else ():
+            if appending.is_partial(given[side], earlier[side], config.read.encoding):
+                updated[side] = reading.further(given[side], earlier[side], config.read.encoding)
+        whole = {side: source for side, source in given.items() if side not in updated}
+        found = reading.for_log(whole, data, config.features, earlier)
+        for features in (found | updated).values():
             console.note(features.describe())
-        return {side: old.without_blanks() for side, old in earlier.items() if side not in found} | found
+        return earlier | found | {side: earlier[side].updated(new) for side, new in updated.items()}
 
     def _without_leaks(self, split: Split) -> Split:
         """Moves into train the held-out pairs that an earlier run has learnt."""

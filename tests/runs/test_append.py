@@ -169,6 +169,13 @@ def test_the_same_rows_twice_and_other_mistakes_are_refused(appended, trained, l
     refused(ncf.ConfigError, "applies to --append", day, append=False, replay=2)
 
 
+def test_a_saved_model_remembers_the_logs_that_it_has_taken_in(appended, log, day, tmp_path):
+    ncf.load(appended, devices=1).save(tmp_path / "saved")
+    for rows in (log, day):
+        with pytest.raises(ncf.DataError, match="has the rows of"):
+            ncf.train(rows, init_from=tmp_path / "saved", append=True, **ONE)
+
+
 def test_a_handful_of_validation_users_chooses_nothing(trained, day, command, tmp_path):
     day.to_csv(tmp_path / "day.csv", index=False)
     flags = ["--init-from", trained(refit="all"), "--append", "--out", tmp_path / "run", "--devices", 1]

@@ -184,6 +184,19 @@ def test_a_warm_start_keeps_each_value_by_name_and_inherits_the_other_side(shop,
     np.testing.assert_allclose(later.score(*pairs), model.score(*pairs), atol=1e-4)
 
 
+def test_an_append_adds_to_and_updates_the_features_and_resumes(run, model, tmp_path):
+    day = {"user": ["newcomer"] * 2, "item": ["arrival", "1"]}
+    items = ITEMS[5:7].assign(item=["arrival", "0"])
+    people = PEOPLE[1:2].assign(user="newcomer")
+    settings = {"item_features": items, "user_features": people, "epochs": 1, "devices": 1, "quiet": True}
+    new = ncf.train(day, tmp_path, init_from=run, append=True, **settings)
+    for side, expected in model.with_features(items, people).split.features.items():
+        assert new.split.features[side].fingerprint() == expected.fingerprint()
+    assert len(ncf.train(day, tmp_path, **settings | {"epochs": 2}).history) > len(new.history)
+    with pytest.raises(ncf.DataError, match="other --item-features"):
+        ncf.train(day, tmp_path, **settings | {"item_features": items.assign(item=["0", "arrival"])})
+
+
 def test_what_needs_features_says_so(trained, log):
     with pytest.raises(ncf.ConfigError, match="trained with --item-features"):
         ncf.load(trained(), devices=1).recommend(item_features=ITEMS)
