@@ -16,6 +16,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ncf_jax.errors import ConfigError
+from ncf_jax.parallel import cgroups
 from ncf_jax.parallel.hardware import ACCELERATOR, CPU, Hardware
 
 AXIS = "devices"
@@ -30,7 +31,7 @@ Count = int | Literal["auto"] | None
 def request_virtual(count: Count) -> None:
     """Asks for `count` CPU devices, unless JAX has started or the user has already chosen a number."""
     if count == "auto":  # one CPU device makes little use of a second core
-        count = min(_cores(), MOST_CORES_USED)
+        count = min(_cores(), *cgroups.cpu_quotas(), MOST_CORES_USED)
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv(
         "XLA_FLAGS", ""
     )

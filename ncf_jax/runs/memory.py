@@ -1,9 +1,9 @@
 """What training will need of each device's memory, and how much is free."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import jax
 import optax
@@ -12,7 +12,7 @@ import psutil
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import TrainingError
 from ncf_jax.models.network import NeuMF
-from ncf_jax.parallel import processes
+from ncf_jax.parallel import cgroups, processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.training.batching import Batching
@@ -22,16 +22,20 @@ from ncf_jax.training.state import table_of
 GB = 1e9
 # The share of what the model leaves free that training data may take by default.
 DATA_SHARE = 0.5
+SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on each device, and what to change where a part is too large."""
+    """Bytes on each device, and what to change where a part is too large. The host needs `building` for a window."""
 
     parts: dict[str, float]
     remedies: dict[str, str]
     free: float
+    devices: Devices
+    host_free: float
+    building: float = 0.0
 
     @classmethod
     def of(
@@ -42,6 +46,7 @@ class Estimate:
         batching: Batching,
         placement: Placement,
         free: float,
+        host_free: float = math.inf,
     ) -> "Estimate":
         """Without the data."""
         devices, kind, shapes = placement.devices.count, placement.tables, net.shapes()
@@ -84,30 +89,42 @@ class Estimate:
             "features": "Use fewer --feature-cols, or shorter vectors.",
             "data": "Stream the data with a lower --data-memory, in a new run.",
         }
-        return cls(parts, remedies, free)
+        return cls(parts, remedies, free, placement.devices, host_free)
 
     @property
     def total(self) -> float:
         return sum(self.parts.values())
 
+    @property
+    def host_room(self) -> float:
+        return self.host_free - self.total * self.devices.local * self.devices.hardware.shares_host
+
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {size / GB:.2f}" for name, size in self.parts.items())
-        return f"about {self.total / GB:.2f} GB per device ({parts}), with {self.free / GB:.1f} GB free"
+        share = (
+            ""
+            if self.devices.hardware.shares_host
+            else f" in JAX's share of the card, which {SHARE_VARIABLE} sets"
+        )
+        return (
+            f"about {self.total / GB:.2f} GB per device ({parts}), with {self.free / GB:.1f} GB free{share}, and "
+            f"{self.building / GB:.2f} GB on the host to arrange the data"
+        )
 
-    def room_for_data(self, gigabytes: float | None) -> float:
-        """What `--data-memory` allows, or by default a share of what is left."""
+    def pairs_that_fit(self, gigabytes: float | None, held: float, built: float) -> float:
+        """What `--data-memory` allows, or by default a share of what is left on the devices and on the host."""
         if gigabytes is not None:
-            return gigabytes * GB
-        return DATA_SHARE * (self.free - self.with_data(0).total)
+            return gigabytes * GB / held
+        return DATA_SHARE * min((self.free - self.with_data(0).total) / held, self.host_room / built)
 
     def with_features(self, size: float) -> "Estimate":
         return replace(self, parts=self.parts | {"features": size}) if size else self
 
-    def with_data(self, size: float) -> "Estimate":
+    def with_data(self, size: float, building: float = 0.0) -> "Estimate":
         """Refuses more than is free."""
-        needs = replace(self, parts=self.parts | {"data": size})
-        if needs.total > self.free:
-            largest = max(needs.parts, key=needs.parts.__getitem__)
+        needs = replace(self, parts=self.parts | {"data": size}, building=building)
+        if needs.total > self.free or building > needs.host_room:
+            largest = max(needs.parts, key=needs.parts.__getitem__) if needs.total > self.free else "data"
             raise TrainingError(f"Training needs {needs}. {self.remedies[largest]}")
         return needs
 
@@ -120,24 +137,12 @@ def _bytes(tree: object) -> tuple[float, float]:
     return sizes[0], sizes[1]
 
 
-def free_bytes(devices: Devices) -> float:
-    """What is free on the fullest device of any process."""
+def free_bytes(devices: Devices) -> tuple[float, float]:
+    """What is free on the fullest device, and on the fullest host, of any process."""
+    host = min([psutil.virtual_memory().available, *cgroups.memory_room()])
     stats = [device.memory_stats() or {} for device in jax.local_devices()[: devices.local]]
-    if all("bytes_limit" in each for each in stats):
-        free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
-    else:
-        free = min([psutil.virtual_memory().available, *_cgroup_room()]) / devices.local
-    return float(min(processes.exchange(free)))
-
-
-def _cgroup_room(root: Path = Path("/")) -> Iterator[int]:
-    """A container or a batch job may be allowed less than its host has. Its file cache can be given up."""
-    with suppress(OSError):
-        group = Path((root / "proc/self/cgroup").read_text().split("::")[-1].strip().lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / each for each in (group, *group.parents)):
-            with suppress(OSError, ValueError):
-                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                yield int((folder / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"])
+    limits = [known["bytes_limit"] - known["bytes_in_use"] for known in stats if "bytes_limit" in known]
+    return min(processes.exchange(min(limits, default=host / devices.local))), min(processes.exchange(host))
 
 
 @contextmanager

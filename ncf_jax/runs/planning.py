@@ -33,13 +33,14 @@ DENSE_NUMBERS_PER_SAMPLE = 400
 
 @dataclass(frozen=True)
 class Machine:
-    """The devices that a run is planned for, what is free on each, and how many `cores` may share the work.
+    """The devices that a run is planned for, the bytes free on each and on the host, and the `cores` to spread to.
 
     Cores are only worth devices where the batch is large enough, so under `--devices auto` a CPU counts as one.
     """
 
     devices: Devices
     free: float
+    host_free: float
     cores: int
     resources: ResourceConfig
 
@@ -48,7 +49,7 @@ class Machine:
         cores, resources = 1, ResourceConfig.pick(given)
         if given.get("devices") == "auto" and devices.hardware.shares_host and devices.count == devices.local:
             cores, devices = devices.count, Devices.take(1)
-        return cls(devices, memory.free_bytes(devices), cores, resources)
+        return cls(devices, *memory.free_bytes(devices), cores, resources)
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ class Planner:
         plan = stored or self._preloaded()
         placement = self._place_tables(plan, machine.devices)
         needs = self._estimate(plan, placement, machine.free)
-        pair = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)
-        fitting = needs.room_for_data(plan.data_memory) / pair
+        held, built = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)
+        fitting = needs.pairs_that_fit(plan.data_memory, held, built)
 
         phases: dict[str, tuple[str, ...]] = {"search": ("train",)}
         if any(len(getattr(split, part)) for part in config.refit_parts[1:]):
@@ -80,15 +81,22 @@ class Planner:
                 share = batchings[phase].share_of(sum(len(getattr(split, part)) for part in parts))
                 rates.setdefault(phase, config.learning_rate * share**0.5)
         plan = replace(plan, **batchings, learning_rates=rates)
-        data = pair * max(batching.pairs_held(len(split.train)) for batching in batchings.values())
-        needs = needs.with_data(data)
+        data = held * max(batching.pairs_held(len(split.train)) for batching in batchings.values())
+        building = built * max(
+            len(split.train) if batching.holds_whole else batching.capacity for batching in batchings.values()
+        )
+        needs = needs.with_data(data, building)
 
         # Each further core may need as much memory again.
-        if (count := int(min(machine.cores, self._paying_devices(plan), needs.free / needs.total / 2))) > 1:
+        room = min(needs.free / 2, needs.free - building) / needs.total
+        if (count := int(min(machine.cores, self._paying_devices(plan), room))) > 1:
             spread = self._place_tables(plan, Devices.take(count))
             # With sparse tables each device repeats the whole update, which costs more than sharing the batch saves.
             if spread.tables.name != "sparse":
-                placement, needs = spread, self._estimate(plan, spread, needs.free / count).with_data(data)
+                placement, needs = (
+                    spread,
+                    self._estimate(plan, spread, needs.free / count).with_data(data, building),
+                )
         self._warn_of_waste(plan, placement)
         return plan, placement, needs
 
@@ -133,7 +141,9 @@ class Planner:
         return Placement(devices, tables)
 
     def _estimate(self, plan: Plan, placement: Placement, free: float) -> memory.Estimate:
-        needs = memory.Estimate.of(self.net, self._optimizer, self.config, plan.search, placement, free)
+        needs = memory.Estimate.of(
+            self.net, self._optimizer, self.config, plan.search, placement, free, self.machine.host_free
+        )
         return needs.with_features(bytes_held(self.split.features))
 
     def _paying_devices(self, plan: Plan) -> float:

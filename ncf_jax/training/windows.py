@@ -104,10 +104,13 @@ class Windows:
         return int(np.clip(room // np.maximum(lengths, 1), 0, having).sum())
 
 
-def bytes_per_pair(train: Pairs, config: TrainConfig, sequences: bool, warm_only: bool = False) -> float:
-    """Device memory for one training pair, with its share of what is held for each user."""
-    arrays = 2 + config.weighted + bool(config.popularity_power or warm_only) + sequences
-    return 4 * arrays + 8 * train.num_users / len(train)
+def bytes_per_pair(
+    train: Pairs, config: TrainConfig, sequences: bool, warm_only: bool
+) -> tuple[float, float]:
+    """On a device, with the pair's share of what is held for each user, and on the host while a window is built."""
+    by_popularity = bool(config.popularity_power or warm_only)
+    held = 4 * (2 + config.weighted + by_popularity + sequences) + 8 * train.num_users / len(train)
+    return held, held + (48 if sequences or config.weighted else 32 if by_popularity else 12)
 
 
 def check_weights(train: Pairs, config: TrainConfig) -> None:

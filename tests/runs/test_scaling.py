@@ -45,7 +45,7 @@ def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypat
     assert devices_taken(log, devices="auto", batch_size=1000) == 1
     assert devices_taken(log, devices="auto", batch_size=2400) == 3
     assert devices_taken(log, devices="auto", batch_size=4000, tables="sharded") == 2
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 0.012 * memory.GB)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: (0.012 * memory.GB,) * 2)
     assert devices_taken(log, devices="auto", batch_size=4000) == 1
 
 

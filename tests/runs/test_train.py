@@ -11,7 +11,6 @@ import optax
 import pytest
 
 import ncf_jax as ncf
-from ncf_jax.runs import memory
 from ncf_jax.runs.folder import Run
 
 
@@ -124,15 +123,6 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_written(log, tmp_
     with pytest.raises(ncf.TrainingError, match="GB per device.*Lower " + flag):
         ncf.train(log, tmp_path / "run", devices=1, **settings)
     assert not (tmp_path / "run").exists()
-
-
-def test_a_container_has_free_what_its_limit_leaves_of_its_use(tmp_path):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text("0::/job\n")
-    (group := tmp_path / "sys/fs/cgroup/job").mkdir(parents=True)
-    (group / "memory.max").write_text("1000\n")
-    (group / "memory.stat").write_text("anon 300\nfile 500\nshmem 50\n")
-    assert list(memory._cgroup_room(tmp_path)) == [650]
 
 
 def test_auto_shards_touched_rows_over_several_devices(trained):
