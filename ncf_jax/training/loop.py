@@ -35,6 +35,10 @@ class TrainStep:
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Array]:
         self._check(state, batch)
+        devices = state.placement.devices
+        if devices.hardware.shares_host and devices.count > 1:
+            # Queued steps would take the threads that the all-reduce of an earlier one waits for.
+            jax.block_until_ready(state.step)
         return self.run(state, batch, 1)
 
     def run(self, state: TrainState, batches: Batch, steps: int) -> tuple[TrainState, Array]:

@@ -1,5 +1,8 @@
 """A hand-made loop over the public loader, and models that have no run."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import optax
@@ -62,3 +65,26 @@ def test_a_saved_model_keeps_its_facts_replaces_only_its_like_and_cannot_resume(
         ncf.train(out=out, epochs=9)
     started = ncf.train(log, init_from=out, learning_rate=1e-20, epochs=1, devices=1, quiet=True, refit=False)
     np.testing.assert_allclose(started.score("u1", "i1"), model.score("u1", "i1"), atol=1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins a process to one core")
+@pytest.mark.slow
+def test_a_hand_made_loop_ends_with_four_devices_on_one_core():
+    script = """
+import itertools, os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import optax, ncf_jax as ncf
+split = ncf.split(ncf.demo(20_000, 2000, 200_000))
+net, loader = ncf.NeuMF(len(split.users), len(split.items)), ncf.Loader(split, 1024, devices=4)
+state, step = ncf.TrainState.create(net, optax.adam(0.01)), ncf.make_train_step(net)
+for batch in itertools.islice(loader.epoch(0), 150):
+    state, _ = step(state, batch)
+print(state.step)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300) == "150\n"
+
+
+def test_a_matrix_without_scipy_says_what_to_install(log, monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy", None)
+    with pytest.raises(ncf.ConfigError, match="needs scipy"):
+        ncf.split(log).matrix()
