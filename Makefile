@@ -7,7 +7,7 @@ INTO_CUDA := $(BIN)/pip install --quiet --target $(CUDA)
 version_of = $$(PYTHONPATH=$(CUDA) $(BIN)/python -c 'import importlib.metadata as m; print(m.version("$(1)"))')
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-experiments test-gpu-compile projection lint
+.PHONY: demo test test-slow test-experiments test-gpu-compile test-install projection lint
 
 demo: $(VENV)/.with-package
 	$(BIN)/ncf train --out runs/demo
@@ -25,6 +25,12 @@ test-experiments: $(VENV)/.with-test
 
 test-gpu-compile: $(VENV)/.with-test $(CUDA)/.installed
 	$(WITH_CUDA) $(PYTEST) tests/gpu $(TESTS)
+
+# What `pip install .` gives, without extras and away from the checkout.
+test-install:
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && $(PYTHON) -m venv "$$folder/venv" && \
+	"$$folder/venv/bin/pip" install --quiet . && cd "$$folder" && \
+	env -u PYTHONPATH PATH="$$folder/venv/bin:$$PATH" sh "$(CURDIR)/tests/install.sh"
 
 projection: $(VENV)/.with-test $(CUDA)/.installed
 	$(WITH_CUDA) $(BIN)/python tests/gpu/projection.py

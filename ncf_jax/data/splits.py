@@ -15,7 +15,7 @@ from ncf_jax.data.features import Features, FeatureShape
 from ncf_jax.data.interactions import PARTS, TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.errors import ConfigError, DataError, require_extra
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +72,7 @@ class Split:
 
     def matrix(self, *parts: str) -> Any:
         """The pairs of "train", or of the given parts, as a SciPy matrix of ones, users by items."""
+        require_extra("scipy", "scipy")
         from scipy.sparse import csr_matrix
 
         if unknown := set(parts) - set(PARTS):
