@@ -10,6 +10,7 @@ from ncf_jax.errors import ConfigError
 K_CORE = ("min_per_user", "min_per_item")  # which make sense only for a whole log
 MEANING = ("min_value", "events", "repeats", "repeat_time")
 COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "time_format")
+KINDS = ("category", "tags", "number", "date", "vector", "id")  # of a column of features
 # The argument that names the features of each side. Like the data, it may be a frame, and is no setting.
 SOURCES = {"items": "item_features", "users": "user_features"}
 
@@ -127,13 +128,27 @@ class FeatureConfig(Settings):
 
     feature_cols: tuple[str, ...] | None = setting(
         None,
-        "use only these columns, by name or number; NAME:KIND reads one as category, tags, number, date, "
-        "vector or id",
+        "use only these columns, by name or number; each may have a kind, as in --feature-kinds",
         metavar="NAME",
+    )
+    feature_kinds: tuple[str, ...] | None = setting(
+        None,
+        "read these columns as category, tags, number, date, vector or id, and keep the others",
+        metavar="NAME:KIND",
     )
     min_feature_count: int = setting(
         2, "pool the values of a column that fewer ids have", least=1, metavar="N"
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(given := vars(self)["feature_kinds"], Mapping):
+            object.__setattr__(self, "feature_kinds", [f"{name}:{kind}" for name, kind in given.items()])
+        super().__post_init__()
+        for entry in self.feature_kinds or ():
+            if not entry.endswith(tuple(f":{kind}" for kind in KINDS)):
+                raise ConfigError(
+                    f"--feature-kinds takes NAME:KIND, not {entry!r}. The kinds are {', '.join(KINDS)}."
+                )
 
 
 def take_sources(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """What is known of items or users beside their interactions, encoded for a model."""
 
 import dataclasses
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +25,13 @@ class FeatureShape(NamedTuple):
     values: int  # the rows of their table
     numbers: int
     longest: int  # the most values that one id has
+
+
+class Categories(NamedTuple):
+    """Each id's values in one column, as rows of `names`."""
+
+    of_items: Pairs
+    names: Vocabulary
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class Features:
         entries: For each id, the rows of its values in `schema.values`, with their weights.
         numbers: Standardised, so that a missing one is 0.
         report: How the source was read, as plain values.
+        unlisted: For the ids of a further file, their values that have no row of their own. It is not stored.
     """
 
     of: str
@@ -70,6 +80,7 @@ class Features:
     numbers: Float[np.ndarray, "ids numbers"]
     schema: Schema
     report: dict[str, Any]
+    unlisted: Mapping[str, set[str]] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
@@ -95,9 +106,23 @@ class Features:
         ids = self.ids.union(newer.ids)
         old, new = self.ids.rows(ids), newer.ids.rows(ids)
         kept, added = self._taken(ids, np.where(new == UNKNOWN, old, UNKNOWN)), newer._taken(ids, new)
-        return dataclasses.replace(
-            kept, entries=kept.entries.union(added.entries), numbers=kept.numbers + added.numbers
-        )
+        entries, numbers = kept.entries.union(added.entries), kept.numbers + added.numbers
+        stays = newer.ids.rows(self.unlisted) == UNKNOWN
+        unlisted = {**dict(itertools.compress(self.unlisted.items(), stays)), **newer.unlisted}
+        return dataclasses.replace(kept, entries=entries, numbers=numbers, unlisted=unlisted)
+
+    def categories(self, index: int) -> Categories:
+        """The values of the schema's `index`-th column, without the pool, whose ids have nothing in common."""
+        unlisted = [(owner, value) for owner, values in self.unlisted.items() for value in values]
+        values = (value.partition(":") for value in [*self.schema.values, *(value for _, value in unlisted)])
+        texts = [text * (column == str(index)) for column, _, text in values]
+        names = Vocabulary.of(filter(None, texts))
+        owners = np.append(self.entries.users(), self.ids.rows(owner for owner, _ in unlisted))
+        rows = names.rows(texts)[
+            np.append(self.entries.items, np.arange(len(self.schema.values), len(texts)))
+        ]
+        known = (owners != UNKNOWN) & (rows != UNKNOWN)
+        return Categories(Pairs.of(owners[known], rows[known], len(self.ids)), names)
 
     def describe(self) -> str:
         report, noun = self.report, self.of.removesuffix("s")
@@ -108,6 +133,8 @@ class Features:
                 f"{report['ids'] - report['matched']:,} more have none"
             )
         lines += [f"{name}: {use}" for name, use in report["columns"].items()]
+        if report.get("merged"):
+            lines.append(f"merged: {counted(report['merged'], 'row')} repeating an id")
         lines += [f"left out: {counted(rows, 'row')} ({why})" for why, rows in report["left_out"].items()]
         return "\n  ".join(lines)
 

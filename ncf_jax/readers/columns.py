@@ -55,8 +55,8 @@ def choose(table: Table, config: ReadConfig) -> Columns:
     if flagged["item"] is None and _holds_lists(table, columns["item"][0]):
         raise DataError(
             f"{table.name}: {_names(table, list(columns['item']))} seems to hold lists of items, such as "
-            f"{shown(max(table.cells(columns['item'][0]), key=len))}. Give each item a row of its own; or "
-            "if each cell is one id, confirm the column with --item-col."
+            f"{shown(max(table.cells(columns['item'][0]), key=len))}. Write them as [1, 2], or give each item "
+            "a row of its own; or if each cell is one id, confirm the column with --item-col."
         )
     return {role: columns[role] for role in ROLES if columns[role]}
 

@@ -9,7 +9,7 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data.interactions import PARTS, TRAIN, Report
 from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.readers import columns, sources
+from ncf_jax.readers import baskets, columns, sources
 from ncf_jax.readers.formats import delimited
 from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.formats.text import as_text
@@ -72,6 +72,7 @@ def with_columns(
     """Chooses the columns of each table, and describes the first in the report."""
     first, first_event = None, Columns()
     for part, table in tables:
+        table = table if table.format is Format.LISTS else baskets.unnest(table, settings)
         config = columns.applicable(table, settings)
         if first and (part is None) != (report.parts is None):
             raise DataError(
@@ -93,7 +94,8 @@ def with_columns(
             first = Input(part or TRAIN, table, chosen)
             event = first_event = columns.event_column(table, chosen, config)
             _describe(table, chosen | event if config.events else chosen, config, report)
-            if warning := _guessed_roles(table, chosen, config, is_ready=part is not None):
+            guessed = _guessed_roles(table, chosen, config, is_ready=part is not None)
+            if warning := guessed or baskets.warning(table, chosen, config):
                 warn(warning)
         if (
             config.events

@@ -139,11 +139,12 @@ class NoId(str):
     """A cell that cannot serve as an id. That matters only if its column is chosen for ids."""
 
     reason: str
+    value: Any  # what the text stands for
 
     @classmethod
-    def because(cls, text: str, reason: str) -> "NoId":
-        cell = cls(text)
-        cell.reason = reason
+    def because(cls, value: Any, reason: str) -> "NoId":
+        cell = cls(value)
+        cell.reason, cell.value = reason, value
         return cell
 
 
@@ -159,19 +160,19 @@ def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
     if isinstance(value, float | np.floating):
         if not math.isfinite(value) or value != int(value):
             return "" if math.isnan(value) else str(value)
-        return str(int(value)) if abs(int(value)) < exact_below else NoId.because(str(int(value)), ROUNDED)
+        return str(int(value)) if abs(int(value)) < exact_below else NoId.because(int(value), ROUNDED)
     if isinstance(value, Decimal) and value.is_finite() and value == int(value):
         return str(int(value))
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return ""
     if isinstance(value, date | np.datetime64):
-        return NoId.because(str(value), DATED)
+        return NoId.because(value, DATED)
     if isinstance(value, np.ndarray):  # whose own text leaves out the middle of a long one
         value = value.ravel().tolist()
     elif isinstance(value, list | tuple | set):
         value = [each.item() if isinstance(each, np.generic) else each for each in value]
     if isinstance(value, list | dict):
-        return NoId.because(str(value), NESTED)
+        return NoId.because(value, NESTED)
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 

@@ -158,7 +158,7 @@ def facts_of(data: Interactions) -> dict[str, Any]:
     """What `Run.data` says of a log."""
     summary = data.summary()
     names = ("source", "synthetic", "users", "items", "interactions", "first_time", "last_time")
-    return {name: summary[name] for name in names} | {"fingerprint": data.fingerprint(), "corrected": True}
+    return {name: summary[name] for name in names} | {"fingerprint": data.fingerprint(), "corrected": 2}
 
 
 def fingerprints(split: Split) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.files import DamagedError
+from ncf_jax.readers import baskets
 from ncf_jax.readers.features import reading
 from ncf_jax.runs.folder import Run, facts_of
 from ncf_jax.runs.warm_start import FILTERS, WarmStart
@@ -29,10 +30,11 @@ def require_same_data(run: Run, data: Interactions) -> None:
     facts = facts_of(data)
     if facts["fingerprint"] == run.data["fingerprint"]:
         return
-    # A run of format 1 may have been started on a misreading of this very source.
-    if data.corrections and not run.data.get("corrected") and facts["source"] == run.data["source"]:
+    # An earlier release may have started the run on a misreading of this very source. Each knew more corrections.
+    since = (data.corrections, {baskets.CORRECTION} & {*data.corrections}, ())[run.data.get("corrected", 0)]
+    if since and facts["source"] == run.data["source"]:
         warn(
-            f"{data.source} now reads differently than when this run started ({'; '.join(data.corrections)}). The "
+            f"{data.source} now reads differently than when this run started ({'; '.join(since)}). The "
             "run goes on with the data that it stored. To train on the corrected reading, start a new run."
         )
         return

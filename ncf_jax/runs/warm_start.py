@@ -139,13 +139,11 @@ class WarmStart:
         }
         if (given or earlier) and self.sources and "init_from" not in self.sources:
             raise ConfigError("Pre-trained GMF and MLP runs are fused on ids alone, without features.")
-        if (
-            earlier
-            and config.features.feature_cols != self.sources["init_from"].run.config.features.feature_cols
-        ):
-            raise ConfigError(
-                "--init-from goes on with the old run's feature columns. Leave out --feature-cols."
-            )
+        for name in ("feature_cols", "feature_kinds") if earlier else ():
+            if getattr(config.features, name) != getattr(self.sources["init_from"].run.config.features, name):
+                raise ConfigError(
+                    f"--init-from goes on with the old run's feature columns. Leave out {flag(name)}."
+                )
         earlier, updated = {side: old.without_blanks() for side, old in earlier.items()}, {}
         for side in given.keys() & earlier.keys() if config.train.append else ():
             if appending.is_partial(given[side], earlier[side], config.read.encoding):

@@ -152,7 +152,8 @@ def test_inspect_says_how_each_column_is_used(command, tmp_path):
 @pytest.mark.parametrize(
     ("text", "settings", "message"),
     [
-        ("item,x\na,1\nb,2\na,1\n", {}, "line 4: the item id 'a' is also in line 2"),
+        ("user,item,x\nu,a,1\nu,b,2\nv,a,1\n", {}, "looks like a log.*--feature-cols"),
+        ("item,x\na,1\nb,2\n", {"feature_kinds": ["y:tags"]}, "--feature-kinds names 'y:tags'"),
         ("item,x\n1,1\n2,2\n", {}, "matches none of the items.*such as '1'.*such as 'a'"),
         ("item,name\na,Tea\nb,Jam\n", {}, "no column of features"),
         ("item,sku,x\na,b,1\nb,a,2\n", {}, "could be in 'item' or 'sku'"),

@@ -1,6 +1,7 @@
 """What a cell of a feature column holds: tags, a number, a date or a vector."""
 
 import re
+from collections.abc import Collection
 
 from ncf_jax.data.features import Column
 from ncf_jax.readers.table import BLANKS, MISSING
@@ -26,6 +27,25 @@ def tags(cell: str, separator: str) -> list[str]:
     if re.fullmatch(r"[\d\s]*", cell[1:-1]):
         return cell[1:-1].split()
     return [re.sub(r"\\(['\"\\])", r"\1", "".join(found)) for found in _ELEMENT.findall(cell[1:-1])]
+
+
+def split(cell: str, column: Column) -> set[str]:
+    """The values of a cell of categories or tags, as they are written."""
+    return set(tags(cell, column.separator)) if cell and column.kind == "tags" else {cell}
+
+
+def list_separator(distinct: Collection[str], among: str) -> str | None:
+    """The one between values that recur in any place. Those of `Portland, OR` keep theirs, and are no list."""
+    for separator in among:
+        lists = [[value.strip() for value in cell.split(separator)] for cell in distinct]
+        mixed = {values[0] for values in lists} & {value for values in lists for value in values[1:] if value}
+        if sum(value in mixed for values in lists for value in values) > sum(map(len, lists)) / 5:
+            return separator
+    return None
+
+
+def is_dictionary(cell: str) -> bool:
+    return bool(re.match(r"""\{\s*('[^']*'|"[^"]*"|\d+)\s*:|\{[^,="]+=""", cell))
 
 
 def canonical(value: str) -> str:
@@ -56,4 +76,4 @@ def numbers(cell: str, column: Column, mark: str) -> list[float]:
 
 def components(cell: str) -> list[str]:
     """The numbers of a vector, still as text."""
-    return cell.translate(_AROUND_NUMBERS).split()
+    return cell.lower().replace("true", "1").replace("false", "0").translate(_AROUND_NUMBERS).split()

@@ -1,14 +1,16 @@
 """Which column of a feature table holds the ids, and what kind of feature each of the others is."""
 
 import re
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from ncf_jax.data.features import DISCRETE, NUMERIC, Column
+from ncf_jax.config.data import KINDS
+from ncf_jax.data.features import Column
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.features import cells
 from ncf_jax.readers.table import Table, shown
-from ncf_jax.readers.tolerant.literals import decimal_mark, is_number, parse_number
+from ncf_jax.readers.tolerant.literals import CURRENCY_CODE, decimal_mark, is_number, parse_number
 from ncf_jax.readers.tolerant.names import called, id_columns
 
 ID = "id"
@@ -16,13 +18,17 @@ ID = "id"
 SURVEYED = 1000
 MOST_CODES = 32
 _CODE_NAME = re.compile(
-    r"(?i:(^|[\W_])(token|id|code|zip|zipcode|postcode|sku|ean|upc|gtin|isbn|barcode)\d*)$|[a-z]I[dD]$"
+    r"(?i:(^|[\W_])(token|id|code|no|nr|zip|zipcode|postcode|sku|ean|upc|gtin|isbn|barcode)\d*\.?)$"
+    r"|[a-z](I[dD]|No|Nr|Code)$"
 )
+_VECTOR_NAME = re.compile(r"(?i)(^|[\W_])(vec|vectors?|emb|embeddings?|float_seq)$")
+# Blanks between digits that do not group thousands.
+_SEVERAL_NUMBERS = re.compile(r"\d +(\d\d?\b|\d{4})|\d{4} +\d")
 
 
 def name_and_kind(entry: str) -> tuple[str, str | None]:
     name, colon, kind = entry.rpartition(":")
-    return (name, kind) if colon and kind in (ID, *DISCRETE, *NUMERIC) else (entry, None)
+    return (name, kind) if colon and kind in KINDS else (entry, None)
 
 
 def id_position(table: Table, names: Sequence[str], key: str, known_as: str | None) -> int:
@@ -34,23 +40,40 @@ def id_position(table: Table, names: Sequence[str], key: str, known_as: str | No
     if len(distinct) > 1:
         raise DataError(
             f"{table.name}: the {key} ids could be in {' or '.join(shown(names[each]) for each in distinct)}. "
-            "Say which with --feature-cols NAME:id."
+            "Say which with --feature-kinds NAME:id."
         )
     return (distinct or id_columns(key, names) or [0])[0]
 
 
-def column_of(table: Table, name: str, kind: str | None, seen: Counter[str], rows: int) -> Column | str:
+def column_of(table: Table, name: str, kind: str | None, seen: Counter[str], ids: int) -> Column | str:
     """How a column is used, or why it is not. `seen` counts its first distinct cells, none of them missing."""
     if not seen:
         return "it is empty"
-    if kind is None and list(seen.values()) == [rows]:
+    if kind is None and list(seen.values()) == [ids]:
         return "it is the same in every row"
-    if name.endswith(":token_seq") and kind in (None, "tags"):  # RecBole's typed header
+    if kind is None and sum(map(cells.is_dictionary, seen)) > len(seen) / 2:
+        return (
+            "it holds dictionaries. Give each key a column of its own, with 0 where a weight is absent, as "
+            "pandas.DataFrame(dictionaries).fillna(0) does"
+        )
+    if (kind := kind or _numeric_kind(table, name, seen)) not in (None, "tags"):
+        return Column(name, kind)
+    return discrete(name, seen, is_tags=bool(kind))
+
+
+def discrete(name: str, seen: Collection[str], is_tags: bool = False) -> Column:
+    """As tags if the cells hold lists, and otherwise as categories."""
+    if name.endswith(":token_seq"):  # RecBole's typed header
         return Column(name, "tags", " ")
-    has_lists = sum("|" in cell or cells.is_list(cell) for cell in seen) > len(seen) / 100
-    if kind == "tags" and not has_lists:
-        return Column(name, kind, max("|,;", key="".join(seen).count))
-    return Column(name, kind or _guess_kind(table, name, seen, has_lists))
+    if _has_lists(seen):
+        return Column(name, "tags")
+    text = "".join(seen)
+    separators = ",;" + " " * text.replace(" ", "").isdigit()
+    if is_tags:
+        return Column(name, "tags", max("|" + separators, key=text.count))
+    if separator := cells.list_separator(seen, separators):
+        return Column(name, "tags", separator)
+    return Column(name, "category")
 
 
 def is_free_text(column: Column, seen: Counter[str]) -> bool:
@@ -60,33 +83,50 @@ def is_free_text(column: Column, seen: Counter[str]) -> bool:
     return is_text and sum(count == 1 for count in seen.values()) > 0.9 * seen.total()
 
 
-def _guess_kind(table: Table, name: str, seen: Counter[str], has_lists: bool) -> str:
+def _has_lists(seen: Collection[str]) -> bool:
+    return sum("|" in cell or cells.is_list(cell) for cell in seen) > len(seen) / 100
+
+
+def _numeric_kind(table: Table, name: str, seen: Counter[str]) -> str | None:
+    """The kind of a column of numbers, dates or vectors. That of any other column is None."""
+    if name.endswith(":token_seq"):
+        return None
     mark, _ = decimal_mark(seen, table.separator == ";")
-    numbers = {cell: parse_number(cell, mark) for cell in seen}
+    numbers = {cell: None if _SEVERAL_NUMBERS.search(cell) else parse_number(cell, mark) for cell in seen}
     words = [cell for cell, number in numbers.items() if number is None]
     is_code = _CODE_NAME.search(name) or any(re.fullmatch(r"0\d+", cell) for cell in seen)
     if not words:
+        if len(codes := {found[0].strip() for cell in seen if (found := re.search(CURRENCY_CODE, cell))}) > 1:
+            warn(
+                f"{table.name}: {shown(name)} mixes {' and '.join(sorted(codes))}. Convert them to one currency."
+            )
         are_few = 2 < len(seen) <= min(MOST_CODES, seen.total() / 10)
         are_whole = all(number is not None and number % 1 == 0 for number in numbers.values())
-        return "category" if is_code or (are_few and are_whole) else "number"
+        is_flag = len(set(numbers.values())) == 1  # as a number, a blank would count as that one value
+        return "category" if is_code or is_flag or (are_few and are_whole) else "number"
     if not (undated := [cell for cell in seen if not cells.day(cell)]):
         return "date"
-    if _are_vectors(list(seen)[:20]):
+    if _are_vectors(name, list(seen)[:20]):
         return "vector"
-    if has_lists:
-        return "tags"
     for noun, odd in (("number", words), ("date", undated)):
-        if len(odd) < len(seen) / 10 and not is_code:
+        if len(odd) < len(seen) / 10 and not is_code and not _has_lists(seen):
             warn(
                 f"{table.name}: {shown(name)} is not read as {noun}s, because of {shown(odd[0])}. If that stands "
-                f"for no {noun}, leave such cells empty. Otherwise confirm with --feature-cols {name}:category."
+                f"for no {noun}, leave such cells empty. Otherwise confirm with --feature-kinds "
+                f"{shlex.quote(name)}:category."
             )
-    return "category"
+            return "category"
+    return None
 
 
-def _are_vectors(some: list[str]) -> bool:
-    """Lists of whole numbers are tags. A damaged component should be reported, and not change the kind."""
+def _are_vectors(name: str, some: list[str]) -> bool:
+    """A damaged component should be reported, and not change the kind."""
     lists = list(map(cells.components, some))
-    numbers = [each for parts in lists for each in parts if is_number(each)]
-    has_fractions = any(not each.lstrip("-").isdigit() for each in numbers)
-    return has_fractions and min(map(len, lists)) > 1 and len(numbers) > 0.8 * sum(map(len, lists))
+    numbers = [part for parts in lists for part in parts if is_number(part)]
+    if min(map(len, lists)) < 2 or len(numbers) <= 0.8 * sum(map(len, lists)):
+        return False
+    if not all(number.lstrip("-").isdigit() for number in numbers) or _VECTOR_NAME.search(name):
+        return True
+    # Whole numbers may be tags, but lists of tags differ in length, or name nothing twice.
+    repeat = sum(len(set(parts)) < len(parts) for parts in lists) > len(lists) / 2
+    return len(set(map(len, lists))) == 1 and (repeat or set(numbers) == {"0", "1"})

@@ -2,25 +2,26 @@
 
 import dataclasses
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ncf_jax.config.data import SOURCES, FeatureConfig, ReadConfig
 from ncf_jax.config.settings import flag
-from ncf_jax.data.features import DISCRETE, Column, Features, Schema
+from ncf_jax.data.features import DISCRETE, Categories, Column, Features, Schema
 from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
-from ncf_jax.readers import limits
 from ncf_jax.readers.features import cells, encoding, kinds
 from ncf_jax.readers.features.encoding import Collector, Discrete, Numeric
+from ncf_jax.readers.features.rows import Rows
 from ncf_jax.readers.item_files import keyed_table
-from ncf_jax.readers.table import BLANKS, EmptyError, NoId, Table, shown
+from ncf_jax.readers.table import Table, shown
 from ncf_jax.readers.tolerant.literals import date_orders, decimal_mark
-from ncf_jax.readers.tolerant.names import called, positions
+from ncf_jax.readers.tolerant.names import positions
 
 FEW_MATCHED = 0.5  # of the log's ids, before that looks like a mistake
 
@@ -36,13 +37,14 @@ def for_log(
         features[side], named = read(source, side, config, data.read_config.encoding, name, earlier)
         features[side] = _match(features[side], getattr(data, side), data.source)
         found |= named
-    if not like and (unknown := [each for each in config.feature_cols or () if each not in found]):
-        if not sources:
-            raise ConfigError(
-                "--feature-cols applies to --item-features and --user-features. Add one of them."
-            )
-        columns = ", ".join(shown(name) for each in features.values() for name in each.report["columns"])
-        raise DataError(f"--feature-cols names {shown(unknown[0])}, but the columns are {columns}.")
+    for name in () if like else ("feature_cols", "feature_kinds"):
+        if unknown := [entry for entry in getattr(config, name) or () if entry not in found]:
+            if not sources:
+                raise ConfigError(
+                    f"{flag(name)} applies to --item-features and --user-features. Add one of them."
+                )
+            columns = ", ".join(shown(name) for each in features.values() for name in each.report["columns"])
+            raise DataError(f"{flag(name)} names {shown(unknown[0])}, but the columns are {columns}.")
     return features
 
 
@@ -57,6 +59,36 @@ def further(source: Any, like: Features, text_encoding: str | None) -> Features:
     return features
 
 
+def discrete_column(schema: Schema, name: str) -> int | None:
+    """The index of the schema's column with that name or number, if it holds categories or tags."""
+    found = positions(name, [column.name for column in schema.columns])
+    return found[0] if found and schema.columns[found[0]].kind in DISCRETE else None
+
+
+def categories(
+    source: Any, name: str, text_encoding: str | None, like: Schema | None
+) -> tuple[Vocabulary, Categories]:
+    """The ids of an item file with their values in one column, which is split as in `like` if it is there.
+
+    No value is pooled, and numbers are taken as codes.
+    """
+    index = discrete_column(like, name) if like else None
+    column = like.columns[index] if like and index is not None else None
+    name = column.name if column else name
+    with _table(source, "items", text_encoding) as table:
+        rows = Rows(table, "item", like.id_column if like else None, [name], like if column else None)
+        if name not in rows.named:
+            columns = ", ".join(map(shown, rows.names))
+            raise ConfigError(f"No feature is called {name!r}: the columns of {table.name} are {columns}.")
+        place, _ = rows.named[name]
+        collector = Discrete(column or kinds.discrete(name, rows.survey()[0][place]), 0)
+        ids, _ = _collect(rows, {place: collector})
+    schema = encoding.fit(name, [collector], len(ids), least=1)
+    return ids, Features(
+        "items", ids, *encoding.encode(schema, [collector], len(ids)), schema, {}
+    ).categories(0)
+
+
 def read(
     source: Any,
     side: str,
@@ -65,161 +97,120 @@ def read(
     id_name: str | int | None = None,
     like: Schema | None = None,
 ) -> tuple[Features, set[str]]:
-    """The features in a file or frame, and the entries of `--feature-cols` that name a column of it.
+    """The features in a file or frame, and the entries of `--feature-cols` and `-kinds` that name a column of it.
 
     `like` sets the columns and their kinds. Without a `config` it also sets the values that have a row.
     """
-    key, entries = side.removesuffix("s"), (config and config.feature_cols) or ()
+    key, chosen = side.removesuffix("s"), (config and config.feature_cols) or ()
     known_as = like.id_column if like else id_name if isinstance(id_name, str) else None
-    if isinstance(source, str | os.PathLike) and not os.fspath(source):
-        raise ConfigError(f"{flag(SOURCES[side])} is empty. Name a file, or leave it out.")
-    if getattr(source, "ndim", None) == 2 and not hasattr(source, "columns"):
-        raise DataError(
-            f"The {key} features are a matrix, which has no ids. Pass them with their ids, as in "
-            f'{{"{key}": ids, "vector": dense_matrix}}.'
-        )
-    with keyed_table(source, key, ReadConfig(encoding=text_encoding)) as table:
-        rows = _Rows(table, key, known_as, entries)
-        seen, count = rows.survey()
+    with _table(source, side, text_encoding) as table:
+        rows = Rows(table, key, known_as, [*chosen, *((config and config.feature_kinds) or ())], like)
+        seen, lines = rows.survey()
         uses = {rows.names[rows.id]: f"the {key} id"}
-        columns = rows.like(like) if like else rows.choose(seen, count, uses)
+        if like:
+            columns = {rows.position(column.name): column for column in like.columns}
+        else:
+            columns = _choose(rows, chosen, seen, lines, uses)
         collectors = {
             place: _collector(table, column, index, seen[place])
             for index, (place, column) in enumerate(columns.items())
         }
-        lines, left_out = rows.collect(collectors)
-
-    try:
-        ids, used = Vocabulary.of(lines), list(collectors.values())
-        owners = ids.rows(lines)
+        ids, left_out = _collect(rows, collectors)
+        used, unlisted = list(collectors.values()), defaultdict(set)
         if config:
-            like = encoding.fit(rows.names[rows.id], used, owners, config.min_feature_count)
-    except UnicodeEncodeError as error:
-        raise DataError(f"{table.name}: {shown(error.object)} holds half of a Unicode character.") from None
+            like = encoding.fit(rows.names[rows.id], used, len(ids), config.min_feature_count)
     assert like is not None
-    uses |= {collector.column.name: collector.description for collector in used}
+    for collector in used:
+        uses[collector.column.name] = collector.description
+        for owner, value in (
+            collector.unlisted(like) if not config and isinstance(collector, Discrete) else ()
+        ):
+            unlisted[ids[owner]].add(value)
     by_label = {
         name if name in (rows.header or ()) else f"column {name}": uses.get(name, "not used")
         for name in rows.names
     }
     report = {"source": table.name, "ids": len(ids), "columns": by_label, "left_out": dict(left_out)}
-    return Features(side, ids, *encoding.encode(like, used, owners), like, report), set(rows.named)
+    report["merged"] = lines.total() - len(ids)
+    entries, numbers = encoding.encode(like, used, len(ids))
+    return Features(side, ids, entries, numbers, like, report, dict(unlisted)), set(rows.named)
 
 
-class _Rows:
-    """A table with a name for each column, and its column of ids."""
-
-    def __init__(self, table: Table, key: str, known_as: str | None, entries: Sequence[str]) -> None:
-        self.table, self.key, self.header = table, key, table.header
-        wanted = {entry: kinds.name_and_kind(entry) for entry in entries}
-        # A header of unusual names above text looks like data, unless one of its names is known.
-        words = [
-            each for each in (known_as, *(name for name, _ in wanted.values())) if each and not each.isdigit()
-        ]
-        if not self.header and any(called(word, table.sample[0]) for word in words):
-            self.header = table.sample[0]
-        header = self.header or [""] * table.width
-        self.names = [
-            name if name and header.index(name) == column else str(column + 1)
-            for column, name in enumerate(header)
-        ]
-        self.named = {
-            entry: (place, kind)
-            for entry, (name, kind) in wanted.items()
-            for place in positions(name, self.names)[:1]
-        }
-        self.is_selection = any(kind != kinds.ID for _, kind in self.named.values())
-        given = [place for place, kind in self.named.values() if kind == kinds.ID]
-        if known_as and known_as.isdigit() and int(known_as) <= len(header) and not header[int(known_as) - 1]:
-            given.append(int(known_as) - 1)
-        self.id = given[0] if given else kinds.id_position(table, self.names, key, known_as)
-
-    def survey(self) -> tuple[list[Counter[str]], int]:
-        """How often each column has each of its first distinct cells, and the number of rows."""
-        seen, count = [Counter[str]() for _ in self.names], 0
-        for _, _, row in self._read(Counter()):
-            count += 1
-            for counter, cell in zip(seen, row, strict=True):
-                if cell in counter or (cell and len(counter) < kinds.SURVEYED):
-                    counter[cell] += 1
-        if not count:
-            raise EmptyError(self.table.name)
-        return seen, count
-
-    def choose(self, seen: list[Counter[str]], count: int, uses: dict[str, str]) -> dict[int, Column]:
-        """The columns to use, by position. `uses` is told why each other one is left out."""
-        columns, named = {}, dict(self.named.values())
-        for place, name in enumerate(self.names):
-            if place == self.id or (self.is_selection and place not in named):
-                continue
-            column = kinds.column_of(self.table, name, named.get(place), seen[place], count)
-            if isinstance(column, Column) and place not in named:
-                if self.header and not self.header[place]:
-                    column = "it has no name"
-                elif kinds.is_free_text(column, seen[place]):
-                    column = "nearly every cell differs, as in free text or ids"
-            if isinstance(column, Column):
-                columns[place] = column
-            else:
-                uses[name] = f"not used, since {column}"
-        if not columns:
-            reasons = "; ".join(f"{shown(name)} is {use}" for name, use in list(uses.items())[:12])
+@contextmanager
+def _table(source: Any, side: str, text_encoding: str | None) -> Iterator[Table]:
+    key = side.removesuffix("s")
+    if isinstance(source, str | os.PathLike) and not os.fspath(source):
+        raise ConfigError(f"{flag(SOURCES[side])} is empty. Name a file, or leave it out.")
+    is_matrix = getattr(source, "ndim", None) == 2 and not hasattr(source, "columns")
+    if is_matrix or (
+        isinstance(source, Mapping) and any(hasattr(cells, "tocsr") for cells in source.values())
+    ):
+        raise DataError(
+            f"The {key} features are a {'matrix, which has no ids' if is_matrix else 'sparse matrix'}. Pass them "
+            f'as {{"{key}": ids, "vector": dense_matrix}}, or the columns that each row of a wide sparse matrix '
+            f'has as {{"{key}": ids, "tags": matrix.tolil().rows}}.'
+        )
+    with keyed_table(source, key, ReadConfig(encoding=text_encoding)) as table:
+        try:
+            yield table
+        except UnicodeEncodeError as error:
             raise DataError(
-                f"{self.table.name} has no column of features: {reasons}. Name one with --feature-cols, or "
-                "turn text into vectors with an embedding model first."
-            )
-        return columns
+                f"{table.name}: {shown(error.object)} holds half of a Unicode character."
+            ) from None
 
-    def like(self, schema: Schema) -> dict[int, Column]:
-        columns = {}
-        for column in schema.columns:
-            if not (found := positions(column.name, self.names)):
-                raise DataError(
-                    f"{self.table.name} has no column {shown(column.name)}, which the model was trained with. "
-                    "Add it, empty where nothing is known."
-                )
-            columns[found[0]] = column
-        return columns
 
-    def collect(self, collectors: Mapping[int, Collector]) -> tuple[dict[str, int], Counter[str]]:
-        """Hands each cell to its collector. Gives the line of each id, in order, and what was skipped."""
-        lines: dict[str, int] = {}
-        skipped = Counter[str]()
-        for line, each, row in self._read(skipped):
-            if each in lines:
-                raise self.table.error(
+def _choose(
+    rows: Rows, chosen: Sequence[str], seen: list[Counter[str]], lines: Counter[str], uses: dict[str, str]
+) -> dict[int, Column]:
+    """The columns to use, by position. `uses` is told why each other one is left out."""
+    table, columns, named = rows.table, {}, dict(rows.named.values())
+    is_selection = any(entry in chosen and kind != kinds.ID for entry, (_, kind) in rows.named.items())
+    if not is_selection and rows.is_log(lines):
+        raise DataError(
+            f"{table.name} looks like a log, whose other columns would give away the held-out interactions. Name "
+            f"those that describe the {rows.key}s with --feature-cols."
+        )
+    for place, name in enumerate(rows.names):
+        if place == rows.id or (is_selection and place not in named):
+            continue
+        column = kinds.column_of(table, name, named.get(place), seen[place], len(lines))
+        if isinstance(column, Column) and place not in named:
+            if rows.header and not rows.header[place]:
+                column = "it has no name"
+            elif kinds.is_free_text(column, seen[place]):
+                column = "nearly every cell differs, as in free text or ids"
+        if isinstance(column, Column):
+            columns[place] = column
+        else:
+            uses[name] = f"not used, since {column}"
+    if not columns:
+        reasons = "; ".join(f"{shown(name)} is {use}" for name, use in list(uses.items())[:12])
+        raise DataError(
+            f"{table.name} has no column of features: {reasons}. To use a column anyway, add --feature-kinds "
+            "NAME:category. Free text needs an embedding model to turn it into vectors first."
+        )
+    return columns
+
+
+def _collect(rows: Rows, collectors: Mapping[int, Collector]) -> tuple[Vocabulary, Counter[str]]:
+    """Hands each cell to its collector, and merges the rows of each id. Gives the ids, and what was skipped."""
+    owners, skipped = [], Counter[str]()
+    for line, owner, row in rows.read(skipped):
+        owners.append(owner)
+        for place, collector in collectors.items():
+            try:
+                collector.add(row[place])
+            except ValueError as expected:
+                raise rows.table.error(
                     line,
-                    f"the {self.key} id {shown(each)} is also in {self.table.unit} {lines[each]}. Give each "
-                    f"{self.key} one row, with several values of a column written as a|b",
-                )
-            lines[each] = line
-            for place, collector in collectors.items():
-                try:
-                    collector.add(row[place])
-                except ValueError as expected:
-                    raise self.table.error(
-                        line,
-                        f"{shown(row[place])} in {shown(self.names[place])} is not {expected}. Mend "
-                        "it or leave it empty, or train with another kind, as in --feature-cols NAME:tags",
-                    ) from None
-        return lines, skipped
-
-    def _read(self, skipped: Counter[str]) -> Iterator[tuple[int, str, list[str]]]:
-        """The number, the id and the cells of each row. A missing cell is empty."""
-        trims = self.table.trims_ids
-        for line, row in self.table.rows(skipped):
-            each = row[self.id]
-            if isinstance(each, NoId):
-                raise self.table.error(line, f"the {self.key} id {shown(each)} {each.reason}")
-            each, row = each.strip(BLANKS) if trims else each, [cell.strip(BLANKS) for cell in row]
-            if len(each) > limits.ID_BYTES or "\0" in each or (trims and "\n" in each):
-                raise self.table.error(
-                    line, f"{shown(each)} cannot be an id. Check the columns and the quotes"
-                )
-            if not each:
-                skipped[f"no {self.key} id"] += 1
-            elif row != self.header:
-                yield line, each, ["" if cells.is_missing(cell) else cell for cell in row]
+                    f"{shown(row[place])} in {shown(rows.names[place])} is not {expected}. Mend it or leave it "
+                    "empty, or train with another kind, as in --feature-kinds NAME:tags",
+                ) from None
+    ids = Vocabulary.of(owners)
+    places = ids.rows(owners)
+    for collector in collectors.values():
+        collector.merge(places, len(ids))
+    return ids, skipped
 
 
 def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> Collector:
@@ -238,7 +229,7 @@ def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> 
         if any(day.depends_on(orders) for day in days):
             raise DataError(
                 f"{table.name}: the dates in {shown(column.name)} do not show which number is the month. Write them "
-                "as in 2024-12-31, or choose the columns and their kinds with --feature-cols."
+                "as in 2024-12-31, or train with --feature-kinds NAME:category."
             )
         return Numeric(dataclasses.replace(column, date_order=orders[0] if len(orders) == 1 else ""), 1, ".")
     mark, unclear = decimal_mark(seen, table.separator == ";")
@@ -254,7 +245,7 @@ def _match(features: Features, ids: Vocabulary, log: str) -> Features:
     matched, source = int(np.count_nonzero(ids.rows(features.ids) != UNKNOWN)), features.report["source"]
     examples = (
         f"Its ids, from {shown(features.schema.id_column)}, are such as {shown(features.ids[0])}, and those of "
-        f"{log} such as {shown(ids[0])}. If the ids are in another column, name it with --feature-cols NAME:id."
+        f"{log} such as {shown(ids[0])}. If the ids are in another column, name it with --feature-kinds NAME:id."
     ) + " A frame's index counts as a column once it has a name." * source.startswith("pandas ")
     if not matched:
         raise DataError(f"{source} matches none of the {features.of}. {examples}")

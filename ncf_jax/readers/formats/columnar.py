@@ -29,6 +29,7 @@ from ncf_jax.readers.table import (
     File,
     Format,
     NoId,
+    Request,
     Row,
     Scan,
     Table,
@@ -42,9 +43,9 @@ _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
 _WHOLE_DECIMALS = "whole DECIMAL numbers have no decimal places"
 
 
-def parquet_table(file: File, workspace: Workspace) -> Table:
+def parquet_table(file: File, request: Request) -> Table:
     try:
-        return _relation(file.name, Format.PARQUET, parquet(workspace.link(file.path)), workspace)
+        return _relation(file.name, Format.PARQUET, parquet(request.workspace.link(file.path)), request)
     except QueryError as error:
         raise DataError(f"{file.name} is truncated or damaged ({error}). Copy or export it again.") from error
 
@@ -53,7 +54,8 @@ def is_frame(source: Any) -> bool:
     return hasattr(source, "iloc") or hasattr(source, "collect") or hasattr(source, "__arrow_c_stream__")
 
 
-def frame_table(source: Any, workspace: Workspace) -> Table:
+def frame_table(source: Any, request: Request) -> Table:
+    workspace = request.workspace
     libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "pandas" in libraries and hasattr(source, "columns"):
         return _pandas(source, workspace)
@@ -62,7 +64,7 @@ def frame_table(source: Any, workspace: Workspace) -> Table:
     if "polars" in libraries and hasattr(source, "collect"):
         source = source.collect()
     if hasattr(source, "__arrow_c_stream__") and "pandas" not in libraries:
-        return _arrow("Polars DataFrame" if "polars" in libraries else "Arrow table", source, workspace)
+        return _arrow("Polars DataFrame" if "polars" in libraries else "Arrow table", source, request)
     if isinstance(source, np.ndarray):
         return _numpy(source, workspace)
     if isinstance(source, Mapping):
@@ -111,14 +113,15 @@ def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
     return _columns("NumPy array", None, [array[:, column] for column in range(array.shape[1])], workspace)
 
 
-def _arrow(name: str, source: Any, workspace: Workspace) -> Table:
+def _arrow(name: str, source: Any, request: Request) -> Table:
+    workspace = request.workspace
     try:
         # With the standard Arrow interface alone, Polars does not need PyArrow.
         stream = workspace.register(SimpleNamespace(__arrow_c_stream__=source.__arrow_c_stream__))
         copy = f"copy_of_{stream}"  # a stream may be good for one reading only
         with workspace.ordered():
             workspace.query(f"CREATE TABLE {copy} AS FROM {stream}")
-        return _relation(name, Format.MEMORY, copy, workspace)
+        return _relation(name, Format.MEMORY, copy, request)
     except QueryError as error:
         raise DataError(
             f"The {name} cannot be read ({error}). Pass only the columns that are needed."
@@ -170,8 +173,9 @@ def _plain(column: Any) -> NDArray[Any]:
     return np.array(list(map(cell_text, cells.tolist() if hasattr(cells, "tolist") else cells)), object)
 
 
-def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Table:
+def _relation(name: str, kind: Format, source: str, request: Request) -> Table:
     """A table over anything that can stand after FROM."""
+    workspace = request.workspace
     named = workspace.types(source)
     header, types = list(named), {f"c{column}": each for column, each in enumerate(named.values())}
     relation = f"{source} AS source({', '.join(types)})"
@@ -184,6 +188,8 @@ def _relation(name: str, kind: Format, source: str, workspace: Workspace) -> Tab
         header[place], types[struct] = "", "VARCHAR"
         flattened = f"SELECT * REPLACE (NULL::VARCHAR AS {struct}), {struct}.* FROM {relation}"
         relation = f"({flattened}) AS source({', '.join(types)})"
+    if not request.key:
+        types |= {column: "JSON[]" for column, each in types.items() if each.startswith("STRUCT(")}
     size = workspace.one(f"SELECT count(*) FROM {source}")
     limits.check_rows(name, size)
     sample = workspace.query(f"FROM {_as_text(relation, types)} LIMIT {SAMPLE_ROWS}")
@@ -238,6 +244,8 @@ def _as_text(relation: str, types: dict[str, str]) -> str:
             text = f"CASE WHEN {whole} THEN {column}::BIGINT::TEXT WHEN NOT isnan({column}) THEN {text} END"
         elif kind.startswith("DECIMAL"):
             text = rf"regexp_replace({text}, '\.0+$', '')"
+        elif kind == "JSON[]":  # a list of records, whose own text could not be parsed
+            text = f"to_json({column})::VARCHAR"
         elif kind == "BLOB":
             text = f"coalesce(try(decode({column})), {text})"
         selected.append(f"{text} AS {column}")

@@ -24,11 +24,13 @@ _UNREAD = {
 
 def open_table(source: Any, request: Request) -> Table:
     """The table in a `File` that has been decompressed, or in a frame."""
+    if records := json_records.by_id(source, request.key):
+        return json_records.of_records("dictionary by id", "entry", lambda: enumerate(records, 1))
     if not isinstance(source, File):
-        return columnar.frame_table(source, request.workspace)
+        return columnar.frame_table(source, request)
     start = start_of(source)
     if re.match(rb"PAR1[\x15\x19]", start):
-        return columnar.parquet_table(source, request.workspace)
+        return columnar.parquet_table(source, request)
     if is_zip(source):
         if not workbooks.is_workbook(source):
             raise DataError(f"{source.name} is an archive. Unpack it, and give the path of one file.")
@@ -38,5 +40,5 @@ def open_table(source: Any, request: Request) -> Table:
             raise DataError(f"{source.name} is {what}")
     text = as_text(source, request)
     if is_json(text.path) and request.config.separator is None:
-        return json_records.table(text)
+        return json_records.table(text, request.key)
     return delimited.table(text, request)

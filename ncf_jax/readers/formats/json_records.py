@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -12,7 +12,8 @@ from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.formats.text import BLOCK_BYTES, Text
 from ncf_jax.readers.table import SAMPLE_ROWS, EmptyError, Format, Row, Table, cell_text
-from ncf_jax.readers.tolerant.names import named_for
+from ncf_jax.readers.tolerant.literals import has_digit
+from ncf_jax.readers.tolerant.names import TITLE, id_columns, named_for, plain
 
 # Python writes a frame's gaps as NaN.
 _CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
@@ -23,9 +24,9 @@ _ARRAY_OF_RECORDS = re.compile(r"\[\s*+[\[{\]]")
 Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
-def table(text: Text) -> Table:
+def table(text: Text, key: str | None) -> Table:
     first = list(islice(_values(text), 2))
-    inner = _unwrap(first[0][1]) if len(first) == 1 else None
+    inner = (by_id(first[0][1], key) or _unwrap(first[0][1])) if len(first) == 1 else None
     if inner is None:
         found = of_records(text.name, "line", lambda: _values(text))
     else:
@@ -58,6 +59,33 @@ def of_records(name: str, unit: str, records: Records) -> Table:
     sample = [cells for _, cells in islice(rows(Counter()), SAMPLE_ROWS)]
     names = header and [key.encode(errors="replace").decode() for key in header]
     return Table(name=name, header=names, sample=sample, rows=rows, unit=unit)
+
+
+def by_id(document: Any, key: str | None) -> list[dict[Any, Any]] | None:
+    """The records of a dictionary whose keys, or inner keys, are the ids of items or users, as `key` says."""
+    if not key or not isinstance(document, Mapping) or not document:
+        return None
+    outer, members = list(map(str, document)), list(document.values())
+    are_nested = all(isinstance(member, Mapping) for member in members)
+    if are_nested and len(outer) == 1 and all(isinstance(inner, Mapping) for inner in members[0].values()):
+        return by_id(members[0], key)
+    if id_columns(key, outer[:SAMPLE_ROWS]) or not (are_nested or all(map(has_digit, outer))):
+        return None
+    if not are_nested:
+        return [{"id": owner, "value": value} for owner, value in document.items()]
+    inner = list(map(str, members[0]))
+    if id_columns(key, inner):
+        return list(map(dict, members))
+    # Ids have digits more often than names do, and there are more of them.
+    if max(outer, inner, key=lambda keys: (all(map(has_digit, keys)) and len(keys) > 0, len(keys))) is inner:
+        owners = dict.fromkeys(owner for member in members for owner in member)
+        document = {owner: {name: cells.get(owner) for name, cells in document.items()} for owner in owners}
+    # pandas numbers the rows of a frame whose first column holds the ids.
+    first = next((name for record in document.values() for name in record), "")
+    is_unique = len({str(record.get(first)) for record in document.values()}) == len(document)
+    is_index = is_unique and all(str(owner) == str(n) for n, owner in enumerate(document))
+    name = "row_id" if is_index and not TITLE.fullmatch(plain(str(first))) else "id"
+    return [{**record, name: owner} for owner, record in document.items()]
 
 
 def _late_fields(header: list[str], records: Records) -> list[str]:
@@ -93,8 +121,9 @@ def _unwrap(document: Any) -> list[Any] | None:
             for row in document["data"]
         ]
     holders = [each for each in members if isinstance(each, list) and each and isinstance(each[0], dict)]
-    if len(holders) == 1:
-        return holders[0]
+    if len(holders) == 1:  # unless this is one user's record, with a list of their events
+        is_record = named_for("user", [*document]) and not named_for("user", [*_flatten(holders[0][0])])
+        return None if is_record else holders[0]
     if all(isinstance(each, list) and len(each) == len(members[0]) for each in members):
         return [dict(zip(document, row, strict=True)) for row in zip(*members, strict=True)]
     if all(isinstance(each, dict) and each.keys() == members[0].keys() for each in members):

@@ -86,7 +86,7 @@ def first_rows_of(records: Iterable[Row]) -> list[Row]:
 
 def header_score(cells: list[str], request: Request) -> int:
     """For how many roles a row has a column name. Two are enough to make it the header."""
-    cells = cells[: limits.COLUMNS]
+    cells = ["" if cell.endswith(("':", '":')) else cell for cell in cells[: limits.COLUMNS]]  # keys of JSON
     if request.key:
         # An item can be called "Video", but then its id stands before that.
         found = id_columns(request.key, cells)

@@ -18,8 +18,12 @@ _ZONE_HOURS = {"z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2, "jst": 9} | {
 _EPOCH = date(1970, 1, 1)
 # A Unix time that a spreadsheet has formatted as a large number.
 GROUPED_DIGITS = "[0-9]{1,3}([,.' \xa0\u202f][0-9]{3}){3,}"
+_CODES = (
+    "USD EUR GBP JPY CNY INR CAD AUD NZD CHF SEK NOK DKK PLN CZK HUF RON RUB TRY BRL MXN ZAR KRW SGD HKD AED"
+)
+CURRENCY_CODE = "^({0})[ \xa0]|({0}|zł|kr|Kč)$".format("|".join(_CODES.split()))
 # These patterns mean the same to Python and to DuckDB. The first is what a number may have beside its digits.
-AROUND_DIGITS = "[$€£¥%' \u2019\xa0\u202f]"
+AROUND_DIGITS = f"{CURRENCY_CODE}|^(US|[RAC])[$]|[$€£¥₹₩₽₺%' \u2019\xa0\u202f]"
 NUMBER = {
     mark: rf"[-+]?((\d+|[1-9]\d?\d?([{group}]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
     for mark, group in (".,", ",.")

@@ -8,8 +8,8 @@ ROLES = ("user", "item", "time", "value")
 TITLE = re.compile(r"(item|product|movie|book|artist|track|song|display|primary)?(title|name)|description")
 EVENT = re.compile(r"(event|action|behaviou?r|activity)(type|name|kind)?|interaction(type|kind)|行为(类型)?")
 EVENT_TYPE = re.compile(
-    r"(page|product|item|detail)?view(ed|item)?|pv|click(ed)?|impression|(addto|removefrom)?(cart|basket|wishlist)"
-    r"|fav(ou?rite)?|buy|purchased?|order(ed)?|transaction|checkout|return(ed)?|refund(ed)?"
+    r"(page|product|item|detail)?view(ed|item)?|pv|click(ed|s)?|impression|(addto|removefrom)?(carts?|basket|wishlist)"
+    r"|fav(ou?rite)?|buy|purchased?|order(ed|s)?|transaction|checkout|return(ed)?|refund(ed)?"
 )
 
 _USERS = "user customer member visitor reviewer client account buyer shopper viewer listener reader player"
@@ -68,6 +68,7 @@ _FURTHER_RANKS: dict[str, list[set[str]]] = {
     ],
     "item": [
         _ids("goods good commodity album")
+        | {"aid"}
         | _joined("商品 物品 产品 电影 视频 图书 歌曲", "id 编号 編號 编码"),
         {"goods", "商品", "物品", "产品", "电影", "视频", "图书", "歌曲", "商品名称"},
     ],
