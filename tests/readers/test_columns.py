@@ -202,14 +202,14 @@ def test_placeholders_are_ids_and_are_noted_in_every_range(read, monkeypatch):
 @pytest.mark.parametrize(
     ("rows", "settings", "values", "positive"),
     [
-        ("a,x,1 a,y,0 a,z,0 a,z,1 b,x,", {}, [1, 0, 1, 1], [True, False, True, False]),
+        ("a,x,1 a,y,0 a,z,0 a,z,1 b,x,", {}, [1, 0, 1, 1], [True, False, False, True, False]),
         ("a,x,1 a,y,1", {}, [1, 1], [True, True]),
         ("a,x,1 a,y,1", {"min_value": 4}, [1, 1], [False, False]),
         ("a,x,4.1 a,y,4", {"min_value": 4.1}, [pytest.approx(4.1), 4], [True, False]),
         ("a,x,1 a,y,1 b,x,1 b,y,0 c,x,0", {"min_per_user": 2}, [1, 1, 1, 0, 0], [True] * 2 + [False] * 3),
     ],
 )
-def test_a_history_keeps_every_pair_and_marks_the_positives(write, rows, settings, values, positive):
+def test_a_history_keeps_every_pair_and_marks_the_positive_events(write, rows, settings, values, positive):
     data, mask = read_history(write("user,item,rating\n" + rows.replace(" ", "\n")), ReadConfig(**settings))
     assert data.pairs.values.tolist() == values
     assert mask.tolist() == positive
