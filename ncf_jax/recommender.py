@@ -26,7 +26,7 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.protocol import Protocol
-from ncf_jax.serving import blocks, export, recommendations, request, scores, writing
+from ncf_jax.serving import blocks, export, output, recommendations, request, scores
 from ncf_jax.serving.blocks import Block
 from ncf_jax.serving.ids import Ids, rows_of
 from ncf_jax.serving.model import Model
@@ -213,7 +213,7 @@ class Recommender:
             overwrite: Replace a file that holds something else. Earlier recommendations are always replaced.
         """
         lists = self._lists(users, k, **options)
-        return writing.streamed(lists, out, blocks.COLUMNS, spreadsheet_safe, overwrite)
+        return output.streamed(lists, out, blocks.COLUMNS, spreadsheet_safe, overwrite)
 
     def score(self, users: Ids, items: Ids, *, skip_unknown: bool = False) -> NDArray[np.float32]:
         """The logit of each user with the item at the same position.
@@ -255,7 +255,7 @@ class Recommender:
     ) -> int:
         """Streams the result of `similar_items` into a file, as `recommend_to` does, and gives the number of rows."""
         lists = self._similar(items, k, **options)
-        return writing.streamed(lists, out, blocks.SIMILAR_COLUMNS, spreadsheet_safe, overwrite)
+        return output.streamed(lists, out, blocks.SIMILAR_COLUMNS, spreadsheet_safe, overwrite)
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
         """Writes ids, vectors, the scorer and any encoder for use without ncf_jax, and gives `export.json`.
@@ -273,10 +273,10 @@ class Recommender:
         return len(self._model.split.test) > 0 and "test" not in self._model.trained_on
 
     def _recommend_as_json(self, file: TextIO, users: Ids | None = None, k: int = 10, **options: Any) -> int:
-        return writing.as_json(self._lists(users, k, **options), file, "recommendations")
+        return output.as_json(self._lists(users, k, **options), file, "recommendations")
 
     def _similar_as_json(self, file: TextIO, items: Ids | None = None, k: int = 10, **options: Any) -> int:
-        return writing.as_json(self._similar(items, k, **options), file, "similar")
+        return output.as_json(self._similar(items, k, **options), file, "similar")
 
     def _similar(
         self,

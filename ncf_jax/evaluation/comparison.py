@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ncf_jax import files
 from ncf_jax.config.settings import as_typed, flag
@@ -18,7 +19,7 @@ from ncf_jax.evaluation import statistics
 from ncf_jax.evaluation.curves import History
 from ncf_jax.evaluation.result import Evaluation, describe
 from ncf_jax.frame import Frame, shown, terminal_width
-from ncf_jax.serving import writers
+from ncf_jax.serving import formats
 
 TABLES = (".md", ".csv", ".tex")
 
@@ -129,8 +130,9 @@ class Comparison(Frame):
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             if path.suffix.lower() == ".csv":
+                names = {"run": list(map(formats.encoded, self["run"]))}
                 protocol = {"protocol": [". ".join(describe(self.protocol).splitlines())] * len(self)}
-                writers.write_csv([Frame(self.to_dict() | protocol)], file, spreadsheet_safe=True)
+                formats.write_csv([pa.table(self.to_dict() | names | protocol)], file, spreadsheet_safe=True)
             else:
                 file.write(self.to_markdown() if path.suffix.lower() == ".md" else self.to_latex())
 

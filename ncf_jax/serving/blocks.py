@@ -1,16 +1,44 @@
 """The answer to a request: ranked lists as arrays, a block of users or items at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.frame import Frame
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
+from ncf_jax.serving.formats import encoded
+from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
 
 COLUMNS, SIMILAR_COLUMNS = ["user", "item", "rank", "score"], ["item", "similar", "rank", "score"]
+
+
+class Text(NamedTuple):
+    """A dictionary-encoded column. `dictionary` has the text of each code, or gives those of an array of codes."""
+
+    codes: Rows
+    dictionary: Vocabulary | Callable[[Rows], Sequence[str | None]]
+
+    @classmethod
+    def of(cls, codes: Rows, texts: Sequence[str]) -> "Text":
+        return cls(codes, lambda some: [texts[code] for code in some.tolist()])
+
+    def tolist(self) -> Sequence[str | None]:
+        return (self.dictionary.ids if isinstance(self.dictionary, Vocabulary) else self.dictionary)(
+            self.codes
+        )
+
+    def to_arrow(self) -> pa.DictionaryArray:
+        """With only the texts that occur."""
+        codes, known = pa.array(self.codes).dictionary_encode(), self.dictionary
+        if isinstance(known, Vocabulary):
+            buffers = pa.py_buffer(known.offsets), pa.py_buffer(known.text)
+            texts = pa.LargeStringArray.from_buffers(len(known), *buffers).take(codes.dictionary)
+        else:
+            texts = pa.array(map(encoded, known(codes.dictionary.to_numpy())), pa.large_string())
+        return pa.DictionaryArray.from_arrays(codes.indices, texts)
 
 
 class Block(NamedTuple):
@@ -23,19 +51,36 @@ class Block(NamedTuple):
     titles: Mapping[str, str] | None = None
     sources: NDArray[np.str_] | None = None
 
-    def frame(self) -> Frame:
-        """A row for each listed item. A score that is no number is None."""
+    def columns(self) -> dict[str, Any]:
+        """Arrays of numbers and `Text`, with a row for each listed item. A score that is no number is NaN."""
         lines, ranks = present = np.nonzero(self.lists.items != NO_ITEM)
-        items = self.items.ids(self.lists.items[present])
+        items, scores = self.lists.items[present], self.lists.scores[present]
         # Rounded, to lose the long tail of digits that widening a float32 shows.
-        scores = self.lists.scores[present].astype(np.float64).round(8).tolist()
-        scores = [score if abs(score) < -LOWEST else None for score in scores]
-        owners = [self.owners[line] for line in lines.tolist()]
-        columns: dict[str, Any] = dict(
-            zip(self.names, [owners, items, (ranks + 1).tolist(), scores], strict=True)
-        )
+        scores = np.where(abs(scores) < -LOWEST, scores.astype(np.float64).round(8), np.nan)
+        first = [Text.of(lines, self.owners), Text(items, self.items), ranks + 1, scores]
+        columns: dict[str, Any] = dict(zip(self.names, first, strict=True))
         if self.sources is not None:
-            columns["source"] = self.sources[lines].tolist()
-        if self.titles is not None:
-            columns["title"] = [self.titles.get(item) for item in items]
-        return Frame(columns)
+            columns["source"] = Text.of(lines, self.sources.tolist())
+        if (titles := self.titles) is not None:
+            columns["title"] = Text(items, lambda rows: list(map(titles.get, self.items.ids(rows))))
+        return columns
+
+    def frame(self) -> Frame:
+        columns = self.columns()
+        columns["score"] = np.where(np.isnan(columns["score"]), np.array(None), columns["score"])
+        return Frame({name: column.tolist() for name, column in columns.items()})
+
+    def table(self) -> pa.Table:
+        return pa.table(
+            {
+                name: column.to_arrow()
+                if isinstance(column, Text)
+                else pa.array(column, mask=np.isnan(column))
+                for name, column in self.columns().items()
+            }
+        )
+
+    def part(self, number: int, parts: int) -> "Block":
+        """Only the rows of every `parts`-th owner, from this `number` on."""
+        is_own = np.arange(len(self.owners))[:, None] % parts == number
+        return self._replace(lists=self.lists._replace(items=np.where(is_own, self.lists.items, NO_ITEM)))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import ncf_jax as ncf
@@ -190,6 +191,19 @@ def test_processes_from_a_launcher_recommend_what_one_does(launch, trained, tmp_
     assert (first[0], second) == (0, (0, "", "")), first[2]
     expected = ncf.load(trained(), devices=1).recommend(history=tmp_path / "history.csv")
     assert [row["item"] for row in json.loads(first[1])["recommendations"]] == expected["item"]
+
+
+@pytest.mark.filterwarnings("ignore:The lists have collapsed")
+def test_each_process_writes_the_lists_of_its_own_users(launch, trained, tmp_path):
+    command = ["recommend", trained(), "--out", f"{tmp_path}/lists/", "--json"]
+    first, second = results(launch(command, command))
+    assert (first[0], second[0], json.loads(first[1])["rows"]) == (0, 0, 2000), first[2]
+    parts = [pd.read_parquet(path) for path in sorted((tmp_path / "lists").iterdir())]
+    expected = ncf.load(trained(), devices=1).recommend().to_pandas()
+    for number, part in enumerate(parts):
+        own = expected[expected.index // 10 % 2 == number]
+        assert (list(part.user), list(part.item)) == (list(own.user), list(own.item))
+    assert len(parts) == 2
 
 
 def test_processes_that_differ_refuse_to_start(store, launch, tmp_path):

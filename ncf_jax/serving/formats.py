@@ -1,0 +1,109 @@
+"""Streams tables into an open file as Parquet, CSV, JSON or JSON Lines. Each writer gives the number of rows.
+
+There must be a table, if only an empty one, and nothing is written before the first is made.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ncf_jax.errors import warn
+from ncf_jax.frame import Frame
+
+_FORMULA, _NUMBER = r"^([\s\pZ\v\x1c-\x1f\x85]*[=+\-@]|[\t\r])", r"^[+-]\d+(\.\d*)?$"
+_PARQUET_TYPES = {"rank": pa.int32(), "score": pa.float32()}
+
+
+def encoded(text: object) -> bytes | None:
+    """As Arrow takes text. What came from a command line can hold bytes that are no UTF-8."""
+    return None if text is None else str(text).encode(errors="backslashreplace")
+
+
+def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> int:
+    rows, first = 0, next(tables)
+    schema = pa.schema({name: _PARQUET_TYPES.get(name, pa.string()) for name in first.column_names})
+    repeating = [name for name in schema.names if name != "score"]
+    with pq.ParquetWriter(file, schema, use_dictionary=repeating, store_schema=False) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table.cast(schema))
+            rows += len(table)
+    return rows
+
+
+def write_csv(tables: Iterable[pa.Table], file: IO[str], *, spreadsheet_safe: bool = False) -> int:
+    """As Python's `csv` would. Arrow's own CSV writer quotes all text, so its string kernels join the cells."""
+    rows, formulas = 0, list[str]()
+
+    def cells(column: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(column.type):
+            return cells(column.dictionary).take(column.indices)
+        text = column.cast(pa.string())
+        if pa.types.is_floating(column.type):
+            return _as_python_prints(column, text)
+        if pa.types.is_integer(column.type):
+            return text
+        risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
+        formulas.extend([] if formulas else text.filter(risky)[:1].to_pylist())
+        if spreadsheet_safe:
+            text = pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+        return pc.if_else(pc.match_substring_regex(text, r'[",\r\n]'), quoted, text)
+
+    for number, table in enumerate(tables):
+        if not number:
+            file.write(",".join(cells(pa.array(table.column_names)).to_pylist()) + "\n")
+        for batch in filter(len, table.to_batches()):
+            lines = pc.binary_join_element_wise(*map(cells, batch.columns), ",", null_handling="replace")
+            file.write(
+                pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_py() + "\n"
+            )
+        rows += len(table)
+    if formulas and not spreadsheet_safe:
+        warn(
+            f"A spreadsheet would run cells such as {formulas[0]!r} as formulas. For one, add --spreadsheet-safe."
+        )
+    return rows
+
+
+def _as_python_prints(numbers: pa.Array, text: pa.Array) -> pa.Array:
+    """Arrow finds the same digits, but drops `.0` and turns to an exponent at other sizes."""
+    values = numbers.fill_null(0.5).to_numpy()
+    differs = (values == values.round()) | (abs(values) < 1e-4) | (abs(values) >= 1e9)
+    return pc.replace_with_mask(text, differs, pa.array(np.char.mod("%s", values[differs]), pa.string()))
+
+
+def write_json(frames: Iterator[Frame], file: IO[str], key: str) -> int:
+    """One JSON object with the rows under `key`."""
+    rows, first = 0, next(frames)
+    file.write(f'{{"{key}": [')
+    for frame in filter(len, chain([first], frames)):
+        file.write(", " * bool(rows) + json.dumps(list(frame))[1:-1])
+        rows += len(frame)
+    file.write("]}\n")
+    return rows
+
+
+def write_json_lines(frames: Iterable[Frame], file: IO[str]) -> int:
+    rows = 0
+    for frame in frames:
+        file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in frame)
+        rows += len(frame)
+    return rows
+
+
+def columns_of(path: Path) -> list[str]:
+    """Those of a file in the format that its name says, or none."""
+    with suppress(ValueError, TypeError), path.open("rb") as file:
+        if path.suffix.lower() == ".parquet":
+            return list(pq.read_schema(file).names)
+        line = file.readline(1 << 16).decode("utf-8-sig").strip()
+        return line.split(",") if path.suffix.lower() == ".csv" else list(json.loads(line))
+    return []

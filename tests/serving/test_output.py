@@ -1,0 +1,69 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.serving import output
+from ncf_jax.serving.blocks import COLUMNS, Block
+from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
+
+TEXTS = ["a,b", 'say "no"', "two\nlines", "back\rthere", " x ", "007", "é😀", "-5", "+1.5", "a=b", "NA"]
+SCORES = [0, -0.0, 1, -3, 1e-9, 1e-8, 2.5e-5, 9.9e-5, 1e-4, 0.1, 2.5e9, 1e12, 1e17, 3e30, LOWEST, np.inf]
+
+
+@pytest.fixture
+def blocks():
+    random = np.random.default_rng(0)
+    items = random.integers(len(TEXTS), size=(len(TEXTS), 200)).astype(np.int32)
+    scores = (random.normal(size=items.shape) * 10.0 ** random.integers(-6, 9, items.shape)).astype(
+        np.float32
+    )
+    scores[0, : len(SCORES)], items[1, 3:], items[2] = SCORES, NO_ITEM, NO_ITEM
+    titles = dict(zip(TEXTS[2:], ["", *TEXTS], strict=False))
+    full = Block(COLUMNS, TEXTS, Lists(items, scores), Vocabulary.of(TEXTS), titles)
+    empty = full._replace(owners=[], lists=Lists.empty(0, 200))
+    return [empty, full, empty, full]
+
+
+def write(blocks, out, **options):
+    return output.streamed(
+        iter(blocks), out, COLUMNS, **{"spreadsheet_safe": False, "overwrite": False} | options
+    )
+
+
+def test_csv_has_the_bytes_that_python_writes(blocks):
+    def line(cells):
+        csv.writer(text := io.StringIO()).writerow(cells)
+        return text.getvalue()[:-2] + "\n"
+
+    rows = [row.values() for block in blocks for row in block.frame()]
+    assert write(blocks, text := io.StringIO()) == len(rows) == 2 * (9 * 200 + 3)
+    assert text.getvalue() == "".join(map(line, [[*COLUMNS, "title"], *rows]))
+
+
+def test_parquet_has_plain_types_and_nulls(blocks, tmp_path):
+    write(blocks, tmp_path / "lists.parquet")
+    table, expected = pq.read_table(tmp_path / "lists.parquet"), ncf.Frame.joined([b.frame() for b in blocks])
+    assert list(map(str, table.schema.types)) == ["string", "string", "int32", "float", "string"]
+    scores = [score and float(np.float32(score)) for score in expected["score"]]
+    assert table.to_pydict() == expected.to_dict() | {"score": scores}
+    assert None in scores
+    assert None in expected["title"]
+
+
+def test_a_folder_of_parts_replaces_only_such_a_folder(blocks, tmp_path):
+    folder = tmp_path / "lists"
+    rows = write(blocks, f"{folder}/")
+    (folder / "part-00001.parquet").write_bytes((folder / "part-00000.parquet").read_bytes())
+    assert write(blocks, folder) == len(pd.read_parquet(folder)) == rows
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(ncf.StorageError, match="other files"):
+        write(blocks, folder, overwrite=True)
+    with pytest.raises(ncf.ConfigError, match="does not say the format"):
+        write(blocks, tmp_path / "other")
+    assert list(tmp_path.iterdir()) == [folder]
