@@ -1,23 +1,22 @@
 """Limits on how many items of one category a list may have."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ncf_jax.data.features import DISCRETE
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, warn
 from ncf_jax.serving.categories import categories
-from ncf_jax.serving.lists import NO_ITEM, Lists
+from ncf_jax.serving.lists import NO_ITEM, Lists, Rows
 from ncf_jax.shapes import Bool
 
-# Ranks one user's items again, among those that are marked.
-RankAgain = Callable[[int, Bool[np.ndarray, "items"]], Lists]
+# Ranks these users' items again, among those that are marked.
+RankAgain = Callable[[Rows, Bool[np.ndarray, "items"]], Lists]
 
 
 @dataclass(frozen=True)
@@ -51,39 +50,48 @@ class Caps:
         return cls(limits)
 
     def applied(self, ranked: Lists, k: int, eligible: Bool[np.ndarray, "items"], again: RankAgain) -> Lists:
-        """The capped lists. A user whose `ranked` items run out is ranked again, without the full categories."""
-        capped = Lists.empty(len(ranked.items), k)
-        for user in range(len(ranked.items)):
-            candidates, length = Lists(ranked.items[user], ranked.scores[user]), 0
-            counts = [Counter[int]() for _ in self.limits]
-            while True:
-                for item, score in zip(candidates.items.tolist(), candidates.scores.tolist(), strict=True):
-                    if item == NO_ITEM or length == k:
-                        break
-                    if self._admits(item, counts):
-                        capped.items[user, length], capped.scores[user, length] = item, score
-                        length += 1
-                if length == k or candidates.items[-1] == NO_ITEM:
-                    break
-                remaining = eligible & ~self._full(counts)
-                remaining[capped.items[user, :length]] = False
-                candidates = Lists(*(each[0] for each in again(user, remaining)))
+        """The capped lists. Users whose `ranked` items run out are ranked again, without their full categories."""
+        capped, has_more = self._admitted(ranked, k), ranked.items[:, -1] != NO_ITEM
+        while (short := np.flatnonzero(has_more & (capped.items[:, -1] == NO_ITEM))).size:
+            alike = defaultdict(list)
+            for user in short:
+                alike[self._full_values(capped.items[user])].append(user)
+            for full, members in alike.items():
+                users, remaining = np.array(members), eligible.copy()
+                for (pairs, _), values in zip(self.limits, full, strict=True):
+                    remaining[pairs.users()[np.isin(pairs.items, values)]] = False
+                listed, more = Lists(capped.items[users], capped.scores[users]), again(users, remaining)
+                has_more[users] = more.items[:, -1] != NO_ITEM
+                more.items[listed.pairs().contains(np.arange(len(users))[:, None], more.items)] = NO_ITEM
+                both = Lists(*map(np.hstack, zip(listed, more, strict=True)))
+                capped.items[users], capped.scores[users] = self._admitted(both, k)
         return capped
 
-    def _admits(self, item: int, counts: list[Counter[int]]) -> bool:
-        """Whether the item fits, in which case it is counted."""
-        values = [
-            pairs.items[pairs.offsets[item] : pairs.offsets[item + 1]].tolist() for pairs, _ in self.limits
-        ]
-        columns = list(zip(values, counts, self.limits, strict=True))
-        if any(count[value] >= most for some, count, (_, most) in columns for value in some):
-            return False
-        for some, count, _ in columns:
-            count.update(some)
-        return True
+    def _admitted(self, ranked: Lists, k: int) -> Lists:
+        """An item fits if too few of those above it that fit share a value with it.
 
-    def _full(self, counts: list[Counter[int]]) -> NDArray[np.bool_]:
-        full = np.zeros(self.limits[0][0].num_users, bool)
-        for (pairs, most), count in zip(self.limits, counts, strict=True):
-            full[pairs.users()[np.isin(pairs.items, [each for each in count if count[each] >= most])]] = True
-        return full
+        That rule is applied to all items at once until nothing changes. Each pass settles the top of every list
+        further, and one column of categories takes two.
+        """
+        lines, _ = present = np.nonzero(ranked.items != NO_ITEM)
+        items, groups = ranked.items[present], []
+        for pairs, most in self.limits:
+            values = pairs.of_users(items)
+            keys = lines[values.users()] << 32 | values.items
+            order = keys.argsort(kind="stable")
+            groups.append((values.users()[order], keys[order].searchsorted(keys[order]), most))
+        fitted, fits = np.zeros(len(items), bool), np.ones(len(items), bool)
+        while not np.array_equal(fitted, fits):
+            fitted, fits = fits, np.ones(len(items), bool)
+            for cells, first, most in groups:
+                above = np.cumsum(fitted[cells]) - fitted[cells]
+                fits[cells[above - above[first] >= most]] = False
+        return Lists.first_of(len(ranked.items), k, lines[fits], items[fits], ranked.scores[present][fits])
+
+    def _full_values(self, items: Rows) -> tuple[tuple[int, ...], ...]:
+        """In each column, those of which a list has its limit."""
+        listed = items[items != NO_ITEM]
+        return tuple(
+            tuple(np.flatnonzero(np.bincount(pairs.of_users(listed).items) >= most))
+            for pairs, most in self.limits
+        )

@@ -43,6 +43,15 @@ class Lists(NamedTuple):
             best.scores[users, : order.shape[1]] = np.take_along_axis(padded, order, 1)
         return best
 
+    @classmethod
+    def first_of(cls, users: int, k: int, lines: Rows, items: Rows, scores: NDArray[np.floating]) -> "Lists":
+        """Each user's first `k` items, where `lines` rise and say whose each one is."""
+        ranks = np.arange(len(lines)) - np.searchsorted(lines, lines)
+        lists, listed = cls.empty(users, k, scores.dtype), ranks < k
+        lists.items[lines[listed], ranks[listed]] = items[listed]
+        lists.scores[lines[listed], ranks[listed]] = scores[listed]
+        return lists
+
     def pairs(self) -> Pairs:
         users, _ = present = np.nonzero(self.items != NO_ITEM)
         return Pairs.of(users, self.items[present], len(self.items))
@@ -73,8 +82,4 @@ class Popularity:
         items = order[np.arange(len(lines)) - np.repeat(np.cumsum(reach) - reach, reach)]
         kept = ~excluded.contains(lines, items)
         lines, items = lines[kept], items[kept]
-        ranks = np.arange(len(lines)) - np.searchsorted(lines, lines)
-        lists, listed = Lists.empty(excluded.num_users, k, float), ranks < k
-        lists.items[lines[listed], ranks[listed]] = items[listed]
-        lists.scores[lines[listed], ranks[listed]] = self.counts[items[listed]]
-        return lists
+        return Lists.first_of(excluded.num_users, k, lines, items, self.counts[items])

@@ -109,10 +109,9 @@ def _lists(request: Request, users: Users, ids: list[str], is_cold: Bool[np.ndar
     if not request.caps:
         return lists
 
-    def again(user: int, eligible: NDArray[np.bool_]) -> Lists:
-        one = np.array([user])
+    def again(some: Rows, eligible: NDArray[np.bool_]) -> Lists:
         return _ranked(
-            request, [stage[one] for stage in vectors], excluded.of_users(one), is_cold[one], eligible
+            request, [stage[some] for stage in vectors], excluded.of_users(some), is_cold[some], eligible
         )
 
     return request.caps.applied(lists, min(request.config.k, len(request.eligible)), request.eligible, again)
