@@ -47,8 +47,9 @@ class Estimate:
         placement: Placement,
         free: float,
         host_free: float = math.inf,
+        features: float = 0,
     ) -> "Estimate":
-        """Without the data."""
+        """Without the data. `features` is the bytes that those take."""
         devices, kind, shapes = placement.devices.count, placement.tables, net.shapes()
         params = net.outline()
         tables, network = _bytes((params, jax.eval_shape(optimizer.init, params)))
@@ -81,7 +82,7 @@ class Estimate:
             "tables": tables / (1 if kind.axis is None else devices),
             "network": network + 3 * gradients[1],
             "batch": own + shared + drawn,
-        }
+        } | ({"features": features} if features else {})
         remedies = {
             "tables": f"Lower {wide}, use --optimizer rmsprop, or use more devices{spread}.",
             "network": "Use narrower --layers, or a smaller network of your own.",
@@ -116,9 +117,6 @@ class Estimate:
         if gigabytes is not None:
             return gigabytes * GB / held
         return DATA_SHARE * min((self.free - self.with_data(0).total) / held, self.host_room / built)
-
-    def with_features(self, size: float) -> "Estimate":
-        return replace(self, parts=self.parts | {"features": size}) if size else self
 
     def with_data(self, size: float, building: float = 0.0) -> "Estimate":
         """Refuses more than is free."""

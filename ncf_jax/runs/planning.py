@@ -141,10 +141,8 @@ class Planner:
         return Placement(devices, tables)
 
     def _estimate(self, plan: Plan, placement: Placement, free: float) -> memory.Estimate:
-        needs = memory.Estimate.of(
-            self.net, self._optimizer, self.config, plan.search, placement, free, self.machine.host_free
-        )
-        return needs.with_features(bytes_held(self.split.features))
+        sizes = free, self.machine.host_free, bytes_held(self.split.features)
+        return memory.Estimate.of(self.net, self._optimizer, self.config, plan.search, placement, *sizes)
 
     def _paying_devices(self, plan: Plan) -> float:
         """With more than this, each spends less time on its share of the batch than on the exchange."""

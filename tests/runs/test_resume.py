@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -207,7 +208,7 @@ def test_only_a_run_from_before_a_correction_resumes_on_a_source_that_reads_diff
         with pytest.raises(ncf.DataError, match="other data"):
             ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings)
         return
-    config = files.read_sealed(run / "config.json", newest_format=2)
+    config = files.read_sealed(run / "config.json", newest_format=sys.maxsize)
     del config["data"]["corrected"]
     files.write_sealed(run / "config.json", config)
     with pytest.warns(ncf.NcfWarning, match="now reads differently.*date"):
