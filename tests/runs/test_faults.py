@@ -13,6 +13,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax import files
+from ncf_jax.runs.folder import FORMAT
 
 pytestmark = pytest.mark.slow
 
@@ -90,7 +91,7 @@ def test_an_empty_step_and_another_runs_step_are_passed_over(trained, tmp_path):
 def test_a_newer_format_is_refused(trained, tmp_path):
     run = shutil.copytree(trained(), tmp_path / "run")
     files.write_sealed(
-        run / "config.json", files.read_sealed(run / "config.json", newest_format=2) | {"format": 99}
+        run / "config.json", files.read_sealed(run / "config.json", newest_format=FORMAT) | {"format": 99}
     )
     with pytest.raises(ncf.StorageError, match="format 99.*Upgrade"):
         ncf.load(run)
@@ -125,7 +126,7 @@ def test_loading_leaves_logging_to_the_user(trained):
 
 def test_a_setting_from_a_later_release_is_refused(trained, tmp_path):
     run = shutil.copytree(trained(), tmp_path / "run")
-    config = files.read_sealed(run / "config.json", newest_format=2)
+    config = files.read_sealed(run / "config.json", newest_format=FORMAT)
     files.write_sealed(run / "config.json", config | {"settings": config["settings"] | {"novelty": 1}})
     with pytest.raises(ncf.StorageError, match="novelty.*Upgrade"):
         ncf.load(run)
