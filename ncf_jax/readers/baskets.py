@@ -1,18 +1,18 @@
 """Events that hold a list of items, such as orders and sessions. Each item becomes a row."""
 
 import ast
-import dataclasses
-import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ncf_jax.config.data import COLUMNS, ReadConfig
 from ncf_jax.readers.features import cells
-from ncf_jax.readers.table import BLANKS, SAMPLE_ROWS, Columns, Row, Table, cell_text, shown
+from ncf_jax.readers.table import BLANKS, Columns, NoId, Row, Table, cell_text, shown
 from ncf_jax.readers.tolerant.names import named_for, plain, positions
 
 CORRECTION = "each item of a list is a row"
@@ -25,14 +25,13 @@ def unnest(table: Table, config: ReadConfig) -> Table:
     for column in own or range(table.width):
         name, sample = table.names[column], table.cells(column)
         lists = [found for cell in sample if (found := _elements(cell, name)) is not None]
-        fields = [
-            *{key: 0 for found in lists for record in found if isinstance(record, dict) for key in record}
-        ]
+        fields = list({key: 0 for record in chain(*lists) if isinstance(record, dict) for key in record})
         names = [_field_name(str(field), name, table, config) for field in fields]
-        # An id may have brackets, but hardly quotes or commas within them.
-        are_lists = any(len(found) > 1 for found in lists) or any(cell[1:2] in ("'", '"') for cell in sample)
-        has_items = _item_columns(names, config) and table.header if fields else column in own
-        if has_items and are_lists | bool(fields) and len(lists) > len(sample) / 2 and column < table.width:
+        # An id may have brackets, but hardly quotes within them, and most ids of a log have no commas there.
+        are_lists = len(lists) > len(sample) / 2 and any(len(found) > 1 for found in lists)
+        are_lists = are_lists or any(cell.startswith(("['", '["')) and cell[-1] == "]" for cell in sample)
+        has_items = table.header and _item_columns(names, config) if fields else are_lists and column in own
+        if has_items and column < table.width:
             return _with_a_row_for_each(table, column, fields, names)
     return table
 
@@ -50,9 +49,7 @@ def warning(table: Table, chosen: Columns, config: ReadConfig) -> str | None:
             f'If these are lists, write them as ["a", "b"], or give each item a row. Otherwise {confirm}.'
         )
     for column, name in enumerate(table.header):
-        if _HISTORY.fullmatch(plain(name)) and any(
-            re.search(r"[ ,;|]", cell) for cell in table.cells(column)
-        ):
+        if _HISTORY.fullmatch(plain(name)) and re.search(r"[ ,;|]", "".join(table.cells(column))):
             return (
                 f"{table.name}: {shown(name)} seems to hold each row's earlier items, and is not read. Give those "
                 f"that have no row of their own a row, or else {confirm}."
@@ -92,37 +89,26 @@ def _elements(cell: str, name: str) -> list[Any] | None:
 def _with_a_row_for_each(table: Table, column: int, fields: list[Any], names: list[str]) -> Table:
     name = table.names[column]
 
-    def expand(row: list[str]) -> Iterator[list[str]]:
-        found = _elements(row[column] if hasattr(row[column], "value") else row[column].strip(BLANKS), name)
-        for element in [row[column]] if found is None else found or [""]:
-            record = element if isinstance(element, dict) else {}
-            if fields and element and not record:
-                raise ValueError(element)
-            added = [cell_text(record.get(field)) for field in fields]
-            yield [*row[:column], "" if fields else cell_text(element), *row[column + 1 :], *added]
+    def expand(row: list[str]) -> list[list[str]]:
+        """A damaged list gives no row, and an empty one a row without an item."""
+        cell = row[column] if isinstance(row[column], NoId) else row[column].strip(BLANKS)
+        found = _elements(cell, name)
+        if found is None:
+            found = [] if cells.is_missing(cell) else [cell]
+        if fields and all(isinstance(record, dict) for record in found):
+            added = [["", *(cell_text(record.get(field)) for field in fields)] for record in found or [{}]]
+        else:
+            is_damaged = fields or (found == [cell] and cell.startswith("["))
+            added = [] if is_damaged else [[cell_text(item)] for item in found or [""]]
+        return [[*row[:column], item, *row[column + 1 :], *more] for item, *more in added]
 
     def rows(skipped: Counter[str]) -> Iterator[Row]:
         for number, row in table.rows(skipped):
-            try:
-                yield from ((number, expanded) for expanded in expand(row))
-            except ValueError:
-                raise table.error(number, f"{shown(row[column])} is not a list of records. Mend it") from None
+            if not (expanded := expand(row)):
+                raise table.error(number, f"{shown(row[column])} is not a list like the others. Mend it")
+            yield from ((number, with_item) for with_item in expanded)
 
-    header = table.header and [
-        *table.header[:column],
-        "" if fields else name,
-        *table.header[column + 1 :],
-        *names,
-    ]
-    sample = [row for _, row in itertools.islice(rows(Counter()), SAMPLE_ROWS)]
-    notes, corrections = (*table.notes, CORRECTION), {**table.corrections, None: CORRECTION}
-    return dataclasses.replace(
-        table,
-        header=header,
-        sample=sample,
-        rows=rows,
-        scan=None,
-        nested=0,
-        notes=notes,
-        corrections=corrections,
-    )
+    header = table.header and ["" if fields and n == column else old for n, old in enumerate(table.header)]
+    sample = list(chain(*map(expand, table.sample)))
+    flat = replace(table, header=header and header + names, sample=sample, rows=rows, scan=None, nested=0)
+    return replace(flat, notes=(*table.notes, CORRECTION), corrections={None: CORRECTION})

@@ -4,7 +4,6 @@ The rows are partitioned once into ranges of user ids. Each range is then number
 so neither the memory nor the cost per row grows with the number of rows or of users.
 """
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +21,7 @@ from ncf_jax.readers import limits
 from ncf_jax.readers.filtering import Kept
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Staged
-from ncf_jax.readers.table import MISSING, Format, shown
+from ncf_jax.readers.table import MISSING, Format, near_duplicates, shown
 from ncf_jax.readers.workspace import Workspace, literal, parquet
 
 IDS_PER_PIECE = 250_000
@@ -235,16 +234,6 @@ def _id_notes(workspace: Workspace, role: str, found: list[str], *, is_whole: bo
         yield f"kept as {role} ids, but perhaps meant as missing: {', '.join(found[:5])}"
     if not is_whole or workspace.one(f"SELECT count(*) FROM {role}s") > MOST_COMPARED:
         return
-    firsts: dict[str, str] = {}
     ids = [each for (each,) in workspace.query(f"SELECT {role} FROM {role}s ORDER BY {role}_row")]
-    similar = [(first, each) for each in ids if (first := firsts.setdefault(_folded(each), each)) != each]
-    if similar:
-        yield (
-            f"{counted(len(similar), f'{role} id')} kept apart from a near-duplicate, "
-            f"such as {' and '.join(map(shown, similar[0]))}"
-        )
-
-
-def _folded(text: str) -> str:
-    """Without letter case, kinds of space, Unicode's variants of a letter, or the `.0` of a float."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".0")
+    if remark := near_duplicates(ids, f"{role} id"):
+        yield remark

@@ -1,6 +1,7 @@
 """What every format is turned into: rows of text, with or without names for the columns."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.workspace import Workspace
 
@@ -183,3 +185,16 @@ def shown(text: str) -> str:
 
 def listed(texts: Sequence[str], most: int) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def near_duplicates(texts: Sequence[str], noun: str) -> str | None:
+    """A remark on texts that differ only in letter case, spaces, Unicode's variants, or a last `.` or `.0`."""
+    firsts: dict[str, str] = {}
+    similar = []
+    for text in texts:
+        folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+        if (first := firsts.setdefault(folded.removesuffix(".0").removesuffix("."), text)) != text:
+            similar.append(f"{shown(first)} and {shown(text)}")
+    if not similar:
+        return None
+    return f"{counted(len(similar), noun)} kept apart from a near-duplicate, such as {similar[0]}"

@@ -60,8 +60,12 @@ def test_other_lists_and_brackets_leave_a_log_as_it_is(read):
 
 
 def test_a_damaged_list_is_refused(read):
-    with pytest.raises(DataError, match="row 3.*not a list of records"):
+    with pytest.raises(DataError, match="row 3.*not a list like the others"):
         read([{"user": "a", "items": items} for items in ([{"id": 1}], [{"id": 2}], "oops")])
+    text = "user,item\na,x\nb,y\nc,\"['x', 'y']\"\n"
+    assert len(read(text)) == 4
+    with pytest.raises(DataError, match="line 5.*not a list like the others"):
+        read(text + "d,\"['x', 'y\"\n")
 
 
 def test_lists_that_are_not_read_are_pointed_out(read):

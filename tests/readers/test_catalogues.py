@@ -51,6 +51,11 @@ def test_tags_with_commas_or_semicolons(separator):
         ("price", ["1 234.50", "2 000.25"], "number"),
         ("department_no", [str(1000 + 37 * n) for n in range(15)], "category, 15 values"),
         ("StoreNo", ["17", "18"], "category, 2 values"),
+        (
+            "size",
+            ["M", "m"],
+            "category, 2 values; 1 value kept apart from a near-duplicate, such as 'M' and 'm'",
+        ),
         ("model", ["CAD100", "CAD200"], "category, 2 values"),
     ],
 )
@@ -146,6 +151,8 @@ def test_ids_as_keys(write, ids):
 def test_keys_with_one_value_and_keys_that_only_number_the_rows(write):
     expected = {item: {shelf} for item, shelf in zip(IDS, SHELVES, strict=True)}
     assert values(features_of(dict(zip(IDS, SHELVES, strict=True)))) == expected
+    assert values(features_of({"c1": IDS, "c2": SHELVES})) == expected
+    assert features_of({"p1": [0.5, 1, 2], "p2": [1.5, 0, 3]}).numbers.shape == (2, 3)
     for orient, name in itertools.product(("index", "columns"), ("Handle", "item_id")):
         features = features_of(write(pd.DataFrame({name: IDS, "shelf": SHELVES}).to_json(orient=orient)))
         assert (values(features), len(features.schema.columns)) == (expected, 1)
@@ -196,3 +203,8 @@ def test_caps_hold_for_new_values_and_for_a_file_that_is_given_again():
         len(larger.recommend([0], **rules)) == len(model.recommend([0], item_features=arrivals, **rules)) == 3
     )
     assert len(larger.with_features(arrivals | {"brand": list("aabbcc")}).recommend([0], **rules)) == 6
+
+
+def test_unusual_names_stay_a_header_above_numbers_with_a_gap(write):
+    features = features_of(write("Handle,Vendor,weight\np1,acme,n/a\np2,acme,0.5\np3,zeta,1.5\n"))
+    assert (list(features.ids), features.report["columns"]["weight"]) == (["p1", "p2", "p3"], "number")

@@ -18,6 +18,7 @@ from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs, starts_of_runs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers.features import cells
+from ncf_jax.readers.table import near_duplicates
 from ncf_jax.shapes import Float
 
 # In standard deviations. One absurd price should not outweigh all else that is known of an item.
@@ -59,6 +60,8 @@ class Discrete:
         pooled = f" ({rare:,} pooled, which fewer than {least} ids have)" if rare else ""
         kind = "tags" if counts.total() > self._pairs.num_users else self.column.kind
         self.description = f"{kind}, {counted(len(counts), 'value')}{pooled}"
+        if remark := near_duplicates([name.removeprefix(self._prefix) for name in sorted(counts)], "value"):
+            self.description += f"; {remark}"
         return kept
 
     def entries(self, schema: Schema) -> Pairs:
@@ -160,3 +163,12 @@ def encode(
     # All numbers together are about as long as one column's weights, however many columns they came in.
     numbers /= math.sqrt(len(numeric) or 1)
     return entries[0] if len(entries) == 1 else none.union(*entries), numbers
+
+
+def unlisted(schema: Schema, collectors: Sequence[Collector], ids: Vocabulary) -> dict[str, set[str]]:
+    """For each id, its values that the schema lacks."""
+    found = defaultdict(set)
+    for collector in collectors:
+        for owner, value in collector.unlisted(schema) if isinstance(collector, Discrete) else ():
+            found[ids[owner]].add(value)
+    return dict(found)

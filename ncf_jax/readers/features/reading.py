@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -84,9 +84,8 @@ def categories(
         collector = Discrete(column or kinds.discrete(name, rows.survey()[0][place]), 0)
         ids, _ = _collect(rows, {place: collector})
     schema = encoding.fit(name, [collector], len(ids), least=1)
-    return ids, Features(
-        "items", ids, *encoding.encode(schema, [collector], len(ids)), schema, {}
-    ).categories(0)
+    entries, numbers = encoding.encode(schema, [collector], len(ids))
+    return ids, Features("items", ids, entries, numbers, schema, {}).categories(0)
 
 
 def read(
@@ -116,16 +115,11 @@ def read(
             for index, (place, column) in enumerate(columns.items())
         }
         ids, left_out = _collect(rows, collectors)
-        used, unlisted = list(collectors.values()), defaultdict(set)
+        used = list(collectors.values())
         if config:
             like = encoding.fit(rows.names[rows.id], used, len(ids), config.min_feature_count)
     assert like is not None
-    for collector in used:
-        uses[collector.column.name] = collector.description
-        for owner, value in (
-            collector.unlisted(like) if not config and isinstance(collector, Discrete) else ()
-        ):
-            unlisted[ids[owner]].add(value)
+    uses |= {collector.column.name: collector.description for collector in used}
     by_label = {
         name if name in (rows.header or ()) else f"column {name}": uses.get(name, "not used")
         for name in rows.names
@@ -133,7 +127,8 @@ def read(
     report = {"source": table.name, "ids": len(ids), "columns": by_label, "left_out": dict(left_out)}
     report["merged"] = lines.total() - len(ids)
     entries, numbers = encoding.encode(like, used, len(ids))
-    return Features(side, ids, entries, numbers, like, report, dict(unlisted)), set(rows.named)
+    unlisted = {} if config else encoding.unlisted(like, used, ids)
+    return Features(side, ids, entries, numbers, like, report, unlisted), set(rows.named)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.features import cells, kinds
 from ncf_jax.readers.table import BLANKS, EmptyError, NoId, Row, Table, shown
+from ncf_jax.readers.tolerant.literals import has_digit, is_number
 from ncf_jax.readers.tolerant.names import called, id_columns, plain, positions
 
 _LONG_FORM = r"(feature|attribute|property|key|field)(name)?", r"(feature|attribute|property)?value"
@@ -28,11 +29,12 @@ class Rows:
     ) -> None:
         self.key, self.table, self.header = key, table, table.header
         wanted = {entry: kinds.name_and_kind(entry) for entry in entries}
-        # A header of unusual names above text looks like data, unless one of its names is known.
+        # A header of unusual names looks like data, unless one of them is known, or stands above numbers.
         words = [
             name for name in (known_as, *(name for name, _ in wanted.values())) if name and not name.isdigit()
         ]
-        if not self.header and any(called(word, table.sample[0]) for word in words):
+        is_known = any(called(word, table.sample[0]) for word in words)
+        if not self.header and (is_known or (not like and _starts_with_names(table))):
             self.header = table.sample[0]
         self._find_columns(known_as, wanted)
         if self._pivot([column.name for column in like.columns] if like else []):
@@ -64,9 +66,10 @@ class Rows:
             lines[owner] += 1
             is_new = lines[owner] == 1
             for counter, first, cell in zip(seen, first_owners, row, strict=True):
-                if cell in counter or (cell and len(counter) < kinds.SURVEYED):
-                    least = 1 + (first.setdefault(cell, owner) != owner)
-                    counter[cell] = max(counter[cell] + is_new, least)
+                if cell in counter:
+                    counter[cell] += is_new or (counter[cell] == 1 and first[cell] != owner)
+                elif cell and len(counter) < kinds.SURVEYED:
+                    counter[cell], first[cell] = 1, owner
         if not lines:
             raise EmptyError(self.table.name)
         return seen, lines
@@ -102,17 +105,13 @@ class Rows:
 
     def _pivot(self, stored: list[str]) -> bool:
         """Gives each feature of `id, feature, value` rows a column, unless a model has read them as they are."""
-        found = [
-            n
-            for pattern in _LONG_FORM
-            for n, name in enumerate(self.names)
-            if re.fullmatch(pattern, plain(name))
-        ]
+        words = list(map(plain, self.names))
+        found = [n for pattern in _LONG_FORM for n, word in enumerate(words) if re.fullmatch(pattern, word)]
         if (
             len(found) != 2
             or self.id in found
-            or len(self.names) > 4
-            or {self.names[n] for n in found} & {*stored}
+            or len(words) > 4
+            or any(self.names[n] in stored for n in found)
         ):
             return False
         of_ids: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -132,3 +131,14 @@ class Rows:
         self.header = [self.names[self.id], *names]
         self.table = dataclasses.replace(self.table, header=self.header, rows=rows)
         return True
+
+
+def _starts_with_names(table: Table) -> bool:
+    """Whether the first row of a file has only words, and one of them above what are mostly numbers."""
+    if not table.trims_ids or any(has_digit(cell) or cells.is_missing(cell) for cell in table.sample[0]):
+        return False
+    columns = (
+        [cell for cell in column if not cells.is_missing(cell)]
+        for column in zip(*table.sample[1:], strict=True)
+    )
+    return any(sum(map(is_number, column)) > 0.8 * len(column) for column in columns)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
@@ -72,7 +72,13 @@ def by_id(document: Any, key: str | None) -> list[dict[Any, Any]] | None:
     if id_columns(key, outer[:SAMPLE_ROWS]) or not (are_nested or all(map(has_digit, outer))):
         return None
     if not are_nested:
-        return [{"id": owner, "value": value} for owner, value in document.items()]
+        # Columns may be called `c1` and `c2`. The first is then long, and holds ids and not a vector.
+        sizes = {
+            len(cells) if isinstance(cells, Sized) and not isinstance(cells, str) else 0 for cells in members
+        }
+        are_columns = min(sizes) > len(outer) and sizes == {len({*map(str, members[0])})}
+        are_columns = are_columns and "." not in str(next(iter(members[0])))
+        return None if are_columns else [{"id": owner, "value": value} for owner, value in document.items()]
     inner = list(map(str, members[0]))
     if id_columns(key, inner):
         return list(map(dict, members))
