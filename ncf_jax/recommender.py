@@ -188,6 +188,8 @@ class Recommender:
             titles: An item file or a mapping from id to title, for a column `title`.
             item_features: With `user_features`, new items and users, as for `with_features`.
             encoding: The encoding of the files of `history`, `titles` and features.
+            approximate: Search an index, widely enough to keep this share of the exact lists, or 0.9 for True. The
+                first call builds the index and checks it. It needs the extra `ann`.
             retrieve_with: A GMF or MF run, or its model, that picks the candidates which this model ranks.
             retrieve: How many candidates it picks for each user.
             quiet: Show no progress.
@@ -233,6 +235,7 @@ class Recommender:
         allow: Listed = None,
         block: Listed = None,
         skip_unknown: bool = False,
+        approximate: float | bool | None = None,
     ) -> Frame:
         """Each item's `k` nearest others, with the columns item, similar, rank and score. None stands for all.
 
@@ -240,7 +243,7 @@ class Recommender:
         vectors. The keywords are as for `recommend`, and `allow` and `block` apply to the column `similar`.
         An unknown item is an error, or with `skip_unknown` has no rows and gives a warning.
         """
-        lists = self._similar(items, k, titles, encoding, allow, block, skip_unknown)
+        lists = self._similar(items, k, titles, encoding, allow, block, skip_unknown, approximate)
         return Frame.joined([some.frame() for some in lists])
 
     def similar_items_to(
@@ -287,6 +290,7 @@ class Recommender:
         allow: Listed = None,
         block: Listed = None,
         skip_unknown: bool = False,
+        approximate: float | bool | None = None,
     ) -> Iterator[Block]:
         known = self.items
         rows = (
@@ -298,7 +302,9 @@ class Recommender:
             request.eligible_items(known, allow, block),
             request.read_titles(titles, encoding, known),
         )
-        return recommendations.similar(self._model, rows[rows >= 0], ListConfig(k=k).k, eligible, named)
+        config = ListConfig(k=k, approximate=approximate)
+        model = self._model.approximate(config.approximate)
+        return recommendations.similar(model, rows[rows >= 0], config.k, eligible, named)
 
     def _lists(
         self, users: Ids | None, k: int, *, retrieve_with: Any = None, quiet: bool = False, **options: Any

@@ -146,11 +146,11 @@ def ranking_programs():
         )
         pairs = *weights, shaped(lines, user_width), shaped(lines, 50, dtype="int32")
         return {
-            "top_k": ranker._program(ranker._top, 4, k=k, evaluating=False).lower(
+            "top_k": ranker.program(ranker._top, 4, k=k, evaluating=False).lower(
                 *top, shaped(count, dtype="bool")
             ),
-            "competitors": ranker._program(ranker._top, 4, k=k, evaluating=True).lower(*top, None),
-            "pair_scores": ranker._program(ranker._lines, 2).lower(*pairs),
+            "competitors": ranker.program(ranker._top, 4, k=k, evaluating=True).lower(*top, None),
+            "pair_scores": ranker.program(ranker._lines, 2).lower(*pairs),
         }
 
     return lower

@@ -124,7 +124,8 @@ def export(run: str, out: str | None = None, overwrite: bool = False) -> Result:
         if manifest["inner_product"]
         else "does not rank as the model does: use the scorer"
     )
-    return Result({"out": out} | manifest, f"Wrote {out}. The vectors' inner product {ranks}.")
+    search = " For an index, use the search vectors." * ("search_vectors" in manifest)
+    return Result({"out": out} | manifest, f"Wrote {out}. The vectors' inner product {ranks}.{search}")
 
 
 def _load(flags: dict[str, Any]) -> "Recommender":

@@ -19,11 +19,12 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
-    def add_settings(self, *groups: type[Settings], defaults: bool = True) -> None:
+    def add_settings(self, *groups: type[Settings], defaults: bool = True, only: str | None = None) -> None:
         for group in groups:
             section = self.add_argument_group(group.__doc__)
             for field in dataclasses.fields(group):
-                section.add_argument(flag(field.name), help=_help(field, defaults), **_parsing(field))
+                if only in (None, field.name):
+                    section.add_argument(flag(field.name), help=_help(field, defaults), **_parsing(field))
 
     def put_first(self, title: str, *flags: str) -> None:
         """Moves these flags into a section of the help that follows the positional arguments."""

@@ -101,6 +101,7 @@ def build() -> Parser:
     similar.add_argument("--skip-unknown", action="store_true", help="pass over items that the model lacks")
     similar.add_argument("--encoding", metavar="NAME", help="the encoding of --titles, such as cp1251")
     _add_lists(similar)
+    similar.add_settings(ListConfig, only="approximate")
     similar.add_settings(DeviceConfig)
 
     compare = command(

@@ -13,6 +13,14 @@ class ListConfig(Settings):
     """Lists"""
 
     k: int = setting(10, "items for each user", least=1)
+    approximate: float | None = setting(
+        None,
+        "search an index, and keep this share of the exact lists",
+        above=0,
+        below=1,
+        metavar="SHARE",
+        alone=0.9,
+    )
     keep_seen: bool = setting(False, "do not leave out what a user has had")
     retrieve: int = setting(300, "candidates for each user from --retrieve-with", least=1)
     cap: tuple[str, ...] | None = setting(

@@ -1,14 +1,15 @@
 """A scorer's optional methods for ranking faster. Each is used only if it agrees with `__call__` on a probe.
 
     all_pairs(params, users, items)        the scores [users, items], in a layout that suits a CPU
-    inner_product(params, users)           queries and a bias, such that a score is about `query @ item + bias`
-    remainder_bound(params, users, items)  for each user, the most by which a score can exceed that inner product
+    inner_product(params, users)           queries and a bias, if a score is just `query @ item + bias`
+    search_queries(params, users, sample)  otherwise, the two sides of an inner product that is near the score
+    search_keys(params, items, sample)
 
-For a single item, the bound must be the remainder itself.
+`sample` holds typical user vectors. Each side is an estimate and a margin, such that no score exceeds the product of
+the estimates plus that of the margins. For a user who is the whole sample, that sum must be the score itself.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,42 +20,77 @@ from jax import Array
 from ncf_jax import console
 from ncf_jax.models.modules import Params, probe_values
 from ncf_jax.models.network import NeuMF
+from ncf_jax.shapes import Float
 
 Method = Callable[..., Any]
+Side = Callable[[Params, Array, Array], tuple[Float[Array, "rows estimate"], Float[Array, "rows margin"]]]
+
+
+class Factors(NamedTuple):
+    """A score as an inner product."""
+
+    queries: Side
+    keys: Side
+
+    @classmethod
+    def exact(cls, queries: Method, keys: Method) -> "Factors":
+        """From functions of the weights and the vectors, whose product needs no margin."""
+
+        def side(vectors_of: Method) -> Side:
+            return lambda params, vectors, _: (vectors_of(params, vectors), vectors[:, :0])
+
+        return cls(side(queries), side(keys))
+
+    def bounds(
+        self, params: Params, users: Array, items: Array, sample: Array
+    ) -> Float[Array, "users items"]:
+        return (
+            jnp.hstack(self.queries(params, users, sample)) @ jnp.hstack(self.keys(params, items, sample)).T
+        )
 
 
 class FastPaths(NamedTuple):
-    """Those that hold. Without a `remainder_bound`, the `inner_product` is the score itself."""
+    """Those that hold."""
 
     all_pairs: Method | None = None
     inner_product: Method | None = None
-    remainder_bound: Method | None = None
+    factors: Factors | None = None
 
     @classmethod
     def of(cls, net: NeuMF) -> "FastPaths":
-        offered = cls(*(getattr(net.module(), name, None) for name in cls._fields))
-        all_pairs = offered.all_pairs if offered.all_pairs and _agrees(net, offered.all_pairs) else None
-        if offered.inner_product and _agrees(net, offered.products):
-            return cls(all_pairs, offered.inner_product)
-        if offered.inner_product and offered.remainder_bound and _agrees(net, offered._bounds):
-            return offered._replace(all_pairs=all_pairs)
+        all_pairs, inner_product, queries, keys = offered = [
+            getattr(net.module(), name, None)
+            for name in ("all_pairs", "inner_product", "search_queries", "search_keys")
+        ]
+        all_pairs = all_pairs if all_pairs and _agrees(net, all_pairs) else None
+        if inner_product and _bounds_hold(net, factors := _with_bias(inner_product)):
+            return cls(all_pairs, inner_product, factors)
+        if queries and keys and _bounds_hold(net, factors := Factors(queries, keys)):
+            return cls(all_pairs, None, factors)
         if any(offered):
             console.note("The scorer's fast paths disagree with its __call__, which is used in their place.")
         return cls(all_pairs)
 
     @property
     def is_inner_product(self) -> bool:
-        return bool(self.inner_product and not self.remainder_bound)
+        return bool(self.inner_product)
 
-    def products(self, params: Params, users: Array, items: Array) -> Array:
-        assert self.inner_product
-        queries, bias = self.inner_product(params, users)
-        return queries @ items.T + bias
 
-    def _bounds(self, params: Params, users: Array, items: Array) -> Array:
-        assert self.remainder_bound
-        remainders = jax.vmap(partial(self.remainder_bound, params, users), out_axes=1)(items[:, None])
-        return self.products(params, users, items) + remainders
+def _with_bias(inner_product: Method) -> Factors:
+    def append(vectors: Array, number: Array | float) -> Array:
+        return jnp.pad(vectors, [(0, 0), (0, 1)], constant_values=number)
+
+    return Factors.exact(
+        lambda params, users: append(*inner_product(params, users)), lambda _, items: append(items, 1)
+    )
+
+
+def _bounds_hold(net: NeuMF, factors: Factors) -> bool:
+    def scores_less_violations(params: Params, users: Array, items: Array) -> Array:
+        alone = jax.vmap(lambda user: factors.bounds(params, user, items, user)[0])(users[:, None])
+        return alone + jnp.minimum(factors.bounds(params, users, items, users) - alone, 0)
+
+    return _agrees(net, scores_less_violations)
 
 
 @jax.default_matmul_precision("highest")

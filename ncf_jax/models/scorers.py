@@ -24,6 +24,12 @@ def gmf_weights(stored: Array, bound: bool) -> Array:
     return stored.clip(-1, 1) if bound else stored
 
 
+def _interval_product(low: Array, high: Array, kernel: Array) -> tuple[Array, Array]:
+    """The least and the most that `rows @ kernel` can be for rows between `low` and `high`."""
+    middle, radius = (high + low) / 2 @ kernel, (high - low) / 2 @ abs(kernel)
+    return middle - radius, middle + radius
+
+
 class NeuMFScorer(nn.Module):
     """`h . [p * q, MLP(p', q')] + b`, as in He et al. 2017. A row is `p` and `p'` side by side.
 
@@ -99,7 +105,7 @@ class NeuMFScorer(nn.Module):
             return products
         pieces = -(-len(items) * self.layers[1] // ACTIVATIONS_AT_ONCE)
         items = jnp.pad(items, [(0, -len(items) % (8 * pieces)), (0, 0)])
-        user_halves, item_halves = self._first_layer(params, users, items)
+        user_halves, item_halves = self._user_halves(params, users), self._item_halves(params, items)
         item_halves = item_halves.reshape(pieces, -1, self.layers[1]).swapaxes(1, 2)
         # Transposed inside the loop, the kernels would be folded into products of a slower kind.
         deeper = [(kernel.T, bias) for kernel, bias in self._deeper_layers(params)]
@@ -114,22 +120,53 @@ class NeuMFScorer(nn.Module):
         return products + scores.swapaxes(0, 1).reshape(len(users), -1)[:, : products.shape[1]]
 
     @nn.nowrap
-    def remainder_bound(self, params: Params, users: Array, items: Array) -> Float[Array, "users"]:
-        """The most that the MLP can give, by interval arithmetic over all the items."""
-        user_halves, item_halves = self._first_layer(params, users, items)
-        low, high = user_halves + item_halves.min(0)[None], user_halves + item_halves.max(0)[None]
-        for kernel, bias in [*self._deeper_layers(params), (params["output"][self.factors :], jnp.zeros(1))]:
-            low, high = nn.relu(low), nn.relu(high)
-            middle, radius = (high + low) / 2 @ kernel + bias[None], (high - low) / 2 @ abs(kernel)
-            low, high = middle - radius, middle + radius
-        return high[:, 0]
+    def search_queries(self, params: Params, users: Array, sample: Array) -> tuple[Array, Array]:
+        """GMF's vector and a 1. The margin is how far the user's half of the first layer lies from the sample's mean,
+        above it and below it. It is infinite for a user beyond the range that `search_keys` allows for.
+        """
+        halves, (mean, low, high) = self._user_halves(params, users), self._range(params, sample)
+        beyond = jnp.where(((halves < low) | (halves > high)).any(1), jnp.inf, 0)
+        margin = jnp.column_stack([nn.relu(halves - mean), nn.relu(mean - halves), beyond])
+        return jnp.column_stack([users[:, : self.factors], jnp.ones(len(users))]), margin
 
     @nn.nowrap
-    def _first_layer(self, params: Params, users: Array, items: Array) -> tuple[Array, Array]:
-        """The users' and the items' terms of its sum."""
-        user_kernel, item_kernel = jnp.split(params["kernel_0"], 2)
-        user_halves = users[:, self.factors :] @ user_kernel + params["bias_0"][None]
-        return user_halves, items[:, self.factors :] @ item_kernel
+    def search_keys(self, params: Params, items: Array, sample: Array) -> tuple[Array, Array]:
+        """GMF's vector and the rest of the score at the sample's mean. The margin holds the highest and the lowest
+        slopes of the MLP for this item over the sample's range, by interval arithmetic forwards and then backwards.
+        """
+        halves, output = self._item_halves(params, items), params["output"][self.factors :]
+        mean, low, high = (users + halves for users in self._range(params, sample))
+        gates = []
+        for kernel, bias in [*self._deeper_layers(params), (output, params["bias"][None])]:
+            gates.append((kernel, low > 0, high > 0))
+            low, high = (side + bias[None] for side in _interval_product(nn.relu(low), nn.relu(high), kernel))
+            mean = nn.relu(mean) @ kernel + bias[None]
+        low = high = jnp.ones((len(items), 1))
+        for kernel, always_open, ever_open in reversed(gates):
+            low, high = _interval_product(low, high, kernel.T)
+            low, high = (
+                low * jnp.where(low < 0, ever_open, always_open),
+                high * jnp.where(high > 0, ever_open, always_open),
+            )
+        gmf = self.inner_product(params, items)[0][:, : self.factors]
+        return jnp.hstack([gmf, mean]), jnp.column_stack([high, -low, jnp.ones(len(items))])
+
+    @nn.nowrap
+    def _range(self, params: Params, sample: Array) -> tuple[Array, Array, Array]:
+        """The mean of the sample's halves of the first layer, and limits somewhat beyond the lowest and highest."""
+        halves = self._user_halves(params, sample)
+        low, high = halves.min(0, keepdims=True), halves.max(0, keepdims=True)
+        room = 0.1 * (high - low) + 1e-6 * (1 + abs(halves).max())
+        return halves.mean(0, keepdims=True), low - room, high + room
+
+    @nn.nowrap
+    def _user_halves(self, params: Params, users: Array) -> Array:
+        """The users' terms of the first layer's sum."""
+        return users[:, self.factors :] @ jnp.split(params["kernel_0"], 2)[0] + params["bias_0"][None]
+
+    @nn.nowrap
+    def _item_halves(self, params: Params, items: Array) -> Array:
+        return items[:, self.factors :] @ jnp.split(params["kernel_0"], 2)[1]
 
     @nn.nowrap
     def _deeper_layers(self, params: Params) -> list[tuple[Array, Array]]:

@@ -52,7 +52,8 @@ class Placement:
 
 
 def padded(array: NDArray[Any], size: int, filler: int = 0) -> NDArray[Any]:
-    return np.pad(array, [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=filler)
+    """`np.pad` would take a good part of a live request's time."""
+    return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), filler, array.dtype)])
 
 
 @cache

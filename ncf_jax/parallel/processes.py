@@ -5,7 +5,7 @@ Every function here also works in a single process, where it exchanges nothing.
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,14 @@ def exchange(value: Any) -> list[Any]:
     longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
     padded = np.pad(text, (0, -(-longest // 1024) * 1024 - len(text)), constant_values=ord(" "))
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def share_rows(compute: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """`compute(rows)`, of which each process does a part. It must treat each row apart from the others."""
+    if jax.process_count() == 1:
+        return compute(rows)
+    parts = np.resize(rows, (jax.process_count(), -(-len(rows) // jax.process_count()), *rows.shape[1:]))
+    return multihost_utils.process_allgather(compute(parts[jax.process_index()]), tiled=True)[: len(rows)]
 
 
 def anyone(*flags: bool) -> list[bool]:

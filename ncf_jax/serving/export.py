@@ -13,9 +13,11 @@ from ncf_jax import files
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.models.encoders import History
+from ncf_jax.models.fast_paths import Side
 from ncf_jax.models.towers import ENCODER, Inputs
 from ncf_jax.serving import live, vectors
 from ncf_jax.serving.model import Model
+from ncf_jax.serving.retrieval import estimates
 from ncf_jax.serving.scores import warn_of_untrained
 from ncf_jax.serving.users import Users
 from ncf_jax.shapes import PADDING
@@ -24,7 +26,9 @@ MANIFEST, SCORER = "export.json", "scorer.jaxexport"
 SIDES = ("user", "item")
 ENCODER_PROGRAM, ENCODER_WEIGHTS = "encoder.jaxexport", "encoder_weights.npz"
 FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS} | {
-    f"{side}_{name}" for side in SIDES for name in ("ids.npy", "ids.json", "vectors.npy")
+    f"{side}_{name}"
+    for side in SIDES
+    for name in ("ids.npy", "ids.json", "vectors.npy", "search_vectors.npy")
 }
 
 # Format 1 keeps ids in .npy files, which pad each to the longest. Format 2 keeps them in JSON, and is
@@ -64,6 +68,12 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
             "inner_product": is_inner_product,
             "bias": _bias(model) if is_inner_product else None,
         }
+        if (factors := model.programs.fast_paths.factors) and model.net.factors and not is_inner_product:
+            manifest["search_vectors"] = True
+            for side, method, vectors_of in zip(
+                SIDES, factors, (user_vectors, model.item_vectors), strict=True
+            ):
+                _write_search_vectors(partial, side, model, method, vectors_of)
         if model.net.user_encoder is not None:
             _write_encoder(model, partial)
             manifest["max_history"] = model.net.max_history
@@ -74,7 +84,7 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
 def _queries(model: Model, users: Any) -> tuple[Any, Any]:
     """User vectors as they are exported, and the bias: where a score is an inner product, those that make it one."""
     paths = model.programs.fast_paths
-    if paths.inner_product and paths.is_inner_product:
+    if paths.inner_product:
         return paths.inner_product(jax.device_get(model.network), users)
     return users, 0.0
 
@@ -100,6 +110,15 @@ def _write_side(
         _write_rows(folder / f"{side}_ids.npy", len(ids), lambda rows: np.array(ids.ids(rows), text))
     path = folder / f"{side}_vectors.npy"
     return _write_rows(path, len(ids), lambda rows: vectors_of(rows).astype("<f4"))[1]
+
+
+def _write_search_vectors(
+    folder: Path, side: str, model: Model, method: Side, vectors_of: Callable[[np.ndarray], np.ndarray]
+) -> None:
+    estimate, count = estimates(method, model.network, model.sample[0]), len(getattr(model.split, f"{side}s"))
+    _write_rows(
+        folder / f"{side}_search_vectors.npy", count, lambda rows: estimate(vectors_of(rows)).astype("<f4")
+    )
 
 
 def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndarray]) -> tuple[int, ...]:

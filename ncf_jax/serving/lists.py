@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.shapes import Bool, Float
 
 Rows = NDArray[Any]  # whole numbers: the rows of some users or items
+UserVectors = Float[np.ndarray, "users width"]
+Eligible = Bool[np.ndarray, "items"] | None
 
 NO_ITEM = -1
 # Stands for NaN and minus infinity, which leaves minus infinity itself to mean that there is no item.

@@ -15,11 +15,13 @@ from ncf_jax.data.events import Events
 from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import ENCODER, USERS, Inputs
-from ncf_jax.parallel.placement import Placement
+from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.serving.lists import LOWEST, Lists, Rows
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.serving.vectors import lookups, pack, vectors_of
 from ncf_jax.shapes import PADDING, Bool, Float
+
+ITEMS_PER_CALL = 512
 
 take = jax.jit(
     lambda table, rows: jnp.take(table.reshape(-1, table.shape[-1]), rows, 0, mode="fill", fill_value=0)
@@ -60,16 +62,28 @@ class Live:
         self._encoder = on(self._items[0][1], tables.get(ENCODER, {}))
 
     def stored_vector(self, user: Rows) -> Float[np.ndarray, "1 width"]:
-        row = self._rows(USERS, user.astype(np.int32))
+        row = _rows(self._tables[USERS], user.astype(np.int32))
         return np.array(self._programs.scale(row) if self._net.temperature else row)
 
     def encoded_vector(self, history: Events, user: Rows) -> Float[np.ndarray, "1 width"]:
         sequence, end = pack(history, user, self._net.max_history)
         inputs = Inputs(sequence.users.ravel(), histories=sequence)
         rows = {
-            name: self._rows(name, np.asarray(ids)) for name, ids in self._programs.lookups(inputs).items()
+            name: _rows(self._tables[name], np.asarray(ids))
+            for name, ids in self._programs.lookups(inputs).items()
         }
         return np.asarray(self._programs.vectors(rows | {ENCODER: self._encoder}, inputs))[end]
+
+    def scores(
+        self, user: Float[np.ndarray, "width"], items: NDArray[np.int32]
+    ) -> Float[np.ndarray, "items"]:
+        shards, pieces = [shard for _, shard in self._items], [np.zeros(0, np.float32)]
+        for first in range(0, len(items), ITEMS_PER_CALL):
+            rows = _rows(
+                shards, padded(items[first : first + ITEMS_PER_CALL].astype(np.int32), ITEMS_PER_CALL)
+            )
+            pieces.append(np.asarray(self._programs.scores(self._items[0][0], user, rows))[0])
+        return np.concatenate(pieces)[: len(items)]
 
     def top_k(
         self,
@@ -92,12 +106,12 @@ class Live:
         lists.items[0, : len(best)], lists.scores[0, : len(best)] = best, scores[best]
         return lists
 
-    def _rows(self, table: str, rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
-        """A row that the table lacks is zero."""
-        shards = self._tables[table]
-        if len(shards) == 1:
-            return np.asarray(take(shards[0], rows))
-        places, owners = np.divmod(rows, len(shards))
-        wanted = (np.where(owners == number, places, PADDING) for number in range(len(shards)))
-        taken = [take(shard, each) for shard, each in zip(shards, wanted, strict=True)]
-        return np.sum([np.asarray(each).reshape(len(rows), -1) for each in taken], axis=0)
+
+def _rows(shards: list[Array], rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
+    """A row that the table lacks is zero."""
+    if len(shards) == 1:
+        return np.asarray(take(shards[0], rows))
+    places, owners = np.divmod(rows, len(shards))
+    wanted = (np.where(owners == number, places, PADDING) for number in range(len(shards)))
+    taken = [take(shard, each) for shard, each in zip(shards, wanted, strict=True)]
+    return np.sum([np.asarray(each).reshape(len(rows), -1) for each in taken], axis=0)

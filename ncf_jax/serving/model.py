@@ -1,8 +1,7 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
-import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -21,21 +20,19 @@ from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import DENSE, ITEMS, OWN_TABLES, USERS
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.serving.approximate import Index
 from ncf_jax.serving.fold_in import FoldIn
-from ncf_jax.serving.lists import Lists, Popularity, Rows
+from ncf_jax.serving.lists import Eligible, Lists, Popularity, Rows, UserVectors
 from ncf_jax.serving.live import Live
 from ncf_jax.serving.programs import Programs
-from ncf_jax.serving.ranker import Ranker
+from ncf_jax.serving.ranker import DEVICES, Ranker
+from ncf_jax.serving.retrieval import FEWEST_ITEMS, Retrieval
 from ncf_jax.serving.users import Users
 from ncf_jax.serving.vectors import IDS_AT_ONCE
 from ncf_jax.shapes import PADDING, Bool, Float
 
 T = TypeVar("T")
-UserVectors = Float[np.ndarray, "users width"]
-Eligible = Bool[np.ndarray, "items"] | None
-
-# Held while a program with collectives runs, since those of two threads could wait for each other.
-DEVICES = threading.RLock()
+USERS_SAMPLED = 4096
 
 
 class once(Generic[T]):
@@ -62,6 +59,7 @@ class Model:
     Attributes:
         params: The weights, on the devices as `placement` says.
         trained_on: The parts of `split` that the weights were fitted to.
+        share: See `approximate`.
     """
 
     net: NeuMF
@@ -70,6 +68,7 @@ class Model:
     split: Split
     config: TrainConfig
     trained_on: tuple[str, ...] = ("train",)
+    share: float | None = field(default=None, kw_only=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """Neither compiled programs nor devices can be pickled, so the copy takes as many devices anew."""
@@ -137,13 +136,7 @@ class Model:
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
-        if _is_live(users):
-            return self._live.top_k(users[0], excluded.items, k, eligible)
-        arguments = self.network, self._items, users, excluded, k
-        with DEVICES:
-            if self.programs.pruned.pays(self.net, len(users), k):
-                return self.programs.pruned.top_k(*arguments, eligible)
-            return self.programs.ranker.top_k(*arguments, eligible=eligible)[0]
+        return (self._index if self.share else self._exact).top_k(users, excluded, k, eligible)
 
     def competitors(
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None
@@ -155,19 +148,22 @@ class Model:
             )
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
-        with DEVICES:
-            return self.programs.ranker.pair_scores(self.network, self._items, users, pairs)
+        return self._exact.pair_scores(users, pairs)
 
     def similar_items(self, rows: Rows, k: int, eligible: Eligible) -> Lists:
         """Each item's nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
-        is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
-        width = (self.net.factors or None) if is_built_in else None
-        ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
-        themselves = Pairs.of(np.arange(len(rows)), rows, len(rows))
-        with DEVICES:
-            return ranker.top_k(None, self._items, self.item_vectors(rows), themselves, k, eligible=eligible)[
-                0
-            ]
+        search = self._similar_index if self.share else self._similar
+        return search.top_k(*self._as_users(rows), k, eligible)
+
+    def approximate(self, share: float | None) -> "Model":
+        """The same model, whose `top_k` and `similar_items` keep about this share of the exact lists."""
+        if share is None or share == self.share:
+            return self
+        if share not in self._approximations:
+            other = replace(self, share=share)
+            vars(other).update({name: getattr(self, name) for name in ("tables", "_items")})
+            self._approximations.setdefault(share, other)
+        return self._approximations[share]
 
     @property
     def network(self) -> Params:
@@ -212,6 +208,47 @@ class Model:
     def _live(self) -> Live:
         return Live(self.net, self.tables, self._items, self.placement, self.programs.live)
 
+    @once
+    def sample(self) -> tuple[UserVectors, Pairs]:
+        """The vectors and the stored items of some trained users, in random order."""
+        users = Users(self.split, _some(np.flatnonzero(self.split.train.counts())))
+        return self.user_vectors(users), users.stored.bare()
+
+    @once
+    def _exact(self) -> Retrieval:
+        """Bounds are of use only where the MLP is the smaller part, and a GPU needs none for an inner product."""
+        paths, net = self.programs.fast_paths, self.net
+        pays = self.placement.devices.on_cpu if paths.is_inner_product else net.factors >= net.hidden_units()
+        live = self._live if jax.process_count() == 1 else None
+        sample = self.sample[0] if paths.factors and pays and net.num_items >= FEWEST_ITEMS else None
+        return Retrieval(
+            self.programs.ranker, self.network, self._items, live, sample, paths.is_inner_product
+        )
+
+    @once
+    def _similar(self) -> Retrieval:
+        is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
+        width = (self.net.factors or None) if is_built_in else None
+        ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
+        sample = self.item_vectors(np.arange(1)) if self.placement.devices.on_cpu else None
+        return Retrieval(ranker, {}, self._items, None, sample, is_product=True)
+
+    @once
+    def _index(self) -> Index:
+        return Index(self._exact, *self.sample, self.share or 1)
+
+    @once
+    def _similar_index(self) -> Index:
+        return Index(self._similar, *self._as_users(_some(np.arange(self.net.num_items))), self.share or 1)
+
+    @once
+    def _approximations(self) -> dict[float, "Model"]:
+        return {}
+
+    def _as_users(self, items: Rows) -> tuple[UserVectors, Pairs]:
+        """An item looks for others with its own vector, and leaves out itself."""
+        return self.item_vectors(items), Pairs.of(np.arange(len(items)), items, len(items))
+
     def _spread(self, table: Array, places: Rows, count: int) -> Array:
         """A table of `count` rows, with these at `places` and zeros elsewhere."""
         with DEVICES:
@@ -223,3 +260,7 @@ class Model:
 
 def _is_live(users: Users | UserVectors) -> bool:
     return len(users) == 1 and jax.process_count() == 1
+
+
+def _some(rows: Rows) -> Rows:
+    return np.random.default_rng(0).choice(rows, min(len(rows), USERS_SAMPLED), replace=False)

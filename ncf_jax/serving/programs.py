@@ -1,14 +1,13 @@
 """The compiled programs of a model, which models of the same shape share."""
 
 from collections.abc import Hashable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import OWN_TABLES
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.serving.live import LivePrograms
-from ncf_jax.serving.pruning import PrunedRanker
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.serving.vectors import TowerProgram
 
@@ -36,10 +35,6 @@ class Programs:
         if not (kept := _kept(key, placement)):
             kept.append(Programs(net, placement))
         return kept[0]
-
-    @cached_property
-    def pruned(self) -> PrunedRanker:
-        return PrunedRanker(self.ranker, self.fast_paths)
 
 
 @lru_cache(MOST_KEPT)

@@ -1,5 +1,6 @@
 """Scores on the devices: the exact top K of a whole catalogue, or given pairs. Memory is bounded in both."""
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.models.fast_paths import FastPaths
+from ncf_jax.models.fast_paths import Factors, FastPaths
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
@@ -27,6 +28,9 @@ _PAIRS_PER_DEVICE, _PAIRS_PER_LINE = 1 << 14, 50
 _EXCLUDED_PER_CALL, _EXCLUDED_PER_PIECE = 1 << 18, 512
 _GROUP = 16
 _RANKERS_KEPT = 4
+
+# Held while a program with collectives runs, since those of two threads could wait for each other.
+DEVICES = threading.RLock()
 
 
 class Excluded(NamedTuple):
@@ -47,9 +51,16 @@ class Excluded(NamedTuple):
 class Ranker:
     """Compiled programs for one model's shape. The weights come with each call, as training changes them."""
 
-    def __init__(self, score: Score, num_items: int, placement: Placement, tile: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        score: Score,
+        num_items: int,
+        placement: Placement,
+        tile: tuple[int, int],
+        factors: Factors | None = None,
+    ) -> None:
         self.score, self.num_items, self.placement = score, num_items, placement
-        self.tile = tile
+        self.tile, self.factors = tile, factors
         self._programs: dict[Any, Any] = {}
 
     @staticmethod
@@ -59,21 +70,23 @@ class Ranker:
                 return paths.all_pairs(network, users, items)
             return net.score(network, users, items)
 
-        return Ranker(score, net.num_items, placement, tile_for(net.hidden_units(), placement))
+        return Ranker(score, net.num_items, placement, tile_for(net.hidden_units(), placement), paths.factors)
 
     @staticmethod
     @lru_cache(_RANKERS_KEPT)
     def of_cosines(width: int | None, num_items: int, placement: Placement) -> "Ranker":
         """Ranks items by the cosine of the first `width` numbers of their vectors."""
 
-        def unit(vectors: Array) -> Array:
-            vectors = vectors[:, :width]
-            return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        def unit(_: Any, vectors: Array) -> Array:
+            vectors = vectors[..., :width]
+            return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
         def cosines(_: Any, some: Array, others: Array) -> Array:
-            return unit(some) @ unit(others).T
+            return jnp.einsum(
+                "nw,mw->nm" if others.ndim == 2 else "nw,nmw->nm", unit(_, some), unit(_, others)
+            )
 
-        return Ranker(cosines, num_items, placement, tile_for(0, placement))
+        return Ranker(cosines, num_items, placement, tile_for(0, placement), Factors.exact(unit, unit))
 
     def users_per_call(self, k: int) -> int:
         k = min(k, self.num_items)
@@ -98,7 +111,7 @@ class Ranker:
         """
         k = min(k, self.num_items)
         size = self.users_per_call(k)
-        program = self._program(self._top, 4, k=k, evaluating=evaluating)
+        program = self.program(self._top, 4, k=k, evaluating=evaluating)
         lists, excluded_scores = Lists.empty(len(users), k), np.empty(len(excluded) * evaluating, np.float32)
         for first, stop in _calls(excluded, size):
             part = excluded.of_users(np.arange(first, stop))
@@ -125,7 +138,7 @@ class Ranker:
         matrix.flat[cells] = pairs.items
 
         size = self._lines_per_call(width)
-        program, scores = self._program(self._lines, 2), np.empty(matrix.shape, np.float32)
+        program, scores = self.program(self._lines, 2), np.empty(matrix.shape, np.float32)
         for start in range(0, len(matrix), size):
             part = slice(start, start + size)
             result = program(
@@ -138,11 +151,11 @@ class Ranker:
         devices = self.placement.devices
         return _PAIRS_PER_DEVICE * (1 if devices.on_cpu else 16) // width * devices.count
 
-    def _program(self, method: Callable[..., Any], arguments: int, **static: Any) -> Any:
-        """`method` under `pmap`. It takes the item vectors, the network and `arguments` more."""
+    def program(self, method: Callable[..., Any], arguments: int, *, own: bool = False, **static: Any) -> Any:
+        """`method` under `pmap`. It takes the items (or each device's `own`), the network and `arguments` more."""
         key, devices = (method.__name__, *static.values()), self.placement.devices
         if key not in self._programs:
-            axes = (self.placement.tables.axis, None, *[None] * arguments)
+            axes = (0 if own else self.placement.tables.axis, None, *[None] * arguments)
             # A GPU would otherwise round the products' inputs to ten bits.
             exact = jax.default_matmul_precision("highest")(partial(method, **static))
             self._programs[key] = devices.pmap(exact, axes, None)
@@ -232,11 +245,9 @@ class Ranker:
 
         start = (_nothing(len(users), k), jnp.zeros(len(excluded.items) if evaluating else 1))
         strips = -(-count // height) if on_cpu else len(users) // height
-        (items, scores), of_excluded = lax.fori_loop(0, strips, one_strip, start)
-        if lax.axis_size(AXIS) > 1:
-            falling, items = lax.sort((-all_gather(scores, 1), all_gather(items, 1)), num_keys=2)
-            scores, items, of_excluded = -falling[:, :k], items[:, :k], lax.psum(of_excluded, AXIS)
-        return scores, jnp.where(scores == -jnp.inf, NO_ITEM, items), of_excluded
+        lists, of_excluded = lax.fori_loop(0, strips, one_strip, start)
+        items, scores = best_of_devices(lists)
+        return scores, items, lax.psum(of_excluded, AXIS) if lax.axis_size(AXIS) > 1 else of_excluded
 
 
 def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
@@ -263,15 +274,26 @@ def _nothing(users: int, k: int) -> Lists:
 
 def _merged(best: Lists, scores: Array, ids: Array) -> Lists:
     """The best of a list and of a tile's `scores`. Equal ones keep their order, as in `top_k`."""
-    (height, width), k = scores.shape, best.items.shape[1]
-    if width >= 4 * k * _GROUP:
-        # The best k lie in the k groups with the highest maxima, which are far cheaper to find.
-        scores = jnp.pad(scores, [(0, 0), (0, -width % _GROUP)], constant_values=-jnp.inf)
-        scores = scores.reshape(height, -1, _GROUP)
-        groups = jnp.sort(lax.top_k(scores.max(2), k)[1])
-        scores, places = lax.top_k(jnp.take_along_axis(scores, groups[..., None], 1).reshape(height, -1), k)
-        columns = jnp.take_along_axis(groups, places // _GROUP, 1) * _GROUP + places % _GROUP
-    else:
-        scores, columns = lax.top_k(scores, min(k, width))
+    scores, columns = best_places(scores, k := best.items.shape[1])
     scores, order = lax.top_k(jnp.hstack([best.scores, scores]), k)
     return Lists(jnp.take_along_axis(jnp.hstack([best.items, ids[columns]]), order, 1), scores)
+
+
+def best_places(scores: Float[Array, "users items"], k: int) -> tuple[Array, Array]:
+    """`lax.top_k`. The best k lie in the k groups with the highest maxima, which are far cheaper to find."""
+    height, width = scores.shape
+    if width < 4 * k * _GROUP:
+        return lax.top_k(scores, min(k, width))
+    scores = jnp.pad(scores, [(0, 0), (0, -width % _GROUP)], constant_values=-jnp.inf)
+    scores = scores.reshape(height, -1, _GROUP)
+    groups = jnp.sort(lax.top_k(scores.max(2), k)[1])
+    scores, places = lax.top_k(jnp.take_along_axis(scores, groups[..., None], 1).reshape(height, -1), k)
+    return scores, jnp.take_along_axis(groups, places // _GROUP, 1) * _GROUP + places % _GROUP
+
+
+def best_of_devices(lists: Lists) -> Lists:
+    items, scores = lists
+    if lax.axis_size(AXIS) > 1:
+        falling, items = lax.sort((-all_gather(scores, 1), all_gather(items, 1)), num_keys=2)
+        scores, items = -falling[:, : scores.shape[1]], items[:, : scores.shape[1]]
+    return Lists(jnp.where(scores == -jnp.inf, NO_ITEM, items), scores)

@@ -19,7 +19,7 @@ from ncf_jax.serving.request import Request
 from ncf_jax.serving.users import Users
 from ncf_jax.shapes import Bool
 
-LONG_SECONDS = 60
+LONG_SECONDS, _MANY_ITEMS = 60, 20_000
 _RANKED_PER_CAPPED = 4
 _MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
 
@@ -50,7 +50,8 @@ def answer(request: Request) -> Iterator[Block]:
             started, some = time.monotonic(), np.arange(first, min(first + size, len(users)))
             made = block(some)
             if first == size:  # the first block has paid for compiling
-                _forecast(request, (time.monotonic() - started) * (len(users) - 2 * size) / size)
+                seconds = (time.monotonic() - started) * (len(users) - 2 * size) / size
+                _forecast(request.retriever or request.model, seconds)
             personal = made.lists.items[sources[some] != "popular"]
             np.add.at(listed, personal[personal != NO_ITEM], 1)
             yield made
@@ -66,10 +67,11 @@ def similar(
     size = min(_MOST_USERS_AT_ONCE, max(_MOST_ROWS_AT_ONCE // min(k, len(items)), 1))
     with console.progress("Finding similar items", max(len(rows), 1)) as advance:
         for first in range(0, max(len(rows), 1), size):
-            some = rows[first : first + size]
-            yield Block(
-                SIMILAR_COLUMNS, items.ids(some), model.similar_items(some, k, eligible), items, titles
-            )
+            started, some = time.monotonic(), rows[first : first + size]
+            lists = model.similar_items(some, k, eligible)
+            if first == size:
+                _forecast(model, (time.monotonic() - started) * (len(rows) - 2 * size) / size, similar=True)
+            yield Block(SIMILAR_COLUMNS, items.ids(some), lists, items, titles)
             advance(first + len(some), "")
 
 
@@ -146,18 +148,22 @@ def _depth(request: Request) -> int:
 
 def _block_size(request: Request) -> int:
     """A multiple of the users in one call of the top-K program, so that little is padding."""
-    num_items = len(request.eligible)
+    num_items, first = len(request.eligible), request.retriever or request.model
     longest = min(request.config.retrieve, num_items) if request.retriever else _depth(request)
-    size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, _PAIRS_AT_ONCE // num_items)
-    per_call = (request.retriever or request.model).programs.ranker.users_per_call(longest)
+    pairs = _PAIRS_AT_ONCE * (16 if first.programs.ranker.factors else 1)
+    size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, pairs // num_items)
+    per_call = first.programs.ranker.users_per_call(longest)
     return max(size // per_call, 1) * per_call
 
 
-def _forecast(request: Request, seconds: float) -> None:
+def _forecast(first: Model, seconds: float, *, similar: bool = False) -> None:
+    """`first` is the model that searches the whole catalogue."""
     if seconds > LONG_SECONDS:
         hint = " To rank only what a GMF or MF run retrieves, use --retrieve-with RUN."
-        exact = request.retriever is None and not request.model.programs.fast_paths.is_inner_product
-        console.note(f"This will take about {console.duration(seconds)}.{hint * exact}")
+        if similar or (first.programs.ranker.factors and first.net.factors):
+            is_large = first.net.num_items >= _MANY_ITEMS and not first.share
+            hint = " With so many items, --approximate is usually many times faster." * is_large
+        console.note(f"This will take about {console.duration(seconds)}.{hint}")
 
 
 def _check_variety(request: Request, listed: NDArray[np.int64]) -> None:

@@ -95,6 +95,9 @@ class Request:
             caps = Caps.of(config.caps(), model.split, run.features.min_feature_count, catalogue, encoding)
         if retriever:
             _check_retriever(model, retriever := with_features(retriever, described, encoding), config)
+            retriever = retriever.approximate(config.approximate)
+        else:
+            model = model.approximate(config.approximate)
 
         items, ids, given = model.split.items, None if users is None else as_text(users, "users"), None
         if history is not None and not (

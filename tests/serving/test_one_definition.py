@@ -186,7 +186,7 @@ def test_a_change_to_the_scorer_reaches_validation_lists_and_the_export(log, sma
 def test_the_built_in_fast_paths_pass_their_check(factors, layers):
     paths = FastPaths.of(ncf.NeuMF(5, 5, factors, layers, bound_gmf=True))
     assert paths.all_pairs
-    assert paths.inner_product
+    assert paths.factors
     assert paths.is_inner_product == (not layers)
 
 

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.serving import ranker
 from ncf_jax.serving.lists import Lists
-from ncf_jax.serving.pruning import PrunedRanker
 from ncf_jax.serving.ranker import Ranker
 
 USERS, ITEMS = 70, 1401
@@ -97,30 +95,3 @@ def test_the_best_pairs_of_users_of_very_different_lengths():
         expected = sorted(range(len(own)), key=lambda item, own=own: -own[item])[:4]
         assert best.items[user].tolist() == expected + [-1] * (4 - len(expected))
         assert best.scores[user].tolist() == own[expected].tolist() + [-np.inf] * (4 - len(expected))
-
-
-@pytest.mark.parametrize(("tables", "devices"), [("dense", 1), ("sharded", 2)])
-def test_pruned_lists_equal_brute_force_whether_or_not_the_bound_decides(monkeypatch, tables, devices):
-    net, random = NeuMF(USERS, ITEMS, 8, (8, 4, 3), bound_gmf=True), np.random.default_rng(0)
-    network = net.init_scorer(jax.random.key(1))
-    network["output"] = network["output"].at[8:, 0].set(jnp.array([0.6, -0.4, 0.5]))
-    users, items = (random.normal(size=(rows, 12)).astype(np.float32) for rows in (USERS, ITEMS))
-    users[:, :8] *= np.geomspace(0.01, 10, USERS)[:, None]  # the MLP decides for some, and GMF for others
-    seen, eligible = random.random((USERS, ITEMS)) < 0.1, random.random(ITEMS) < 0.9
-    seen[-1, 3:] = True
-
-    placement = Placement(Devices.take(devices), KINDS[tables])
-    table = placement.write(placement.zeros(ITEMS, 12), np.arange(ITEMS), items)
-    full, in_full = Ranker.of(net, placement, FastPaths.of(net)), []
-    monkeypatch.setattr(
-        full, "top_k", lambda *a, **k: in_full.append(len(a[2])) or Ranker.top_k(full, *a, **k)
-    )
-    excluded = Pairs.of(*np.nonzero(seen), USERS)
-    lists = PrunedRanker(full, FastPaths.of(net)).top_k(network, table, users, excluded, 5, eligible)
-
-    scores = np.where(eligible & ~seen, net.score(network, users, items), -np.inf)
-    best = np.argsort(-scores, axis=1)[:, :5]
-    expected = np.take_along_axis(scores, best, 1)
-    np.testing.assert_array_equal(lists.items, np.where(expected > -np.inf, best, -1))
-    np.testing.assert_allclose(lists.scores, expected, atol=1e-4)
-    assert 10 < in_full[0] < USERS - 10

@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import io
 import json
 import pickle
 import subprocess
@@ -290,6 +291,9 @@ def test_exports_are_written_as_their_kept_examples(tmp_path, number):
         )
     written = {path.name: path.read_bytes() for path in (tmp_path / "export").iterdir()}
     scorer = jax.export.deserialize(bytearray(written.pop("scorer.jaxexport")))
+    for path in (FORMATS / "exports" / "search-vectors").glob("*.npy"):
+        np.testing.assert_allclose(np.load(io.BytesIO(written.pop(path.name))), np.load(path), atol=1e-6)
+    assert manifest["search_vectors"]
     assert written.keys() == {path.name for path in kept.iterdir()}
     assert all(written[name] == (kept / name).read_bytes() for name in written.keys() - {"export.json"})
     assert scorer.in_avals[0].shape[1] == np.load(kept / "user_vectors.npy").shape[1]

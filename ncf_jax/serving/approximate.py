@@ -1,0 +1,156 @@
+"""Approximate top-K: an inverted file index of Faiss finds candidates by inner product, and the model scores them.
+
+How many of its clusters are searched is chosen by comparing with the exact lists of a sample of users.
+"""
+
+import math
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax import console
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.errors import ConfigError, require_extra
+from ncf_jax.parallel import processes
+from ncf_jax.serving.lists import Eligible, Lists, UserVectors
+from ncf_jax.serving.ranker import DEVICES
+from ncf_jax.serving.retrieval import Retrieval, estimates
+
+USERS_TO_TRAIN, USERS_TO_CHECK = 256, 512
+# Searching more than this share of the items is no faster than exact lists.
+MOST_SEARCHED = 0.25
+_POINTS_PER_CLUSTER, _ITEMS_AT_ONCE, _WIDTHS_KEPT = 40, 1 << 16, 32
+# Candidates for each item of a list, and how much of what may be lost is left to the choice of clusters.
+_ATTEMPTS = ((1.5, 0.8), (2, 0.7), (4, 0.5), (16, 0.25))
+
+
+class Width(NamedTuple):
+    clusters: int
+    candidates: int
+
+
+class Index:
+    """Its `top_k` keeps `share` of what that of `exact` lists, for users like `sample` with their `seen` items."""
+
+    def __init__(self, exact: Retrieval, sample: UserVectors, seen: Pairs, share: float) -> None:
+        require_extra("faiss", "ann")
+        import faiss
+
+        ranker = exact.ranker
+        if not ranker.factors:
+            raise ConfigError("--approximate needs a built-in scorer. For your own, use --retrieve-with.")
+        self._exact, self._sample, self._seen, self._share = exact, sample, seen, share
+        self._queries, keys_of = (estimates(side, exact.network, sample) for side in ranker.factors)
+        self._widths: dict[tuple[int, bytes | None], Width | None] = {}
+
+        blocks = np.split(
+            np.arange(ranker.num_items), range(_ITEMS_AT_ONCE, ranker.num_items, _ITEMS_AT_ONCE)
+        )
+        keys = np.concatenate([keys_of(ranker.placement.read(exact.items, rows)) for rows in blocks])
+        self._centroids, self._clusters = self._clustered(np.nan_to_num(keys, copy=False, posinf=0, neginf=0))
+        # Items belong to the nearest centroid, and a user searches those with the highest inner products.
+        coarse = faiss.IndexFlatIP(keys.shape[1])
+        coarse.add(self._centroids)
+        self._index = faiss.IndexIVFFlat(
+            coarse, keys.shape[1], len(self._centroids), faiss.METRIC_INNER_PRODUCT
+        )
+        self._index.add_core(len(keys), faiss.swig_ptr(keys), None, faiss.swig_ptr(self._clusters))
+
+    def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
+        """A filter is checked too if there are enough users. Otherwise the search widens as the filter narrows."""
+        # Few lengths are checked, so that requests of many lengths wait for few checks.
+        length = min(
+            size * 10**power
+            for power in range(1, len(str(k)) + 1)
+            for size in (1, 2, 5)
+            if size * 10**power >= k
+        )
+        eligible = None if eligible is None or eligible.all() else eligible
+        key = length, None if eligible is None else np.packbits(eligible).tobytes()
+        if eligible is None or key in self._widths or len(users) >= USERS_TO_CHECK:
+            width = self._width(key, eligible)
+        elif width := self._width((length, None), None):
+            width = width._replace(
+                clusters=width.clusters * len(eligible) // max(int(np.count_nonzero(eligible)), 1)
+            )
+        return self._top_k(users, excluded, k, eligible, width)
+
+    def _top_k(
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, width: Width | None
+    ) -> Lists:
+        """A user with many excluded items gets more candidates, and one who has too few an exact list."""
+        if width is None:
+            return self._exact.top_k(users, excluded, k, eligible)
+        depths = [width.candidates << doubling for doubling in range(7)]
+        depths = [depth for depth in depths if depth <= MOST_SEARCHED * len(self._clusters)]
+        return self._exact.rescored(
+            users, excluded, k, eligible, partial(self._search, width.clusters), depths
+        )
+
+    def _search(
+        self, clusters: int, users: UserVectors, depth: int, eligible: Eligible
+    ) -> tuple[Lists, NDArray[np.float32]]:
+        import faiss
+
+        selector = (
+            None if eligible is None else faiss.IDSelectorBitmap(np.packbits(eligible, bitorder="little"))
+        )
+        options = faiss.SearchParametersIVF(nprobe=min(clusters, len(self._centroids)), sel=selector)
+        queries = self._queries(users)
+        items = processes.share_rows(lambda own: self._index.search(own, depth, params=options)[1], queries)
+        return Lists(items, None), np.full(len(users), -np.inf, np.float32)
+
+    def _clustered(self, keys: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """By k-means on random items and listed ones. Those are few and far out, and need clusters of their own."""
+        import faiss
+
+        count, some = math.isqrt(len(keys)), np.arange(len(self._sample))[:USERS_TO_TRAIN]
+        listed = self._exact.top_k(self._sample[some], self._seen.of_users(some), 100, None).pairs().items
+        draw = partial(np.random.default_rng(0).choice, size=count * _POINTS_PER_CLUSTER // 2)
+        rows = np.concatenate([draw(len(keys)), draw(listed if len(listed) else len(keys))])
+        means = faiss.Kmeans(keys.shape[1], count, niter=8, min_points_per_centroid=1)
+        means.train(keys[rows])
+        return means.centroids, means.assign(keys)[1]
+
+    def _width(self, key: tuple[int, bytes | None], eligible: Eligible) -> Width | None:
+        with suppress(KeyError):
+            return self._widths[key]
+        with DEVICES:
+            if key not in self._widths:
+                self._widths = dict(list(self._widths.items())[-_WIDTHS_KEPT:]) | {
+                    key: self._checked(key[0], eligible)
+                }
+            return self._widths[key]
+
+    def _checked(self, k: int, eligible: Eligible) -> Width | None:
+        """The first width that keeps the share, less two standard errors, for other users than `_clustered` saw."""
+        some = np.arange(len(self._sample))[-USERS_TO_CHECK:]
+        users, seen = self._sample[some], self._seen.of_users(some)
+        wanted = self._exact.top_k(users, seen, k, eligible).pairs()
+        order = np.argsort(-self._queries(users) @ self._centroids.T)
+        needed = order.argsort()[wanted.users(), self._clusters[wanted.items]] + 1
+        sizes = np.bincount(self._clusters, eligible, len(self._centroids))
+        searched = sizes[order].mean(0).cumsum() / max(sizes.sum(), 1)
+        for candidates, loss in _ATTEMPTS if len(wanted) else ():
+            clusters = math.ceil(np.quantile(needed, 1 - loss * (1 - self._share)))
+            # Rounding may differ among processes, which must all take the same way.
+            clusters, share_searched = processes.exchange([clusters, float(searched[clusters - 1])])[0]
+            if share_searched > MOST_SEARCHED:
+                break
+            width = Width(clusters, int(candidates * k) + 30)
+            found = self._top_k(users, seen, k, eligible, width).pairs()
+            missed = wanted.where(~found.contains(wanted.users(), wanted.items))
+            kept = 1 - missed.counts() / np.maximum(wanted.counts(), 1)
+            if kept.mean() - 2 * kept.std() / len(kept) ** 0.5 >= self._share:
+                console.note(
+                    f"Approximate search kept {kept.mean():.1%} of the exact top {k} in a sample of {len(kept):,} "
+                    f"lists, searching {share_searched:.1%} of the items."
+                )
+                return width
+        console.note(
+            f"No faster search keeps {self._share:.0%} of the top {k}, so the lists are exact (100% kept)."
+        )
+        return None

@@ -1,0 +1,167 @@
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.models.fast_paths import FastPaths
+from ncf_jax.models.scorers import MFScorer, NeuMFScorer
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.placement import Placement
+from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.serving import retrieval
+from ncf_jax.serving.ranker import Ranker
+from ncf_jax.serving.retrieval import Retrieval
+
+USERS, ITEMS = 150, 9001
+
+
+def random_network(net, size):
+    random = np.random.default_rng(1)
+    outline = net.outline()["network"]
+    return jax.tree.map(lambda leaf: jnp.asarray(random.normal(0, size, leaf.shape), "float32"), outline)
+
+
+@pytest.mark.parametrize("layers", [(8, 4), (8, 6, 5, 3)])
+def test_no_score_exceeds_its_bound_even_beyond_the_sample(layers):
+    net, random = ncf.NeuMF(5, 5, 4, layers), np.random.default_rng(0)
+    network, factors = random_network(net, 1), FastPaths.of(net).factors
+    users, items = (random.normal(size=(500, 8)).astype(np.float32) for _ in range(2))
+    users[:, 4:] *= 0.1
+    excess = np.asarray(factors.bounds(network, users, items, users[:20]) - net.score(network, users, items))
+    assert excess.min() > -1e-4
+    assert np.median(excess[:20]) < 0.3 * np.std(net.score(network, users, items))
+    assert 0 < np.isinf(excess).any(1).sum() < 400
+
+
+def test_a_bound_that_does_not_hold_is_not_used(monkeypatch, capsys):
+    keys = NeuMFScorer.search_keys
+
+    def without_margin(*arguments):
+        estimate, margin = keys(*arguments)
+        return estimate, 0 * margin
+
+    monkeypatch.setattr(NeuMFScorer, "search_keys", without_margin)
+    assert FastPaths.of(ncf.NeuMF(5, 5, 4, (8, 4, 3))).factors is None
+    assert "disagree" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("scorer", "tables", "devices"), [(None, "dense", 1), (None, "sharded", 2), (MFScorer(11), "dense", 3)]
+)
+def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(monkeypatch, scorer, tables, devices):
+    monkeypatch.setattr(retrieval, "FEWEST_PAIRS", 0)
+    monkeypatch.setattr(retrieval, "ITEMS_PER_CANDIDATE", 16)
+    net, random = ncf.NeuMF(USERS, ITEMS, 8, (8, 4, 3), scorer=scorer), np.random.default_rng(0)
+    network = random_network(net, 0.7)
+    users, items = (
+        random.normal(size=size).astype(np.float32) for size in zip((USERS, ITEMS), net.widths(), strict=True)
+    )
+    users[:, :8] *= np.geomspace(0.01, 10, USERS)[:, None]  # the MLP decides for some, and GMF for others
+    items[7] = np.nan
+    seen, eligible = random.random((USERS, ITEMS)) < 0.002, random.random(ITEMS) < 0.7
+    seen[-1, 3:], seen[-2, :300], eligible[7] = True, True, True
+    seen[-1, 7] = True
+
+    placement = Placement(Devices.take(devices), KINDS[tables])
+    table = placement.write(placement.zeros(ITEMS, 12), np.arange(ITEMS), items)
+    ranker, asked = Ranker.of(net, placement, FastPaths.of(net)), []
+    for name in ("_highest_bounds", "_in_full"):
+        method = getattr(Retrieval, name)
+        monkeypatch.setattr(Retrieval, name, lambda *a, f=method: asked.append(len(a[1])) or f(*a))
+    search = Retrieval(ranker, network, table, None, users[:100], is_product=False)
+    lists = search.top_k(users, Pairs.of(*np.nonzero(seen), USERS), 5, eligible)
+
+    scores = np.where(eligible & ~seen, np.nan_to_num(net.score(network, users, items), nan=-1e9), -np.inf)
+    best = np.argsort(-scores, axis=1)[:, :5]
+    expected = np.take_along_axis(scores, best, 1)
+    np.testing.assert_array_equal(lists.items, np.where(expected > -np.inf, best, -1))
+    np.testing.assert_allclose(lists.scores, expected, atol=1e-4)
+    first, wider, in_full = asked
+    assert (first, wider < USERS - 30, in_full <= wider) == (USERS - 2, True, True)
+    assert in_full > 1 or scorer
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    path = tmp_path_factory.mktemp("approximate") / "run"
+    settings = {"factors": 16, "layers": (8, 4), "epochs": 4, "learning_rate": 0.03, "batch_size": 1024}
+    ncf.train(ncf.demo(1500, 3000, 45_000), path, split="none", devices=1, quiet=True, **settings)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return ncf.load(run, devices=1)
+
+
+def kept(found, exact):
+    found, exact = (set(zip(*list(frame.to_dict().values())[:2], strict=True)) for frame in (found, exact))
+    return len(found & exact) / len(exact)
+
+
+@pytest.mark.parametrize(("approximate", "share"), [(0.6, 0.6), (True, 0.9)])
+def test_approximate_lists_keep_their_share_and_say_so(run, capsys, approximate, share):
+    model = ncf.load(run, devices=2 if share == 0.6 else 1)
+    for lists in (model.recommend, lambda **options: model.similar_items(None, **options)):
+        found, exact = lists(approximate=approximate), lists()
+        said = float(re.search(r"kept ([\d.]+)% of the exact top 10 ", capsys.readouterr().err)[1]) / 100
+        assert len(found) == len(exact)
+        assert share <= kept(found, exact) < 1
+        assert kept(found, exact) == pytest.approx(said, abs=0.03)
+
+
+def test_approximate_lists_obey_the_rules_and_carry_the_models_scores(model):
+    allowed, exact = list(model.items)[::3], model.recommend(k=1)
+    exclude = pd.DataFrame({"user": exact["user"], "item": exact["item"]})
+    found = model.recommend(approximate=True, allow=allowed, exclude=exclude)
+    assert kept(found, model.recommend(allow=allowed, exclude=exclude)) >= 0.9
+    assert kept(found, exact) == 0
+    assert set(found["item"]) <= set(allowed)
+    assert not model.split.train.contains(
+        model.users.rows(found["user"]), model.items.rows(found["item"])
+    ).any()
+    np.testing.assert_allclose(found["score"], model.score(found["user"], found["item"]), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The lists have collapsed")
+@pytest.mark.parametrize("users", ["u3", None])
+@pytest.mark.parametrize("allowed", [0, 4, 40])
+def test_a_narrow_filter_gives_no_short_lists(model, users, allowed):
+    options = {"allow": list(model.items)[:allowed], "keep_seen": True}
+    assert len(model.recommend(users, approximate=True, **options)) == len(model.recommend(users, **options))
+
+
+def test_a_single_request_gets_the_list_of_a_batch_and_compiles_once(model, compilations):
+    batch = model.recommend(["u1", "u2"], approximate=True)
+    assert model.recommend("u1", approximate=True)["item"] == batch["item"][:10]
+    compilations.clear()
+    assert model.recommend("u2", 7, approximate=True)["item"] == batch["item"][10:17]
+    assert not compilations
+
+
+def test_the_flag_and_its_errors(run, command, monkeypatch):
+    status, lists, notes = command("similar", run, "--items", "i1", "--devices", 1, "--approximate")
+    assert (status, lists.count("\n"), "kept" in notes) == (0, 11, True)
+    assert (
+        "--approximate must be below 1" in command("recommend", run, "--devices", 1, "--approximate", 90)[2]
+    )
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    assert "[ann]" in command("recommend", run, "--devices", 1, "--approximate")[2]
+
+
+def test_the_exported_search_vectors_rank_nearly_as_the_model_does(model, tmp_path):
+    model.export(tmp_path / "export")
+    users, items, own = (
+        np.load(tmp_path / "export" / f"{name}_vectors.npy")
+        for name in ("user_search", "item_search", "user")
+    )
+    np.testing.assert_array_equal(users, np.column_stack([own[:, :16], np.ones(len(own))]))
+    listed = model.items.rows(model.recommend(keep_seen=True)["item"]).reshape(-1, 10)
+    best = np.argsort(-users @ items.T)[:, :20]
+    assert (listed[:, :, None] == best[:, None]).any(2).mean() > 0.98
