@@ -18,7 +18,7 @@ from ncf_jax.config.run import GROUPS
 from ncf_jax.config.serving import GateConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
-from ncf_jax.data import splits
+from ncf_jax.data import splits, splitting
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, require_extra
@@ -69,10 +69,11 @@ def split(data: Any, **settings: Any) -> Split:
     """
     described = take_sources(settings)
     refuse_unknown(settings, ReadConfig, SplitConfig, FeatureConfig)
-    interactions = reading.read(data, ReadConfig.pick(settings))
+    config = SplitConfig.pick(settings)
+    interactions = reading.read(data, ReadConfig.pick(settings), has_targets=bool(config.target))
     interactions.verify()
     features = for_log(described, interactions, FeatureConfig.pick(settings))
-    return splits.with_features(splits.split(interactions, SplitConfig.pick(settings)), features)
+    return splits.with_features(splitting.split(interactions, config), features)
 
 
 def train(
@@ -93,7 +94,7 @@ def train(
         quiet: Show no progress.
         on_epoch: Called with each epoch's line of `metrics.jsonl`.
         **settings: The flags of `ncf train`, such as `epochs=5` or `preset="paper"`. `model` also takes a
-            Flax scorer, `user_encoder` a Flax module over a `History`,
+            Flax scorer, `user_encoder` a Flax module over a `History`, `reranker` one over a candidate's inputs,
             `optimizer` an optax optimizer and `loss` a function. `item_features` and `user_features` also take
             frames, and `events` a dict of weights.
     """
@@ -108,6 +109,7 @@ def train(
             job.run.path,
             model=job.custom.model,
             user_encoder=job.custom.user_encoder,
+            reranker=job.custom.reranker,
             devices=job.placement.devices.local,
         )
 
@@ -154,6 +156,7 @@ def load(
     *,
     model: "nn.Module | None" = None,
     user_encoder: "nn.Module | None" = None,
+    reranker: "nn.Module | None" = None,
     **settings: Any,
 ) -> "Recommender":
     """The model of a run, which may still be training.
@@ -161,7 +164,7 @@ def load(
     Args:
         run: The folder that `train` or `Recommender.save` wrote.
         model: A scorer of your own, if the run was trained with one. It is checked against the run.
-        user_encoder: The same for an encoder.
+        user_encoder: The same for an encoder, and `reranker` for a re-ranker.
         **settings: The device flags, such as `devices=2`.
     """
     from ncf_jax.parallel import processes
@@ -174,7 +177,7 @@ def load(
     refuse_unknown(settings, DeviceConfig)
     devices = processes.start(DeviceConfig(**settings))
     with memory.explained():
-        custom = Custom.take_from({"model": model, "user_encoder": user_encoder})
+        custom = Custom.take_from({"model": model, "user_encoder": user_encoder, "reranker": reranker})
         return Recommender(*loading.load(files.run_path(run), custom, devices))
 
 
@@ -186,6 +189,7 @@ def evaluate(
     *,
     on: Literal["test", "validation"] = "test",
     items: Literal["all", "cold", "warm"] = "all",
+    keep_seen: bool = False,
 ) -> "Evaluation":
     """Evaluates any scoring function under the same protocols as `Recommender.evaluate`.
 
@@ -196,17 +200,22 @@ def evaluate(
         candidates: "all", "given", or a number of sampled items. "auto" takes the given ones if there are any.
         on: Which held-out items to rank.
         items: Rank only the items without earlier interactions, or only the others.
+        keep_seen: Rank and count repeats too, where the split has any.
     """
     from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
+    from ncf_jax.evaluation.reports import Baselines, report
     from ncf_jax.evaluation.scoring import FunctionScoring
     from ncf_jax.serving.lists import Popularity
 
     if not callable(score) or not isinstance(split, Split):
         raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")
     config = EvaluationConfig.pick({"candidates": candidates, "items": items})
-    evaluator = Evaluator.of(split, on, config).at(cutoffs_of(k))
-    count = len(split.items)
-    return evaluator.evaluate(FunctionScoring(score, count), Popularity(count, split.train))
+    evaluator, count = (
+        Evaluator.of(split, on, config, keep_seen=keep_seen).at(cutoffs_of(k)),
+        len(split.items),
+    )
+    baselines = Baselines(split, evaluator.history, Popularity.of(count, split.train))
+    return report(evaluator, FunctionScoring(score, count), baselines)
 
 
 def compare(
@@ -219,22 +228,25 @@ def compare(
     items: Literal["all", "cold", "warm"] | None = None,
     data: Any = None,
     keep_seen: bool = False,
+    successive: int | None = None,
     max_drop: float | None = None,
+    beat_baselines: bool = False,
     group_seeds: bool = True,
     out: str | PathLike[str] | None = None,
     plot: str | PathLike[str] | None = None,
     overwrite: bool = False,
     **settings: Any,
 ) -> "Comparison":
-    """One table of several runs and popularity, in which each row is tested against the first.
+    """One table of several runs and the baselines, in which each row is tested against the first.
 
     Args:
         runs: A list of run folders, models or evaluations. Or a dict that names the rows, in which a list
             stands for several seeds: `{"mf": ["runs/mf-0", "runs/mf-1"], "mine": model}`.
         k: The length of the lists, or several lengths. The test uses the NDCG at the first.
-        candidates: As for `Recommender.evaluate`, like `on`, `quick`, `items` and `keep_seen`.
+        candidates: As for `Recommender.evaluate`, like `on`, `quick`, `items`, `keep_seen` and `successive`.
         data: A later log, on which runs with different data or splits are evaluated for the same users.
         max_drop: The result's `failed` names the rows whose NDCG is below the first's by more than this share.
+        beat_baselines: It also names the last row, if that is clearly below the best baseline.
         group_seeds: Give one row to those run folders of a list whose settings differ only in the seed.
         out: A .md, .csv or .tex file for the table.
         plot: A .png, .svg or .pdf file for the learning curves.
@@ -248,10 +260,10 @@ def compare(
 
     refuse_unknown(settings, DeviceConfig, ReadConfig)
     read = {name: settings.pop(name) for name in ReadConfig.names() if name in settings}
-    max_drop = GateConfig(max_drop=max_drop).max_drop
+    gate = GateConfig(max_drop=max_drop, beat_baselines=beat_baselines)
     k = None if k is None else evaluator.cutoffs_of(k)
     named = comparison.named(runs, (str, PathLike, Recommender, result.Evaluation))
-    protocol = Protocol(k, candidates, on, quick, items, data, keep_seen, read)
+    protocol = Protocol(k, candidates, on, quick, items, data, keep_seen, successive, read)
     if data is not None and any(isinstance(run, result.Evaluation) for _, _, run in named):
         raise ConfigError("An evaluation cannot be repeated on data=. Give its model or its run folder.")
     table_path = None if out is None else comparison.destination(out, comparison.TABLES, overwrite)
@@ -264,19 +276,15 @@ def compare(
 
     # On a later log all models are needed at once, since they decide together what is evaluated.
     models = [] if data is None else [model_of(run) for _, _, run in named]
-    evaluations = protocol.on_later_log([(each._model, each._run) for each in models]) if models else []
-    by_seed = group_seeds and not isinstance(runs, Mapping) and max_drop is None
+    evaluations = protocol.evaluate([(model._model, model._run) for model in models])
+    by_seed = group_seeds and not isinstance(runs, Mapping) and gate == GateConfig()
     entries: list[comparison.Entry] = []
     for number, (row, name, run) in enumerate(named):
         if isinstance(run, result.Evaluation):
             entries.append(comparison.Entry(row, name, run))
         else:
             model = models[number] if models else model_of(run)
-            evaluation = (
-                evaluations[number]
-                if models
-                else model.evaluate(k, candidates, on=on, quick=quick, items=items)
-            )
+            evaluation = evaluations[number] if models else protocol.evaluate([(model._model, model._run)])[0]
             entry = comparison.Entry(row, name, evaluation, model.history, model._run.settings())
             if by_seed and isinstance(run, str | PathLike):
                 stored = Run.open(files.run_path(run))
@@ -288,9 +296,7 @@ def compare(
         comparison.require_alike(entries[0], entries[-1])
 
     groups = comparison.grouped(entries)
-    if max_drop is not None and len(groups) < 2:
-        raise ConfigError("--max-drop needs two runs: first the old one, and then the new one.")
-    table = comparison.Comparison(groups, max_drop)
+    table = comparison.Comparison(groups, gate)
     if table_path and console.is_primary():
         table.save(table_path, overwrite=overwrite)
     if plot_path and console.is_primary():

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TextIO
@@ -15,11 +14,12 @@ from ncf_jax.config.data import take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
+from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.errors import ConfigError, warn
 from ncf_jax.evaluation import metrics
-from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
+from ncf_jax.evaluation.later import earlier_parts
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.frame import Frame
 from ncf_jax.models.network import NeuMF
@@ -114,9 +114,12 @@ class Recommender:
         items: Literal["all", "cold", "warm"] | None = None,
         data: Any = None,
         keep_seen: bool = False,
+        successive: int | None = None,
         **settings: Any,
     ) -> Evaluation:
-        """Ranks each user's held-out items, and gives the metrics beside those of popularity.
+        """Ranks each user's held-out items, and gives the metrics beside those of the baselines.
+
+        It warns if the model is clearly below one of them.
 
         Args:
             k: The length of the lists, or several lengths. The default is the run's.
@@ -127,24 +130,14 @@ class Recommender:
             items: Rank only the items without earlier interactions, or only the others. The default is the run's.
             data: A later log to evaluate on, in place of the held-out items, in any form that `ncf.read` takes.
                 `candidates` and `items` then default to "all".
-            keep_seen: With `data`, also rank and count the items that a user has had before.
+            keep_seen: Also rank and count the items that a user has had before.
+            successive: Rank each held-out event that has so many events or more before it, from those events. True
+                stands for 1. The metrics are then means over the events, and new users count too.
             **settings: Those of `ncf.read` for `data`. Its columns and filters default to the run's.
         """
-        protocol = Protocol(k, candidates, on, quick, items, data, keep_seen, settings)
-        if data is not None:
-            return protocol.on_later_log([(self._model, self._run)])[0]
-        model, stored = self._model, self._run.config.evaluation
-        if on in model.trained_on[1:]:
-            raise DataError(
-                f"This model was refit on the {on} data, so it cannot be evaluated there. "
-                "Evaluate it on a later log, with --data. Its validation metrics from before the refit are in "
-                "metrics.jsonl."
-            )
-        given: dict[str, Any] = {"candidates": candidates, "items": items}
-        config = replace(stored, **{name: value for name, value in given.items() if value is not None})
-        evaluator = (Evaluator.capped if quick else Evaluator.of)(model.split, on, config)
-        evaluator = evaluator.at(cutoffs_of(stored.k if k is None else k))
-        return evaluator.evaluate(model, model.popularity, self._run.source, self._run.checkpoint)
+        return self._evaluate(
+            Protocol(k, candidates, on, quick, items, data, keep_seen, successive, settings)
+        )
 
     def evaluate_pairs(
         self, users: Ids, items: Ids, labels: ArrayLike, threshold: float = 0.5
@@ -152,17 +145,22 @@ class Recommender:
         """AUC, log loss, accuracy, precision, recall and F1 of pairs labelled 0 or 1.
 
         All but AUC read the sigmoid of a score as a probability, which holds for the log loss, and for the
-        share of negatives that training had.
+        share of negatives that training had. A history encoder reads no held-out part that holds any of the pairs.
 
         Args:
             users: With `items`, the pairs, as for `score`.
             labels: 0 or 1 for each pair.
             threshold: A pair is predicted as 1 where its probability reaches this.
         """
-        return metrics.of_labelled_pairs(self.score(users, items), labels, threshold)
+        model, rows = self._model, scores.paired(self._model, users, items)
+        pairs = Pairs(np.arange(len(rows[0]) + 1), rows[1])
+        parts = earlier_parts(model, pairs, rows[0], np.arange(len(self.items), dtype=np.int32))
+        return metrics.of_labelled_pairs(scores.scores(model, *rows, parts), labels, threshold)
 
     def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
-        """The `k` best items for each user, with the columns user, item, rank and score (the logit).
+        """The `k` best items for each user, with the columns user, item, rank and score.
+
+        The score is the logit or, where the model has a re-ranker, that one's.
 
         A user whom the model was not trained on is fitted to their `history`, or else gets popular items.
         Where that can happen, a column `source` says "model", "history" or "popular". A call for one user
@@ -178,6 +176,7 @@ class Recommender:
                 follow what the run has stored, in the order of their times and then in the order given. They are
                 read with the run's flags, unless settings of `ncf.read` are given. All of their items count as
                 seen, also those that are labelled 0 or below `min_value`.
+            explain: Add the columns `reason` and `because_of`, which names an item of the history.
             refit_users: With a model of ids alone, fit the known users of `history` anew, to all their items.
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
             allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
@@ -218,7 +217,7 @@ class Recommender:
         return output.streamed(lists, out, blocks.COLUMNS, spreadsheet_safe, overwrite)
 
     def score(self, users: Ids, items: Ids, *, skip_unknown: bool = False) -> NDArray[np.float32]:
-        """The logit of each user with the item at the same position.
+        """The logit of each user with the item at the same position, before any re-ranker.
 
         A single user is paired with all the items, and a single item with all the users. An unknown id is an
         error, or with `skip_unknown` gives NaN and a warning.
@@ -270,6 +269,19 @@ class Recommender:
         run = self._run
         origin = {"run": run.path and str(run.path), "run_id": run.id, "checkpoint": run.checkpoint}
         return export.export(self._model, files.local_path(out), origin, overwrite=overwrite)
+
+    def _evaluate(self, protocol: Protocol) -> Evaluation:
+        (evaluation,) = protocol.evaluate([(self._model, self._run)])
+        if shortfall := evaluation._shortfall():
+            remedy = (
+                ""
+                if self._model.reranker
+                else " A model with --horizon, or with --rerank, builds on such counts."
+            )
+            warn(f"The model is {shortfall}.{remedy}")
+        if self._run.doubt and not protocol.in_training:
+            warn(self._run.doubt)
+        return evaluation
 
     @property
     def _has_test(self) -> bool:

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ncf_jax import api, console
 from ncf_jax.config.data import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.errors import DataError
 from ncf_jax.frame import Frame
 from ncf_jax.readers.features.reading import for_log
 from ncf_jax.readers.item_files import read_ids
@@ -43,14 +46,36 @@ def prepare(data: str, **flags: Any) -> Result:
 
 def train(**flags: Any) -> Result:
     model = api.train(**flags)
-    config = model.config
-    if model.split.train.times is not None and (config["preset"], config["user_encoder"]) == ("fast", "id"):
-        console.note("This data has times. To learn from the order of events, train with --preset next.")
+    from ncf_jax.runs.protocol import Protocol
+
+    if advice := _advice(model):
+        console.note(advice)
     summary = {"run": flags["out"], "epochs": len(model.history)}
     if not model._has_test:
         return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
-    evaluation = model.evaluate(quick=True)
+    try:
+        evaluation = model._evaluate(Protocol(quick=True, in_training=True))
+    except DataError as error:
+        return Result(summary, f"Trained {flags['out']}. It cannot be evaluated: {error}")
     return Result(summary | evaluation.to_dict(), f"\n{evaluation!r}")
+
+
+def _advice(model: "Recommender") -> str | None:
+    """What the data suggests for the next run."""
+    config, split = model.config, model.split
+    if split.train.times is None or config["init_from"]:
+        return None
+    events = split.events(users=np.arange(0, len(split.users), len(split.users) // 10_000 + 1))
+    repeats, baskets = 1 - len(events.merged()) / max(len(events), 1), events.basket_starts().sum()
+    if repeats > 0.1 and not config["horizon"]:
+        horizon = "7d" if split._has_dates else "next"
+        return (
+            f"{repeats:.0%} of these events are repeats. To predict them too, train with --horizon {horizon}."
+        )
+    is_sequence = baskets > len(events) / 2 and config["horizon"] in (None, "next")
+    if is_sequence and (config["preset"], config["user_encoder"]) == ("fast", "id"):
+        return "These events come one at a time. To learn from their order, train with --preset next."
+    return None
 
 
 def evaluate(**flags: Any) -> Result:
@@ -64,9 +89,11 @@ def compare(**flags: Any) -> Result:
         "groups": table.groups,
         "checkpoints": table.checkpoints,
         "protocol": table.protocol,
+        "baselines": table.baselines,
+        "list_changes": table.list_changes,
         "differences": table.differences,
     }
-    facts |= {"failed": table.failed} if "max_drop" in flags else {}
+    facts |= {"failed": table.failed} if {"max_drop", "beat_baselines"} & set(flags) else {}
     return Result({"runs": list(table)} | facts, repr(table), status=int(bool(table.failed)))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
-from ncf_jax.config.serving import GateConfig, ListConfig
+from ncf_jax.config.serving import GateConfig, ListConfig, ProtocolConfig
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.version import __version__
 
@@ -71,7 +71,7 @@ def build() -> Parser:
         "Most used", "--out", "--preset", "--epochs", *columns, "--split", "--init-from", "--devices"
     )
 
-    evaluate = command("evaluate", "RUN", "rank the held-out items, beside the popularity baseline")
+    evaluate = command("evaluate", "RUN", "rank the held-out items, beside the baselines")
     evaluate.add_argument("run", metavar="RUN", help=RUN)
     _add_protocol(evaluate)
 
@@ -107,7 +107,7 @@ def build() -> Parser:
     compare = command(
         "compare",
         "RUN...",
-        "put runs and popularity in one table, with paired tests",
+        "put runs and baselines in one table, with paired tests",
         conflict_handler="resolve",
     )
     runs = compare.add_argument(
@@ -166,7 +166,6 @@ def _add_lists(command: Parser) -> None:
 
 def _add_protocol(command: Parser) -> None:
     command.add_argument("--data", metavar="LATER", help="a later log, in place of the held-out items")
-    command.add_argument("--keep-seen", action="store_true", help="with --data: rank and count repeats too")
     command.add_argument("--on", choices=["test", "validation"], help="which held-out items (default: test)")
     command.add_argument("--quick", action="store_true", help="cap users and candidates, as validation does")
-    command.add_settings(EvaluationConfig, DeviceConfig, ReadConfig, defaults=False)
+    command.add_settings(ProtocolConfig, EvaluationConfig, DeviceConfig, ReadConfig, defaults=False)

@@ -1,5 +1,6 @@
 """Settings for reading logs and features, and for splitting."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -55,10 +56,7 @@ class ReadConfig(Settings):
         if isinstance(given := vars(self)["events"], Mapping):
             object.__setattr__(self, "events", [f"{name}={weight}" for name, weight in given.items()])
         super().__post_init__()
-        if not self.event_weights() and str(self.event_col).lower() != "none":
-            raise ConfigError(
-                "--event-col needs --events, which says what to keep, as in --events view=1 buy=5."
-            )
+        self.event_weights()
 
     def event_weights(self) -> dict[str, float]:
         """By type, in lower case. A type that is named without a weight has 1."""
@@ -107,6 +105,15 @@ class _FurtherRows(ReadConfig):
 class SplitConfig(Settings):
     """Splitting"""
 
+    horizon: str | None = setting(
+        None,
+        "what the lists are for: the next 7d, 24h or 2w, or each user's next event or basket. It is held out by "
+        "time, and repeats count",
+        metavar="{7d,next}",
+    )
+    target: tuple[str, ...] | None = setting(
+        None, "predict only these event types, and take the others as inputs", metavar="TYPE"
+    )
     split: Literal["auto", "last", "time", "random", "none"] = setting("auto", "what is held out")
     test_share: float = setting(0.1, "share held out for testing by a time or random split", least=0, below=1)
     validation_share: float = setting(
@@ -115,7 +122,15 @@ class SplitConfig(Settings):
     split_seed: int = setting(0, "seed of a random split, and of ties in time", least=0, below=2**63)
 
     def __post_init__(self) -> None:
+        if isinstance(given := vars(self)["target"], str) and given != "none":
+            object.__setattr__(self, "target", [given])
         super().__post_init__()
+        if self.horizon not in (None, "next"):
+            microseconds(self.horizon)
+        if self.horizon and self.split not in ("auto", "none"):
+            raise ConfigError(
+                f"--horizon says what is held out, in place of --split {self.split}. Leave one out."
+            )
         if self.test_share + self.validation_share >= 1:
             raise ConfigError(
                 "--test-share and --validation-share leave nothing to train on. Keep their sum below 1."
@@ -149,6 +164,16 @@ class FeatureConfig(Settings):
                 raise ConfigError(
                     f"--feature-kinds takes NAME:KIND, not {entry!r}. The kinds are {', '.join(KINDS)}."
                 )
+
+
+def microseconds(duration: Any) -> int:
+    """Of a duration such as 7d."""
+    found = re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?(min|h|d|w)", duration.lower())
+    if not found or not float(found[1]):
+        raise ConfigError(
+            f"--horizon must be next or a duration such as 30min, 24h, 7d or 2w, not {duration!r}."
+        )
+    return round(float(found[1]) * {"min": 60, "h": 3600, "d": 86400, "w": 604800}[found[2]] * 1e6)
 
 
 def take_sources(settings: dict[str, Any]) -> dict[str, Any]:

@@ -62,6 +62,13 @@ def _warmup(config: "Config", facts: Facts) -> float | None:
     return None if warmup == config.train.warmup else warmup
 
 
+def _refit(config: "Config", _: Facts) -> str | None:
+    """The latest events say the most, so a model with a horizon learns its validation period too."""
+    if not (config.split.horizon or config.split.target or config.train.rerank):
+        return None
+    return "all" if config.split.split == "none" else "validation"
+
+
 def _growth(train: TrainConfig, facts: Facts) -> float:
     return 1 if facts.rate_is_chosen else train.batch_size / facts.tuned.batch_size
 
@@ -70,6 +77,8 @@ def _growth(train: TrainConfig, facts: Facts) -> float:
 # replaces a given value, and an inherited one only if it is among `OVER_INHERITED`.
 RULES: dict[str, Callable[["Config", Facts], Any]] = {
     "value_weights": lambda config, _: config.read.implied().get("value_weights"),
+    "rerank": lambda config, _: True if config.split.horizon or config.split.target else None,
+    "refit": _refit,
     # A cosine schedule gains most near its end.
     "patience": lambda config, _: 0 if config.train.schedule == "cosine" else None,
     "epochs": lambda _, facts: (

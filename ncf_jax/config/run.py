@@ -73,7 +73,8 @@ class Config:
     def derived(self) -> list[str]:
         """Those settings as flags with their values."""
         names = [name for name, origin in self.origins.items() if origin == "derived"]
-        return [f"{flag(name)} {as_typed(self.flat()[name])}" for name in names]
+        values = {name: float(f"{v:.3g}") if isinstance(v, float) else v for name, v in self.flat().items()}
+        return [flag(name) + f" {as_typed(values[name])}" * (values[name] is not True) for name in names]
 
     def resumed_with(self, given: Mapping[str, Any]) -> "Config":
         """This stored config with the given settings, of which only those may differ that leave the past alone."""

@@ -26,6 +26,7 @@ class ListConfig(Settings):
     cap: tuple[str, ...] | None = setting(
         None, "at most N items of a list share a value of this item feature", metavar="FEATURE=N"
     )
+    explain: bool = setting(False, "add why each item is listed")
     refit_users: bool = setting(False, "with ids alone: fit known users' vectors anew, with their --history")
 
     def __post_init__(self) -> None:
@@ -48,9 +49,20 @@ class ListConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProtocolConfig(Settings):
+    """What is ranked"""
+
+    keep_seen: bool = setting(False, "rank and count repeats too")
+    successive: int | None = setting(
+        None, "rank each held-out event from the N or more before it, also for new users", least=1, alone=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class GateConfig(Settings):
     """Gate"""
 
     max_drop: float | None = setting(
         None, "exit with 1 if a run's NDCG is below the first's by more than this share", least=0, below=1
     )
+    beat_baselines: bool = setting(False, "exit with 1 if the last run is clearly below the best baseline")

@@ -30,7 +30,9 @@ class ModelConfig(Settings):
         128, "latest items of a user that a history encoder sees", least=1, below=2**16
     )
     encoder_blocks: int = setting(2, "blocks of the recurrent encoder", least=1, below=2**8)
-    encoder_rate: float = setting(0.2, "its matrices' learning rate, as a share of --learning-rate", above=0)
+    encoder_rate: float = setting(
+        0.2, "the learning rate of an encoder's matrices, as a share of --learning-rate", above=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,6 +108,7 @@ class TrainConfig(Settings):
         "then train anew for the chosen epochs, on validation too, or on all rows",
         alone="validation",
     )
+    rerank: bool = setting(False, "re-rank by the model's score and by counts; on with --horizon or --target")
     seed: int = setting(
         0, "of the first weights, the shuffle, the negatives and dropout", least=0, below=2**32
     )
@@ -124,6 +127,9 @@ class TrainConfig(Settings):
     append: bool = setting(False, "with --init-from: DATA holds only the new rows, which join that run's")
     replay: float = setting(
         4.0, "with --append: old pairs drawn in each epoch for each new one", above=0, below=2**31
+    )
+    hold_out: float = setting(
+        0.0, "with --append: leave out this latest share of the new rows, for the gate", least=0, below=1
     )
     pretrained_gmf: str | None = setting(
         None, "start a NeuMF from this GMF run and an MLP run", metavar="RUN"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs, Ragged
-from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
 
 Arrays = Mapping[str, NDArray[Any]]
 # Successive pieces of named arrays, so that a producer never has to hold a whole one.
@@ -33,7 +33,9 @@ def flatten(**members: Vocabulary | Ragged | NDArray[Any] | None) -> dict[str, N
 
 
 def vocabulary_in(arrays: Arrays, name: str) -> Vocabulary:
-    return Vocabulary(arrays[f"{name}.text"], arrays[f"{name}.offsets"])
+    return (
+        Vocabulary(arrays[f"{name}.text"], arrays[f"{name}.offsets"]) if f"{name}.text" in arrays else NO_IDS
+    )
 
 
 def pairs_in(arrays: Arrays, name: str) -> Pairs:
@@ -41,9 +43,9 @@ def pairs_in(arrays: Arrays, name: str) -> Pairs:
     return Pairs(offsets, items, arrays.get(f"{name}.times"), arrays.get(f"{name}.values"))
 
 
-def events_in(arrays: Arrays) -> Events | None:
-    columns = {field.name: arrays.get(f"events.{field.name}") for field in fields(Events)}
-    return Events(**columns) if "events.items" in arrays else None  # type: ignore[arg-type]
+def events_in(arrays: Arrays, name: str = "events") -> Events | None:
+    columns = {field.name: arrays.get(f"{name}.{field.name}") for field in fields(Events)}
+    return Events(**columns) if f"{name}.items" in arrays else None  # type: ignore[arg-type]
 
 
 def candidates_in(arrays: Arrays) -> Pairs | None:

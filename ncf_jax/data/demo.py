@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.data.events import Events
 from ncf_jax.data.interactions import Interactions, Report, iso_time
 from ncf_jax.data.pairs import Pairs, distinct, user_ranges
 from ncf_jax.data.vocabulary import Vocabulary
@@ -12,13 +13,20 @@ from ncf_jax.errors import ConfigError
 # The share of draws from a user's first genre, from their second, and from the whole catalogue.
 FIRST_GENRE, SECOND_GENRE, ANY_GENRE = 0.6, 0.3, 0.1
 YEAR_2024 = (1_704_067_200, 1_735_689_600)
+SEASON = 10 * 86_400  # the standard deviation around an item's peak
+SHOP_REPEATS = 0.5  # of the set that `ncf train --horizon` takes when it is given no data
 
 
-def demo(users: int = 2000, items: int = 1000, interactions: int = 60_000, seed: int = 0) -> Interactions:
+def demo(
+    users: int = 2000, items: int = 1000, interactions: int = 60_000, seed: int = 0, repeats: float = 0.0
+) -> Interactions:
     """Exactly that many users (`u0`...), items (`i0`...) and distinct pairs, with times in 2024.
 
     Items fall into genres, and each user likes two. Within a genre, popularity follows a power law.
+    `repeats` makes it a shop's log: that share of its events repeat a pair, and each item has a season.
     """
+    if not 0 <= repeats < 1:
+        raise ConfigError(f"repeats must be a share from 0 to below 1, not {repeats}.")
     if not 0 < users <= interactions <= users * (items // 2):
         raise ConfigError(
             f"{users:,} users cannot have {interactions:,} interactions with {items:,} items. "
@@ -32,13 +40,30 @@ def demo(users: int = 2000, items: int = 1000, interactions: int = 60_000, seed:
         span = slice(offsets[first], offsets[stop])
         rows[span] = _histories(random, np.diff(offsets[first : stop + 1]), catalogue)
         times[span] = random.integers(*YEAR_2024, span.stop - span.start) * 1_000_000
-    report = Report(
-        rows=interactions, first_time=iso_time(times.min()), last_time=iso_time(times.max()), synthetic=True
-    )
-    pairs = Pairs(offsets, rows, times)
-    return Interactions(
-        _numbered("u", users), _numbered("i", items), pairs, "demo (synthetic)", ReadConfig(), report
-    )
+    pairs, events = Pairs(offsets, rows, times), None
+    if repeats:
+        events = _with_repeats(random, pairs, items, round(interactions * repeats / (1 - repeats)))
+        pairs, times = events.merged(repeat_time="first"), np.asarray(events.times)
+    report = Report(len(times), merged=len(times) - len(pairs), synthetic=True)
+    report.first_time, report.last_time = iso_time(times.min()), iso_time(times.max())
+    ids = _numbered("u", users), _numbered("i", items)
+    return Interactions(*ids, pairs, "demo (synthetic)", ReadConfig(), report, _events=events)
+
+
+def _with_repeats(random: np.random.Generator, pairs: Pairs, items: int, count: int) -> Events:
+    """Half of the pairs start within days of their item's peak. Some items, and some pairs, are repeated far more."""
+    start, end = YEAR_2024
+    near_peak = random.uniform(start, end, items)[pairs.items] + random.normal(0, SEASON, len(pairs))
+    firsts = np.where(random.random(len(pairs)) < 0.5, near_peak, random.uniform(start, end, len(pairs)))
+    firsts = (firsts - start) % (end - start) + start
+    weights = random.lognormal(size=items)[pairs.items] * random.lognormal(size=len(pairs)) * (end - firsts)
+    copies = 1 + random.multinomial(count, weights / weights.sum())
+    offsets, firsts = np.append(0, np.cumsum(copies)), firsts.repeat(copies)
+    times = random.uniform(firsts, end)
+    times[offsets[:-1]] = firsts[offsets[:-1]]
+    return Events(
+        offsets[pairs.offsets], pairs.items.repeat(copies), times.astype(np.int64) * 1_000_000
+    ).by_time()
 
 
 def _activity(random: np.random.Generator, users: int, most: int, total: int) -> NDArray[np.int64]:

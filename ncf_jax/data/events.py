@@ -1,26 +1,39 @@
 """What each user did, in order. Unlike a set of pairs, it keeps the repeats."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs, Ragged, starts_of_runs
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 
-NO_TYPE = -1
+NO_TYPE, OTHER_TYPE = -1, -2
 
 
 @dataclass(frozen=True, eq=False)
 class Events(Ragged):
-    """Each user's events, oldest first. `types` holds rows of a vocabulary of event types, or `NO_TYPE`."""
+    """Each user's events, oldest first. Events with equal times are a basket.
+
+    `types` holds rows of a vocabulary of event types, or `NO_TYPE`, and `parts` the parts of a ready split.
+    """
 
     types: NDArray[np.int8] | None = None
+    parts: NDArray[np.uint8] | None = None
 
     @classmethod
-    def of(cls, pairs: Pairs) -> "Events":
+    def of(cls, pairs: Pairs, parts: NDArray[np.uint8] | None = None) -> "Events":
         """One event for each pair."""
-        events = cls(pairs.offsets, pairs.items, pairs.times, pairs.values)
-        return events if pairs.times is None else events.ordered(np.lexsort((pairs.times, pairs.users())))
+        return cls(pairs.offsets, pairs.items, pairs.times, pairs.values, parts=parts).by_time()
+
+    def by_time(self) -> "Events":
+        """Oldest first. Equal times keep their order."""
+        if self.times is None:
+            return self
+        ranges: Iterator[Any] = (some for *_, some in self.ranges())
+        return Events.concatenated(some.ordered(np.lexsort((some.times, some.users()))) for some in ranges)
 
     def ordered(self, order: NDArray[np.integer]) -> "Events":
         """In another order, which keeps each user's events together."""
@@ -28,35 +41,63 @@ class Events(Ragged):
 
     def followed_by(self, later: "Events") -> "Events":
         """Each user's events here, and then those of `later`. It keeps the columns that both have."""
-        order = np.concatenate([self.users(), later.users()]).argsort(kind="stable")
-        ours, theirs = self.columns(), later.columns()
-        columns = {name: np.concatenate([ours[name], theirs[name]])[order] for name in ours if name in theirs}
+        places = np.arange(len(self)) + later.offsets[:-1].repeat(self.counts())
+        is_ours, columns = np.zeros(len(self) + len(later), bool), {}
+        is_ours[places] = True
+        for name in self.columns().keys() & later.columns().keys():
+            columns[name] = np.empty(len(is_ours), getattr(self, name).dtype)
+            columns[name][is_ours], columns[name][~is_ours] = getattr(self, name), getattr(later, name)
         return Events(self.offsets + later.offsets, **columns)
+
+    def retyped(self, old: Vocabulary, new: Vocabulary) -> "Events":
+        """With the types as rows of another vocabulary. One that it lacks is `OTHER_TYPE`."""
+        rows = np.append(np.where(new.rows(old) == UNKNOWN, OTHER_TYPE, new.rows(old)), NO_TYPE).astype(
+            np.int8
+        )
+        types = rows[np.full(len(self), NO_TYPE) if self.types is None else self.types]
+        return replace(self, types=types if new else None)
+
+    def latest(self, count: int) -> "Events":
+        """Each user's last so many."""
+        return self.where(self.places_from_end() < count)
+
+    def basket_starts(self) -> NDArray[np.bool_]:
+        """True at the first event of each basket. Without times, a user's events are all one."""
+        starts = starts_of_runs(self.users())
+        return starts if self.times is None else starts | starts_of_runs(self.times)
+
+    def later_baskets(self) -> NDArray[np.int64]:
+        """For each event, how many baskets the same user had after it."""
+        baskets = np.cumsum(self.basket_starts())
+        return baskets[(self.offsets[1:] - 1).repeat(self.counts())] - baskets
 
     def last_of_each_item(self) -> "Events":
         """Without the events whose item the same user has again later."""
-        keys = self.users().astype(np.int64) << 32 | self.items
-        _, from_end = np.unique(keys[::-1], return_index=True)
-        return self.at(np.sort(len(keys) - 1 - from_end))
+        _, from_end = np.unique(self.keys()[::-1], return_index=True)
+        return self.at(np.sort(len(self) - 1 - from_end))
 
     def merged(self, repeats: str = "max", repeat_time: str = "last") -> Pairs:
         """One pair for each user and item, under the settings of those names."""
-        keys = self.users().astype(np.int64) << 32 | self.items
-        is_sum = repeats != "max" and self.values is not None  # whose rounding depends on the order
+        return Pairs.concatenated(some._merged(repeats, repeat_time) for *_, some in self.ranges())
+
+    def _merged(self, repeats: str, repeat_time: str) -> Pairs:
+        keys, is_sum = (
+            self.keys(),
+            repeats != "max" and self.values is not None,
+        )  # whose rounding has an order
         order = np.lexsort((self.values, keys)) if is_sum else keys.argsort()  # type: ignore[arg-type]
         starts = np.flatnonzero(starts_of_runs(keys[order]))
-        pairs = Pairs(starts.searchsorted(self.offsets), self.items[order[starts]])
-        columns = {
-            name: merge.reduceat(getattr(self, name)[order], starts)
-            for name, merge in merges(repeats, repeat_time).items()
-            if getattr(self, name) is not None
+        merges = {
+            "times": np.maximum if repeat_time == "last" else np.minimum,
+            "values": np.add if is_sum else np.maximum,
         }
-        return replace(pairs, **columns)
+        columns = {
+            name: merges[name].reduceat(getattr(self, name)[order], starts)
+            for name in merges.keys() & self.columns()
+        }
+        return Pairs(starts.searchsorted(self.offsets), self.items[order[starts]], **columns)
 
 
-def merges(repeats: str, repeat_time: str) -> dict[str, np.ufunc]:
-    """How the columns of a pair's events become the pair's."""
-    return {
-        "times": np.maximum if repeat_time == "last" else np.minimum,
-        "values": np.maximum if repeats == "max" else np.add,
-    }
+def are_dates(times: NDArray[np.int64] | None) -> bool:
+    """Counters and positions, which give only an order, read as times before March 1973."""
+    return times is not None and len(times) > 0 and bool(np.median(times[:: len(times) // 1000 + 1]) >= 1e14)

@@ -17,6 +17,7 @@ from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
 
 PARTS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(len(PARTS))
+EVENT_ARRAYS = ("events.", "types.")
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Stored:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Interactions:
-    """Distinct (user, item) pairs with their original ids.
+    """A log of events with their original ids, and the distinct (user, item) pairs that they make.
 
     `users` and `items` iterate over the ids in the order of their rows, and `pairs` holds the rows. A ready
     split also has the `parts` of its pairs (0 train, 1 validation, 2 test) and perhaps given `candidates`.
@@ -85,7 +86,7 @@ class Interactions:
 
     def events(self) -> Events:
         """Each user's events, oldest first, with repeats. Their `types` are rows of `event_types`."""
-        return Events.of(self.pairs) if self._events is None else self._events
+        return Events.of(self.pairs, self.parts) if self._events is None else self._events
 
     def summary(self) -> dict[str, Any]:
         """What was read and how, as plain values."""
@@ -120,8 +121,11 @@ class Interactions:
             "format": report.form,
             "columns": ", ".join(columns),
             "times": report.first_time and f"{report.first_time} to {report.last_time}",
+            "event types": ", ".join(self.event_types),
             "ready split": ", ".join(parts + ["given candidates"] * (self.candidates is not None)),
-            "merged": report.merged and f"{counted(report.merged, 'row')} repeating a pair",
+            "merged": report.merged
+            and f"{counted(report.merged, 'row')} repeating a pair"
+            + ", and kept as events" * bool(self._events),
             "left out": ", ".join(f"{counted(rows, 'row')} ({why})" for why, rows in report.left_out.items()),
         }
         lines = [f"{label}: {text}" for label, text in details.items() if text]
@@ -129,8 +133,16 @@ class Interactions:
         return "\n  ".join([f"{self.source}: {self._sizes()}", *lines])
 
     def fingerprint(self) -> str:
-        """A hash of the content alone, whatever format, path or order of rows it came in."""
-        return arrays.fingerprint(self._stored.checksums if self._stored else arrays.checksums(flat(self)))
+        """A hash of the ids and the pairs alone, whatever format, path or order of rows they came in."""
+        return self._fingerprint(of_events=False)
+
+    def _fingerprint(self, *, of_events: bool) -> str:
+        def wanted(named: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: named[name] for name in named if name.startswith(EVENT_ARRAYS) == of_events}
+
+        return arrays.fingerprint(
+            wanted(self._stored.checksums) if self._stored else arrays.checksums(wanted(flat(self)))
+        )
 
     def verify(self) -> None:
         """Checks a store's files against their checksums, which opening it does not do."""
@@ -157,21 +169,16 @@ def iso_time(microseconds: int) -> str:
 
 
 def flat(data: Interactions) -> arrays.Arrays:
-    return arrays.flatten(
-        users=data.users, items=data.items, pairs=data.pairs, parts=data.parts, candidates=data.candidates
-    )
+    members = {name: getattr(data, name) for name in ("users", "items", "pairs", "parts", "candidates")}
+    return arrays.flatten(**members, events=data._events, types=data.event_types or None)
 
 
 def assemble(
     named: arrays.Arrays, source: str, config: ReadConfig, report: Report, stored: Stored | None = None
 ) -> Interactions:
     """The inverse of `flat`."""
-    users, items = arrays.vocabulary_in(named, "users"), arrays.vocabulary_in(named, "items")
-    pairs, candidates = arrays.pairs_in(named, "pairs"), arrays.candidates_in(named)
-    events = (
-        arrays.events_in(named),
-        arrays.vocabulary_in(named, "types") if "types.text" in named else NO_IDS,
-    )
+    users, items, types = (arrays.vocabulary_in(named, name) for name in ("users", "items", "types"))
+    pairs, ready = arrays.pairs_in(named, "pairs"), (named.get("parts"), arrays.candidates_in(named))
     return Interactions(
-        users, items, pairs, source, config, report, named.get("parts"), candidates, stored, *events
+        users, items, pairs, source, config, report, *ready, stored, arrays.events_in(named), types
     )

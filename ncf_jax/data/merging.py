@@ -1,15 +1,50 @@
-"""Adds a day's interactions to those of a stored split, a range of users at a time."""
+"""Adds a day's events to those of a stored split, a range of users at a time."""
 
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data import arrays, store
-from ncf_jax.data.interactions import PARTS, Interactions, assemble
-from ncf_jax.data.pairs import Pairs, starts_of_runs, user_ranges
+from ncf_jax.data.events import Events
+from ncf_jax.data.hashing import mix
+from ncf_jax.data.interactions import PARTS, TRAIN, Interactions, assemble
+from ncf_jax.data.pairs import Pairs, Ragged, user_ranges
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.shapes import Bool
+
+
+class Found(NamedTuple):
+    """For each of some pairs or events."""
+
+    pair: Bool[np.ndarray, "entries"]  # whether its pair is there
+    same: Bool[np.ndarray, "entries"]  # and has the same time and value
+    not_later: Bool[np.ndarray, "entries"]  # whether its pair is there with no earlier time
+
+
+def found_in(
+    old: Split, parts: tuple[str, ...], log: Ragged, users: NDArray[np.int32], items: NDArray[np.int32]
+) -> Found:
+    """Looks in these parts of a split. `users` and `items` give its row, or UNKNOWN, for each row of `log`."""
+    found = Found(*np.zeros((3, len(log)), bool))
+    for first, span, some in log.ranges():
+        known, lines = users[first : first + some.num_users], some.users()
+        for part in parts:
+            theirs: Pairs = getattr(old, part).of_users(np.maximum(known, 0))
+            # An unknown item sets every bit of a key, and so matches nothing.
+            places = theirs.find(lines, np.where(known[lines] < 0, -1, items[some.items]))
+            hits = same = earlier = np.flatnonzero(places >= 0)
+            for name in some.columns().keys() & theirs.columns().keys() - {"items"}:
+                same = same[getattr(some, name)[same] == getattr(theirs, name)[places[same]]]
+            if some.times is not None and theirs.times is not None:
+                earlier = hits[some.times[hits] <= theirs.times[places[hits]]]
+            for marks, marked in zip(found, (hits, same, earlier), strict=True):
+                marks[span.start + marked] = True
+    return found
 
 
 def merged(old: Split, day: Interactions, scratch: Path) -> Interactions:
@@ -19,75 +54,66 @@ def merged(old: Split, day: Interactions, scratch: Path) -> Interactions:
     out unless the day repeats them.
     """
     users, items = old.users.union(day.users), old.items.union(day.items)
-    named = dict(store.spilled(_pieces(old, day, users, items), scratch))
-    named |= arrays.flatten(users=users, items=items)
+    types = old.event_types.union(day.event_types)
+    named = dict(store.spilled(_pieces(old, day, users, items, types), scratch))
+    named |= arrays.flatten(users=users, items=items, types=types or None)
     if old.candidates is not None:
         candidates = old.candidates.renumbered(users.rows(old.users), items.rows(old.items), len(users))
         named |= arrays.flatten(candidates=candidates)
     return assemble(named, day.source, day.read_config, day._report)
 
 
-def _pieces(old: Split, day: Interactions, users: Vocabulary, items: Vocabulary) -> arrays.Pieces:
-    places = {each: (users.rows(each.users), items.rows(each.items)) for each in (old, day)}
-    # The day comes first, as a part of train.
-    sources = [(day.pairs, 0, *places[day])]
-    sources += [(getattr(old, part), number, *places[old]) for number, part in enumerate(PARTS)]
-    config, counts = day.read_config, np.zeros(len(users) + 1, np.int64)
-    for pairs, _, user_rows, _ in sources:
-        counts[user_rows + 1] += pairs.counts()
-    merges = {
-        "times": np.maximum if config.repeat_time == "last" else np.minimum,
-        "values": np.maximum if config.repeats == "max" else np.add,
-    }
+def _pieces(
+    old: Split, day: Interactions, users: Vocabulary, items: Vocabulary, types: Vocabulary
+) -> arrays.Pieces:
+    config, is_ready = day.read_config, old.method == "ready"
+    rows = {log: (users.rows(log.users), items.rows(log.items), log.event_types) for log in (old, day)}
+    sources = [(old._log(name), part, *rows[old]) for part, name in enumerate(PARTS)]
+    sources.append((day.pairs if day._events is None else day._events, TRAIN, *rows[day]))
+    repeats = found_in(old, PARTS, day.pairs, old.users.rows(day.users), old.items.rows(day.items)).pair.any()
+    keeps_events = bool(old._events or day._events or repeats)
+    counts, ends = np.zeros(len(users) + 1, np.int64), dict.fromkeys(["pairs", *["events"] * keeps_events], 0)
+    for log, _, user_rows, *_ in sources:
+        counts[user_rows + 1] += log.counts()
 
-    yield "pairs.offsets", np.zeros(1, np.int64)
-    written = 0
+    yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ends)
     for first, stop in user_ranges(np.cumsum(counts)):
-        keys, spans = [], []
-        for pairs, _, user_rows, item_rows in sources:
-            low, high = user_rows.searchsorted([first, stop])
-            spans.append(span := slice(pairs.offsets[low], pairs.offsets[high]))
-            owners = np.repeat(user_rows[low:high].astype(np.int64), np.diff(pairs.offsets[low : high + 1]))
-            keys.append(owners << 32 | item_rows[pairs.items[span]])
-        joined = np.concatenate(keys)
-        order = np.argsort(joined, kind="stable")  # which merges sorted runs
-        starts = np.flatnonzero(starts_of_runs(joined[order]))
-        joined = joined[order[starts]]
-        yield "pairs.offsets", written + joined.searchsorted(np.arange(first + 1, stop + 1) << 32)
-        yield "pairs.items", joined.astype(np.int32)
-        written += len(joined)
-        for name, merge in merges.items():
-            if getattr(old.train, name) is not None:
-                column = [getattr(each[0], name)[span] for each, span in zip(sources, spans, strict=True)]
-                yield f"pairs.{name}", merge.reduceat(np.concatenate(column)[order], starts)
-        if old.method == "ready":
-            parts = np.repeat(np.array([each[1] for each in sources], np.uint8), list(map(len, keys)))
-            yield "parts", parts[order[starts]]
+        pieces = []
+        for log, part, user_rows, item_rows, names in sources:
+            members = np.arange(*user_rows.searchsorted([first, stop]))
+            some = log.of_users(members).renumbered(user_rows[members] - first, item_rows, stop - first)
+            columns = some.columns() | {"parts": np.full(len(some), part, np.uint8)}
+            pieces.append(Events(some.offsets, **columns).retyped(names, types))
+        events = pieces[0].followed_by(pieces[1]).followed_by(pieces[2])
+        events = events.followed_by(_unsent(pieces[3], events) if config.repeats == "max" else pieces[3])
+        pairs = events.merged(config.repeats, config.repeat_time)
+        logs: dict[str, Ragged] = {"pairs": pairs}
+        if is_ready:
+            parts = np.full(len(pairs), len(PARTS), np.uint8)
+            np.minimum.at(parts, pairs.find(events.users(), events.items), events.parts)  # type: ignore[arg-type]
+            yield "parts", parts
+        if keeps_events:
+            logs["events"] = replace(events, parts=events.parts if is_ready else None).by_time()
+        for name, log in logs.items():
+            yield f"{name}.offsets", ends[name] + log.offsets[1:]
+            yield from ((f"{name}.{column}", array) for column, array in log.columns().items())
+            ends[name] += len(log)
 
 
-def found_in(
-    old: Split, parts: tuple[str, ...], pairs: Pairs, users: NDArray[np.int32], items: NDArray[np.int32]
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which of `pairs` are in these parts of a split, and which with the same time and value too.
+def _unsent(day: Events, old: Events) -> Events:
+    """Without the events that are there already, with the same time and type, as where two exports overlap."""
+    if day.times is None or old.times is None:
+        return day
 
-    `users` and `items` give the split's row, or UNKNOWN, for each row that `pairs` uses.
-    """
-    found, same = np.zeros((2, len(pairs)), bool)
-    for first, stop in user_ranges(pairs.offsets):
-        start, known = pairs.offsets[first], np.maximum(users[first:stop], 0)
-        lines = np.repeat(np.arange(stop - first), np.diff(pairs.offsets[first : stop + 1]))
-        # An unknown item sets every bit, and so matches nothing.
-        wanted = lines << 32 | np.where(
-            users[first:stop][lines] < 0, -1, items[pairs.items[start:][: len(lines)]]
+    def hashes(events: Events) -> NDArray[np.uint64]:
+        columns = [
+            events.keys(),
+            *(getattr(events, name) for name in ("times", "types", "values") if name in old.columns()),
+        ]
+        return reduce(
+            lambda state, column: mix(state ^ column.view(f"u{column.itemsize}")),
+            columns,
+            np.zeros(1, np.uint64),
         )
-        for part in parts:
-            theirs: Pairs = getattr(old, part).of_users(known)
-            keys = np.append(theirs.users().astype(np.int64) << 32 | theirs.items, np.iinfo(np.int64).max)
-            places = keys.searchsorted(wanted)
-            hits = np.flatnonzero(keys[places] == wanted)
-            found[start + hits] = True
-            for ours, stored in ((pairs.times, theirs.times), (pairs.values, theirs.values)):
-                if ours is not None and stored is not None:
-                    hits = hits[ours[start + hits] == stored[places[hits]]]
-            same[start + hits] = True
-    return found, same
+
+    return day.where(~np.isin(hashes(day), hashes(old.where(old.times >= day.times.min(initial=2**62)))))

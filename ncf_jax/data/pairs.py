@@ -1,6 +1,6 @@
 """A set of (user, item) pairs, grouped by user."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
@@ -27,7 +27,7 @@ def starts_of_runs(keys: NDArray[np.integer]) -> NDArray[np.bool_]:
 def user_ranges(offsets: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
     """Cuts the users into (first, stop) ranges of about `PAIRS_PER_RANGE` pairs, to bound working memory."""
     cuts = np.searchsorted(offsets, np.arange(PAIRS_PER_RANGE, offsets[-1], PAIRS_PER_RANGE))
-    return pairwise(sorted({0, *cuts.tolist(), len(offsets) - 1}))
+    return pairwise([0, *sorted({*cuts.tolist(), len(offsets) - 1})])
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,11 +94,34 @@ class Ragged:
             offsets[first : stop + 1] = offsets[first] + kept_before[bounds - bounds[0]]
         return self._picked(offsets, keep)
 
+    def ranges(self) -> Iterator[tuple[int, slice, Self]]:
+        """Views of `user_ranges`, each with its first user and the place of its entries."""
+        for first, stop in user_ranges(self.offsets):
+            span = slice(self.offsets[first], self.offsets[stop])
+            yield first, span, self._picked(self.offsets[first : stop + 1] - span.start, span)
+
+    @classmethod
+    def concatenated(cls, ranges: Iterable[Self]) -> Self:
+        """The users of one range after those of another."""
+        some = list(ranges)
+        if len(some) == 1:
+            return some[0]
+        columns = {name: np.concatenate([getattr(part, name) for part in some]) for name in some[0].columns()}
+        return cls(np.cumsum(np.concatenate([[0], *(part.counts() for part in some)])), **columns)
+
+    def places_from_end(self) -> NDArray[np.int64]:
+        """For each entry, how many of the same user's follow it."""
+        return (self.offsets[1:] - 1).repeat(self.counts()) - np.arange(len(self))
+
+    def keys(self) -> NDArray[np.int64]:
+        """A number for each entry, which orders them by user and then by item."""
+        return self.users().astype(np.int64) << 32 | self.items
+
     def columns(self) -> dict[str, NDArray[Any]]:
         """The arrays that have a number for each entry, by name."""
         return {name: array for name, array in vars(self).items() if array is not None and name != "offsets"}
 
-    def _picked(self, offsets: NDArray[np.int64], index: NDArray[Any]) -> Self:
+    def _picked(self, offsets: NDArray[np.int64], index: NDArray[Any] | slice) -> Self:
         return type(self)(offsets, **{name: array[index] for name, array in self.columns().items()})
 
 
@@ -131,8 +154,12 @@ class Pairs(Ragged):
         offsets = users[order].searchsorted(np.arange(self.num_users + 1, dtype=np.int32))
         return Pairs(offsets, items, times, values)._picked(offsets, order)
 
-    def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:
-        """Whether each of the given pairs is here. The two arguments broadcast."""
+    def find(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.int64]:
+        """The index of each of the given pairs, or -1. The two arguments broadcast."""
         wanted = np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64)
-        keys = np.append(self.users().astype(np.int64) << 32 | self.items, np.iinfo(np.int64).max)
-        return keys[np.searchsorted(keys, wanted)] == wanted
+        keys = np.append(self.keys(), np.iinfo(np.int64).max)
+        places = keys.searchsorted(wanted)
+        return np.where(keys[places] == wanted, places, -1)
+
+    def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:
+        return self.find(users, items) >= 0

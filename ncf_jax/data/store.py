@@ -17,16 +17,17 @@ from ncf_jax import files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.features import Column, Features, Schema
-from ncf_jax.data.interactions import REMAKE, Interactions, Report, Stored, assemble
-from ncf_jax.data.splits import Split
+from ncf_jax.data.interactions import EVENT_ARRAYS, PARTS, REMAKE, Interactions, Report, Stored, assemble
+from ncf_jax.data.splits import Split, Task
 from ncf_jax.errors import StorageError
 
-FORMAT = 1
-FORMAT_WITH_FEATURES = 2  # of a split
+# Each is written only where the one before it would lose something.
+FORMAT, STORE_WITH_EVENTS = 1, 2
+SPLIT_WITH_FEATURES, SPLIT_WITH_EVENTS = 2, 3
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
 _FEATURES = "features."
-_STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates")
+_STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates", "events", "types")
 
 
 def is_store(path: Path) -> bool:
@@ -56,7 +57,8 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
 def save_store(pieces: arrays.Pieces, folder: Path, source: str, config: ReadConfig, report: Report) -> None:
     """Writes a store, in place of any that is there. `report` is read after the last piece has come."""
     with files.replacing(folder) as partial:
-        content = _write(pieces, partial)
+        content = write_arrays(pieces, partial)
+        content["format"] = STORE_WITH_EVENTS if "events.items" in content["arrays"] else FORMAT
         content |= {"source": source, "read_config": vars(config), "report": dataclasses.asdict(report)}
         # Earlier releases refuse an unknown key in the report, and ignore one beside it.
         content["corrections"] = content["report"].pop("corrections")
@@ -66,8 +68,8 @@ def save_store(pieces: arrays.Pieces, folder: Path, source: str, config: ReadCon
 def open_store(folder: Path) -> Interactions:
     """Maps a store into memory without reading it. `Interactions.verify` checks the checksums."""
     try:
-        manifest = files.read_sealed(folder / STORE_MANIFEST, newest_format=FORMAT)
-        named = _map(folder, manifest["arrays"])
+        manifest = files.read_sealed(folder / STORE_MANIFEST, newest_format=STORE_WITH_EVENTS)
+        named = map_arrays(folder, manifest["arrays"])
     except files.DamagedError as error:
         raise files.DamagedError(f"{error}. {REMAKE}") from error
     config = ReadConfig.pick(manifest["read_config"])
@@ -77,18 +79,21 @@ def open_store(folder: Path) -> Interactions:
 
 def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
     """Whole arrays that lie in a scratch folder and not in memory."""
-    return _map(folder, _write(pieces, folder)["arrays"])
+    return map_arrays(folder, write_arrays(pieces, folder)["arrays"])
 
 
 def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
-        named = dict(split.arrays()) | arrays.flatten(new=split.new)
+        named = dict(split.arrays()) | arrays.flatten(new=split.new, types=split.event_types or None)
+        named |= arrays.flatten(**{f"events.{part}": events for part, events in split._events.items()})
         for side, features in split.features.items():
             named |= {f"{_FEATURES}{side}.{name}": array for name, array in features.arrays().items()}
-        content = _write(named.items(), partial)
+        content = write_arrays(named.items(), partial)
         if split.features or split.new is not None:
             described = {side: _described(features) for side, features in split.features.items()}
-            content |= {"format": FORMAT_WITH_FEATURES, "features": described}
+            content |= {"format": SPLIT_WITH_FEATURES, "features": described}
+        if split._events or split._task != Task():
+            content |= {"format": SPLIT_WITH_EVENTS, "task": split._task._asdict()}
         content |= {
             "method": split.method,
             "description": split.description,
@@ -100,9 +105,10 @@ def save_split(split: Split, folder: Path) -> None:
 
 def open_split(folder: Path) -> Split:
     """Maps a saved split into memory, after checking every file against its checksum."""
-    manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=FORMAT_WITH_FEATURES)
+    manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=SPLIT_WITH_EVENTS)
     files.verify(folder, manifest["checksums"])
-    named = _map(folder, manifest["arrays"])
+    named = map_arrays(folder, manifest["arrays"])
+    task = Task(**manifest.get("task", {}))
     split = Split(
         users=arrays.vocabulary_in(named, "users"),
         items=arrays.vocabulary_in(named, "items"),
@@ -116,9 +122,16 @@ def open_split(folder: Path) -> Split:
         seed=manifest.get("seed", 0),
         features={side: _features(side, each, named) for side, each in manifest.get("features", {}).items()},
         new=arrays.pairs_in(named, "new") if "new.items" in named else None,
+        event_types=arrays.vocabulary_in(named, "types"),
+        _events={
+            part: events
+            for part in PARTS
+            if (events := arrays.events_in(named, f"events.{part}")) is not None
+        },
+        _task=task._replace(targets=tuple(task.targets)),
     )
     # These are outside the fingerprint, so that a run with them can be compared with one without.
-    extras = (_FEATURES, "new.")
+    extras = (_FEATURES, "new.", *EVENT_ARRAYS)
     own = {name: each for name, each in manifest["checksums"].items() if not name.startswith(extras)}
     object.__setattr__(split, "_checksums", own)
     return split
@@ -138,7 +151,7 @@ def _features(side: str, described: Mapping[str, Any], named: arrays.Arrays) -> 
     return Features(side, ids, entries, numbers, schema, described["report"])
 
 
-def _write(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
+def write_arrays(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
     """Appends each piece to its file, and returns what a manifest says of them."""
     folder.mkdir()
     opened: dict[str, BinaryIO] = {}
@@ -157,7 +170,7 @@ def _write(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
     return {"format": FORMAT, "arrays": shapes, "checksums": files.checksums(folder)}
 
 
-def _map(folder: Path, shapes: Mapping[str, Mapping[str, Any]]) -> dict[str, NDArray[Any]]:
+def map_arrays(folder: Path, shapes: Mapping[str, Mapping[str, Any]]) -> dict[str, NDArray[Any]]:
     """Trusts the sealed manifest for each type and length, and not the file's own header."""
     named = {}
     for name, shape in shapes.items():

@@ -13,13 +13,16 @@ import numpy as np
 import pyarrow as pa
 
 from ncf_jax import files
+from ncf_jax.config.serving import GateConfig
 from ncf_jax.config.settings import as_typed, flag
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import statistics
 from ncf_jax.evaluation.curves import History
+from ncf_jax.evaluation.gate import judge
 from ncf_jax.evaluation.result import Evaluation, describe
 from ncf_jax.frame import Frame, shown, terminal_width
 from ncf_jax.serving import formats
+from ncf_jax.serving.lists import NO_ITEM
 
 TABLES = (".md", ".csv", ".tex")
 
@@ -62,10 +65,13 @@ class Comparison(Frame):
         groups: The names of the runs in each row.
         checkpoints: For each run, which checkpoint was evaluated.
         differences: For each setting in which the rows differ, its value in each row that has settings.
-        failed: The rows whose NDCG is more than `max_drop` below the first row's, if that was given.
+        failed: The rows whose NDCG is more than `max_drop` below the first row's, if that was given, and
+            under `beat_baselines` the last row if it is clearly below the best baseline.
+        baselines: As for the first row's `Evaluation`. Tables for people show them as further rows.
+        list_changes: For each row but the first, the share of its listed items that the row before did not list.
     """
 
-    def __init__(self, groups: Mapping[str, Sequence[Entry]], max_drop: float | None = None) -> None:
+    def __init__(self, groups: Mapping[str, Sequence[Entry]], gate: GateConfig) -> None:
         entries = [entry for group in groups.values() for entry in group]
         first = entries[0].evaluation
         self.protocol = {name: fact for name, fact in first.protocol.items() if name != "checkpoint"}
@@ -86,13 +92,14 @@ class Comparison(Frame):
                 columns[f"{metric}_std"] = [*deviations, None]
 
         baseline, *others = (np.mean([each._values[self._tested] for each in row], 0) for row in rows)
-        differences = [values - baseline for values in (*others, first._popularity_values[self._tested])]
-        self._max_drop, (reference, *means, _) = max_drop, columns[self._tested]
-        self.failed = [
-            row
-            for row, mean in zip(list(groups)[1:], means, strict=True)
-            if max_drop is not None and mean < (1 - max_drop) * reference
+        differences = [
+            values - baseline for values in (*others, first._baseline_values["popularity"][self._tested])
         ]
+        self.baselines, names = first.baselines, list(groups)
+        self.list_changes = {
+            name: _change(old[0], new[0]) for name, old, new in zip(names[1:], rows, rows[1:], strict=False)
+        }
+        self.failed, self._verdict = judge(gate, dict(zip(names, rows, strict=True)), self._tested)
         lows, highs = zip(*map(statistics.interval, differences), strict=True)
         columns["ndcg_difference"] = [None, *(float(each.mean()) for each in differences)]
         columns |= {"low": [None, *lows], "high": [None, *highs]}
@@ -130,9 +137,9 @@ class Comparison(Frame):
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             if path.suffix.lower() == ".csv":
-                names = {"run": list(map(formats.encoded, self["run"]))}
-                protocol = {"protocol": [". ".join(describe(self.protocol).splitlines())] * len(self)}
-                formats.write_csv([pa.table(self.to_dict() | names | protocol)], file, spreadsheet_safe=True)
+                columns = self.to_dict() | {"run": list(map(formats.encoded, self["run"]))}
+                columns["protocol"] = [". ".join(describe(self.protocol).splitlines())] * len(self)
+                formats.write_csv([pa.table(columns)], file, spreadsheet_safe=True)
             else:
                 file.write(self.to_markdown() if path.suffix.lower() == ".md" else self.to_latex())
 
@@ -148,8 +155,11 @@ class Comparison(Frame):
         return f"{self._compact()._repr_html_()}<pre>{notes}</pre>"
 
     def _compact(self) -> Frame:
-        """For people: each deviation stands beside its mean."""
-        columns = self.to_dict()
+        """For people: each deviation stands beside its mean, and the other baselines follow popularity."""
+        rows = [{"run": name.replace("_", " "), **means} for name, means in self.baselines.items()]
+        columns = {
+            name: [*values, *(row.get(name) for row in rows)] for name, values in self.to_dict().items()
+        }
         for name in [name for name in columns if f"{name}_std" in columns]:
             pairs = zip(columns[name], columns.pop(f"{name}_std"), strict=True)
             columns[name] = [" ± ".join(shown(each) for each in pair if each is not None) for pair in pairs]
@@ -173,11 +183,17 @@ class Comparison(Frame):
                 f"{flag(name)}: {'; '.join(f'{as_typed(value)} in {row}' for row, value in values.items())}"
             )
         notes += [f"{name}: {reason}" for name, reason in self.checkpoints.items() if reason]
-        if self._max_drop is not None:
-            verdict, rows = ("failed", ", ".join(self.failed)) if self.failed else ("passed", "no row")
-            drop = f"more than {100 * self._max_drop:g}% below the first row"
-            notes.append(f"Gate: {verdict}. In {self._tested}, {rows} is {drop}")
+        notes += [
+            f"Lists: {share:.0%} of the items in {row} are not in the row before"
+            for row, share in self.list_changes.items()
+        ]
+        notes += [self._verdict] * bool(self._verdict)
         return [shown(note) for note in notes]
+
+
+def _change(old: Evaluation, new: Evaluation) -> float:
+    is_listed, was_listed = new._lists != NO_ITEM, (new._lists[:, :, None] == old._lists[:, None]).any(2)
+    return float((is_listed & ~was_listed).sum() / max(is_listed.sum(), 1))
 
 
 def _differences(groups: Mapping[str, Sequence[Entry]]) -> dict[str, dict[str, Any]]:
@@ -245,7 +261,7 @@ def require_alike(first: Entry, other: Entry) -> None:
             "compared. Train both on the same data, with the same splitting flags, or compare them on a later "
             "log with --data."
         )
-    for fact in ("on", "k", "items", "candidates", "users"):
+    for fact in ("on", "k", "items", "candidates", "keep_seen", "successive", "users"):
         if ours[fact] != theirs[fact]:
             raise ConfigError(
                 f"The protocols differ in {fact}: {ours[fact]} for {first.name}, {theirs[fact]} for "

@@ -1,4 +1,4 @@
-"""An evaluation protocol: which users are asked, and what their held-out items compete with."""
+"""An evaluation protocol: which queries are asked, and what their held-out items compete with."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import metrics
 from ncf_jax.evaluation.candidates import sample_unseen, sample_users
 from ncf_jax.evaluation.metrics import PerUser
-from ncf_jax.evaluation.result import Evaluation
+from ncf_jax.evaluation.queries import HISTORY, Queries
 from ncf_jax.evaluation.scoring import Scoring
 from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity, Rows
 from ncf_jax.serving.users import Users
@@ -28,11 +28,14 @@ MOST_USERS, FEWEST_USERS = 10_000, 2_000
 MOST_PAIRS, SAMPLED_CANDIDATES = 1 << 25, 999
 
 _USERS_AT_ONCE, _ENTRIES_AT_ONCE = 2048, 1 << 22
-_HISTORY = {"validation": ("train",), "test": ("train", "validation")}
+
+
+class NoHistoryError(DataError):
+    """None of the users with held-out items has anything to be ranked from."""
 
 
 class Block(NamedTuple):
-    users: Rows
+    users: Users
     targets: Pairs
     scored: Pairs  # the targets with their candidates, or with the other items that the catalogue leaves out
     is_target: NDArray[np.bool_]
@@ -41,100 +44,162 @@ class Block(NamedTuple):
 class Figures(NamedTuple):
     per_user: PerUser
     means: dict[str, float]
+    lists: NDArray[np.int32]  # of the first block of queries
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluator:
-    """Ranks the held-out items of `users` in one `part` of a split, among their `candidates`."""
+    """Ranks the held-out items of some queries in one `part` of a split, among their `candidates`.
+
+    Attributes:
+        candidates: "all", "given", a number of sampled items, or "seen" for each user's own.
+        eligible: The cold or the warm items, where only those are ranked.
+        facts: What the protocol says beside the usual.
+    """
 
     split: Split
     part: Part
     cutoffs: tuple[int, ...]  # the k of the metrics
     candidates: str | int
-    users: Rows
+    queries: Queries
     items: str = "all"
-    eligible: NDArray[np.bool_] | None = None  # the cold or the warm items, where only those are ranked
-    _kept: dict[int, Block] = field(default_factory=dict)
+    eligible: NDArray[np.bool_] | None = None
+    keep_seen: bool = False
+    facts: dict[str, Any] = field(default_factory=dict)
+    _kept: dict[int, Block] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
-        cls, split: Split, part: Part, config: EvaluationConfig, most_users: int | None = None
+        cls,
+        split: Split,
+        part: Part,
+        config: EvaluationConfig,
+        *,
+        keep_seen: bool = False,
+        successive: int = 0,
     ) -> "Evaluator":
-        if part not in ("validation", "test"):
+        """Users of whom nothing is known are left out."""
+        if part not in HISTORY:
             raise ConfigError(f"Evaluation is on 'test' or 'validation', not {part!r}.")
         if not len(getattr(split, part)):
             raise DataError(f"There is no {part} data ({split.description}). Train with another --split.")
-        eligible = _eligible(split, part, config.items)
-        users = np.flatnonzero(_among(getattr(split, part), eligible).counts())
-        if not len(users):
+        queries, eligible = Queries.of(split, part, successive), _eligible(split, part, config.items)
+        is_known = split._has_pairs(queries.rows, HISTORY[part]) | bool(successive)
+        is_known |= split.features["users"].present()[queries.rows] if "users" in split.features else False
+        if not successive and not is_known.any():
+            raise NoHistoryError(
+                f"None of the {counted(len(queries), f'{part} user')} has any earlier event to be ranked from. To "
+                "rank each of their events from those before it, add --successive."
+            )
+        if keep_seen and not (queries.is_repeat.any() or split._task.horizon):
+            raise ConfigError(
+                f"--keep-seen applies to repeats, and the {part} data has none. Train with --horizon, name a later log "
+                "with --data, or leave it out."
+            )
+        wanted = is_known[queries.targets.users()] & (keep_seen | ~queries.is_repeat)
+        asked = queries.where(wanted & (True if eligible is None else eligible[queries.targets.items]))
+        if not len(asked) and eligible is not None:
             raise DataError(
                 f"No {part} item is {config.items} ({split.description}). An item is cold if it has no "
-                f"interaction in {' or '.join(_HISTORY[part])}. Use --items all, or another split."
+                f"interaction in {' or '.join(HISTORY[part])}. Use --items all, or another split."
             )
-        candidates, users = resolve_candidates(split, part, config), sample_users(users, most_users)
-        return cls(split, part, (config.k,), candidates, users, config.items, eligible)
+        if not len(asked):
+            remedy = (
+                "All are repeats: add --keep-seen." if len(queries) else "Lower the number of --successive."
+            )
+            raise DataError(f"No {part} item is left to rank. {remedy}")
+        facts = {"successive": successive, "users_with_held_out_items": len(asked)}
+        facts["users_without_history"] = int(np.count_nonzero(~is_known))
+        candidates = resolve_candidates(split, part, config)
+        return cls(split, part, (config.k,), candidates, asked, config.items, eligible, keep_seen, facts)
 
     @classmethod
-    def capped(cls, split: Split, part: Part, config: EvaluationConfig) -> "Evaluator":
+    def in_training(cls, split: Split, part: Part, config: EvaluationConfig) -> "Evaluator":
+        """What validation and the closing table use: with a horizon repeats count, and new sessions are successive."""
+        keep_seen = bool(split._task.horizon)
+        try:
+            return cls.of(split, part, config, keep_seen=keep_seen)
+        except NoHistoryError:
+            return cls.of(split, part, config, keep_seen=keep_seen, successive=1)
+
+    def capped(self) -> "Evaluator":
         """With fewer users and then fewer candidates, until it costs little beside an epoch."""
-        candidates = resolve_candidates(split, part, config)
-        having = int(np.count_nonzero(getattr(split, part).counts()))
-        affordable = max(MOST_PAIRS, len(split.train)) // len(split.items)
-        if candidates == "all" and affordable >= min(having, FEWEST_USERS):
-            return cls.of(split, part, config, min(affordable, MOST_USERS))
-        if candidates == "all":
-            return cls.of(split, part, replace(config, candidates=SAMPLED_CANDIDATES), 2 * FEWEST_USERS)
-        return cls.of(split, part, config, MOST_USERS)
+        affordable = max(MOST_PAIRS, len(self.split.train)) // len(self.split.items)
+        if self.candidates != "all":
+            return self.sample(MOST_USERS)
+        # Among sampled items, a user's own would be found far too easily.
+        if affordable >= min(len(self.queries), FEWEST_USERS) or self.ranks_own_items:
+            return self.sample(min(max(affordable, FEWEST_USERS), MOST_USERS))
+        return replace(self, candidates=SAMPLED_CANDIDATES).sample(2 * FEWEST_USERS)
+
+    def sample(self, most: int) -> "Evaluator":
+        numbers = np.arange(len(self.queries)) if self.facts["successive"] else self.queries.rows
+        return replace(self, queries=self.queries.take(numbers.searchsorted(sample_users(numbers, most))))
 
     def at(self, cutoffs: Sequence[int]) -> "Evaluator":
         """The same protocol with metrics for several k, which all come from one ranking."""
-        return replace(self, cutoffs=tuple(cutoffs), _kept={})
+        return replace(self, cutoffs=tuple(cutoffs))
+
+    def breakdown(self) -> dict[str, "Evaluator"]:
+        """Where there are both: the repeats among each user's own items, and the new items among the others."""
+        is_repeat = self.queries.is_repeat
+        if is_repeat.all() or not is_repeat.any():
+            return {}
+        return {
+            "repeat": replace(self, queries=self.queries.where(is_repeat), candidates="seen"),
+            "new": replace(self, queries=self.queries.where(~is_repeat), keep_seen=False),
+        }
 
     @property
     def history(self) -> tuple[str, ...]:
-        """The parts that count as known. Validation is not told the test items, not even to leave them out."""
-        return _HISTORY[self.part]
+        return HISTORY[self.part]
+
+    @property
+    def ranks_own_items(self) -> bool:
+        return self.keep_seen or bool(self.split._task.targets)
 
     def protocol(self) -> dict[str, Any]:
-        held_out = _among(getattr(self.split, self.part), self.eligible)
         return {
             "split": self.split.description,
             "on": self.part,
             "k": self.cutoffs[0] if len(self.cutoffs) == 1 else list(self.cutoffs),
             "items": self.items,
             "candidates": self.candidates,
+            "keep_seen": self.keep_seen,
             "ranked_against": self._ranked_against(),
-            "users": len(self.users),
-            "users_with_held_out_items": int(np.count_nonzero(held_out.counts())),
+            "users": len(self.queries),
             "ties": "count against the model",
-        }
+        } | self.facts
 
     def metrics(self, model: Scoring) -> dict[str, float]:
         """The means alone, for validation."""
-        return self._figures(model)[0].means
+        return self.figures(model)[0].means
 
-    def evaluate(
-        self, model: Scoring, popularity: Popularity, data: str | None = None, checkpoint: str | None = None
-    ) -> Evaluation:
-        """The whole result, beside that of popularity. `data` and `checkpoint` are named in the protocol."""
-        own, baseline = self._figures(model, popularity)
-        protocol = {"data": data, "split_fingerprint": self.split.fingerprint(), "checkpoint": checkpoint}
-        protocol |= self.protocol()
-        return Evaluation(
-            own.means, baseline.means, protocol, self.split.users, self.users, own.per_user, baseline.per_user
-        )
+    def ndcgs(self, *scorings: Scoring) -> list[float]:
+        return [figures.means[f"ndcg@{self.cutoffs[0]}"] for figures in self.figures(*scorings)]
 
     def _ranked_against(self) -> str:
         if self.eligible is not None:
             having = "no" if self.items == "cold" else "an"
             kind = f"{counted(int(self.eligible.sum()), f'{self.items} item')} (with {having} interaction in"
             some = "" if self.candidates == "all" else f"up to {self.candidates} sampled from "
-            return f"{some}the {kind} {' or '.join(self.history)}) that are new to each user"
+            return f"{some}the {kind} {' or '.join(self.history)}){' that are new to each user' * (not self.keep_seen)}"
+        if self.candidates == "all" and self.keep_seen:
+            return "the whole catalogue, with the items that each user has had"
         if self.candidates == "all":
-            return f"the whole catalogue less each user's {' and '.join(self.history)} items"
+            had = (
+                "earlier"
+                if self.facts["successive"] or self.split._task.by_events
+                else " and ".join(self.history)
+            )
+            return f"the whole catalogue less each user's {had} {' and '.join(self.split._task.targets) or 'items'}"
         if isinstance(self.candidates, str):
             return "the given negatives"
-        seen = sum(getattr(self.split, part).counts()[self.users] for part in (*self.history, self.part))
+        if self.keep_seen or self.split._task.by_events:
+            return f"up to {self.candidates} sampled items"
+        seen = sum(
+            getattr(self.split, part).counts()[self.queries.rows] for part in (*self.history, self.part)
+        )
         unseen = len(self.split.items) - np.asarray(seen)
         short = int(np.count_nonzero(unseen < self.candidates))
         if short == len(unseen):
@@ -142,34 +207,36 @@ class Evaluator:
         fewer = f" (fewer for {counted(short, 'user')}, who had no more)" if short else ""
         return f"{self.candidates} sampled unseen items{fewer}"
 
-    def _figures(self, *scorings: Scoring) -> list[Figures]:
-        num_items = len(self.split.items)
+    def figures(self, *scorings: Scoring) -> list[Figures]:
+        num_items, count = len(self.split.items), len(self.queries)
         longest = min(max(self.cutoffs), num_items)
         sampled = min(self.candidates, num_items) if isinstance(self.candidates, int) else 0
         size = min(_USERS_AT_ONCE, max(_ENTRIES_AT_ONCE // max(longest, sampled), 1))
         results: list[list[PerUser]] = [[] for _ in scorings]
         best_ranks = np.full((len(scorings), num_items), longest + 1)  # each item's, in any list
-        with console.progress(f"Ranking {self.part} items", len(self.users)) as advance:
-            for first in range(0, len(self.users), size):
+        lists = []
+        with console.progress(f"Ranking {self.part} items", count) as advance:
+            for first in range(0, count, size):
                 block = self._block(first, size)
                 for scoring, result, ranks in zip(scorings, results, best_ranks, strict=True):
                     items, hits = self._rank(block, scoring, longest)
                     result.append(metrics.per_user(hits, block.targets.counts(), self.cutoffs))
                     np.minimum.at(ranks, items[items != NO_ITEM], np.nonzero(items != NO_ITEM)[1] + 1)
+                    lists += [items[:, : self.cutoffs[0]]] * (not first)
                 advance(first + len(block.users), "")
 
         figures = []
-        for result, ranks in zip(results, best_ranks, strict=True):
+        for result, ranks, listed in zip(results, best_ranks, lists, strict=True):
             per_user = {name: np.concatenate([block[name] for block in result]) for name in result[0]}
             means = {name: float(values.mean()) for name, values in per_user.items()}
             if self.candidates == "all":
                 ranked = ranks if self.eligible is None else ranks[self.eligible]
                 means |= {f"coverage@{k}": float((ranked <= min(k, longest)).mean()) for k in self.cutoffs}
-            figures.append(Figures(per_user, means))
+            figures.append(Figures(per_user, means, listed))
         return figures
 
     def _rank(self, block: Block, scoring: Scoring, k: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        users = scoring.user_vectors(Users(self.split, block.users, self.history))
+        users = scoring.user_vectors(block.users)
         if self.candidates == "all":
             competitors, scores = scoring.competitors(users, block.scored, k, self.eligible)
         else:
@@ -182,22 +249,23 @@ class Evaluator:
     def _block(self, first: int, size: int) -> Block:
         """Blocks of a capped evaluator are kept, since it runs after every epoch."""
         if first not in self._kept:
-            block = self._build(self.users[first : first + size])
-            if len(self.users) > MOST_USERS:
+            block = self._build(self.queries.take(np.arange(first, min(first + size, len(self.queries)))))
+            if len(self.queries) > MOST_USERS:
                 return block
             self._kept[first] = block
         return self._kept[first]
 
-    def _build(self, users: Rows) -> Block:
-        split = self.split
-        targets = _among(getattr(split, self.part).bare().of_users(users), self.eligible)
+    def _build(self, queries: Queries) -> Block:
+        users, targets = queries.users(self.split, self.part, self.keep_seen), queries.targets.bare()
         if self.candidates == "given":
-            assert split.candidates is not None
-            scored = targets.union(split.candidates.of_users(users))
+            assert self.split.candidates is not None
+            scored = targets.union(self.split.candidates.of_users(queries.rows))
         else:
-            scored = targets.union(*(getattr(split, part).bare().of_users(users) for part in self.history))
+            scored = targets.union(
+                _among(users.seen, self.eligible) if self.candidates == "seen" else users.hidden
+            )
         if isinstance(self.candidates, int):
-            scored = targets.union(self._sampled(users, scored, self.candidates))
+            scored = targets.union(self._sampled(queries.rows, scored, self.candidates))
         return Block(users, targets, scored, targets.contains(scored.users(), scored.items))
 
     def _sampled(self, users: Rows, seen: Pairs, count: int) -> Pairs:
@@ -213,8 +281,8 @@ def _eligible(split: Split, part: Part, items: str) -> NDArray[np.bool_] | None:
     """This follows from the split alone, so that every model meets the same items, refit or not."""
     if items == "all":
         return None
-    earlier = (getattr(split, each) for each in _HISTORY[part])
-    return (Popularity(len(split.items), *earlier).counts > 0) == (items == "warm")
+    earlier = (getattr(split, each) for each in HISTORY[part])
+    return (Popularity.of(len(split.items), *earlier).counts > 0) == (items == "warm")
 
 
 def _among(pairs: Pairs, eligible: NDArray[np.bool_] | None) -> Pairs:

@@ -1,7 +1,7 @@
 """Evaluates models on a log that came after their data, all on the same users and the same items."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -10,142 +10,189 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import merging
+from ncf_jax.data.events import Events
 from ncf_jax.data.interactions import PARTS, Interactions, counted
-from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import DataError, warn
-from ncf_jax.evaluation.evaluator import Evaluator
-from ncf_jax.evaluation.result import Evaluation
-from ncf_jax.evaluation.scoring import Scores
+from ncf_jax.evaluation.evaluator import Evaluator, NoHistoryError, resolve_candidates
+from ncf_jax.evaluation.queries import Queries
+from ncf_jax.evaluation.scoring import Scores, Scoring
 from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity
 from ncf_jax.serving.model import Model
 from ncf_jax.serving.users import Users
 
 
 @dataclass(frozen=True)
-class Translated:
-    """A model over other vocabularies. An item that it does not know is never listed."""
+class Translation:
+    """From the rows of a later log to those of a model, or to UNKNOWN. `parts` are those that it may know."""
 
     model: Model
-    users: NDArray[np.int32]  # the model's row for each user
-    items: NDArray[np.int32]  # the same for each item, or UNKNOWN
+    users: NDArray[np.int32]
+    items: NDArray[np.int32]
+    parts: tuple[str, ...] = PARTS
 
-    def user_vectors(self, users: Users) -> NDArray[np.float32]:
-        return self.model.user_vectors(Users(self.model.split, self.users[users.rows]))
+    def of(self, users: Users) -> Users:
+        given = users.given and replace(users.given, items=self.items[users.given.items])
+        if given:
+            given = given.retyped(users.split.event_types, self.model.split.event_types).where(
+                given.items != UNKNOWN
+            )
+        return replace(
+            users, split=self.model.split, rows=self.users[users.rows], parts=self.parts, given=given
+        )
 
-    def pair_scores(self, users: NDArray[np.float32], pairs: Pairs) -> Scores:
-        return self._spread(pairs, self.model.pair_scores(users, self._known(pairs)))
-
-    def competitors(
-        self, users: NDArray[np.float32], excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
-    ) -> tuple[Lists, Scores]:
-        places = np.flatnonzero(self.items != UNKNOWN)
-        eligible = None if eligible is None else eligible[places]
-        found, scores = self.model.competitors(users, self._known(excluded), k, eligible)
-        lists, width = Lists.empty(len(users), k), found.items.shape[1]
-        lists.items[:, :width] = np.where(found.items == NO_ITEM, NO_ITEM, places[found.items])
-        lists.scores[:, :width] = found.scores
-        return lists, self._spread(excluded, scores)
-
-    def _known(self, pairs: Pairs) -> Pairs:
+    def known(self, pairs: Pairs) -> Pairs:
         rows = self.items[pairs.items]
         return Pairs(pairs.offsets, rows).where(rows != UNKNOWN)
 
-    def _spread(self, pairs: Pairs, known: Scores) -> Scores:
-        scores = np.full(len(pairs), -np.inf, np.float32)
-        scores[self.items[pairs.items] != UNKNOWN] = known
-        return scores
+
+@dataclass(frozen=True)
+class Translated:
+    """A scoring over other vocabularies. It never lists an item that it lacks, and misses for a user whom it lacks."""
+
+    scoring: Scoring
+    translation: Translation
+    is_personal: bool = False
+
+    def user_vectors(self, users: Users) -> Any:
+        users = self.translation.of(users)
+        is_lost = self.is_personal & (self.translation.model.sources(users) == "popular")
+        return self.scoring.user_vectors(users), is_lost
+
+    def pair_scores(self, users: Any, pairs: Pairs) -> Scores:
+        return self._spread(users, pairs, self.scoring.pair_scores(users[0], self.translation.known(pairs)))
+
+    def competitors(
+        self, users: Any, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
+    ) -> tuple[Lists, Scores]:
+        places = np.flatnonzero(self.translation.items != UNKNOWN)
+        eligible = None if eligible is None else eligible[places]
+        found, scores = self.scoring.competitors(users[0], self.translation.known(excluded), k, eligible)
+        lists, width = Lists.empty(excluded.num_users, k, found.scores.dtype), found.items.shape[1]
+        lists.items[:, :width] = np.where(found.items == NO_ITEM, NO_ITEM, places[found.items])
+        lists.scores[:, :width] = found.scores
+        return lists, self._spread(users, excluded, scores)
+
+    def _spread(self, users: Any, pairs: Pairs, known: Scores) -> Scores:
+        scores = np.full(len(pairs), -np.inf, known.dtype)
+        scores[self.translation.items[pairs.items] != UNKNOWN] = known
+        return np.where(users[1][pairs.users()], -np.inf, scores)
 
 
-@dataclass(frozen=True, eq=False)
-class LaterEvaluator(Evaluator):
-    """Its split has the later pairs as the test, and as train what is left out of each user's list."""
-
-    facts: dict[str, Any] = field(default_factory=dict)
-
-    def protocol(self) -> dict[str, Any]:
-        return super().protocol() | self.facts
-
-    def _ranked_against(self) -> str:
-        kind = "" if self.eligible is None else f"{int(self.eligible.sum()):,} {self.items} "
-        some = "all" if self.candidates == "all" else f"up to {self.candidates} sampled from the"
-        return f"{some} {kind}items, {'also' if self.facts['keep_seen'] else 'less'} those that each has had"
+def earlier_parts(
+    model: Model, log: Ragged, users: NDArray[np.int32], items: NDArray[np.int32]
+) -> tuple[str, ...]:
+    """The parts that a model may know while `log` is evaluated: those before the first that holds any of it."""
+    for number in range(len(model.trained_on), len(PARTS)):
+        if merging.found_in(model.split, PARTS[number : number + 1], log, users, items).not_later.any():
+            return PARTS[:number]
+    return PARTS
 
 
-def evaluate(
-    models: Sequence[tuple[Model, str | None]],
+def protocol(
+    models: Sequence[Model],
     later: Interactions,
     config: EvaluationConfig,
-    cutoffs: Sequence[int],
     *,
     keep_seen: bool,
-    quick: bool,
-) -> list[Evaluation]:
-    """Each model comes with the description of its checkpoint. What any of them has seen counts as seen."""
-    items = reduce(Vocabulary.union, [*(model.split.items for model, _ in models), later.items])
-    scorings = [Translated(m, m.split.users.rows(later.users), m.split.items.rows(items)) for m, _ in models]
-    known = np.all(
-        [each.model.sources(Users(each.model.split, each.users)) == "model" for each in scorings], 0
+    successive: int,
+) -> tuple[Evaluator, list[Translation]]:
+    """The users are those whom the first model knows. What any of the models has seen counts as seen."""
+    items, task = (
+        reduce(Vocabulary.union, [*(model.split.items for model in models), later.items]),
+        models[0].split._task,
     )
-    pairs = replace(later.pairs, items=items.rows(later.items)[later.pairs.items])
+    events = replace(later.events(), items=items.rows(later.items)[later.events().items], parts=None)
+    is_target = task.is_target(events, later.event_types)
     nothing = Pairs.of([], [], len(later.users))
-
-    seen, warm, trained = nothing, np.zeros(len(items), bool), np.zeros(len(pairs), bool)
-    for each in scorings:
-        places, had = (
-            items.rows(each.model.split.items),
-            [Users(each.model.split, np.where(known, each.users, UNKNOWN)).stored],
+    translations, seen, warm, trained = [], nothing, np.zeros(len(items), bool), np.zeros(len(events), bool)
+    for model in models:
+        rows, places = (
+            (model.split.users.rows(later.users), model.split.items.rows(items)),
+            items.rows(model.split.items),
         )
-        seen = seen.union(*(Pairs(part.offsets, places[part.items]) for part in had))
-        warm[places] |= (
-            Popularity(len(places), *(getattr(each.model.split, part) for part in PARTS)).counts > 0
-        )
-        trained |= _trained_on(each, pairs, keep_seen)
+        translations.append(Translation(model, *rows, earlier_parts(model, events.where(is_target), *rows)))
+        had = Users(model.split, rows[0], translations[-1].parts).seen
+        seen = seen.union(Pairs(had.offsets, places[had.items]))
+        warm[places] |= Popularity.of(len(places), *(getattr(model.split, part) for part in PARTS)).counts > 0
+        trained |= _trained_on(translations[-1], events, keep_seen)
+    first = translations[0]
+    known = first.model.sources(Users(first.model.split, first.users, first.parts)) == "model"
     eligible = None if config.items == "all" else warm == (config.items == "warm")
-    is_known, seen = known[pairs.users()], nothing if keep_seen else seen
-    repeated = ~trained & seen.contains(pairs.users(), pairs.items)
-    wanted = is_known & ~trained & ~repeated & (True if eligible is None else eligible[pairs.items])
-    is_new = np.any([each.items == UNKNOWN for each in scorings], 0)
+
+    by_part = {
+        "train": Events(seen.offsets, seen.items),
+        "validation": Events.of(nothing),
+        "test": events.where(~trained),
+    }
+    split = Split(
+        later.users,
+        items,
+        seen,
+        nothing,
+        nothing,
+        None,
+        "later",
+        "a later log",
+        event_types=later.event_types,
+    )
+    split = replace(split, _events=by_part, _task=task._replace(by_events=True))
+    queries = Queries.of(split, "test", successive)
+    is_known = (known[queries.rows] | bool(successive))[queries.targets.users()]
+    repeated = queries.is_repeat & is_known & (not keep_seen)
+    asked = queries.where(
+        is_known & ~repeated & (True if eligible is None else eligible[queries.targets.items])
+    )
+    is_new = np.any([translation.items == UNKNOWN for translation in translations], 0)
     facts = {
         "on": "later",
-        "keep_seen": keep_seen,
-        "pairs": int(wanted.sum()),
-        "unknown_users": int(np.count_nonzero(~known)),
+        "successive": successive,
+        "users_with_held_out_items": len(asked),
+        "pairs": len(asked.targets),
+        "unknown_users": 0 if successive else int(np.count_nonzero(~known)),
         "unknown_items": int(is_new[items.rows(later.items)].sum()),
-        "pairs_with_unknown_items": int(np.count_nonzero(wanted & is_new[pairs.items])),
-        "trained_pairs": int(trained.sum()),
+        "pairs_with_unknown_items": int(np.count_nonzero(is_new[asked.targets.items])),
+        "trained_pairs": len(events.bare().where(trained & is_target).merged()),
         "repeated_pairs": int(repeated.sum()),
+        "ranked_against": _ranked_against(config, eligible, keep_seen),
     }
-    _report(later, facts, config.items)
-
-    split = Split(later.users, items, seen, nothing, pairs.bare().where(wanted), None, "later", "a later log")
-    plain = (LaterEvaluator.capped if quick else LaterEvaluator.of)(
-        split, "test", replace(config, items="all")
-    )
-    evaluator = LaterEvaluator(
-        split, "test", tuple(cutoffs), plain.candidates, plain.users, config.items, eligible, facts=facts
-    )
-    evaluations = []
-    for scoring, (model, checkpoint) in zip(scorings, models, strict=True):
-        places = items.rows(model.split.items)
-        parts = (getattr(model.split, part) for part in model.trained_on)
-        popularity = Popularity(len(items), *(Pairs(each.offsets, places[each.items]) for each in parts))
-        evaluations.append(evaluator.evaluate(scoring, popularity, later.source, checkpoint))
-    return evaluations
+    _report(later, facts, config.items, is_expected=any(model.config.hold_out for model in models))
+    candidates = resolve_candidates(split, "test", config)
+    return Evaluator(
+        split, "test", (config.k,), candidates, asked, config.items, eligible, keep_seen, facts
+    ), translations
 
 
-def _trained_on(scoring: Translated, pairs: Pairs, keep_seen: bool) -> NDArray[np.bool_]:
-    """The pairs that are rows of the model's own training data, as opposed to later repeats of those."""
-    split, parts = scoring.model.split, scoring.model.trained_on
-    found, _ = merging.found_in(split, parts, pairs, scoring.users, scoring.items)
-    if pairs.times is None or split.train.times is None:
-        # Nothing tells the two apart, and keep_seen says that repeats are expected.
-        return found & (not keep_seen or bool(found.all()))
-    return found & (pairs.times <= max(getattr(split, part).times.max(initial=-(2**63)) for part in parts))
+def _ranked_against(config: EvaluationConfig, eligible: NDArray[np.bool_] | None, keep_seen: bool) -> str:
+    kind = "" if eligible is None else f"{int(eligible.sum()):,} {config.items} "
+    some = f"up to {config.candidates} sampled from the" if isinstance(config.candidates, int) else "all"
+    return f"{some} {kind}items, {'also' if keep_seen else 'less'} those that each has had"
 
 
-def _report(later: Interactions, facts: dict[str, Any], items: str) -> None:
+def _trained_on(translation: Translation, events: Events, keep_seen: bool) -> NDArray[np.bool_]:
+    """The events that are rows of the model's own training data, as opposed to later repeats of those."""
+    split, parts = translation.model.split, translation.model.trained_on
+    found, _, not_later = merging.found_in(split, parts, events, translation.users, translation.items)
+    if events.times is not None and split._task.horizon:  # then a pair has the time of its last event
+        return not_later
+    if events.times is not None and split.train.times is not None:
+        logs = [split._log(part) for part in parts]
+        return found & (events.times <= max(log.times.max(initial=-(2**63)) for log in logs))
+    if split._task.targets:  # then a pair may be there for a view alone
+        seen = Users(split, translation.users, parts).seen
+        found = seen.contains(events.users(), translation.items[events.items])
+    # Nothing tells the two apart, and keep_seen says that repeats are expected.
+    return found & (not keep_seen or bool(found.all()))
+
+
+def _report(later: Interactions, facts: dict[str, Any], items: str, is_expected: bool) -> None:
+    if not facts["pairs"] and facts["unknown_users"] == len(later.users):
+        raise NoHistoryError(
+            f"{later.source} has nothing to evaluate on, since all of its {counted(len(later.users), 'user')} are "
+            "unknown. Check its ids or, to rank each event of new users from those before it, add --successive."
+        )
     if not facts["pairs"]:
         raise DataError(
             f"{later.source} has nothing to evaluate on. Of its {counted(len(later.users), 'user')}, "
@@ -154,7 +201,7 @@ def _report(later: Interactions, facts: dict[str, Any], items: str) -> None:
             f"{'' if items == 'all' else f'; no other has a {items} item'}. Give a later log, or for things that "
             "people have again, --keep-seen."
         )
-    if facts["trained_pairs"]:
+    if facts["trained_pairs"] and not is_expected:
         warn(
             f"A model was trained on {facts['trained_pairs']:,} of the {counted(len(later), 'pair')} of "
             f"{later.source}. Those are left out, but the others may not be later than its data either."

@@ -19,12 +19,14 @@ from ncf_jax.frame import Frame, terminal_width
 class Evaluation(Mapping[str, float]):
     """The result of an evaluation: a mapping from a metric's name to its mean, as in `evaluation["hr@10"]`.
 
-    It prints as a table with intervals, the popularity baseline and the protocol.
+    It prints as a table with intervals, the baselines and the protocol.
 
     Attributes:
         metrics: The same means as a plain dict.
         popularity: What ranking by popularity gets under the same protocol.
         protocol: The data, the split, the candidates, how ties count and what chose the checkpoint.
+        baselines: The same for "recent_popularity" and, where a user's own items are ranked, "own_history".
+        breakdown: Where the targets are of both kinds, an evaluation of the "repeat" items and one of the "new".
     """
 
     metrics: dict[str, float]
@@ -33,7 +35,10 @@ class Evaluation(Mapping[str, float]):
     _vocabulary: Vocabulary
     _users: NDArray[np.int64]
     _values: dict[str, NDArray[np.float64]]
-    _popularity_values: dict[str, NDArray[np.float64]]
+    _baseline_values: dict[str, dict[str, NDArray[np.float64]]]
+    baselines: dict[str, dict[str, float]]
+    breakdown: dict[str, "Evaluation"]
+    _lists: NDArray[np.int32]
 
     def __getitem__(self, name: str) -> float:
         return self.metrics[name]
@@ -45,7 +50,7 @@ class Evaluation(Mapping[str, float]):
         return len(self.metrics)
 
     def per_user(self) -> Frame:
-        """A row for each evaluated user, with their id in the column `user` and a column for each metric."""
+        """A row for each evaluated user or event, with their id in the column `user` and a column for each metric."""
         columns = {name: values.tolist() for name, values in self._values.items()}
         return Frame({"user": self._vocabulary.ids(self._users)} | columns)
 
@@ -56,9 +61,10 @@ class Evaluation(Mapping[str, float]):
         return {name: statistics.interval(values, level) for name, values in self._values.items()}
 
     def to_dict(self) -> dict[str, Any]:
-        """`metrics`, `intervals`, `popularity` and `protocol` as plain values, as `--json` prints them."""
+        """The attributes and the `intervals` as plain values, as `--json` prints them."""
         figures = {"metrics": self.metrics, "intervals": self._intervals, "popularity": self.popularity}
-        return figures | {"protocol": self.protocol}
+        kinds = {name: kind.to_dict() for name, kind in self.breakdown.items()}
+        return figures | {"baselines": self.baselines, "breakdown": kinds, "protocol": self.protocol}
 
     def __repr__(self) -> str:
         # Coverage has no interval. On a line of its own, it lets the table fit 80 columns.
@@ -67,28 +73,57 @@ class Evaluation(Mapping[str, float]):
             for name, value in self.metrics.items()
             if name not in self._values
         ]
-        table = self._table(self._values).to_text(width=terminal_width())
-        return "\n\n".join(filter(None, [table, "\n".join(coverage), describe(self.protocol)]))
+        width, counts = terminal_width(), "events" if self.protocol["successive"] else "users"
+        kinds = [
+            kind._table(
+                self._values, f"{name} ({kind.protocol['users']:,} {counts})", intervals=False
+            ).to_text(width=width)
+            for name, kind in self.breakdown.items()
+        ]
+        table = self._table(self._values).to_text(width=width)
+        return "\n\n".join(filter(None, [table, *kinds, "\n".join(coverage), describe(self.protocol)]))
 
     def _repr_html_(self) -> str:
-        return f"{self._table(self.metrics)._repr_html_()}<pre>{html.escape(describe(self.protocol))}</pre>"
+        tables = [
+            self._table(self.metrics),
+            *(kind._table(self._values, name) for name, kind in self.breakdown.items()),
+        ]
+        return f"{''.join(table._repr_html_() for table in tables)}<pre>{html.escape(describe(self.protocol))}</pre>"
 
     @cached_property
     def _intervals(self) -> dict[str, tuple[float, float]]:
         return self.intervals()
 
-    def _table(self, names: Iterable[str]) -> Frame:
-        columns = {
-            name: [self[name], *self._intervals.get(name, (None, None)), self.popularity[name]]
-            for name in names
+    def _baseline_rows(self) -> dict[str, dict[str, float]]:
+        return {"popularity": self.popularity} | {
+            name.replace("_", " "): means for name, means in self.baselines.items()
         }
-        return Frame({"": ["model", "  95% from", "  to", "popularity"]} | columns)
+
+    def _shortfall(self) -> str | None:
+        """Says so if the 95% interval of the paired difference from the best baseline lies below zero."""
+        metric = next(name for name in self if name.startswith("ndcg@"))
+        name, best = max(self._baseline_values.items(), key=lambda baseline: baseline[1][metric].mean())
+        if (
+            best[metric].mean() <= self[metric]
+            or statistics.interval(self._values[metric] - best[metric])[1] >= 0
+        ):
+            return None
+        return f"clearly below {name.replace('_', ' ')} ({metric} {self[metric]:.4f} against {best[metric].mean():.4f})"
+
+    def _table(self, names: Iterable[str], title: str = "", intervals: bool = True) -> Frame:
+        rows: dict[str, Mapping[str, Any]] = {"model": self.metrics}
+        for end, label in enumerate(["  95% from", "  to"] * intervals):
+            rows[label] = {name: interval[end] for name, interval in self._intervals.items()}
+        rows |= self._baseline_rows()
+        return Frame({title: list(rows)} | {name: [row.get(name) for row in rows.values()] for name in names})
 
 
 def describe(protocol: Mapping[str, Any]) -> str:
     """A protocol in a few lines, for people."""
     asked, having = protocol["users"], protocol["users_with_held_out_items"]
-    users = f"{asked:,} users" if asked == having else f"a fixed sample of {asked:,} of {having:,} users"
+    noun = f"events, each after {protocol['successive']} or more" if protocol["successive"] else "users"
+    users = f"{asked:,} {noun}" if asked == having else f"a fixed sample of {asked:,} of {having:,} {noun}"
+    decays = (f"{name.replace('_', ' ')} has {decay}" for name, decay in protocol["decays"].items())
     lines = {
         "Data": "; ".join(filter(None, [protocol["data"], protocol["split"]])),
         protocol["on"].capitalize(): f"{users}, ranked against {protocol['ranked_against']}",
@@ -98,6 +133,9 @@ def describe(protocol: Mapping[str, Any]) -> str:
         "Unknown items": protocol["on"] == "later"
         and f"{protocol['unknown_items']:,}, whose {protocol['pairs_with_unknown_items']:,} of the "
         f"{protocol['pairs']:,} pairs count as misses",
+        "Without a history": protocol.get("users_without_history")
+        and f"{protocol['users_without_history']:,} more users, whom only --successive can rank",
+        "Baselines": "; ".join(decays),
         "Ties": protocol["ties"],
         "Model": protocol.get("checkpoint"),
     }

@@ -20,13 +20,13 @@ _SCORES_AT_ONCE = 1 << 22
 class Scoring(Protocol):
     """User `n` of the pairs is the one with vector `n`."""
 
-    def user_vectors(self, users: Users) -> NDArray[Any]:
+    def user_vectors(self, users: Users) -> Any:
         """Whatever stands for these users in the other methods."""
 
-    def pair_scores(self, users: NDArray[Any], pairs: Pairs) -> Scores: ...
+    def pair_scores(self, users: Any, /, pairs: Pairs) -> Scores: ...
 
     def competitors(
-        self, users: NDArray[Any], excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
+        self, users: Any, /, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None
     ) -> tuple[Lists, Scores]:
         """The best `k` eligible items outside `excluded`, NaN first, and the scores of the excluded pairs."""
 

@@ -51,6 +51,10 @@ def declared(module: nn.Module | None, name: str, default: Any) -> Any:
     return getattr(getattr(module, "nnx_class", module), name, default)
 
 
+def name_of(module: nn.Module) -> str:
+    return getattr(module, "nnx_class", type(module)).__name__
+
+
 def cast(tree: Any, precision: str) -> Any:
     """With all floating-point numbers in that precision."""
     return jax.tree.map(

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ncf_jax.data.interactions import counted, iso_time
+from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers import events, limits
 from ncf_jax.readers.columns import fuller_column
@@ -24,14 +25,15 @@ _BARE = "regexp_replace(translate(value_text, {}, {}), {}, '', 'g')".format(
 
 @dataclass(frozen=True)
 class Kept:
-    """`rows` is an SQL relation of user, item, part, place, time, value and positive."""
+    """`rows` is an SQL relation of user, item, part, place, type, time, value and positive."""
 
     rows: str
-    # Those of "time", "value", "positive" and "place" that say anything.
+    # Those of "time", "value", "positive", "place" and "type" that say anything.
     columns: list[str]
+    types: Vocabulary
 
 
-def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
+def keep(staged: Staged, source: str, keep_negatives: bool, has_targets: bool) -> Kept:
     """The positives or, with `keep_negatives`, all rows. The others are counted in the report."""
     workspace, report = staged.workspace, staged.report
     for fault, rows in workspace.query(
@@ -47,7 +49,7 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
             report.notes.append(f"the {role} column is empty")
     time = found_times or Times("NULL::BIGINT", staged.usable)
     selected = f"user, item, part, event, place, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
-    parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source)
+    parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source, has_targets)
     if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.
         workspace.write(f"FROM {parsed}", path := workspace.new_path())
@@ -89,10 +91,14 @@ def keep(staged: Staged, source: str, keep_negatives: bool) -> Kept:
         has_values, amount = True, 1 if config.repeats == "count" else weighted
         weighted = f"CASE WHEN {negative} IS NULL THEN {types.weight} * {amount} ELSE 0 END"
     filled = f"coalesce(time, {(first or 0) - 1}) AS time, ({weighted})::FLOAT AS value"
-    selected = f"user, item, part, place, {filled}, {negative} IS NULL AS positive"
+    selected = f"user, item, part, place, {types.row} AS type, {filled}, {negative} IS NULL AS positive"
     return Kept(
         f"(SELECT {selected} FROM {parsed} WHERE {reason} IS NULL)",
-        ["time"] * bool(with_time) + ["value"] * has_values + ["positive", "place"] * keep_negatives,
+        ["time"] * bool(with_time)
+        + ["value"] * has_values
+        + ["positive", "place"] * keep_negatives
+        + ["type"] * bool(types.names),
+        types.names,
     )
 
 

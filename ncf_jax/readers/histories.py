@@ -24,13 +24,13 @@ class Log(NamedTuple):
     positive: NDArray[np.bool_]  # the others were seen, but say nothing in an item's favour
 
 
-def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig) -> Log:
+def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig, has_targets: bool = False) -> Log:
     """With the run's reading flags, unless others are `given`."""
     if not given and (rows := _plain_rows(source)):
         return _of_rows(rows, of_run)
     is_read = reading.is_read(source)
     data, positive = reading.read_history(
-        source, ReadConfig.pick(given) if is_read else of_run.further(given)
+        source, ReadConfig.pick(given) if is_read else of_run.further(given), has_targets
     )
     data.verify()
     events = data.events()

@@ -27,15 +27,23 @@ def pieces(whole: arrays.Arrays, source: str, config: ReadConfig, report: Report
         lengths = np.diff(whole[f"{name}.offsets"])
         yield f"{name}.text", whole[f"{name}.text"][np.repeat(keep, lengths)]
         yield f"{name}.offsets", np.concatenate([[0], np.cumsum(lengths[keep])])
-    yield "pairs.offsets", np.concatenate([[0], np.cumsum(counts[users])])
-    new_rows, extremes = (np.cumsum(items) - 1).astype(np.int32), []
-    for _, span, keep in _surviving(pairs, users, items):
-        yield "pairs.items", new_rows[pairs.items[span][keep]]
-        if pairs.values is not None:
-            yield "pairs.values", pairs.values[span][keep]
-        if pairs.times is not None:
-            yield "pairs.times", (times := pairs.times[span][keep])
-            extremes += [times.min(), times.max()] if len(times) else []
+    new_rows, extremes, logs = (
+        (np.cumsum(items) - 1).astype(np.int32),
+        [],
+        {"pairs": pairs, "events": arrays.events_in(whole)},
+    )
+    for name, log in logs.items():
+        written = 0
+        yield from [(f"{name}.offsets", np.zeros(1, np.int64))] * (log is not None)
+        for first, _, some in log.ranges() if log else ():
+            wanted = users[first : first + some.num_users]
+            some = some.where(wanted[some.users()] & items[some.items])
+            yield f"{name}.offsets", written + some.offsets[1:][wanted]
+            columns = some.columns() | {"items": new_rows[some.items]}
+            yield from ((f"{name}.{column}", array) for column, array in columns.items())
+            written += len(some)
+            extremes += [some.times.min(), some.times.max()] if some.times is not None and len(some) else []
+    yield from ((name, array) for name, array in whole.items() if name.startswith("types."))
     if report.first_time:
         report.first_time = max(report.first_time, iso_time(min(extremes)))
         report.last_time = iso_time(max(extremes))

@@ -29,6 +29,7 @@ SAMPLED_PER_RANGE = 200
 # Near-duplicate ids come from typing and from spreadsheets, so a large log is spared the search.
 MOST_COMPARED = 100_000
 _PLACEHOLDERS = [*MISSING, "undefined", "(not set)", "#ref!", "#value!", "#div/0!", "#name?"]
+_ALSO_EARLIER = "held out, but also in an earlier part"
 
 Rows = dict[str, NDArray[Any]]
 
@@ -57,16 +58,16 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         ", PARTITION_BY range",
     )
     ranges = sorted(partitioned.iterdir(), key=lambda folder: int(folder.name.removeprefix("range=")))
-    placeholders = []
+    placeholders, unwritten = [], []
     for done, folder in enumerate(ranges):
         advance(0.6 + 0.4 * done / len(ranges), "")
         source = parquet(folder, "/*")
         yield from _vocabulary(staged, "user", source, ends)
         placeholders += _placeholders(workspace, "user", source)
         rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
-        if "place" in rows:
-            yield from _events(rows, ends)
-            del rows["place"]
+        # A log of plain pairs needs no events. Those of earlier ranges are caught up with at the first repeat.
+        unwritten.append(source)
+        of_events, rows = rows, {name: rows[name] for name in rows if name not in ("place", "type")}
         user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
         rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
         config = staged.config
@@ -78,17 +79,32 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
             ends[group] += len(keys)
         names = {"time": "pairs.times", "value": "pairs.values", "part": "parts", "positive": "positive"}
         yield from ((names[column], array) for column, array in merged["pairs"].items())
+        if report.merged or _ALSO_EARLIER in report.left_out or {"place", "type"} & set(kept.columns):
+            for earlier in unwritten[:-1]:
+                yield from _events(_rows_again(workspace, earlier, columns), ends)
+            yield from _events(of_events, ends)
+            unwritten.clear()
+    yield from arrays.flatten(types=kept.types or None).items()
     report.notes += _id_notes(workspace, "user", placeholders, is_whole=len(ranges) == 1)
 
 
+def _rows_again(workspace: Workspace, source: str, columns: str) -> Rows:
+    rank = "(dense_rank() OVER (ORDER BY strlen(user), user) - 1)::INTEGER"
+    return workspace.columns(f"SELECT {rank} AS user_row, {columns} FROM {source}")
+
+
 def _events(rows: Rows, ends: Counter[str]) -> arrays.Pieces:
-    """By user, then by time, and then in the order given."""
-    rows = _where(rows, np.lexsort([rows[name] for name in ("place", "time", "user_row") if name in rows]))
+    """By user, then by time, and then in the order given or, where that is not kept, in one that the rows decide."""
+    users = rows["user_row"].max() + 1
+    rows = _where(rows, rows["part"] != CANDIDATES) if "part" in rows else rows
+    order = ("value", "type", "part", "item_row", "place", "time", "user_row")
+    rows = _where(rows, np.lexsort([rows[name] for name in order if name in rows]))
     if not ends["events"]:
         yield "events.offsets", np.zeros(1, np.int64)
-    yield "events.offsets", ends["events"] + np.cumsum(np.bincount(rows["user_row"]))
+    yield "events.offsets", ends["events"] + np.cumsum(np.bincount(rows["user_row"], minlength=users))
     ends["events"] += len(rows["user_row"])
     names = {"item_row": "items", "time": "times", "value": "values", "positive": "positive"}
+    names |= {"type": "types", "part": "parts"}
     yield from ((f"events.{name}", rows[column]) for column, name in names.items() if column in rows)
 
 
@@ -204,7 +220,7 @@ def _merged_parts(rows: Rows, config: ReadConfig, report: Report) -> dict[str, R
     first_part = rows["part"][starts][run]
     is_given = rows["part"] == CANDIDATES
     repeats_earlier = ~is_given & (rows["part"] != first_part)
-    report.leave_out("held out, but also in an earlier part", int(np.count_nonzero(repeats_earlier)))
+    report.leave_out(_ALSO_EARLIER, int(np.count_nonzero(repeats_earlier)))
 
     merged = _merged(_where(rows, ~is_given & ~repeats_earlier), config, report)
     for part, name in enumerate(PARTS):

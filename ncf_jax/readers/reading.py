@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +28,20 @@ from ncf_jax.readers.times import check_time_format
 from ncf_jax.readers.workspace import QueryError, open_workspace
 
 
-def read(source: Any, config: ReadConfig) -> Interactions:
-    """Reads a path, a glob, a folder, a store, a MovieLens name, a list of paths, or a table in memory."""
+def read(source: Any, config: ReadConfig, has_targets: bool = False) -> Interactions:
+    """Reads a path, a glob, a folder, a store, a MovieLens name, a list of paths, or a table in memory.
+
+    `has_targets` says that its event types will be told apart later.
+    """
     if (data := _already_read(source, config)) is not None:
         return data
-    with _parsed(source, config) as (name, pieces, report):
+    with _parsed(source, config, has_targets=has_targets) as (name, pieces, report):
         return assemble(arrays.joined(pieces), name, config, report)
 
 
-def read_history(source: Any, config: ReadConfig) -> tuple[Interactions, NDArray[np.bool_]]:
+def read_history(
+    source: Any, config: ReadConfig, has_targets: bool
+) -> tuple[Interactions, NDArray[np.bool_]]:
     """Every event of a source with its value, and a mask of the events that `read` keeps as positives.
 
     Rows that are labelled 0 or fall below `config.min_value` stay, because the user has seen those items.
@@ -43,7 +49,7 @@ def read_history(source: Any, config: ReadConfig) -> tuple[Interactions, NDArray
     if (data := _already_read(source, config)) is not None:
         return data, np.ones(len(data.events()), bool)
     unfiltered = dataclasses.replace(config, min_per_user=1, min_per_item=1)
-    with _parsed(source, unfiltered, keep_negatives=True) as (name, pieces, report):
+    with _parsed(source, unfiltered, keep_negatives=True, has_targets=has_targets) as (name, pieces, report):
         named = arrays.joined(pieces)
     data, positive = assemble(named, name, config, report), named["events.positive"]
     if config != unfiltered:
@@ -94,7 +100,11 @@ def _paths(source: Any) -> list[str]:
 
 @contextmanager
 def _parsed(
-    source: Any, config: ReadConfig, beside: Path | None = None, keep_negatives: bool = False
+    source: Any,
+    config: ReadConfig,
+    beside: Path | None = None,
+    keep_negatives: bool = False,
+    has_targets: bool = False,
 ) -> Iterator[tuple[str, arrays.Pieces, Report]]:
     """The name of a source, the arrays of its `Interactions`, and a report that is complete after the last."""
     check_time_format(config.time_format)
@@ -112,24 +122,20 @@ def _parsed(
             is_parts = isinstance(source, list) and source and all(map(columnar.is_frame, source))
             tables = [(None, open_table(each, request)) for each in (source if is_parts else [source])]
             name = tables[0][1].name
-        yield (
-            name,
-            _pieces(with_columns(tables, config, report), name, request, report, keep_negatives),
-            report,
-        )
+        keep = partial(filtering.keep, source=name, keep_negatives=keep_negatives, has_targets=has_targets)
+        workspace.number_rows(keep_negatives)
+        yield name, _pieces(with_columns(tables, config, report), name, request, report, keep), report
 
 
 def _pieces(
-    inputs: Iterable[Input], name: str, request: Request, report: Report, keep_negatives: bool
+    inputs: Iterable[Input], name: str, request: Request, report: Report, keep: Callable[..., filtering.Kept]
 ) -> arrays.Pieces:
     config, workspace = request.config, request.workspace
     try:
         with console.progress("Reading", 1) as advance:
-            workspace.number_rows(keep_negatives)
             staged = staging.stage(inputs, config, workspace, report)
             advance(0.4, "")
-            kept = filtering.keep(staged, name, keep_negatives)
-            whole = numbering.number(staged, kept, advance)
+            whole = numbering.number(staged, keep(staged), advance)
             if config.min_per_user == config.min_per_item == 1:
                 yield from whole
             else:

@@ -22,8 +22,9 @@ from ncf_jax.runs.transfer import Source
 
 def require_usable(config: Config, has_data: bool) -> None:
     if not config.train.append:
-        if config.origins["replay"] == "given":
-            raise ConfigError("--replay applies to --append. Add that, or leave it out.")
+        for name in ("replay", "hold_out"):
+            if config.origins[name] == "given":
+                raise ConfigError(f"{flag(name)} applies to --append. Add that, or leave it out.")
         return
     if not has_data:
         raise ConfigError("--append needs the DATA with the new rows.")
@@ -34,25 +35,29 @@ def require_usable(config: Config, has_data: bool) -> None:
             )
 
 
-def merged(day: Interactions, old: Source) -> Interactions:
+def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     _require_alike(day, old)
     if day.fingerprint() in old.run.lineage.logs:
         raise DataError(
             f"{old.run.path} has the rows of {day.source} already. Append the next day's, or go on with that run "
             "as it is."
         )
+    day = _without_latest(day, hold_out) if hold_out else day
     if old.split.train.values is not None and day.pairs.values is None:  # all are 1, and looked like labels
         day = replace(day, pairs=replace(day.pairs, values=np.ones(len(day), np.float32)))
+        day = replace(
+            day, _events=day._events and replace(day._events, values=np.ones(len(day._events), np.float32))
+        )
     users, items = old.split.users.rows(day.users), old.split.items.rows(day.items)
     if (items < 0).all():
         warn(f"{old.run.path} knows none of the items of {day.source}. Check its columns with `ncf inspect`.")
-    found, same = merging.found_in(old.split, PARTS, day.pairs, users, items)
+    found, same, _ = merging.found_in(old.split, PARTS, day.pairs, users, items)
     if old.split.train.times is not None and same.any() and day.read_config.repeats != "max":
         warn(
             f"{counted(int(same.sum()), 'interaction')} of {day.source} are in {old.run.path} with the same time, "
             f"and --repeats {day.read_config.repeats} counts them twice. Append only rows that are new."
         )
-    elif same.all() and day.read_config.repeats == "max":
+    elif same.all() and not day._events and day.read_config.repeats == "max":
         raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
 
     # The files stay mapped after their folder is gone.
@@ -66,11 +71,27 @@ def merged(day: Interactions, old: Source) -> Interactions:
     return whole
 
 
+def _without_latest(day: Interactions, share: float) -> Interactions:
+    """The cut falls between two times, so it divides no basket."""
+    events = day.events()
+    if events.times is None or events.times.min() == events.times.max():
+        raise DataError(
+            f"--hold-out needs rows of several times, and {day.source} has none. Check --time-col."
+        )
+    cut = np.quantile(events.times, 1 - share, method="higher")
+    kept = events.where((events.times < cut) | (events.times == events.times.min()))
+    console.note(
+        f"Held out for the gate: the latest {counted(len(events) - len(kept), 'row')} of {day.source}"
+    )
+    pairs = kept.merged(day.read_config.repeats, day.read_config.repeat_time)
+    return replace(day, pairs=pairs, _events=day._events and kept)
+
+
 def with_new_pairs(split: Split, old: Source) -> Split:
     """Marks the pairs that the old run has not learnt, or has learnt with another time or value."""
     rows = old.split.users.rows(split.users), old.split.items.rows(split.items)
     first, *others = (
-        part.bare().where(~merging.found_in(old.split, old.choice.trained_on, part, *rows)[1])
+        part.bare().where(~merging.found_in(old.split, old.choice.trained_on, part, *rows).same)
         for part in (split.train, split.validation, split.test)
     )
     return replace(split, new=first.union(*others))

@@ -11,10 +11,12 @@ import numpy as np
 import optax
 from jax import Array
 
+from ncf_jax.config.run import Config
 from ncf_jax.config.training import ModelConfig, TrainConfig
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
 from ncf_jax.models import modules, network
+from ncf_jax.models.encoders import PoolEncoder, RecurrentEncoder
 from ncf_jax.models.losses import Loss
 from ncf_jax.models.modules import Params, probe_values
 from ncf_jax.models.network import NeuMF
@@ -26,7 +28,7 @@ _MODULE = (
     lambda value: isinstance(value, nn.Module),
     "an instance of a Flax Linen module (for NNX, flax.nnx.bridge.to_linen(YourClass, ...))",
 )
-_CHECKS = dict.fromkeys(MODULES, _MODULE) | {
+_CHECKS = dict.fromkeys((*MODULES, "reranker"), _MODULE) | {
     "optimizer": (lambda value: isinstance(value, optax.GradientTransformation), "an optax optimizer"),
     "loss": (callable, "a function of a positive's score and its negatives' scores"),
 }
@@ -38,6 +40,7 @@ class Custom:
     user_encoder: nn.Module | None = None
     optimizer: optax.GradientTransformation | None = None
     loss: Loss | None = None
+    reranker: nn.Module | None = None  # whose output its own stored file checks
 
     @classmethod
     def take_from(cls, settings: dict[str, Any]) -> "Custom":
@@ -51,6 +54,8 @@ class Custom:
             raise ConfigError(
                 "model= takes a scorer, without the tables. For a NeuMF, give factors= and layers=."
             )
+        if own.get("reranker"):
+            settings.setdefault("rerank", True)
         return cls(**own)
 
     def net(self, config: ModelConfig, split: Split) -> NeuMF:
@@ -60,6 +65,15 @@ class Custom:
 
     def optimizer_for(self, config: TrainConfig, steps: int = 1) -> optax.GradientTransformation:
         return self.optimizer or named(config, steps)
+
+    def encoder_rate(self, config: Config) -> float:
+        """What the updates of the encoder's matrices are multiplied by. A recurrent one applies its `rate` itself."""
+        rate, is_given = config.model.encoder_rate, config.origins.get("encoder_rate") == "given"
+        if self.user_encoder is None:
+            return rate if is_given and config.model.user_encoder == "pool" else 1.0
+        if isinstance(self.user_encoder, RecurrentEncoder | PoolEncoder):
+            return rate / getattr(self.user_encoder, "rate", 1.0) if is_given else 1.0
+        return rate
 
     @jax.default_matmul_precision("highest")
     def signatures(self, net: NeuMF) -> dict[str, Any]:
@@ -71,11 +85,11 @@ class Custom:
         if self.model is not None:
             users, items = probe_values((2, net.widths()[0]), 1), probe_values((3, net.widths()[1]), 2)
             signatures["model"] = _signature(
-                _name(self.model), jax.jit(net.score)(weights["network"], users, items)
+                modules.name_of(self.model), jax.jit(net.score)(weights["network"], users, items)
             ) | _in_training(self.model, weights["network"], users[0], items)
         if self.user_encoder is not None:
             signatures["user_encoder"] = _signature(
-                _name(self.user_encoder), _causal_output(net, weights)
+                modules.name_of(self.user_encoder), _causal_output(net, weights)
             ) | _in_training(
                 self.user_encoder, weights[ENCODER], net.example_history(jnp.arange(net.max_history))
             )
@@ -97,12 +111,14 @@ class Custom:
                     "loss= must give one number for a positive's score and its negatives' scores."
                 )
             signatures["loss"] = _signature(getattr(self.loss, "__name__", "a function"), losses)
+        if self.reranker is not None:
+            signatures["reranker"] = _signature(modules.name_of(self.reranker), [0])
         return signatures
 
     def require_same(self, stored: dict[str, Any], net: NeuMF, *, resuming: bool = False) -> None:
         """Weights need only the same modules. Resuming needs all of the code, and the same behaviour in training."""
         given, probes = self.signatures(net), ("probe", "training", "losses") if resuming else ("probe",)
-        for name in _CHECKS if resuming else MODULES:
+        for name in _CHECKS if resuming else (*MODULES, "reranker"):
             if name in stored and name not in given:
                 raise ConfigError(
                     f"This run was trained with its author's own {name} ({stored[name]['name']}), and code is "
@@ -147,10 +163,6 @@ def _causal_output(net: NeuMF, weights: Params) -> Array:
                 "each may see."
             )
     return jnp.asarray(expected[:4])
-
-
-def _name(module: nn.Module) -> str:
-    return getattr(module, "nnx_class", type(module)).__name__
 
 
 def _in_training(module: nn.Module, params: Params, *arguments: Any) -> dict[str, list[float]]:

@@ -12,34 +12,38 @@ from jax import lax
 
 from ncf_jax import console
 from ncf_jax.config.machine import ResourceConfig
+from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
-from ncf_jax.errors import ConfigError, TrainingError
+from ncf_jax.errors import ConfigError, TrainingError, warn
 from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.evaluation.reports import Baselines
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.runs import memory, signals
+from ncf_jax.runs import memory, reranker, signals
 from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
-from ncf_jax.runs.checkpoints.state import restore
+from ncf_jax.runs.checkpoints.state import load_params, restore
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import Run
+from ncf_jax.runs.folder import RERANKER, Run
 from ncf_jax.runs.progress import Epoch, Progress, epoch_line, rate
 from ncf_jax.runs.transfer import Transfer
 from ncf_jax.runs.warm_start import WarmStart
+from ncf_jax.serving.counts import ItemCounts
 from ncf_jax.serving.model import Model
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
+from ncf_jax.training.optimizers import with_encoder_rate
 from ncf_jax.training.state import TrainState
 from ncf_jax.training.windows import Windows
 
 OnEpoch = Callable[[Epoch], object]
-Validate = Callable[[Params], dict[str, float]]
+Validate = Callable[[Params], Epoch]
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class Job:
             console.note(
                 f"Stopped early: no gain on validation for {config.patience} epochs (see --patience)."
             )
+        if config.rerank:
+            self._fit_reranker((search.best() or search.history[-1])["step"])
         if batching := self.run.plan.refit:
             epochs = (search.best() or search.history[-1])["epoch"]
             refit = self._phase("refit", config.refit_parts, batching, epochs, patience=0)
@@ -112,22 +118,58 @@ class Job:
         loader = DeviceLoader(windows, steps_per_call, placement.devices, step.microbatches)
         with ThreadPoolExecutor(1) as pool:  # compiling releases the interpreter's lock
             compiling = pool.submit(loader.compile, first_step)
-            state = TrainState.on(placement, net, self.custom.optimizer_for(config, steps), config.seed)
+            optimizer = with_encoder_rate(
+                self.custom.optimizer_for(config, steps), self.run.plan.encoder_rate
+            )
+            state = TrainState.on(placement, net, optimizer, config.seed)
             compiling.result()
         return step, state, loader
 
     def validator(self) -> Validate | None:
+        """Gives what an epoch's line of the log says of validation."""
         if not (caps := self.run.plan.validation):
             return None
-        config = replace(self.run.config.evaluation, candidates=caps.candidates)
-        evaluator = Evaluator.of(self.split, "validation", config, caps.users)
-        protocol = evaluator.protocol()
+        evaluator = self._validation().sample(caps.users)
+        protocol, baselines = evaluator.protocol(), Baselines.of_training(self.split)
         console.note(f"Validation: {protocol['users']:,} users, ranked against {protocol['ranked_against']}")
         if not caps.chooses:
             console.note("They are too few to choose a checkpoint by, so the last epoch will be the model.")
-        return lambda params: evaluator.metrics(
-            Model(self.net, params, self.placement, self.split, self.run.config.train)
-        )
+        if caps.doubt:
+            warn(caps.doubt)
+        constant = {"baseline": baselines.best(evaluator)} | ({} if caps.chooses else {"chooses": False})
+        return lambda params: {"validation": evaluator.metrics(self._model(params))} | constant
+
+    def _validation(self) -> Evaluator:
+        assert self.run.plan.validation
+        config = replace(self.run.config.evaluation, candidates=self.run.plan.validation.candidates)
+        return Evaluator.in_training(self.split, "validation", config)
+
+    def _model(self, params: Params) -> Model:
+        return Model(self.net, params, self.placement, self.split, self.run.config.train)
+
+    def _fit_reranker(self, step: int) -> None:
+        """To the model of that step. A run that goes on from another keeps that one's, if it has too little to fit."""
+        folder, origin, caps = self.run.path / RERANKER, f"{self.run.id} {step}", self.run.plan.validation
+        if not processes.anyone(reranker.origin(folder) != origin)[0]:
+            return
+        fitted, earlier = None, (self.warm_start or WarmStart.reopen(self.run)).sources.get("init_from")
+        has_earlier = earlier and (earlier.run.path / RERANKER).exists()
+        if caps and (not has_earlier or (caps.chooses and not self.run.config.train.append)):
+            checkpoints = self.run.checkpoints()
+            checkpoint = checkpoints.open(step if step in checkpoints.steps() else checkpoints.steps()[0])
+            model = self._model(load_params(checkpoint, self.net, self.placement))
+            fitted = reranker.fit(model, self._validation(), self.custom.reranker)
+        if earlier and has_earlier and not fitted:
+            fitted, _ = reranker.load(earlier.run.path / RERANKER, self.custom.reranker)
+            console.note(f"Keeping the re-ranker of {earlier.run.path}.")
+        if not fitted:
+            warn(
+                "There is too little validation data to fit a re-ranker, so the lists will be the model's own."
+            )
+            return
+        with processes.together():
+            if processes.is_primary():
+                reranker.save(folder, fitted, ItemCounts.of(self.split, PARTS, fitted.half_life), origin)
 
     def _fit(self, phase: Phase, earlier: list[Epoch], on_epoch: OnEpoch) -> Progress:
         checkpoints = self.run.checkpoints(refit=phase.is_refit)
@@ -245,10 +287,7 @@ class Job:
             epoch["refit"] = True
         if validate:
             started = time.monotonic()
-            epoch["validation"] = validate(state.params)
-            epoch["validation_seconds"] = time.monotonic() - started
-            if (caps := self.run.plan.validation) and not caps.chooses:
-                epoch["chooses"] = False
+            epoch |= validate(state.params) | {"validation_seconds": time.monotonic() - started}
         progress.history.append(epoch)
         progress.loss_sum = progress.seconds = 0.0
         progress.finished = phase.is_over(progress)

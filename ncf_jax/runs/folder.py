@@ -30,8 +30,8 @@ from ncf_jax.version import __version__
 
 FORMAT = 3
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
-TENSORBOARD, EXPORT = "tensorboard", "export"
-_CLEARED = (REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
+TENSORBOARD, EXPORT, RERANKER = "tensorboard", "export", "reranker"
+_CLEARED = (RERANKER, REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,8 @@ def facts_of(data: Interactions) -> dict[str, Any]:
     """What `Run.data` says of a log."""
     summary = data.summary()
     names = ("source", "synthetic", "users", "items", "interactions", "first_time", "last_time")
-    return {name: summary[name] for name in names} | {"fingerprint": data.fingerprint(), "corrected": 2}
+    hashes = {"fingerprint": data.fingerprint(), "events": data._fingerprint(of_events=True)}
+    return {name: summary[name] for name in names} | hashes | {"corrected": 2}
 
 
 def fingerprints(split: Split) -> dict[str, Any]:
@@ -217,7 +218,9 @@ def claim(path: Path) -> Iterator[None]:
             raise StorageError(f"{path} holds files and is not a run. Name a new or empty folder with --out.")
         for leftover in leftovers:
             # A list of recommendations may be on its way into the folder.
-            if leftover.parent != path or leftover.name.endswith((CONFIG, METRICS, DATA, CHECKPOINTS, REFIT)):
+            if leftover.parent != path or leftover.name.endswith(
+                (CONFIG, METRICS, DATA, CHECKPOINTS, REFIT, RERANKER)
+            ):
                 files.remove(leftover)
         try:
             yield

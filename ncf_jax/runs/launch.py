@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig, take_sources
+from ncf_jax.config.data import ReadConfig, SplitConfig, take_sources
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
-from ncf_jax.data.demo import demo
+from ncf_jax.data.demo import SHOP_REPEATS, demo
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
@@ -48,8 +48,9 @@ class Arguments:
         """Whether the data's reading flags were settled before it came here."""
         return self.source is None or reading.is_read(self.source)
 
-    def read(self, config: ReadConfig) -> Interactions:
-        data = reading.read(demo() if self.source is None else self.source, config)
+    def read(self, config: ReadConfig, split: SplitConfig) -> Interactions:
+        source = demo(repeats=SHOP_REPEATS * bool(split.horizon)) if self.source is None else self.source
+        data = reading.read(source, config, has_targets=bool(split.target))
         data.verify()
         console.note(data.describe())
         return data
@@ -109,7 +110,7 @@ def _define(arguments: Arguments) -> Job:
     trial = resolve(given, inherited)
     start.require_fit(trial, has_data=arguments.source is not None)
 
-    data = arguments.read(trial.read)
+    data = arguments.read(trial.read, trial.split)
     # A store hands down the flags that it was read with.
     inherited |= dict(vars(data.read_config).items() - vars(trial.read).items())
     size = Size(len(data.users), len(data.items), len(data))
@@ -124,16 +125,28 @@ def _define(arguments: Arguments) -> Job:
         custom.require_same(source.run.custom, net)
 
     plan, placement, needs = Planner(config.train, split, net, custom, machine).plan(None)
-    if len(split.validation):
-        evaluator = Evaluator.capped(split, "validation", config.evaluation)
-        users = len(evaluator.users)
-        caps = ValidationCaps(evaluator.candidates, users, start.can_choose(split, users))
-        plan = replace(plan, validation=caps)
+    plan = replace(
+        plan, validation=_validation(split, config, start), encoder_rate=custom.encoder_rate(config)
+    )
     whole_log = resolve(given | {"append": False}, inherited, size)
     lineage = start.lineage(data, config, whole_log.train.learning_rate)
     facts = folder.facts_of(data) | folder.fingerprints(split)
     run = Run(arguments.path, uuid.uuid4().hex, config, facts, plan, lineage, custom.signatures(net))
     return Job(run, split, net, custom, placement, machine.resources, needs, start)
+
+
+def _validation(split: Split, config: Config, start: WarmStart) -> ValidationCaps | None:
+    if not len(split.validation):
+        return None
+    try:
+        evaluator = Evaluator.in_training(split, "validation", config.evaluation).capped()
+    except DataError as error:
+        if config.evaluation.items != "all":
+            raise
+        warn(f"The last epoch will be the model, since validation cannot be used: {error}")
+        return None
+    users = len(evaluator.queries)
+    return ValidationCaps(evaluator.candidates, users, start.can_choose(split, users))
 
 
 def _require_trainable(split: Split, config: Config, custom: Custom) -> None:
@@ -176,7 +189,7 @@ def _reopen(arguments: Arguments) -> tuple[Job, bool]:
     data = None
     if source is not None:
         kept = {} if arguments.is_read else resuming.reading_flags(run, source)
-        data = arguments.read(ReadConfig.pick(kept | flags))
+        data = arguments.read(ReadConfig.pick(kept | flags), run.config.split)
         resuming.require_same_data(run, data)
     split, is_stored = resuming.split_of(run, data, arguments.features)
     console.note(split.describe())

@@ -12,14 +12,15 @@ import optax
 
 from ncf_jax import files
 from ncf_jax.config.run import Config
+from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.splits import Split
-from ncf_jax.errors import ConfigError, StorageError
+from ncf_jax.errors import ConfigError, StorageError, warn
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.runs import folder
+from ncf_jax.runs import folder, reranker
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import load_model
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
@@ -28,6 +29,7 @@ from ncf_jax.runs.folder import Run, Saved
 from ncf_jax.runs.plan import Lineage, Plan
 from ncf_jax.runs.progress import Epoch, Progress
 from ncf_jax.serving.model import Model
+from ncf_jax.serving.reranking import TwoStages
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.state import TrainState
 
@@ -42,6 +44,7 @@ class RunInfo:
         checkpoint: Which checkpoint the weights are from, and why, in words.
         history: The lines of `metrics.jsonl`.
         custom: The signatures of the user's own code.
+        doubt: What to warn of, if too few users chose the checkpoint.
     """
 
     config: Config
@@ -52,6 +55,7 @@ class RunInfo:
     history: list[Epoch] = field(default_factory=list)
     custom: dict[str, Any] = field(default_factory=dict)
     lineage: Lineage | None = None
+    doubt: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """With the name of the user's own code in place of each setting that it replaced."""
@@ -71,6 +75,13 @@ def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
         )
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
+    if (run.path / folder.RERANKER).exists():
+        fitted, counts = reranker.load(run.path / folder.RERANKER, custom.reranker)
+        model = replace(model, reranker=fitted, counts={PARTS: counts})
+    elif run.config.train.rerank:
+        warn(
+            f"{run.path} has no re-ranker, so its lists are the model's own. One is fitted when training ends."
+        )
     return model, RunInfo(
         run.config,
         run.path,
@@ -80,6 +91,7 @@ def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
         choice.history,
         run.custom,
         run.lineage,
+        run.plan.validation.doubt if run.plan.validation else None,
     )
 
 
@@ -131,6 +143,8 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
             run = Run(partial, uuid.uuid4().hex, info.config, data, plan, lineage, info.custom, saved)
             run.save()
             run.save_split(split)
+            if stages := TwoStages.of(model):
+                reranker.save(partial / folder.RERANKER, stages.reranker, stages.counts(PARTS), run.id)
             run.rewrite_log(info.history, with_tensorboard=False)
             weights = TrainState(
                 jnp.int32(1), model.params, (), jnp.uint32(0), {}, optax.identity(), model.placement

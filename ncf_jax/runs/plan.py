@@ -5,12 +5,24 @@ from typing import Any
 
 from ncf_jax.training.batching import Batching
 
+FEWEST_TO_CHOOSE = 50
+
 
 @dataclass(frozen=True)
 class ValidationCaps:
     candidates: Any
     users: int
     chooses: bool = True  # whether they are enough to choose a checkpoint by
+
+    @property
+    def doubt(self) -> str | None:
+        """What to warn of, if the choice rests on too few."""
+        if not self.chooses or self.users >= FEWEST_TO_CHOOSE:
+            return None
+        return (
+            f"Only {self.users} validation users choose the epoch, which is little better than chance. Hold out more, "
+            "with a longer --horizon or a larger --validation-share."
+        )
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Plan:
         search: The batching of the training that validation chooses from, and `refit` that of the refit.
         data_memory: The flag as it was first given.
         learning_rates: The peak rate that "search" and "refit" use, unless the optimizer is the user's own.
+        encoder_rate: What the updates of the encoder's matrices are multiplied by.
     """
 
     touched_only: bool
@@ -32,6 +45,7 @@ class Plan:
     data_memory: float | None = None
     validation: ValidationCaps | None = None
     learning_rates: dict[str, float] = field(default_factory=dict)
+    encoder_rate: float = 1.0
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":

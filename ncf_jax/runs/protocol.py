@@ -1,56 +1,97 @@
-"""The arguments of an evaluation, and how runs are evaluated on a later log under them."""
+"""The arguments of an evaluation, and how runs are evaluated under them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.serving import ProtocolConfig
 from ncf_jax.config.settings import flag, refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
-from ncf_jax.errors import ConfigError
+from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import later
-from ncf_jax.evaluation.evaluator import cutoffs_of
+from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
+from ncf_jax.evaluation.reports import Baselines, report
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.readers import reading
 from ncf_jax.runs.loading import RunInfo
 from ncf_jax.serving.model import Model
+from ncf_jax.serving.reranking import TwoStages
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """As `Recommender.evaluate` takes them."""
+    """As `Recommender.evaluate` takes them. `in_training` stands for the table that `ncf train` ends with."""
 
-    k: int | Iterable[int] | None
-    candidates: str | int | None
-    on: str
-    quick: bool
-    items: str | None
-    data: Any
-    keep_seen: bool
-    reading: Mapping[str, Any]
+    k: int | Iterable[int] | None = None
+    candidates: str | int | None = None
+    on: Any = "test"
+    quick: bool = False
+    items: str | None = None
+    data: Any = None
+    keep_seen: bool = False
+    successive: int | None = None
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    in_training: bool = False
 
     def __post_init__(self) -> None:
         refuse_unknown(self.reading, ReadConfig)
-        if self.data is None and (given := [*self.reading, *["keep_seen"] * self.keep_seen]):
+        if self.data is None and self.reading:
             raise ConfigError(
-                f"{flag(given[0])} applies to a later log. Name one with --data, or leave it out."
+                f"{flag(min(self.reading))} applies to a later log. Name one with --data, or leave it out."
             )
         if self.data is not None and self.on != "test":
             raise ConfigError("--data takes the place of the held-out items. Leave out --on.")
 
-    def on_later_log(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
-        """The first run sets the defaults."""
-        stored = runs[0][1].config
-        config = EvaluationConfig.pick(
-            {
-                "candidates": "all" if self.candidates is None else self.candidates,
-                "items": self.items or "all",
-            }
+    def evaluate(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
+        """On a later log the first run sets the defaults, and all are evaluated on the same queries."""
+        return [self._on_split(*run) for run in runs] if self.data is None else self._on_later_log(runs)
+
+    def _on_split(self, model: Model, info: RunInfo) -> Evaluation:
+        if self.on in model.trained_on[1:]:
+            raise DataError(
+                f"This model was refit on the {self.on} data, so it cannot be evaluated there. "
+                "Evaluate it on a later log, with --data. Its validation metrics from before the refit are in "
+                "metrics.jsonl."
+            )
+        arguments = model.split, self.on, self._config(info.config.evaluation)
+        evaluator = (
+            Evaluator.in_training(*arguments)
+            if self.in_training
+            else Evaluator.of(*arguments, **self._targets())
         )
-        cutoffs = cutoffs_of(stored.evaluation.k if self.k is None else self.k)
-        # A pair is later if any of its rows is.
-        last = {} if reading.is_read(self.data) else {"repeat_time": "last"}
-        log = reading.read(self.data, stored.read.further({**last, **self.reading}))
+        baselines = Baselines(model.split, evaluator.history, model.popularity)
+        origin = {"data": info.source, "checkpoint": info.checkpoint}
+        return report(self._fitted(evaluator), TwoStages.of(model) or model, baselines, **origin)
+
+    def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
+        stored = runs[0][1].config
+        config = self._config(EvaluationConfig(k=stored.evaluation.k, candidates="all"))
+        log = reading.read(
+            self.data, stored.read.further(self.reading), has_targets=bool(stored.split.target)
+        )
         log.verify()
-        models = [(model, info.checkpoint) for model, info in runs]
-        return later.evaluate(models, log, config, cutoffs, keep_seen=self.keep_seen, quick=self.quick)
+        evaluator, translations = later.protocol([model for model, _ in runs], log, config, **self._targets())
+        evaluator, evaluations = self._fitted(evaluator), []
+        for (model, info), translation in zip(runs, translations, strict=True):
+            translate = partial(later.Translated, translation=translation)
+            baselines = Baselines(model.split, translation.parts, model.popularity, translate)
+            scoring = translate(TwoStages.of(model) or model, is_personal=True)
+            evaluations.append(
+                report(evaluator, scoring, baselines, data=log.source, checkpoint=info.checkpoint)
+            )
+        return evaluations
+
+    def _config(self, defaults: EvaluationConfig) -> EvaluationConfig:
+        given: dict[str, Any] = {"candidates": self.candidates, "items": self.items}
+        return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+
+    def _targets(self) -> dict[str, Any]:
+        config = ProtocolConfig(keep_seen=self.keep_seen, successive=self.successive)
+        return {"keep_seen": config.keep_seen, "successive": config.successive or 0}
+
+    def _fitted(self, evaluator: Evaluator) -> Evaluator:
+        """To `quick` and `k`."""
+        evaluator = evaluator.capped() if self.quick else evaluator
+        return evaluator if self.k is None else evaluator.at(cutoffs_of(self.k))

@@ -7,7 +7,7 @@ from typing import Any
 from ncf_jax.config.data import SOURCES, ReadConfig
 from ncf_jax.config.run import START_ANEW
 from ncf_jax.config.settings import flag
-from ncf_jax.data.demo import demo
+from ncf_jax.data.demo import SHOP_REPEATS, demo
 from ncf_jax.data.features import Features
 from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.splits import Split
@@ -28,7 +28,9 @@ def reading_flags(run: Run, source: Any) -> dict[str, Any]:
 
 def require_same_data(run: Run, data: Interactions) -> None:
     facts = facts_of(data)
-    if facts["fingerprint"] == run.data["fingerprint"]:
+    # Only a run that holds out single events depends on more than the pairs.
+    names = ["fingerprint", *["events"] * bool(run.config.split.horizon or run.config.split.target)]
+    if all(facts[name] == run.data[name] for name in names):
         return
     # An earlier release may have started the run on a misreading of this very source. Each knew more corrections.
     since = (data.corrections, {baskets.CORRECTION} & {*data.corrections}, ())[run.data.get("corrected", 0)]
@@ -41,7 +43,7 @@ def require_same_data(run: Run, data: Interactions) -> None:
     differences = "".join(
         f"\n  {name}: the run has {run.data[name]}, not {value}"
         for name, value in facts.items()
-        if name not in ("synthetic", "corrected") and value != run.data[name]
+        if name not in ("synthetic", "corrected") and value != run.data.get(name, value)
     )
     raise DataError(
         f"This run was trained on other data:{differences}\n{START_ANEW} "
@@ -55,7 +57,7 @@ def split_of(run: Run, data: Interactions | None, features: dict[str, Any]) -> t
         split = run.split()
     except DamagedError as damage:
         if data is None and run.data["synthetic"]:
-            data = demo()
+            data = demo(repeats=SHOP_REPEATS * bool(run.config.split.horizon))
         if data is None or data.fingerprint() != run.data["fingerprint"]:
             raise
         split = WarmStart.reopen(run).split(data, features, run.config)

@@ -1,20 +1,22 @@
 """Starting from earlier runs: yesterday's model, or a GMF and an MLP fused as in the paper."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ncf_jax import console, files
 from ncf_jax.config.data import K_CORE, MEANING, ReadConfig
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import as_typed, flag
 from ncf_jax.config.training import ModelConfig
-from ncf_jax.data import merging, splits
+from ncf_jax.data import merging, splits, splitting
 from ncf_jax.data.features import Features
 from ncf_jax.data.interactions import Interactions
-from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.pairs import Ragged
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.readers.features import reading
@@ -86,7 +88,7 @@ class WarmStart:
         run = self.sources["init_from"].run
         if given.get("preset", run.config.train.preset) != run.config.train.preset:
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
-        own = {*ReadConfig.names(), *SOURCES, "append", "learning_rate"}
+        own = {*ReadConfig.names(), *SOURCES, "append", "hold_out", "learning_rate"}
         settings = {name: value for name, value in run.config.flat().items() if name not in own}
         if run.lineage.learning_rate:
             settings["learning_rate"] = run.lineage.learning_rate
@@ -119,9 +121,17 @@ class WarmStart:
         """The new run's split. `features` holds the given files or frames."""
         appended_to = self.sources["init_from"] if config.train.append else None
         if appended_to:
-            data = appending.merged(data, appended_to)
+            data = appending.merged(data, appended_to, config.train.hold_out)
         found = self._features(features, data, config)
-        split = splits.with_features(self._without_leaks(splits.split(data, config.split)), found)
+        settings, validates = (
+            config.split,
+            bool(config.split.horizon or config.split.target or config.train.rerank),
+        )
+        if appended_to and (settings.horizon or settings.target):
+            settings = replace(settings, split="none")
+        learnt = partial(self._learnt, data) if self.sources else None
+        split = splitting.split(data, settings, validates=validates and not appended_to, learnt=learnt)
+        split = splits.with_features(split, found)
         return appending.with_new_pairs(split, appended_to) if appended_to else split
 
     def can_choose(self, split: Split, validated: int) -> bool:
@@ -154,20 +164,14 @@ class WarmStart:
             console.note(features.describe())
         return earlier | found | {side: earlier[side].updated(new) for side, new in updated.items()}
 
-    def _without_leaks(self, split: Split) -> Split:
-        """Moves into train the held-out pairs that an earlier run has learnt."""
-        before = len(split.train)
+    def _learnt(self, data: Interactions, held_out: Ragged, are_events: bool) -> NDArray[np.bool_]:
+        """What an earlier run was trained on. A later repeat of that is new as an event, but not as a pair."""
+        learnt = np.zeros(len(held_out), bool)
         for source in self.sources.values():
-            rows = source.split.users.rows(split.users), source.split.items.rows(split.items)
-            for name in ("validation", "test"):
-                part: Pairs = getattr(split, name)
-                learnt, _ = merging.found_in(source.split, source.choice.trained_on, part, *rows)
-                if learnt.any():
-                    held_out: dict[str, Any] = {name: part.where(~learnt)}
-                    split = replace(split, train=split.train.union(part.where(learnt)), **held_out)
-        if moved := len(split.train) - before:
-            return replace(split, description=f"{split.description}, less {moved:,} pairs learnt earlier")
-        return split
+            rows = source.split.users.rows(data.users), source.split.items.rows(data.items)
+            found = merging.found_in(source.split, source.choice.trained_on, held_out, *rows)
+            learnt |= found.not_later if are_events else found.pair
+        return learnt
 
 
 def _is_plain(config: ModelConfig, model: str) -> bool:

@@ -11,6 +11,7 @@ from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.frame import Frame
 from ncf_jax.serving.formats import encoded
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.serving.reasons import REASONS, Reasons
 
 COLUMNS, SIMILAR_COLUMNS = ["user", "item", "rank", "score"], ["item", "similar", "rank", "score"]
 
@@ -50,6 +51,7 @@ class Block(NamedTuple):
     items: Vocabulary
     titles: Mapping[str, str] | None = None
     sources: NDArray[np.str_] | None = None
+    reasons: Reasons | None = None
 
     def columns(self) -> dict[str, Any]:
         """Arrays of numbers and `Text`, with a row for each listed item. A score that is no number is NaN."""
@@ -63,7 +65,13 @@ class Block(NamedTuple):
             columns["source"] = Text.of(lines, self.sources.tolist())
         if (titles := self.titles) is not None:
             columns["title"] = Text(items, lambda rows: list(map(titles.get, self.items.ids(rows))))
+        if self.reasons is not None:
+            columns["reason"] = Text.of(self.reasons.codes[present], REASONS)
+            columns["because_of"] = Text(self.reasons.items[present], self._ids_or_none)
         return columns
+
+    def _ids_or_none(self, rows: Rows) -> list[str | None]:
+        return [None if row == NO_ITEM else self.items[row] for row in rows.tolist()]
 
     def frame(self) -> Frame:
         columns = self.columns()

@@ -41,7 +41,7 @@ class GivenHistory:
         cls, source: Any, model: Model, given: Mapping[str, Any], of_run: ReadConfig, warns: bool = True
     ) -> "GivenHistory":
         """`given` holds the reading flags of the request, which win over the run's."""
-        log = histories.read(source, given, of_run)
+        log = histories.read(source, given, of_run, bool(model.split._task.targets))
         rows = model.split.items.rows(log.items)[log.events.items]
         if warns and (skipped := log.events.items[log.positive & (rows == UNKNOWN)]).size:
             warn(
@@ -49,8 +49,10 @@ class GivenHistory:
                 f"{counted(len(np.unique(skipped)), 'item')} that the model does not know, "
                 f"such as {log.items[int(skipped.min())]!r}."
             )
-        events = replace(log.events, offsets=np.append(log.events.offsets, len(rows)), items=rows)
-        seen = events.bare().where(rows != UNKNOWN).merged()
+        events = replace(log.events, offsets=np.append(log.events.offsets, len(rows)), items=rows, parts=None)
+        events = events.retyped(log.types, model.split.event_types)
+        is_target = model.split._task.is_target(events, model.split.event_types)
+        seen = events.bare().where(is_target & (rows != UNKNOWN)).merged()
         repeats = given.get("repeats", of_run.repeats)
         return cls(log.users, seen, events.where(log.positive & (rows != UNKNOWN)), repeats)
 

@@ -61,11 +61,15 @@ class Lists(NamedTuple):
 
 
 class Popularity:
-    """Scores an item by how many users had it in training."""
+    """Scores an item by a count, the same for every user."""
 
-    def __init__(self, num_items: int, *trained_on: Pairs) -> None:
-        self.counts = np.sum([np.bincount(part.items, minlength=num_items) for part in trained_on], 0, float)
-        self.order = np.argsort(-self.counts, kind="stable")
+    def __init__(self, counts: NDArray[Any]) -> None:
+        self.counts, self.order = counts, np.argsort(-counts, kind="stable")
+
+    @classmethod
+    def of(cls, num_items: int, *parts: Pairs) -> "Popularity":
+        """By how many users had it in each of the parts."""
+        return cls(np.sum([np.bincount(part.items, minlength=num_items) for part in parts], 0, float))
 
     def user_vectors(self, users: Any) -> Rows:
         return users.rows
@@ -79,7 +83,7 @@ class Popularity:
         return self.top_k(excluded, k, eligible), self.pair_scores(users, excluded)
 
     def top_k(self, excluded: Pairs, k: int, eligible: NDArray[np.bool_] | None = None) -> Lists:
-        order = self.order if eligible is None else self.order[eligible[self.order]]
+        order = self.order if eligible is None or eligible.all() else self.order[eligible[self.order]]
         reach = np.minimum(excluded.counts() + k, len(order))
         lines = np.repeat(np.arange(excluded.num_users), reach)
         items = order[np.arange(len(lines)) - np.repeat(np.cumsum(reach) - reach, reach)]

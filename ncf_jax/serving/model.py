@@ -21,6 +21,7 @@ from ncf_jax.models.towers import DENSE, ITEMS, OWN_TABLES, USERS
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.serving.approximate import Index
+from ncf_jax.serving.counts import ItemCounts
 from ncf_jax.serving.fold_in import FoldIn
 from ncf_jax.serving.lists import Eligible, Lists, Popularity, Rows, UserVectors
 from ncf_jax.serving.live import Live
@@ -60,6 +61,8 @@ class Model:
         params: The weights, on the devices as `placement` says.
         trained_on: The parts of `split` that the weights were fitted to.
         share: See `approximate`.
+        reranker: What `TwoStages` re-ranks its lists by.
+        counts: The re-ranker's, by the parts of the split that they count. They are made when first needed.
     """
 
     net: NeuMF
@@ -69,6 +72,8 @@ class Model:
     config: TrainConfig
     trained_on: tuple[str, ...] = ("train",)
     share: float | None = field(default=None, kw_only=True)
+    reranker: Any = None
+    counts: dict[tuple[str, ...], ItemCounts] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """Neither compiled programs nor devices can be pickled, so the copy takes as many devices anew."""
@@ -94,14 +99,14 @@ class Model:
         net = self.net.clone(
             num_users=len(split.users), num_items=len(split.items), features=split.feature_shapes()
         )
-        return replace(self, net=net, params=params, split=split)
+        return replace(self, net=net, params=params, split=split, counts={})
 
     def sources(self, users: Users) -> NDArray[np.str_]:
         """Where each user's vector comes from: "model", "history", or "popular" for one who has none."""
         is_encoded, rows = self.net.user_encoder is not None, np.maximum(users.rows, 0)
         is_stored = users.rows != UNKNOWN
         # The row of a user without training pairs is random, but any history will do for an encoder.
-        has_pairs = is_stored & self.split.has_pairs(rows, users.parts if is_encoded else self.trained_on)
+        has_pairs = is_stored & self.split._has_pairs(rows, users.parts if is_encoded else self.trained_on)
         # Features alone give a vector too, but a history says more.
         is_known = has_pairs | is_stored & (
             self._described[rows] if "users" in self.split.features else False
@@ -175,7 +180,7 @@ class Model:
 
     @once
     def popularity(self) -> Popularity:
-        return Popularity(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
+        return Popularity.of(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
 
     @once
     def tables(self) -> Params:
@@ -184,12 +189,20 @@ class Model:
         for side, features in self.split.features.items():
             rows = np.arange(len(features.ids))
             trained = (
-                self.split.has_pairs(rows, self.trained_on) if side == "users" else self.popularity.counts > 0
+                self.split._has_pairs(rows, self.trained_on)
+                if side == "users"
+                else self.popularity.counts > 0
             )
             tables[OWN_TABLES[side]] = self.programs.features[side].with_features(
                 self.params, features, trained
             )
         return tables
+
+    @once
+    def directions(self) -> Float[np.ndarray, "items width"]:
+        """The items' factors, or without any their whole vectors, at length 1 and on the host."""
+        vectors = self.item_vectors(np.arange(self.net.num_items))[:, : self.net.factors or None]
+        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
     @once
     def _described(self) -> Bool[np.ndarray, "users"]:

@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax import console
-from ncf_jax.data.interactions import counted
+from ncf_jax.data.interactions import PARTS, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
 from ncf_jax.serving.blocks import COLUMNS, SIMILAR_COLUMNS, Block
 from ncf_jax.serving.history import usable_weights
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
-from ncf_jax.serving.model import Model, UserVectors
+from ncf_jax.serving.model import Model
+from ncf_jax.serving.reasons import explain
 from ncf_jax.serving.request import Request
+from ncf_jax.serving.reranking import Context, TwoStages
 from ncf_jax.serving.users import Users
 from ncf_jax.shapes import Bool
 
@@ -37,9 +39,11 @@ def answer(request: Request) -> Iterator[Block]:
 
     def block(some: Rows) -> Block:
         owners = split.users.ids(some) if ids is None else [ids[line] for line in some.tolist()]
-        lists = _lists(request, users.take(some), owners, sources[some] == "popular")
+        context, is_cold = _context(request, users.take(some), owners), sources[some] == "popular"
+        lists = _lists(request, context, owners, is_cold)
+        reasons = explain(request.model, context, lists, is_cold) if request.config.explain else None
         shown = sources[some] if request.history or cold.size else None
-        return Block(COLUMNS, owners, lists, split.items, request.titles, shown)
+        return Block(COLUMNS, owners, lists, split.items, request.titles, shown, reasons)
 
     if len(users) <= 1:  # a live request shows no progress
         yield block(np.arange(len(users)))
@@ -56,7 +60,8 @@ def answer(request: Request) -> Iterator[Block]:
             np.add.at(listed, personal[personal != NO_ITEM], 1)
             yield made
             advance(first + len(some), f"{first + len(some):,} users")
-    _check_variety(request, listed)
+    if not request.model.reranker:  # which may rightly list what is in demand for nearly everyone
+        _check_variety(request, listed)
 
 
 def similar(
@@ -78,10 +83,11 @@ def similar(
 def _users(request: Request) -> Users:
     model, ids, history = request.model, request.users, request.history
     rows = np.arange(len(model.split.users), dtype=np.int32) if ids is None else model.split.users.rows(ids)
+    users = Users(model.split, rows, keep_seen=request.config.keep_seen)
     if history is None or ids is None:
-        return Users(model.split, rows)
+        return users
     given = history.positives.of_users(history.lines(ids))
-    users = Users(model.split, rows, given=given, refit=request.config.refit_users, repeats=history.repeats)
+    users = replace(users, given=given, refit=request.config.refit_users, repeats=history.repeats)
     if all(stage.config.value_weights == "none" for stage in _stages(request)):
         return users
     is_read = _sources(request, users) == "history"
@@ -97,44 +103,57 @@ def _sources(request: Request, users: Users) -> NDArray[np.str_]:
     return np.where(others[0] == "popular", "popular", sources) if others else sources
 
 
-def _lists(request: Request, users: Users, ids: list[str], is_cold: Bool[np.ndarray, "users"]) -> Lists:
-    hidden = [request.excluded, None if request.config.keep_seen else request.history]
-    excluded = Pairs.of([], [], len(users)) if request.config.keep_seen else users.stored.bare()
-    excluded = excluded.union(*(given.seen.of_users(given.lines(ids)) for given in hidden if given))
-    vectors = [stage.user_vectors(users.within(stage.split)) for stage in _stages(request)]
-    if (failed := np.flatnonzero(users.has_given & ~np.isfinite(vectors[0]).all(1))).size:
+def _context(request: Request, users: Users, ids: list[str]) -> Context:
+    context = Context.of(users, request.model, request.retriever)
+    if (failed := np.flatnonzero(users.has_given & ~np.isfinite(context.vectors).all(1))).size:
         raise DataError(
             f"No vector can be fitted to the history of {ids[failed[0]]!r}. Check its values, or leave them out "
             "with --value-col none."
         )
-    lists = _ranked(request, vectors, excluded, is_cold, request.eligible)
+    return context
+
+
+def _lists(request: Request, context: Context, ids: list[str], is_cold: Bool[np.ndarray, "users"]) -> Lists:
+    hidden = [request.excluded, None if request.config.keep_seen else request.history]
+    excluded = context.users.hidden.union(
+        *(given.seen.of_users(given.lines(ids)) for given in hidden if given)
+    )
+    lists = _ranked(request, context, excluded, is_cold, request.eligible)
     if not request.caps:
         return lists
 
     def again(some: Rows, eligible: NDArray[np.bool_]) -> Lists:
-        return _ranked(
-            request, [stage[some] for stage in vectors], excluded.of_users(some), is_cold[some], eligible
-        )
+        return _ranked(request, context.take(some), excluded.of_users(some), is_cold[some], eligible)
 
     return request.caps.applied(lists, min(request.config.k, len(request.eligible)), request.eligible, again)
 
 
 def _ranked(
     request: Request,
-    vectors: list[UserVectors],
+    context: Context,
     excluded: Pairs,
     is_cold: Bool[np.ndarray, "users"],
     eligible: Bool[np.ndarray, "items"],
 ) -> Lists:
     model, depth = request.model, _depth(request)
-    if request.retriever is None:
-        lists = model.top_k(vectors[0], excluded, depth, eligible)
+    stages = TwoStages.of(model, request.retriever)
+    if is_cold.all():
+        lists = Lists.empty(len(is_cold), depth)
+    elif stages:
+        lists = stages.top_k(context, excluded, depth, eligible)
+    elif request.retriever:
+        found = request.retriever.top_k(
+            context.retrieving, excluded, request.config.retrieve, eligible
+        ).pairs()
+        lists = Lists.best_of(found, model.pair_scores(context.vectors, found), depth)
     else:
-        found = request.retriever.top_k(vectors[1], excluded, request.config.retrieve, eligible).pairs()
-        lists = Lists.best_of(found, model.pair_scores(vectors[0], found), depth)
+        lists = model.top_k(context.vectors, excluded, depth, eligible)
     if (cold := np.flatnonzero(is_cold)).size:
-        popular = model.popularity.top_k(excluded.of_users(cold), depth, eligible)
-        lists.items[cold], lists.scores[cold] = popular.items, LOWEST
+        popularity = stages.counts(PARTS).popular if stages else model.popularity
+        lists.items[cold], lists.scores[cold] = (
+            popularity.top_k(excluded.of_users(cold), depth, eligible).items,
+            LOWEST,
+        )
     return lists
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,8 +11,11 @@ from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.serving.counts import OwnItems
 from ncf_jax.serving.lists import Rows
 from ncf_jax.shapes import Bool
+
+Entries = TypeVar("Entries", Pairs, Events)
 
 LATEST = 2**62  # a time after all real ones
 
@@ -26,6 +30,7 @@ class Users:
         given: Further events, which follow the stored ones whatever their times.
         refit: Whether those change the row of a user who has one.
         repeats: How the values of an item that occurs twice in them are merged.
+        keep_seen: Whether what they have had may be listed.
     """
 
     split: Split
@@ -34,6 +39,7 @@ class Users:
     given: Events | None = None
     refit: bool = False
     repeats: str = "max"
+    keep_seen: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,7 +49,8 @@ class Users:
         return self if split is self.split else replace(self, split=split)
 
     def take(self, which: Rows) -> "Users":
-        if len(which) == len(self) == 1:
+        """`which` rises."""
+        if len(which) == len(self):
             return self
         return replace(self, rows=self.rows[which], given=self.given and self.given.of_users(which))
 
@@ -54,9 +61,49 @@ class Users:
     @cached_property
     def stored(self) -> Pairs:
         """Their pairs in the split."""
+        if self.split._task.by_events and self.split._events:
+            return self.split._task.pairs(self._stored_events)
         first, *others = (getattr(self.split, part).of_users(np.maximum(self.rows, 0)) for part in self.parts)
-        pairs: Pairs = first.union(*others)
-        return pairs.where(self.rows[pairs.users()] != UNKNOWN) if UNKNOWN in self.rows else pairs
+        return self._of_known(first.union(*others))
+
+    @cached_property
+    def events(self) -> Events:
+        """Stored and then given. A given event without a date counts as the very latest, in a basket of its own."""
+        stored, given = self._stored_events, self.given
+        if not given:
+            return stored
+        if stored.times is not None:
+            baskets = np.arange(len(given)) if given.times is None else np.cumsum(given.basket_starts())
+            latest = np.where(stored.counts() > 0, np.append(stored.times, 0)[stored.offsets[1:] - 1], 0)
+            times = given.times if given.times is not None and self.split._has_dates else LATEST + baskets
+            given = replace(given, times=np.maximum(times, latest[given.users()] + 1 + baskets))
+        return stored.followed_by(given)
+
+    @cached_property
+    def own(self) -> OwnItems:
+        return OwnItems.of(self.events)
+
+    @cached_property
+    def seen(self) -> Pairs:
+        """What they have had. Where only some types of event are targets, only those count."""
+        task = self.split._task
+        if task.by_events and self.split._events:
+            return self.own.pairs.where(
+                self.own.total(task.is_target(self.events, self.split.event_types)) > 0
+            )
+        return self.stored.bare().union(self.given.bare().merged()) if self.given else self.stored.bare()
+
+    @cached_property
+    def hidden(self) -> Pairs:
+        """What must not be listed."""
+        return Pairs.of([], [], len(self)) if self.keep_seen else self.seen
+
+    @cached_property
+    def _stored_events(self) -> Events:
+        return self._of_known(self.split.events(*self.parts, users=np.maximum(self.rows, 0)))
+
+    def _of_known(self, entries: Entries) -> Entries:
+        return entries.where(self.rows[entries.users()] != UNKNOWN) if UNKNOWN in self.rows else entries
 
     def sequences(self) -> Events:
         """Each user's items, oldest first, as an encoder reads them. An item that is given again moves to the end."""

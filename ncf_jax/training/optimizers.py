@@ -13,6 +13,7 @@ from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.modules import Params, probe_values
 from ncf_jax.models.network import NeuMF
+from ncf_jax.models.towers import ENCODER
 from ncf_jax.parallel.tables import Tables
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
@@ -42,6 +43,17 @@ def named(config: TrainConfig, steps: int) -> optax.GradientTransformation:
     options = {"b2": config.beta2} if config.optimizer in ("adam", "adamw") else {}
     options |= {"weight_decay": config.weight_decay} if config.optimizer == "adamw" else {}
     return Tested(*OPTIMIZERS[config.optimizer](schedule, **options))
+
+
+def with_encoder_rate(optimizer: optax.GradientTransformation, rate: float) -> optax.GradientTransformation:
+    """Multiplies the updates of the user encoder's matrices. The state stays that of `optimizer`."""
+
+    def update(*arguments: Any) -> Any:
+        updates, state = optimizer.update(*arguments)
+        scaled = jax.tree.map(lambda step: step * rate if step.squeeze().ndim > 1 else step, updates[ENCODER])
+        return updates | {ENCODER: scaled}, state
+
+    return optimizer if rate == 1 else optax.GradientTransformation(optimizer.init, update)
 
 
 def require_fit(optimizer: optax.GradientTransformation, tables: Tables, net: NeuMF) -> None:

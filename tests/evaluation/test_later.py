@@ -78,7 +78,9 @@ def test_runs_with_other_data_meet_the_same_users_and_the_gate_exits_with_1(
     assert (status, table["failed"], table["protocol"]["unknown_users"]) == (0, [], 1)
     status, output, _ = command("compare", good, bad, *flags)
     assert (status, str(bad) in output) == (1, True)
-    drop = 1 - table["runs"][0]["ndcg@10"] / table["runs"][1]["ndcg@10"]
+    both = ncf.compare([good, bad], data=held, devices=1)
+    assert both.protocol["unknown_users"] == 0  # the user whom the new model has lost counts against it
+    drop = 1 - both["ndcg@10"][1] / both["ndcg@10"][0]
     failed = [
         ncf.compare([good, bad], data=held, max_drop=drop + each, devices=1).failed for each in (-1e-3, 1e-3)
     ]

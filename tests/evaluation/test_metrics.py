@@ -59,7 +59,7 @@ def by_item(request):
 
 
 def figures_of(scoring, k, candidates, part="test"):
-    return Evaluator.of(SPLIT, part, EvaluationConfig(k=k, candidates=candidates))._figures(scoring)[0]
+    return Evaluator.of(SPLIT, part, EvaluationConfig(k=k, candidates=candidates)).figures(scoring)[0]
 
 
 def test_a_hand_worked_case(by_item):
@@ -109,7 +109,7 @@ def test_popularity_is_the_train_count(candidates):
     expected = figures_of(
         FunctionScoring(lambda users: np.tile([3, 2, 0, 1, 0, 0, 0, 0], (len(users), 1)), 8), 3, candidates
     )
-    found = figures_of(Popularity(8, SPLIT.train), 3, candidates)
+    found = figures_of(Popularity.of(8, SPLIT.train), 3, candidates)
     assert {name: list(values) for name, values in found.per_user.items()} == {
         name: list(values) for name, values in expected.per_user.items()
     }
@@ -135,9 +135,11 @@ def test_a_user_with_few_unseen_items_gets_them_all():
 def test_a_capped_evaluator_says_what_it_capped(monkeypatch):
     config = EvaluationConfig(candidates="all")
     monkeypatch.setattr(evaluator, "MOST_PAIRS", 8)
-    assert Evaluator.capped(SPLIT, "test", config).protocol()["candidates"] == evaluator.SAMPLED_CANDIDATES
+    assert (
+        Evaluator.of(SPLIT, "test", config).capped().protocol()["candidates"] == evaluator.SAMPLED_CANDIDATES
+    )
     monkeypatch.setattr(evaluator, "FEWEST_USERS", 1)
-    protocol = Evaluator.capped(SPLIT, "test", config).protocol()
+    protocol = Evaluator.of(SPLIT, "test", config).capped().protocol()
     assert (protocol["candidates"], protocol["users"], protocol["users_with_held_out_items"]) == ("all", 1, 2)
 
 
@@ -175,5 +177,5 @@ def test_the_model_is_told_only_the_earlier_parts(part, known):
             return users.rows
 
     told = []
-    Evaluator.of(SPLIT, part, EvaluationConfig()).metrics(Listening(8, SPLIT.train))
+    Evaluator.of(SPLIT, part, EvaluationConfig()).metrics(Listening.of(8, SPLIT.train))
     assert told == [known]

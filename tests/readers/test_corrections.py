@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 
 from ncf_jax.config.data import ReadConfig, SplitConfig
-from ncf_jax.data.splits import split
+from ncf_jax.data.splitting import split
 from ncf_jax.errors import DataError
 from ncf_jax.readers import reading, staging, workspace
 from ncf_jax.readers.item_files import keyed_table

@@ -4,7 +4,7 @@ import pytest
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data import pairs
 from ncf_jax.data.demo import demo
-from ncf_jax.data.splits import split
+from ncf_jax.data.splitting import split
 from ncf_jax.errors import ConfigError
 
 

@@ -82,7 +82,6 @@ def test_held_out_files_need_no_event_column(read, write):
         (LOG, {"events": ["view=0"]}, "cannot take 'view=0'"),
         (LOG, {"events": ["view=1,buy=2"]}, "spaces between them"),
         (LOG, {"events": ["view", "View=2"]}, "each type once"),
-        (LOG, {"event_col": "event_type"}, "needs --events"),
         ("user,item\na,x\n", {"events": ["buy"]}, "no column of event types"),
         ("user,item\na,x\n", {"repeats": "sum"}, "needs values"),
     ],

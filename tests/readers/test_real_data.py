@@ -3,7 +3,7 @@
 import pytest
 
 from ncf_jax.config.data import SplitConfig
-from ncf_jax.data.splits import split
+from ncf_jax.data.splitting import split
 from ncf_jax.readers.item_files import read_titles
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 
 from ncf_jax.config.data import SplitConfig
-from ncf_jax.data.splits import split
+from ncf_jax.data.splitting import split
 from ncf_jax.errors import ConfigError, DataError, NcfWarning
 from ncf_jax.readers import limits
 from ncf_jax.readers.item_files import read_ids, read_titles

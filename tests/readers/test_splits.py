@@ -6,7 +6,7 @@ import pytest
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data import pairs
 from ncf_jax.data.demo import demo
-from ncf_jax.data.splits import split
+from ncf_jax.data.splitting import split
 from ncf_jax.errors import ConfigError, DataError
 
 DATA = demo(300, 200, 6000)
@@ -43,8 +43,7 @@ def test_last_by_hand(read, content):
 def test_time_by_hand(read, content):
     rows = [("a", item, item) for item in range(1, 9)] + [("a", 9, 8), ("late", 1, 10)]
     parts = split(read(rows, time_col=3), SplitConfig(split="time", test_share=0.3, validation_share=0.2))
-    assert sides(content, parts)[1:] == [{("a", "6"), ("a", "7")}, {("a", "8"), ("a", "9")}]
-    assert parts.short_users == 1
+    assert sides(content, parts)[1:] == [{("a", "6"), ("a", "7")}, {("a", "8"), ("a", "9"), ("late", "1")}]
 
 
 def test_ties_favour_no_item(read):

@@ -9,7 +9,7 @@ from ncf_jax import files
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.data import store
 from ncf_jax.data.demo import demo
-from ncf_jax.data.splits import split
+from ncf_jax.data.splitting import split
 from ncf_jax.errors import ConfigError, DataError, StorageError
 from ncf_jax.readers import numbering, reading
 
@@ -108,7 +108,7 @@ def test_a_newer_format_is_refused(prepare, read):
     prepare()
     manifest = json.loads((prepare.out / "store.json").read_text())
     del manifest["checksum"]
-    files.write_sealed(prepare.out / "store.json", manifest | {"format": store.FORMAT + 1})
+    files.write_sealed(prepare.out / "store.json", manifest | {"format": store.STORE_WITH_EVENTS + 1})
     with pytest.raises(StorageError, match="Upgrade"):
         read(prepare.out)
 

@@ -1,0 +1,96 @@
+"""The built-in re-ranker, and how any is fitted.
+
+A re-ranker is any Flax module from the standardised inputs of some candidates `[n, inputs]` to their scores `[n]`.
+Each candidate's score must depend on its own inputs alone.
+"""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from ncf_jax.models import modules
+from ncf_jax.models.modules import Params
+from ncf_jax.shapes import AnyArray, Bool, Float
+
+USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 64, 25, 60, 40
+RATE, WEIGHT_DECAY, HELD_OUT = 0.005, 1.0, 0.1
+
+
+class Reranker(nn.Module):
+    """A linear term, plus a hidden layer that starts at zero.
+
+    >>> model = ncf.train("orders.csv", horizon="7d", reranker=Reranker(hidden=16))
+    """
+
+    hidden: int = 32
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "candidates inputs"]) -> Float[Array, "candidates"]:
+        hidden = nn.relu(nn.Dense(self.hidden, name="hidden")(inputs))
+        output = nn.Dense(1, use_bias=False, kernel_init=nn.initializers.zeros, name="output")
+        return output(jnp.concatenate([inputs, hidden], axis=-1))[:, 0]
+
+
+class Examples(NamedTuple):
+    """Each user's candidates, padded."""
+
+    inputs: Float[AnyArray, "users candidates inputs"]
+    is_real: Bool[AnyArray, "users candidates"]
+    is_new: Bool[AnyArray, "users candidates"]
+    is_target: Bool[AnyArray, "users candidates"]
+
+
+def loss(module: nn.Module, params: Params, examples: Examples, key: Array | None) -> Array:
+    """Softmax cross-entropy over all candidates, plus that over the new ones, which repeats would drown."""
+    inputs = examples.inputs.astype(jnp.float32).reshape(-1, examples.inputs.shape[-1])
+    scores, total = modules.call(module, params, key, inputs)
+    for among in (examples.is_real, examples.is_new):
+        log_p = nn.log_softmax(jnp.where(among, scores.reshape(among.shape), -1e9))
+        targets = examples.is_target & among
+        total -= (jnp.where(targets, log_p, 0).sum(1) / jnp.maximum(targets.sum(1), 1)).mean()
+    return total
+
+
+def fit(module: nn.Module, examples: Examples, seed: int) -> Params:
+    """AdamW on a cosine schedule. Some users are held out, and their loss chooses among the rounds of steps."""
+    count, key = len(examples.inputs), jax.random.key(seed)
+    order = np.random.RandomState(seed).permutation(count)
+    held_out, trained = (
+        order[: min(max(int(HELD_OUT * count), 1), 2048)],
+        order[min(int(HELD_OUT * count), 2048) :],
+    )
+    rounds = int(np.clip(MOST_EPOCHS * len(trained) // (USERS_PER_STEP * STEPS_PER_ROUND), 4, MOST_ROUNDS))
+    optimizer = optax.adamw(
+        optax.cosine_decay_schedule(RATE, rounds * STEPS_PER_ROUND), weight_decay=WEIGHT_DECAY
+    )
+
+    def step(state: Any, batch: tuple[Examples, Array]) -> tuple[Any, None]:
+        params, moments = state
+        updates, moments = optimizer.update(jax.grad(loss, 1)(module, params, *batch), moments, params)
+        return (optax.apply_updates(params, updates), moments), None
+
+    @jax.jit
+    def one_round(state: Any, batches: Examples, check: Examples, key: Array) -> tuple[Any, Array]:
+        state, _ = lax.scan(step, state, (batches, jax.random.split(key, STEPS_PER_ROUND)))
+        return state, loss(module, state[0], check, None)
+
+    params = modules.initial(module, "re-ranker", key, (3,), jnp.zeros((3, examples.inputs.shape[-1])))
+    state, check = (
+        (params, optimizer.init(params)),
+        jax.tree.map(lambda array: jnp.asarray(array[held_out]), examples),
+    )
+    draws, best = (
+        np.random.RandomState(seed).choice(trained, (rounds, STEPS_PER_ROUND, USERS_PER_STEP)),
+        np.inf,
+    )
+    for number, users in enumerate(draws):
+        batches = Examples(*(array[users] for array in examples))
+        state, found = one_round(state, batches, check, jax.random.fold_in(key, number))
+        if found < best:
+            best, params = float(found), state[0]
+    return jax.device_get(params)

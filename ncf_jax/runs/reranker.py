@@ -1,0 +1,152 @@
+"""The re-ranker of a run: fitted on validation, which the model has not seen, and stored beside the checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import traverse_util
+
+from ncf_jax import console, files
+from ncf_jax.data import arrays, store
+from ncf_jax.data.interactions import counted
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.errors import ConfigError
+from ncf_jax.evaluation.baselines import Decays
+from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.models import modules, rerankers
+from ncf_jax.models.rerankers import Examples, Reranker
+from ncf_jax.serving.counts import Clock, ItemCounts
+from ncf_jax.serving.model import Model
+from ncf_jax.serving.reranking import MOST_CANDIDATES, USERS_AT_ONCE, FittedReranker, TwoStages
+
+FORMAT, MANIFEST = 1, "reranker.json"
+MOST_USERS, FEWEST_USERS = 20_000, 10
+
+
+def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> FittedReranker | None:
+    """None if too few users have a held-out item among their candidates."""
+    module, queries = module or Reranker(), validation.sample(MOST_USERS).queries
+    half_life = Decays.choose(validation, with_own=False).recent
+    stages = TwoStages(model, FittedReranker(module, {}, (), np.zeros(0), np.zeros(0), half_life))
+    pieces, names, sums = [], tuple[str, ...](), np.zeros((3, 1))
+    with console.progress("Finding candidates for the re-ranker", len(queries)) as advance:
+        for first in range(0, len(queries), USERS_AT_ONCE):
+            some = queries.take(np.arange(first, min(first + USERS_AT_ONCE, len(queries))))
+            users = some.users(model.split, "validation", keep_seen=True)
+            pairs, columns = stages.candidates(stages.user_vectors(users), users.hidden, 1, None)
+            names, inputs = tuple(columns), np.stack(list(columns.values()), 1, dtype=np.float32)
+            sums = sums + np.stack(
+                [np.full(len(names), len(pairs)), inputs.sum(0, float), np.square(inputs).sum(0, float)]
+            )
+            marks = (among.contains(pairs.users(), pairs.items) for among in (users.seen, some.targets))
+            pieces.append(_examples(pairs, inputs, *marks))
+            advance(first, "")
+    mean = sums[1] / sums[0]
+    spread = np.sqrt(np.maximum(sums[2] / sums[0] - mean**2, 0))
+    varies = spread > 1e-4
+    mean, spread = mean[varies].astype(np.float32), spread[varies].astype(np.float32)
+    for number, piece in enumerate(pieces):
+        pieces[number] = piece._replace(
+            inputs=((piece.inputs[..., varies] - mean) / spread).astype(np.float16)
+        )
+    examples = Examples(*map(np.concatenate, zip(*pieces, strict=True)))
+    if len(examples.inputs) < FEWEST_USERS:
+        return None
+    console.note(
+        f"Fitting the re-ranker to {counted(len(examples.inputs), 'validation user')}, on {len(mean)} inputs"
+    )
+    params = rerankers.fit(module, examples, model.config.seed)
+    return FittedReranker(module, params, tuple(np.array(names)[varies].tolist()), mean, spread, half_life)
+
+
+def _examples(pairs: Pairs, inputs: np.ndarray, is_seen: np.ndarray, is_target: np.ndarray) -> Examples:
+    """Of the users who have a target among their candidates."""
+    owners = pairs.users()
+    is_useful, places = (
+        np.bincount(owners, is_target, pairs.num_users) > 0,
+        np.arange(len(pairs)) - pairs.offsets[owners],
+    )
+
+    def by_user(values: np.ndarray) -> np.ndarray:
+        table = np.zeros((pairs.num_users, MOST_CANDIDATES, *values.shape[1:]), values.dtype)
+        table[owners, places] = values
+        return table[is_useful]
+
+    return Examples(
+        *map(by_user, (inputs.astype(np.float16), np.ones(len(pairs), bool), ~is_seen, is_target))
+    )
+
+
+def save(folder: Path, reranker: FittedReranker, counts: ItemCounts, origin: str) -> None:
+    """With the counts of all events, so that serving need not read them. `origin` names what it was fitted to."""
+    weights = traverse_util.flatten_dict(reranker.params, sep=".")
+    named = {f"weights.{name}": np.ravel(array) for name, array in weights.items()}
+    named |= arrays.flatten(mean=reranker.mean, spread=reranker.spread)
+    named |= arrays.flatten(
+        columns=counts.columns.ravel(), recent=counts.recent, neighbours=counts.neighbours
+    )
+    with files.replacing(folder) as partial:
+        content = store.write_arrays(named.items(), partial) | {"format": FORMAT, "origin": origin}
+        content |= {"inputs": reranker.names, "half_life": str(reranker.half_life), "probe": _probe(reranker)}
+        content |= {"module": modules.name_of(reranker.module), "clock": counts.clock, "counts": counts.names}
+        files.write_sealed(partial / MANIFEST, content)
+
+
+def origin(folder: Path) -> str | None:
+    """None where there is no sound re-ranker."""
+    try:
+        return str(_manifest(folder)["origin"])
+    except files.DamagedError:
+        return None
+
+
+def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCounts]:
+    """A module of the user's own must be given again, and must score as it did."""
+    try:
+        manifest = _manifest(folder)
+    except files.DamagedError as error:
+        raise files.DamagedError(
+            f"{error}. Run the same `ncf train` command to fit the re-ranker again."
+        ) from error
+    named, module, names = (
+        store.map_arrays(folder, manifest["arrays"]),
+        module or Reranker(),
+        tuple(manifest["inputs"]),
+    )
+    example = np.zeros((3, len(names)), np.float32)
+    outline = jax.eval_shape(lambda: modules.initial(module, "re-ranker", jax.random.key(0), (3,), example))
+    shapes = {
+        f"weights.{name}": leaf.shape for name, leaf in traverse_util.flatten_dict(outline, sep=".").items()
+    }
+    sizes = {name: len(array) for name, array in named.items() if name.startswith("weights.")}
+    if sizes == {name: np.prod(shape) for name, shape in shapes.items()}:
+        weights = {name: np.array(named[name]).reshape(shape) for name, shape in shapes.items()}
+        params = traverse_util.unflatten_dict(weights, sep=".").get("weights", {})
+        reranker = FittedReranker(
+            module, params, names, named["mean"], named["spread"], float(manifest["half_life"])
+        )
+        if np.allclose(_probe(reranker), manifest["probe"], rtol=1e-2, atol=1e-3):
+            columns, neighbours = (
+                named["columns"].reshape(len(named["recent"]), -1),
+                arrays.pairs_in(named, "neighbours"),
+            )
+            return reranker, ItemCounts(
+                Clock(*manifest["clock"]), tuple(manifest["counts"]), columns, named["recent"], neighbours
+            )
+    raise ConfigError(
+        f"This run was trained with another re-ranker ({manifest['module']}), and code is never loaded from a run. "
+        "In Python, pass the same one again as reranker=."
+    )
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    manifest = files.read_sealed(folder / MANIFEST, newest_format=FORMAT)
+    files.verify(folder, manifest["checksums"])
+    return manifest
+
+
+def _probe(reranker: FittedReranker) -> list[float]:
+    inputs = reranker.mean + reranker.spread * modules.probe_values((8, len(reranker.names)), 0)
+    return np.nan_to_num(reranker.scores(inputs)).tolist()
