@@ -19,12 +19,13 @@ from ncf_jax.serving.lists import Eligible, Lists, UserVectors
 from ncf_jax.serving.ranker import DEVICES
 from ncf_jax.serving.retrieval import Retrieval, estimates
 
-USERS_TO_TRAIN, USERS_TO_CHECK = 256, 512
+USERS_TO_TRAIN, USERS_TO_CHECK, MANY_USERS = 256, 512, 128
 # Searching more than this share of the items is no faster than exact lists.
 MOST_SEARCHED = 0.25
 _POINTS_PER_CLUSTER, _ITEMS_AT_ONCE, _WIDTHS_KEPT = 40, 1 << 16, 32
 # Candidates for each item of a list, and how much of what may be lost is left to the choice of clusters.
-_ATTEMPTS = ((1.5, 0.8), (2, 0.7), (4, 0.5), (16, 0.25))
+# With more than half, the lists still keep their share, but can lose over 2% of their NDCG.
+_ATTEMPTS = ((1.5, 0.5), (4, 0.4), (16, 0.25))
 
 
 class Width(NamedTuple):
@@ -46,36 +47,27 @@ class Index:
         self._queries, keys_of = (estimates(side, exact.network, sample) for side in ranker.factors)
         self._widths: dict[tuple[int, bytes | None], Width | None] = {}
 
-        blocks = np.split(
-            np.arange(ranker.num_items), range(_ITEMS_AT_ONCE, ranker.num_items, _ITEMS_AT_ONCE)
-        )
+        blocks = np.array_split(np.arange(ranker.num_items), ranker.num_items // _ITEMS_AT_ONCE + 1)
         keys = np.concatenate([keys_of(ranker.placement.read(exact.items, rows)) for rows in blocks])
         self._centroids, self._clusters = self._clustered(np.nan_to_num(keys, copy=False, posinf=0, neginf=0))
         # Items belong to the nearest centroid, and a user searches those with the highest inner products.
-        coarse = faiss.IndexFlatIP(keys.shape[1])
+        coarse = faiss.IndexFlatIP(width := keys.shape[1])
         coarse.add(self._centroids)
-        self._index = faiss.IndexIVFFlat(
-            coarse, keys.shape[1], len(self._centroids), faiss.METRIC_INNER_PRODUCT
-        )
+        self._index = faiss.IndexIVFFlat(coarse, width, coarse.ntotal, faiss.METRIC_INNER_PRODUCT)
         self._index.add_core(len(keys), faiss.swig_ptr(keys), None, faiss.swig_ptr(self._clusters))
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
-        """A filter is checked too if there are enough users. Otherwise the search widens as the filter narrows."""
+        """A filter is checked too for `MANY_USERS`. Otherwise the search widens as the filter narrows."""
         # Few lengths are checked, so that requests of many lengths wait for few checks.
-        length = min(
-            size * 10**power
-            for power in range(1, len(str(k)) + 1)
-            for size in (1, 2, 5)
-            if size * 10**power >= k
-        )
+        power = 10 ** max(len(str(k)) - 1, 1)
+        length = next(size * power for size in (1, 2, 5, 10) if size * power >= k)
         eligible = None if eligible is None or eligible.all() else eligible
         key = length, None if eligible is None else np.packbits(eligible).tobytes()
-        if eligible is None or key in self._widths or len(users) >= USERS_TO_CHECK:
+        if eligible is None or key in self._widths or len(users) >= MANY_USERS:
             width = self._width(key, eligible)
         elif width := self._width((length, None), None):
-            width = width._replace(
-                clusters=width.clusters * len(eligible) // max(int(np.count_nonzero(eligible)), 1)
-            )
+            narrowing = len(eligible) / max(int(np.count_nonzero(eligible)), 1)
+            width = Width(round(width.clusters * narrowing), width.candidates)
         return self._top_k(users, excluded, k, eligible, width)
 
     def _top_k(
@@ -86,18 +78,16 @@ class Index:
             return self._exact.top_k(users, excluded, k, eligible)
         depths = [width.candidates << doubling for doubling in range(7)]
         depths = [depth for depth in depths if depth <= MOST_SEARCHED * len(self._clusters)]
-        return self._exact.rescored(
-            users, excluded, k, eligible, partial(self._search, width.clusters), depths
-        )
+        search = partial(self._search, width.clusters)
+        return self._exact.rescored(users, excluded, k, eligible, search, depths)
 
     def _search(
         self, clusters: int, users: UserVectors, depth: int, eligible: Eligible
     ) -> tuple[Lists, NDArray[np.float32]]:
         import faiss
 
-        selector = (
-            None if eligible is None else faiss.IDSelectorBitmap(np.packbits(eligible, bitorder="little"))
-        )
+        bits = None if eligible is None else np.packbits(eligible, bitorder="little")
+        selector = None if bits is None else faiss.IDSelectorBitmap(bits)
         options = faiss.SearchParametersIVF(nprobe=min(clusters, len(self._centroids)), sel=selector)
         queries = self._queries(users)
         items = processes.share_rows(lambda own: self._index.search(own, depth, params=options)[1], queries)
@@ -120,9 +110,8 @@ class Index:
             return self._widths[key]
         with DEVICES:
             if key not in self._widths:
-                self._widths = dict(list(self._widths.items())[-_WIDTHS_KEPT:]) | {
-                    key: self._checked(key[0], eligible)
-                }
+                latest = dict(list(self._widths.items())[-_WIDTHS_KEPT:])
+                self._widths = latest | {key: self._checked(key[0], eligible)}
             return self._widths[key]
 
     def _checked(self, k: int, eligible: Eligible) -> Width | None:
@@ -150,7 +139,5 @@ class Index:
                     f"lists, searching {share_searched:.1%} of the items."
                 )
                 return width
-        console.note(
-            f"No faster search keeps {self._share:.0%} of the top {k}, so the lists are exact (100% kept)."
-        )
+        console.note(f"No faster search keeps that share of the top {k}, so the lists are exact (100% kept).")
         return None

@@ -25,10 +25,9 @@ from ncf_jax.shapes import PADDING
 MANIFEST, SCORER = "export.json", "scorer.jaxexport"
 SIDES = ("user", "item")
 ENCODER_PROGRAM, ENCODER_WEIGHTS = "encoder.jaxexport", "encoder_weights.npz"
-FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS} | {
-    f"{side}_{name}"
-    for side in SIDES
-    for name in ("ids.npy", "ids.json", "vectors.npy", "search_vectors.npy")
+USER_SEARCH, ITEM_SEARCH = "user_search_vectors.npy", "item_search_vectors.npy"
+FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS, USER_SEARCH, ITEM_SEARCH} | {
+    f"{side}_{name}" for side in SIDES for name in ("ids.npy", "ids.json", "vectors.npy")
 }
 
 # Format 1 keeps ids in .npy files, which pad each to the longest. Format 2 keeps them in JSON, and is
@@ -70,10 +69,9 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
         }
         if (factors := model.programs.fast_paths.factors) and model.net.factors and not is_inner_product:
             manifest["search_vectors"] = True
-            for side, method, vectors_of in zip(
-                SIDES, factors, (user_vectors, model.item_vectors), strict=True
-            ):
-                _write_search_vectors(partial, side, model, method, vectors_of)
+            queries, keys = (estimates(side, model.network, model.sample[0]) for side in factors)
+            _write_rows(partial / USER_SEARCH, len(split.users), lambda rows: queries(user_vectors(rows)))
+            _write_rows(partial / ITEM_SEARCH, len(split.items), lambda rows: keys(model.item_vectors(rows)))
         if model.net.user_encoder is not None:
             _write_encoder(model, partial)
             manifest["max_history"] = model.net.max_history
@@ -110,15 +108,6 @@ def _write_side(
         _write_rows(folder / f"{side}_ids.npy", len(ids), lambda rows: np.array(ids.ids(rows), text))
     path = folder / f"{side}_vectors.npy"
     return _write_rows(path, len(ids), lambda rows: vectors_of(rows).astype("<f4"))[1]
-
-
-def _write_search_vectors(
-    folder: Path, side: str, model: Model, method: Side, vectors_of: Callable[[np.ndarray], np.ndarray]
-) -> None:
-    estimate, count = estimates(method, model.network, model.sample[0]), len(getattr(model.split, f"{side}s"))
-    _write_rows(
-        folder / f"{side}_search_vectors.npy", count, lambda rows: estimate(vectors_of(rows)).astype("<f4")
-    )
 
 
 def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndarray]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ from ncf_jax.serving.lists import Eligible, Lists, Popularity, Rows, UserVectors
 from ncf_jax.serving.live import Live
 from ncf_jax.serving.programs import Programs
 from ncf_jax.serving.ranker import DEVICES, Ranker
-from ncf_jax.serving.retrieval import FEWEST_ITEMS, Retrieval
+from ncf_jax.serving.retrieval import FEWEST_ITEMS, NO_SAMPLE, Retrieval
 from ncf_jax.serving.users import Users
 from ncf_jax.serving.vectors import IDS_AT_ONCE
 from ncf_jax.shapes import PADDING, Bool, Float
@@ -231,19 +231,19 @@ class Model:
     def _exact(self) -> Retrieval:
         """Bounds are of use only where the MLP is the smaller part, and a GPU needs none for an inner product."""
         paths, net = self.programs.fast_paths, self.net
-        pays = self.placement.devices.on_cpu if paths.is_inner_product else net.factors >= net.hidden_units()
+        is_product, sample = paths.is_inner_product, None
+        pays = self.placement.devices.on_cpu if is_product else net.factors >= net.hidden_units()
+        if paths.factors and pays and net.num_items >= FEWEST_ITEMS:
+            sample = NO_SAMPLE if is_product else self.sample[0]
         live = self._live if jax.process_count() == 1 else None
-        sample = self.sample[0] if paths.factors and pays and net.num_items >= FEWEST_ITEMS else None
-        return Retrieval(
-            self.programs.ranker, self.network, self._items, live, sample, paths.is_inner_product
-        )
+        return Retrieval(self.programs.ranker, self.network, self._items, live, sample, is_product)
 
     @once
     def _similar(self) -> Retrieval:
         is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
         width = (self.net.factors or None) if is_built_in else None
         ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
-        sample = self.item_vectors(np.arange(1)) if self.placement.devices.on_cpu else None
+        sample = NO_SAMPLE if self.placement.devices.on_cpu else None
         return Retrieval(ranker, {}, self._items, None, sample, is_product=True)
 
     @once

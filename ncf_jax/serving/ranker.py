@@ -82,9 +82,8 @@ class Ranker:
             return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
         def cosines(_: Any, some: Array, others: Array) -> Array:
-            return jnp.einsum(
-                "nw,mw->nm" if others.ndim == 2 else "nw,nmw->nm", unit(_, some), unit(_, others)
-            )
+            axes = "nw,mw->nm" if others.ndim == 2 else "nw,nmw->nm"
+            return jnp.einsum(axes, unit(_, some), unit(_, others))
 
         return Ranker(cosines, num_items, placement, tile_for(0, placement), Factors.exact(unit, unit))
 

@@ -29,6 +29,7 @@ from ncf_jax.shapes import Float, Int
 FEWEST_PAIRS, FEWEST_ITEMS = 1 << 26, 1 << 14
 ITEMS_PER_CANDIDATE, ITEMS_PER_CANDIDATE_OF_A_PRODUCT = 128, 1536
 ROUNDING = 1e-4
+NO_SAMPLE = np.zeros((1, 1), np.float32)  # an inner product is its own bound for any user
 _USERS_PER_CALL, _ITEMS_PER_TILE, _GROUP = 128, 2048, 16
 
 

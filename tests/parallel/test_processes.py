@@ -206,6 +206,19 @@ def test_each_process_writes_the_lists_of_its_own_users(launch, trained, tmp_pat
     assert len(parts) == 2
 
 
+@pytest.mark.filterwarnings("ignore:The lists have collapsed")
+def test_processes_share_a_large_catalogue_exactly_and_approximately(launch, tmp_path):
+    settings = {"factors": 8, "layers": (8, 4), "epochs": 1, "split": "none", "devices": 1, "quiet": True}
+    model = ncf.train(ncf.demo(4096, 16384, 50_000), tmp_path / "run", **settings)
+    expected = model.recommend().to_pandas()
+    for flags, share in (([], 0.999), (["--approximate"], 0.9)):
+        command = ["recommend", tmp_path / "run", "--out", tmp_path / "lists.csv", *flags]
+        first, second = results(launch(command, command))
+        assert (first[0], second[0], "search kept" in first[2]) == (0, 0, bool(flags)), first[2]
+        found = pd.read_csv(tmp_path / "lists.csv")
+        assert len(found.merge(expected, on=["user", "item"])) >= share * len(expected)
+
+
 def test_processes_that_differ_refuse_to_start(store, launch, tmp_path):
     command = ["train", "--out", tmp_path / "run"]
     for status, _, errors in results(launch([*command, store], [*command, "--seed", 1])):
