@@ -26,7 +26,7 @@ from support.common import Row, make_parser, print_rows, run_measured, seconds_o
 
 import ncf_jax as ncf
 
-K, SECONDS, USERS_CHECKED, USERS_PER_BLOCK = 100, 6, 8192, 4096
+K, SECONDS, USERS_CHECKED, USERS_PER_BLOCK = 100, 12, 8192, 4096
 TRAIN = "import sys, ncf_jax as ncf; ncf.train(ncf.demo(10**6, 10**6, 10**7), sys.argv[1], epochs=2)"
 
 
@@ -35,7 +35,7 @@ def some_users(model: ncf.Recommender, count: int, seed: int = 0) -> list[str]:
 
 
 def lists(model: ncf.Recommender, folder: Path, name: str, **options: Any) -> Row:
-    """To Parquet. A short call tells how many users fill `SECONDS`, and they go twice, since some need further programs."""
+    """To Parquet, for as many users as fill `SECONDS`. They go twice, since some need further programs."""
 
     def seconds(users: list[str]) -> float:
         return seconds_of(
@@ -45,7 +45,10 @@ def lists(model: ncf.Recommender, folder: Path, name: str, **options: Any) -> Ro
     few = some_users(model, 4096 if options else 128)
     first, second = seconds(few), seconds(few)
     many = some_users(model, len(few) * max(round(SECONDS / second), 1), seed=1)
-    return {f"{name}, users/s": len(many) / min(seconds(many), seconds(many)), f"{name}, first call, s": first}
+    return {
+        f"{name}, users/s": len(many) / min(seconds(many), seconds(many)),
+        f"{name}, first call, s": first,
+    }
 
 
 def request(model: ncf.Recommender, folder: Path) -> Row:

@@ -13,7 +13,6 @@ from ncf_jax import files
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.models.encoders import History
-from ncf_jax.models.fast_paths import Side
 from ncf_jax.models.towers import ENCODER, Inputs
 from ncf_jax.serving import live, vectors
 from ncf_jax.serving.model import Model

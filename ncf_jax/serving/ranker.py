@@ -273,21 +273,18 @@ def _nothing(users: int, k: int) -> Lists:
 
 def _merged(best: Lists, scores: Array, ids: Array) -> Lists:
     """The best of a list and of a tile's `scores`. Equal ones keep their order, as in `top_k`."""
-    scores, columns = best_places(scores, k := best.items.shape[1])
+    (height, width), k = scores.shape, best.items.shape[1]
+    if width >= 4 * k * _GROUP:
+        # The best k lie in the k groups with the highest maxima, which are far cheaper to find.
+        scores = jnp.pad(scores, [(0, 0), (0, -width % _GROUP)], constant_values=-jnp.inf)
+        scores = scores.reshape(height, -1, _GROUP)
+        groups = jnp.sort(lax.top_k(scores.max(2), k)[1])
+        scores, places = lax.top_k(jnp.take_along_axis(scores, groups[..., None], 1).reshape(height, -1), k)
+        columns = jnp.take_along_axis(groups, places // _GROUP, 1) * _GROUP + places % _GROUP
+    else:
+        scores, columns = lax.top_k(scores, min(k, width))
     scores, order = lax.top_k(jnp.hstack([best.scores, scores]), k)
     return Lists(jnp.take_along_axis(jnp.hstack([best.items, ids[columns]]), order, 1), scores)
-
-
-def best_places(scores: Float[Array, "users items"], k: int) -> tuple[Array, Array]:
-    """`lax.top_k`. The best k lie in the k groups with the highest maxima, which are far cheaper to find."""
-    height, width = scores.shape
-    if width < 4 * k * _GROUP:
-        return lax.top_k(scores, min(k, width))
-    scores = jnp.pad(scores, [(0, 0), (0, -width % _GROUP)], constant_values=-jnp.inf)
-    scores = scores.reshape(height, -1, _GROUP)
-    groups = jnp.sort(lax.top_k(scores.max(2), k)[1])
-    scores, places = lax.top_k(jnp.take_along_axis(scores, groups[..., None], 1).reshape(height, -1), k)
-    return scores, jnp.take_along_axis(groups, places // _GROUP, 1) * _GROUP + places % _GROUP
 
 
 def best_of_devices(lists: Lists) -> Lists:

@@ -22,7 +22,7 @@ from ncf_jax.parallel.placement import padded
 from ncf_jax.parallel.tables import rows_of
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Eligible, Lists, UserVectors
 from ncf_jax.serving.live import Live
-from ncf_jax.serving.ranker import DEVICES, Ranker, best_of_devices, best_places
+from ncf_jax.serving.ranker import DEVICES, Ranker, best_of_devices
 from ncf_jax.shapes import Float, Int
 
 # Below these, the further programs and passes cost more than they save. An inner product is cheap to rank in full.
@@ -54,9 +54,8 @@ class Retrieval:
         if self.sample is None or len(users) * self.ranker.num_items < FEWEST_PAIRS:
             return self._in_full(users, excluded, k, eligible)
         first = 1 << (2 * k + 30).bit_length()
-        most = self.ranker.num_items // (
-            ITEMS_PER_CANDIDATE_OF_A_PRODUCT if self.is_product else ITEMS_PER_CANDIDATE
-        )
+        items = ITEMS_PER_CANDIDATE_OF_A_PRODUCT if self.is_product else ITEMS_PER_CANDIDATE
+        most = self.ranker.num_items // max(items, _GROUP * self.ranker.placement.devices.count)
         depths = [depth for depth in (first, 8 * first) if depth <= most]
         return self.rescored(users, excluded, k, eligible, self._highest_bounds, depths)
 
@@ -166,7 +165,10 @@ def highest_bounds(
     ranker: Ranker,
     depth: int,
 ) -> Lists:
-    """The best items lie in the groups with the highest maxima, so only those maxima ever leave the cache."""
+    """The best items lie in the groups with the highest maxima, and those likewise in groups of groups.
+
+    Only the maxima ever leave the cache, and the bounds in the best groups are computed again.
+    """
     assert ranker.factors
     queries, (_, ids) = jnp.hstack(ranker.factors.queries(network, users, sample)), _own_items(ranker)
     if eligible is not None:
@@ -179,12 +181,17 @@ def highest_bounds(
         keys, ids = tile
         return masked(keys @ queries.T, ids[:, None]).reshape(-1, _GROUP, len(users)).max(1)
 
-    def best(user: tuple[Array, Array]) -> Lists:
-        query, groups = user
-        rows = ids.reshape(-1, _GROUP)[groups].ravel()
-        bounds = keys.reshape(-1, _GROUP, len(query))[groups] @ query
-        bounds, places = lax.top_k(masked(bounds.ravel(), rows), depth)
-        return Lists(rows[places], bounds)
+    def narrowed(groups: Array, members: Float[Array, "groups members"]) -> Lists:
+        bounds, places = lax.top_k(members.ravel(), depth)
+        return Lists(groups[places // _GROUP] * _GROUP + places % _GROUP, bounds)
 
-    _, groups = best_places(lax.map(maxima, (keys, ids)).reshape(-1, len(users)).T, depth)
-    return best_of_devices(lax.map(best, (queries, groups)))
+    def best(user: Array) -> Lists:
+        _, groups = lax.top_k(coarse[user], min(depth, len(fine)))
+        groups, _ = narrowed(groups, fine[groups, :, user])
+        bounds = keys.reshape(-1, _GROUP, keys.shape[-1])[groups] @ queries[user]
+        places, bounds = narrowed(groups, masked(bounds, ids.reshape(-1, _GROUP)[groups]))
+        return Lists(ids.ravel()[places], bounds)
+
+    fine = lax.map(maxima, (keys, ids)).reshape(-1, _GROUP, len(users))
+    coarse = fine.max(1).T
+    return best_of_devices(lax.map(best, jnp.arange(len(users))))

@@ -18,7 +18,7 @@ from ncf_jax.serving import retrieval
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.serving.retrieval import Retrieval
 
-USERS, ITEMS = 150, 9001
+USERS, ITEMS = 150, 25_001
 
 
 def random_network(net, size):
@@ -64,7 +64,7 @@ def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(monkeypatch, s
     )
     users[:, :8] *= np.geomspace(0.01, 10, USERS)[:, None]  # the MLP decides for some, and GMF for others
     items[7] = np.nan
-    seen, eligible = random.random((USERS, ITEMS)) < 0.002, random.random(ITEMS) < 0.7
+    seen, eligible = random.random((USERS, ITEMS)) < 0.0005, random.random(ITEMS) < 0.7
     seen[-1, 3:], seen[-2, :300], eligible[7] = True, True, True
     seen[-1, 7] = True
 
