@@ -18,14 +18,14 @@ from ncf_jax.models.modules import Params
 from ncf_jax.shapes import AnyArray, Bool, Float
 
 USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 64, 25, 60, 40
-RATE, WEIGHT_DECAY, HELD_OUT = 0.005, 1.0, 0.1
+RATE, HELD_OUT = 0.007, 0.1
+DECAY_TIMES_USERS = (
+    750  # the weight decay falls with the number of users, as a prior counts less beside more data
+)
 
 
 class Reranker(nn.Module):
-    """A linear term, plus a hidden layer that starts at zero.
-
-    >>> model = ncf.train("orders.csv", horizon="7d", reranker=Reranker(hidden=16))
-    """
+    """A linear term plus one hidden layer."""
 
     hidden: int = 32
 
@@ -45,9 +45,28 @@ class Examples(NamedTuple):
     is_target: Bool[AnyArray, "users candidates"]
 
 
-def loss(module: nn.Module, params: Params, examples: Examples, key: Array | None) -> Array:
+class Scaling(NamedTuple):
+    """Of each input, as it was in fitting. Later values are clipped to that range, where the network is sound."""
+
+    mean: Float[np.ndarray, "1 inputs"]
+    spread: Float[np.ndarray, "1 inputs"]
+    low: Float[np.ndarray, "1 inputs"]
+    high: Float[np.ndarray, "1 inputs"]
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Scaling":
+        step = len(examples.inputs) // 2048 + 1
+        rows = examples.inputs[::step][examples.is_real[::step]].astype(np.float64)
+        found = rows.mean(0), np.maximum(rows.std(0), 0.01), rows.min(0), rows.max(0)
+        return cls(*(row[None].astype(np.float32) for row in found))
+
+    def standardise(self, inputs: Float[Array, "candidates inputs"]) -> Float[Array, "candidates inputs"]:
+        return (jnp.clip(inputs.astype(jnp.float32), self.low, self.high) - self.mean) / self.spread
+
+
+def loss(module: nn.Module, scaling: Scaling, params: Params, examples: Examples, key: Array | None) -> Array:
     """Softmax cross-entropy over all candidates, plus that over the new ones, which repeats would drown."""
-    inputs = examples.inputs.astype(jnp.float32).reshape(-1, examples.inputs.shape[-1])
+    inputs = scaling.standardise(examples.inputs.reshape(-1, examples.inputs.shape[-1]))
     scores, total = modules.call(module, params, key, inputs)
     for among in (examples.is_real, examples.is_new):
         log_p = nn.log_softmax(jnp.where(among, scores.reshape(among.shape), -1e9))
@@ -56,7 +75,7 @@ def loss(module: nn.Module, params: Params, examples: Examples, key: Array | Non
     return total
 
 
-def fit(module: nn.Module, examples: Examples, seed: int) -> Params:
+def fit(module: nn.Module, scaling: Scaling, examples: Examples, seed: int) -> Params:
     """AdamW on a cosine schedule. Some users are held out, and their loss chooses among the rounds of steps."""
     count, key = len(examples.inputs), jax.random.key(seed)
     order = np.random.RandomState(seed).permutation(count)
@@ -66,18 +85,21 @@ def fit(module: nn.Module, examples: Examples, seed: int) -> Params:
     )
     rounds = int(np.clip(MOST_EPOCHS * len(trained) // (USERS_PER_STEP * STEPS_PER_ROUND), 4, MOST_ROUNDS))
     optimizer = optax.adamw(
-        optax.cosine_decay_schedule(RATE, rounds * STEPS_PER_ROUND), weight_decay=WEIGHT_DECAY
+        optax.cosine_decay_schedule(RATE, rounds * STEPS_PER_ROUND),
+        weight_decay=min(DECAY_TIMES_USERS / count, 3.0),
     )
 
     def step(state: Any, batch: tuple[Examples, Array]) -> tuple[Any, None]:
         params, moments = state
-        updates, moments = optimizer.update(jax.grad(loss, 1)(module, params, *batch), moments, params)
+        updates, moments = optimizer.update(
+            jax.grad(loss, 2)(module, scaling, params, *batch), moments, params
+        )
         return (optax.apply_updates(params, updates), moments), None
 
     @jax.jit
     def one_round(state: Any, batches: Examples, check: Examples, key: Array) -> tuple[Any, Array]:
         state, _ = lax.scan(step, state, (batches, jax.random.split(key, STEPS_PER_ROUND)))
-        return state, loss(module, state[0], check, None)
+        return state, loss(module, scaling, state[0], check, None)
 
     params = modules.initial(module, "re-ranker", key, (3,), jnp.zeros((3, examples.inputs.shape[-1])))
     state, check = (

@@ -16,10 +16,10 @@ from ncf_jax.errors import ConfigError
 from ncf_jax.evaluation.baselines import Decays
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models import modules, rerankers
-from ncf_jax.models.rerankers import Examples, Reranker
+from ncf_jax.models.rerankers import Examples, Reranker, Scaling
 from ncf_jax.serving.counts import Clock, ItemCounts
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.reranking import MOST_CANDIDATES, USERS_AT_ONCE, FittedReranker, TwoStages
+from ncf_jax.serving.reranking import MOST_CANDIDATES, USERS_AT_ONCE, Candidates, Context, FittedReranker
 
 FORMAT, MANIFEST = 1, "reranker.json"
 MOST_USERS, FEWEST_USERS = 20_000, 10
@@ -29,36 +29,23 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
     """None if too few users have a held-out item among their candidates."""
     module, queries = module or Reranker(), validation.sample(MOST_USERS).queries
     half_life = Decays.choose(validation, with_own=False).recent
-    stages = TwoStages(model, FittedReranker(module, {}, (), np.zeros(0), np.zeros(0), half_life))
-    pieces, names, sums = [], tuple[str, ...](), np.zeros((3, 1))
+    counts, pieces = ItemCounts.of(model.split, validation.history, half_life), []
     with console.progress("Finding candidates for the re-ranker", len(queries)) as advance:
         for first in range(0, len(queries), USERS_AT_ONCE):
             some = queries.take(np.arange(first, min(first + USERS_AT_ONCE, len(queries))))
             users = some.users(model.split, "validation", keep_seen=True)
-            pairs, columns = stages.candidates(stages.user_vectors(users), users.hidden, 1, None)
-            names, inputs = tuple(columns), np.stack(list(columns.values()), 1, dtype=np.float32)
-            sums = sums + np.stack(
-                [np.full(len(names), len(pairs)), inputs.sum(0, float), np.square(inputs).sum(0, float)]
-            )
+            candidates = Candidates.of(model, counts, Context.of(users, model), users.hidden)
+            columns = candidates.columns(pairs := candidates.pairs())
             marks = (among.contains(pairs.users(), pairs.items) for among in (users.seen, some.targets))
-            pieces.append(_examples(pairs, inputs, *marks))
+            pieces.append(_examples(pairs, np.stack(list(columns.values()), dtype=np.float16).T, *marks))
             advance(first, "")
-    mean = sums[1] / sums[0]
-    spread = np.sqrt(np.maximum(sums[2] / sums[0] - mean**2, 0))
-    varies = spread > 1e-4
-    mean, spread = mean[varies].astype(np.float32), spread[varies].astype(np.float32)
-    for number, piece in enumerate(pieces):
-        pieces[number] = piece._replace(
-            inputs=((piece.inputs[..., varies] - mean) / spread).astype(np.float16)
-        )
     examples = Examples(*map(np.concatenate, zip(*pieces, strict=True)))
     if len(examples.inputs) < FEWEST_USERS:
         return None
-    console.note(
-        f"Fitting the re-ranker to {counted(len(examples.inputs), 'validation user')}, on {len(mean)} inputs"
-    )
-    params = rerankers.fit(module, examples, model.config.seed)
-    return FittedReranker(module, params, tuple(np.array(names)[varies].tolist()), mean, spread, half_life)
+    console.note(f"Fitting the re-ranker to {counted(len(examples.inputs), 'validation user')}")
+    scaling = Scaling.of(examples)
+    params = rerankers.fit(module, scaling, examples, model.config.seed)
+    return FittedReranker(module, params, tuple(columns), scaling, half_life)
 
 
 def _examples(pairs: Pairs, inputs: np.ndarray, is_seen: np.ndarray, is_target: np.ndarray) -> Examples:
@@ -74,16 +61,14 @@ def _examples(pairs: Pairs, inputs: np.ndarray, is_seen: np.ndarray, is_target: 
         table[owners, places] = values
         return table[is_useful]
 
-    return Examples(
-        *map(by_user, (inputs.astype(np.float16), np.ones(len(pairs), bool), ~is_seen, is_target))
-    )
+    return Examples(*map(by_user, (inputs, np.ones(len(pairs), bool), ~is_seen, is_target)))
 
 
 def save(folder: Path, reranker: FittedReranker, counts: ItemCounts, origin: str) -> None:
     """With the counts of all events, so that serving need not read them. `origin` names what it was fitted to."""
     weights = traverse_util.flatten_dict(reranker.params, sep=".")
     named = {f"weights.{name}": np.ravel(array) for name, array in weights.items()}
-    named |= arrays.flatten(mean=reranker.mean, spread=reranker.spread)
+    named |= arrays.flatten(scaling=np.ravel(reranker.scaling))
     named |= arrays.flatten(
         columns=counts.columns.ravel(), recent=counts.recent, neighbours=counts.neighbours
     )
@@ -125,7 +110,7 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
         weights = {name: np.array(named[name]).reshape(shape) for name, shape in shapes.items()}
         params = traverse_util.unflatten_dict(weights, sep=".").get("weights", {})
         reranker = FittedReranker(
-            module, params, names, named["mean"], named["spread"], float(manifest["half_life"])
+            module, params, names, Scaling(*named["scaling"].reshape(4, 1, -1)), float(manifest["half_life"])
         )
         if np.allclose(_probe(reranker), manifest["probe"], rtol=1e-2, atol=1e-3):
             columns, neighbours = (
@@ -148,5 +133,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 
 def _probe(reranker: FittedReranker) -> list[float]:
-    inputs = reranker.mean + reranker.spread * modules.probe_values((8, len(reranker.names)), 0)
+    inputs = reranker.scaling.mean + reranker.scaling.spread * modules.probe_values(
+        (8, len(reranker.names)), 0
+    )
     return np.nan_to_num(reranker.scores(inputs)).tolist()

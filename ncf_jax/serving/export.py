@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ncf_jax import files
+from ncf_jax.data import arrays
+from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.models.encoders import History
 from ncf_jax.models.towers import ENCODER, Inputs
 from ncf_jax.serving import live, vectors
 from ncf_jax.serving.model import Model
+from ncf_jax.serving.reranking import TwoStages
 from ncf_jax.serving.retrieval import estimates
 from ncf_jax.serving.scores import warn_of_untrained
 from ncf_jax.serving.users import Users
@@ -25,7 +28,8 @@ MANIFEST, SCORER = "export.json", "scorer.jaxexport"
 SIDES = ("user", "item")
 ENCODER_PROGRAM, ENCODER_WEIGHTS = "encoder.jaxexport", "encoder_weights.npz"
 USER_SEARCH, ITEM_SEARCH = "user_search_vectors.npy", "item_search_vectors.npy"
-FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS, USER_SEARCH, ITEM_SEARCH} | {
+RERANKER, COUNTS = "reranker.jaxexport", "item_counts.npz"
+FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS, USER_SEARCH, ITEM_SEARCH, RERANKER, COUNTS} | {
     f"{side}_{name}" for side in SIDES for name in ("ids.npy", "ids.json", "vectors.npy")
 }
 
@@ -74,6 +78,8 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
         if model.net.user_encoder is not None:
             _write_encoder(model, partial)
             manifest["max_history"] = model.net.max_history
+        if stages := TwoStages.of(model):
+            manifest["reranker"] = _write_reranker(stages, partial)
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
 
@@ -170,6 +176,16 @@ def _write_encoder(model: Model, folder: Path) -> None:
     }
     np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]
     (folder / ENCODER_PROGRAM).write_bytes(_serialized(encode, tables, *example))
+
+
+def _write_reranker(stages: TwoStages, folder: Path) -> dict[str, Any]:
+    """StableHLO from the inputs `[n, inputs]` to the scores, and the counts of the items. Gives what names them."""
+    reranker, counts = stages.reranker, stages.counts(PARTS)
+    shape = (*jax.export.symbolic_shape("n"), len(reranker.names))
+    (folder / RERANKER).write_bytes(_serialized(reranker.function, jax.ShapeDtypeStruct(shape, np.float32)))
+    columns = dict(zip(counts.names, counts.columns.T, strict=True))
+    np.savez(folder / COUNTS, **columns, **arrays.flatten(recent=counts.recent, neighbours=counts.neighbours))  # type: ignore[arg-type]
+    return {"inputs": list(reranker.names), **counts.clock._asdict()}
 
 
 def _serialized(function: Callable[..., jax.Array], *arguments: Any) -> bytes:

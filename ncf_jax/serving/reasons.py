@@ -48,6 +48,6 @@ def _demand_counts_most(stages: TwoStages, context: Context, pairs: Pairs) -> ND
 
     def without(*prefixes: str) -> Any:
         is_replaced = np.array([name.startswith(prefixes) for name in reranker.names])
-        return reranker.scores(np.where(is_replaced, reranker.mean, inputs))
+        return reranker.scores(np.where(is_replaced, reranker.scaling.mean, inputs))
 
     return without("demand", "item") < without("model", "similar", "covisited")

@@ -136,18 +136,13 @@ def _ranked(
     eligible: Bool[np.ndarray, "items"],
 ) -> Lists:
     model, depth = request.model, _depth(request)
-    stages = TwoStages.of(model, request.retriever)
+    stages = TwoStages.of(model)
     if is_cold.all():
         lists = Lists.empty(len(is_cold), depth)
     elif stages:
         lists = stages.top_k(context, excluded, depth, eligible)
-    elif request.retriever:
-        found = request.retriever.top_k(
-            context.retrieving, excluded, request.config.retrieve, eligible
-        ).pairs()
-        lists = Lists.best_of(found, model.pair_scores(context.vectors, found), depth)
     else:
-        lists = model.top_k(context.vectors, excluded, depth, eligible)
+        lists = context.first_stage(model, excluded, depth, eligible, request.config.retrieve)
     if (cold := np.flatnonzero(is_cold)).size:
         popularity = stages.counts(PARTS).popular if stages else model.popularity
         lists.items[cold], lists.scores[cold] = (

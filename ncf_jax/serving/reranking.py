@@ -13,6 +13,7 @@ from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models import modules
 from ncf_jax.models.modules import Params
+from ncf_jax.models.rerankers import Scaling
 from ncf_jax.parallel.placement import padded
 from ncf_jax.serving.counts import Columns, ItemCounts, OwnItems, decayed
 from ncf_jax.serving.lists import NO_ITEM, Lists
@@ -32,15 +33,14 @@ class FittedReranker:
     """A module with its weights, which stay when the model is refit or appended to.
 
     Attributes:
-        names: Of its inputs. Those that were constant on validation are left out.
+        names: Of its inputs.
         half_life: Of the recent popularity that proposes items, and that users without a history get.
     """
 
     module: nn.Module
     params: Params
     names: tuple[str, ...]
-    mean: Float[np.ndarray, "inputs"]
-    spread: Float[np.ndarray, "inputs"]
+    scaling: Scaling
     half_life: float
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,78 +64,84 @@ class FittedReranker:
     def function(self) -> Any:
         @jax.default_matmul_precision("highest")
         def score(inputs: jax.Array) -> jax.Array:
-            return modules.call(
-                self.module, self.params, None, (inputs - self.mean[None]) / self.spread[None]
-            )[0]
+            return modules.call(self.module, self.params, None, self.scaling.standardise(inputs))[0]
 
         return jax.jit(score)
 
 
 class Context(NamedTuple):
-    """Some users, with their vectors in the model and in the retriever, which may be the same."""
+    """Some users with their vectors in the model, and in any `retriever` that proposes items in its place."""
 
     users: Users
     vectors: UserVectors
-    retrieving: UserVectors
+    retriever: Model | None = None
+    retrieving: Any = None
 
     @classmethod
-    def of(cls, users: Users, model: Model, retriever: Model | None) -> "Context":
-        vectors = model.user_vectors(users)
-        return cls(
-            users, vectors, retriever.user_vectors(users.within(retriever.split)) if retriever else vectors
-        )
+    def of(cls, users: Users, model: Model, retriever: Model | None = None) -> "Context":
+        retrieving = retriever and retriever.user_vectors(users.within(retriever.split))
+        return cls(users, model.user_vectors(users), retriever, retrieving)
 
     def take(self, which: NDArray[np.integer]) -> "Context":
-        vectors = self.vectors[which]
-        return Context(
-            self.users.take(which),
-            vectors,
-            vectors if self.retrieving is self.vectors else self.retrieving[which],
-        )
+        retrieving = self.retriever and self.retrieving[which]
+        return Context(self.users.take(which), self.vectors[which], self.retriever, retrieving)
+
+    def first_stage(
+        self, model: Model, excluded: Pairs, k: int, eligible: Eligible, retrieve: int = 0
+    ) -> Lists:
+        """The model's best `k`, among at least `retrieve` that any retriever finds."""
+        if self.retriever is None:
+            return model.top_k(self.vectors, excluded, k, eligible)
+        found = self.retriever.top_k(self.retrieving, excluded, max(retrieve, k), eligible).pairs()
+        return Lists.best_of(found, model.pair_scores(self.vectors, found), k)
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """What the sources propose to a batch of users, and the inputs of any pairs of those users."""
+    """What four sources propose to a batch of users for lists of length `k`, and the inputs of any of their pairs."""
 
     model: Model
     counts: ItemCounts
     context: Context
-    proposed: Lists  # by the model
+    excluded: Pairs
+    k: int
+    eligible: Eligible
+    proposed: Lists  # the model's best new items
     latest: Events  # each user's last few distinct items
     covisited: OwnItems  # their neighbours, as events that are weighted by `values`
 
     @classmethod
     def of(
-        cls, stages: "TwoStages", context: Context, excluded: Pairs, k: int, eligible: Eligible
+        cls,
+        model: Model,
+        counts: ItemCounts,
+        context: Context,
+        excluded: Pairs,
+        k: int = 1,
+        eligible: Eligible = None,
     ) -> "Candidates":
-        users, counts = context.users, stages.counts(context.users.parts)
-        source, depth = (
-            stages.retriever or stages.model,
-            min(max(FROM_MODEL, 2 * k), stages.model.net.num_items),
-        )
-        proposed = source.top_k(context.retrieving, excluded.union(users.seen), depth, eligible)
+        users, depth = context.users, min(max(FROM_MODEL, 2 * k), model.net.num_items)
+        proposed = context.first_stage(model, excluded.union(users.seen), depth, eligible)
         latest = users.events.bare().latest(4 * LATEST_ITEMS).last_of_each_item().latest(LATEST_ITEMS)
         found, places = counts.neighbours.of_users(latest.items), latest.places_from_end()
         # The place of the item that a neighbour came from stands in for its age.
         covisited = Events(found.offsets[latest.offsets], found.items, places[found.users()], found.values)
-        return cls(stages.model, counts, context, proposed, latest, OwnItems.of(covisited))
+        return cls(model, counts, context, excluded, k, eligible, proposed, latest, OwnItems.of(covisited))
 
-    def pairs(self, excluded: Pairs, k: int, eligible: Eligible) -> Pairs:
+    def pairs(self) -> Pairs:
         """The rules apply before each source is cut."""
 
         def best(pairs: Pairs, scores: NDArray[Any], least: int, left_out: Pairs) -> Pairs:
-            keep = ~left_out.contains(pairs.users(), pairs.items) & (
-                True if eligible is None else eligible[pairs.items]
-            )
-            return Lists.best_of(pairs.where(keep), scores[keep], max(least, 2 * k)).pairs()
+            keep = ~left_out.contains(pairs.users(), pairs.items)
+            keep &= True if self.eligible is None else self.eligible[pairs.items]
+            return Lists.best_of(pairs.where(keep), scores[keep], max(least, 2 * self.k)).pairs()
 
-        own, not_new = self.context.users.own, excluded.union(self.context.users.seen)
+        own, not_new = self.context.users.own, self.excluded.union(self.context.users.seen)
         strength = own.total(decayed(self.counts.clock.ages(own.events), 8.0))
         return self.proposed.pairs().union(
-            best(own.pairs, strength, FROM_HISTORY, excluded),
+            best(own.pairs, strength, FROM_HISTORY, self.excluded),
             best(self.covisited.pairs, self._covisits["covisited"], FROM_NEIGHBOURS, not_new),
-            self.counts.popular.top_k(not_new, max(FROM_DEMAND, 2 * k), eligible).pairs(),
+            self.counts.popular.top_k(not_new, max(FROM_DEMAND, 2 * self.k), self.eligible).pairs(),
         )
 
     def columns(self, pairs: Pairs) -> Columns:
@@ -144,11 +150,6 @@ class Candidates:
         scores = np.nan_to_num(model.pair_scores(self.context.vectors, pairs), nan=-1e4)
         # The model's probabilities are normalised over the new items that it proposed.
         best = np.maximum(self.proposed.scores, -1e4)
-        if self.context.retrieving is not self.context.vectors:
-            found = self.proposed.pairs()
-            best = np.maximum(
-                Lists.best_of(found, model.pair_scores(self.context.vectors, found), FROM_MODEL).scores, -1e4
-            )
         total = best[:, 0] + np.log(np.exp(best[:, :FROM_MODEL] - best[:, :1]).sum(1))
         columns = {
             "model": np.clip(scores - total[owners], -20, 10),
@@ -186,11 +187,10 @@ class TwoStages:
 
     model: Model
     reranker: FittedReranker
-    retriever: Model | None = None
 
     @classmethod
-    def of(cls, model: Model, retriever: Model | None = None) -> "TwoStages | None":
-        return model.reranker and cls(model, model.reranker, retriever)
+    def of(cls, model: Model) -> "TwoStages | None":
+        return model.reranker and cls(model, model.reranker)
 
     def counts(self, parts: tuple[str, ...]) -> ItemCounts:
         if parts not in self.model.counts:
@@ -198,24 +198,17 @@ class TwoStages:
         return self.model.counts[parts]
 
     def user_vectors(self, users: Users) -> Context:
-        return Context.of(users, self.model, self.retriever)
-
-    def candidates(
-        self, context: Context, excluded: Pairs, k: int, eligible: Eligible
-    ) -> tuple[Pairs, Columns]:
-        found = Candidates.of(self, context, excluded, k, eligible)
-        pairs = found.pairs(excluded, k, eligible)
-        return pairs, found.columns(pairs)
+        return Context.of(users, self.model)
 
     def scored(self, context: Context, excluded: Pairs, k: int, eligible: Eligible) -> Pairs:
         """The candidates, with their scores as `values`."""
-        pieces = []
-        for first in range(0, len(context.users), USERS_AT_ONCE):
-            some = np.arange(first, min(first + USERS_AT_ONCE, len(context.users)))
-            pairs, columns = self.candidates(context.take(some), excluded.of_users(some), k, eligible)
-            pieces.append(
-                Pairs(pairs.offsets, pairs.items, values=self.reranker.scores(self.reranker.inputs(columns)))
+        counts, pieces = self.counts(context.users.parts), []
+        for some in _batches(len(context.users)):
+            found = Candidates.of(
+                self.model, counts, context.take(some), excluded.of_users(some), k, eligible
             )
+            inputs = self.reranker.inputs(found.columns(pairs := found.pairs()))
+            pieces.append(Pairs(pairs.offsets, pairs.items, values=self.reranker.scores(inputs)))
         return Pairs.concatenated(pieces)
 
     def top_k(self, context: Context, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
@@ -234,16 +227,18 @@ class TwoStages:
         return Lists.best_of(others, others.values, k, nan=np.inf), of_excluded
 
     def pair_inputs(self, context: Context, pairs: Pairs) -> Float[np.ndarray, "pairs inputs"]:
-        return self.reranker.inputs(Candidates.of(self, context, context.users.seen, 1, None).columns(pairs))
+        found = Candidates.of(self.model, self.counts(context.users.parts), context, context.users.seen)
+        return self.reranker.inputs(found.columns(pairs))
 
     def pair_scores(self, context: Context, pairs: Pairs) -> NDArray[np.float32]:
-        ranges = np.array_split(np.arange(pairs.num_users), -(-pairs.num_users // USERS_AT_ONCE))
-        return np.concatenate(
-            [
-                self.reranker.scores(self.pair_inputs(context.take(some), pairs.of_users(some)))
-                for some in ranges
-            ]
+        inputs = (
+            self.pair_inputs(context.take(some), pairs.of_users(some)) for some in _batches(pairs.num_users)
         )
+        return np.concatenate(list(map(self.reranker.scores, inputs)))
+
+
+def _batches(users: int) -> list[NDArray[np.int64]]:
+    return np.split(np.arange(users), range(USERS_AT_ONCE, users, USERS_AT_ONCE))
 
 
 def similarities(

@@ -5,11 +5,15 @@ import shutil
 from collections import Counter
 
 import flax.linen as nn
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.serving.reranking import TwoStages
+from ncf_jax.serving.users import Users
 
 SETTINGS = {
     "horizon": "21d",
@@ -125,7 +129,19 @@ def test_it_is_fitted_again_after_a_kill_and_survives_saving_and_appending(run, 
     new = ncf.train(day, init_from=run, append=True, devices=1, quiet=True)
     np.testing.assert_equal(new._model.reranker.params, model._model.reranker.params)
     assert (len(new.split.validation), len(new.split.test)) == (0, 0)
-    assert "arrival" in new.recommend("u1")["item"]
+    assert "arrival" in new.recommend("u1", 50)["item"]
+
+
+def test_the_export_holds_the_reranker_and_the_counts(model, tmp_path):
+    names, listed = model.export(tmp_path)["reranker"]["inputs"], model.recommend("u1")
+    stages, rows = TwoStages.of(model._model), model.items.rows(listed["item"])
+    context = stages.user_vectors(Users(model.split, model.users.rows(["u1"])))
+    inputs = stages.pair_inputs(context, Pairs(np.array([0, 10]), rows))
+    reranker = jax.export.deserialize(bytearray((tmp_path / "reranker.jaxexport").read_bytes()))
+    np.testing.assert_allclose(reranker.call(inputs), listed["score"], atol=1e-4)
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "item_counts.npz")["demand_1"][rows], inputs[:, names.index("demand_1")]
+    )
 
 
 def test_a_reranker_of_ones_own_is_checked_when_it_is_loaded(shop, tmp_path):
