@@ -8,6 +8,7 @@ that the manual recommends for it. --presets adds presets without the re-ranker.
 """
 
 import itertools
+import resource
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -58,10 +59,10 @@ ALS_GRID: dict[str, Any] = {"factors": (64,), "regularization": (10, 60), "alpha
 
 
 def measure(folder: Path, case: Set, run: Path, flags: list[str]) -> Row:
-    command = ncf_command(
-        "train", folder / case.path, "--out", run, "--overwrite", *case.flags.split(), *flags
-    )
-    _, seconds, _ = run_measured(command)
+    """The seconds are the CPU's, and are None for a run that was resumed."""
+    is_new, before = not run.exists(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    run_measured(ncf_command("train", folder / case.path, "--out", run, *case.flags.split(), *flags))
+    seconds = round(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) if is_new else None
     protocol = case.protocol | ({"data": folder / case.protocol["data"]} if "data" in case.protocol else {})
     k = int(case.metrics[0].partition("@")[2])
     return {"seconds": seconds} | ncf.load(run).evaluate(k, **protocol).to_dict()
@@ -148,9 +149,7 @@ def main() -> None:
                 if found
             }
             head = {"Data": line, "Metrics": " / ".join(case.metrics), "Preset": f"`{case.preset}`"}
-            table.append(
-                head | {"Seconds": round(runs["ncf_jax"]["seconds"]) if line == name else ""} | cells
-            )
+            table.append(head | {"CPU seconds": (line == name and runs["ncf_jax"]["seconds"]) or ""} | cells)
             ours, *others = ((method, found[case.metrics[0]]) for method, found in methods.items() if found)
             ratios[line] = {method: value / ours[1] for method, value in others}
     print_rows(table)

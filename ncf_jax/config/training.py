@@ -23,6 +23,7 @@ class ModelConfig(Settings):
     temperature: float | None = setting(
         None, "score by the cosine of the factors, divided by this", above=0, metavar="T"
     )
+    item_bias: bool = setting(False, "keep the item bias of --model mf under a --temperature too")
     user_encoder: Literal["id", "pool", "recurrent"] = setting(
         "id", "what a user's vector is made from: a row of its own, or the user's history"
     )

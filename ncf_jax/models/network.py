@@ -212,7 +212,7 @@ def build(
 ) -> NeuMF:
     """The model that `config` names, with any `scorer` or `encoder` of the user's own in its place."""
     if scorer is None and config.model == "mf":
-        scorer = MFScorer(config.factors, bias=not config.temperature)
+        scorer = MFScorer(config.factors, bias=config.item_bias or not config.temperature)
     factors = 0 if config.model == "mlp" and scorer is None else config.factors
     layers = () if config.model == "gmf" else config.layers
     net = NeuMF(num_users, num_items, factors, layers, config.dropout, config.bound_gmf, scorer)

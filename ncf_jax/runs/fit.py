@@ -23,7 +23,7 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.runs import memory, reranker, signals
+from ncf_jax.runs import item_bias, memory, reranker, signals
 from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.checkpoints.state import load_params, restore
@@ -85,12 +85,18 @@ class Job:
             console.note(
                 f"Stopped early: no gain on validation for {config.patience} epochs (see --patience)."
             )
+        best, job = search.best() or search.history[-1], self
         if config.rerank:
-            self._fit_reranker((search.best() or search.history[-1])["step"])
+            self._fit_reranker(best["step"])
+        elif (caps := self.run.plan.validation) and caps.chooses and config.preset in ("best", "next"):
+            weight = item_bias.choose(self._model_at(best["step"]), self._validation().sample(caps.users))
+            job = replace(self, run=replace(self.run, plan=replace(self.run.plan, popularity_weight=weight)))
+            with processes.together():
+                if processes.is_primary():
+                    job.run.save()
         if batching := self.run.plan.refit:
-            epochs = (search.best() or search.history[-1])["epoch"]
-            refit = self._phase("refit", config.refit_parts, batching, epochs, patience=0)
-            self._fit(refit, search.history, on_epoch)
+            refit = self._phase("refit", config.refit_parts, batching, best["epoch"], patience=0)
+            job._fit(refit, search.history, on_epoch)
 
     def search(self) -> Phase:
         config = self.run.config.train
@@ -147,6 +153,12 @@ class Job:
     def _model(self, params: Params) -> Model:
         return Model(self.net, params, self.placement, self.split, self.run.config.train)
 
+    def _model_at(self, step: int) -> Model:
+        """From that checkpoint of the search, or from its last if that one is gone."""
+        checkpoints = self.run.checkpoints()
+        checkpoint = checkpoints.open(step if step in checkpoints.steps() else checkpoints.steps()[0])
+        return self._model(load_params(checkpoint, self.net, self.placement))
+
     def _fit_reranker(self, step: int) -> None:
         """To the model of that step. A run that goes on from another keeps that one's, if it has too little to fit."""
         folder, origin, caps = self.run.path / RERANKER, f"{self.run.id} {step}", self.run.plan.validation
@@ -155,10 +167,7 @@ class Job:
         fitted, earlier = None, (self.warm_start or WarmStart.reopen(self.run)).sources.get("init_from")
         has_earlier = earlier and (earlier.run.path / RERANKER).exists()
         if caps and (not has_earlier or (caps.chooses and not self.run.config.train.append)):
-            checkpoints = self.run.checkpoints()
-            checkpoint = checkpoints.open(step if step in checkpoints.steps() else checkpoints.steps()[0])
-            model = self._model(load_params(checkpoint, self.net, self.placement))
-            fitted = reranker.fit(model, self._validation(), self.custom.reranker)
+            fitted = reranker.fit(self._model_at(step), self._validation(), self.custom.reranker)
         if earlier and has_earlier and not fitted:
             fitted, _ = reranker.load(earlier.run.path / RERANKER, self.custom.reranker)
             console.note(f"Keeping the re-ranker of {earlier.run.path}.")

@@ -128,6 +128,8 @@ def _define(arguments: Arguments) -> Job:
     plan = replace(
         plan, validation=_validation(split, config, start), encoder_rate=custom.encoder_rate(config)
     )
+    if (old := start.sources.get("init_from")) and not config.train.rerank:
+        plan = replace(plan, popularity_weight=old.run.plan.popularity_weight)
     whole_log = resolve(given | {"append": False}, inherited, size)
     lineage = start.lineage(data, config, whole_log.train.learning_rate)
     facts = folder.facts_of(data) | folder.fingerprints(split)

@@ -20,7 +20,7 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.runs import folder, reranker
+from ncf_jax.runs import folder, item_bias, reranker
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import load_model
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
@@ -75,6 +75,9 @@ def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
         )
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
+    if run.plan.popularity_weight:
+        model = item_bias.add(model, run.plan.popularity_weight)
+        run = replace(run, config=run.config.updated({"item_bias": True}, "derived"))
     if (run.path / folder.RERANKER).exists():
         fitted, counts = reranker.load(run.path / folder.RERANKER, custom.reranker)
         model = replace(model, reranker=fitted, counts={PARTS: counts})

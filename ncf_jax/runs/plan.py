@@ -36,6 +36,7 @@ class Plan:
         data_memory: The flag as it was first given.
         learning_rates: The peak rate that "search" and "refit" use, unless the optimizer is the user's own.
         encoder_rate: What the updates of the encoder's matrices are multiplied by.
+        popularity_weight: Of the log popularity that is added to the scores. It is chosen when the search ends.
     """
 
     touched_only: bool
@@ -46,6 +47,7 @@ class Plan:
     validation: ValidationCaps | None = None
     learning_rates: dict[str, float] = field(default_factory=dict)
     encoder_rate: float = 1.0
+    popularity_weight: float = 0.0
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
