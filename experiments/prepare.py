@@ -2,7 +2,8 @@
 
     python experiments/prepare.py --rows 10_000_000 100_000_000
 
-Each log is a CSV in no order, with a text user id for every 10 rows and an item for every 100.
+Each log is a CSV in no order, with a text user id for every 10 rows and an item for every 100. Some pairs
+repeat, so the store keeps the events too, unless --no-repeats is given.
 """
 
 import shutil
@@ -21,7 +22,7 @@ def spelled(numbers: NDArray[np.int64], width: int, base: int = 10) -> NDArray[n
     return np.stack([DIGITS[numbers // base**place % base] for place in reversed(range(width))], axis=1)
 
 
-def generate(path: Path, rows: int) -> None:
+def generate(path: Path, rows: int, repeats: bool) -> None:
     """Writes lines like `user-03f9a1c2e4b7,sku-0001234,4,1704153600`."""
     random = np.random.default_rng(0)
     users, items = max(rows // 10, 1), max(rows // 100, 1)
@@ -32,9 +33,13 @@ def generate(path: Path, rows: int) -> None:
             row = np.arange(first, min(first + ROWS_PER_BLOCK, rows))
             # One row in ten walks through the users, so that each of them occurs.
             user = np.where(row % 10 == 0, row // 10 % users, random.integers(users, size=len(row)))
+            item = (items * random.random(len(row)) ** 3).astype(np.int64)
+            if not repeats:
+                user = row % users
+                item = (user * 7919 + row // users) % items
             fields = {
                 b"user-": spelled(user * 0x9E3779B97 % 16**12, 12, base=16),
-                b",sku-": spelled((items * random.random(len(row)) ** 3).astype(np.int64), 7),
+                b",sku-": spelled(item, 7),
                 b",": spelled(random.integers(1, 6, len(row)), 1),
                 b",17": spelled(random.integers(30_000_000, size=len(row)), 8),
                 b"\n": np.empty((len(row), 0), np.uint8),
@@ -49,6 +54,7 @@ def generate(path: Path, rows: int) -> None:
 def main() -> None:
     parser = make_parser(__doc__, ml_1m=False)
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000_000, 100_000_000])
+    parser.add_argument("--no-repeats", dest="repeats", action="store_false", help="let no pair occur twice")
     parser.add_argument("--logs", type=Path, help="a folder to keep the generated logs in, for the next time")
     parser.add_argument("--generate-only", action="store_true", help="write the logs and measure nothing")
     arguments = parser.parse_args()
@@ -58,9 +64,9 @@ def main() -> None:
         folder, store = arguments.logs or Path(scratch), Path(scratch) / "store"
         folder.mkdir(parents=True, exist_ok=True)
         for rows in arguments.rows:
-            log = folder / f"log-{rows}.csv"
+            log = folder / f"{'log' if arguments.repeats else 'pairs'}-{rows}.csv"
             if not log.exists():
-                generate(log, rows)
+                generate(log, rows, arguments.repeats)
             if not arguments.generate_only:
                 _, seconds, peak = run_measured(ncf_command("prepare", log, "--out", store))
                 results.append(
