@@ -11,11 +11,12 @@ from ncf_jax.errors import ConfigError
 if TYPE_CHECKING:
     from ncf_jax.config.run import Config
 
-LIKE_ADAM = ("adam", "adamw", "rmsprop")  # whose steps are about as long as their rate
+LIKE_ADAM = ("adam", "adamw", "rmsprop", "rowwise-adagrad")  # which the same rates suit
 HIGHEST_RATE = 0.04
 HIGHEST_APPEND_RATE = 0.003  # for cosine scores, whose usual rate needs a long run to settle
 WARMUP_PER_DOUBLING = 0.02
 FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
+MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARM_START_WARMUP = 0.25, 0.1
 
@@ -27,6 +28,24 @@ class Facts(NamedTuple):
     tuned: TrainConfig  # the preset's or the earlier run's, whose rate suits its batch
     rate_is_chosen: bool  # by --learning-rate, or by an optimizer of the user's own
     earlier_epochs: int  # of the run that this one goes on from, if that started from scratch
+
+
+def _optimizer(config: "Config", facts: Facts) -> str | None:
+    """Beyond the caches, a step's time goes into fetching rows, and Adam has three times as many."""
+    is_default = (
+        config.train.preset == "fast" and config.model.user_encoder == "id" and not config.model.temperature
+    )
+    is_large = facts.size.users + facts.size.items >= MANY_ROWS
+    return "rowwise-adagrad" if is_default and is_large and not facts.rate_is_chosen else None
+
+
+def _epochs(config: "Config", facts: Facts) -> int | None:
+    """Going on from a trained model takes a share of its epochs, and a very large log fewer than the preset's."""
+    if facts.earlier_epochs:
+        return max(int(facts.earlier_epochs * EPOCHS_SHARE), 1)
+    if facts.size.pairs <= MANY_PAIRS or config.train.preset == "paper" or config.train.init_from:
+        return None
+    return math.ceil(config.train.epochs * max((MANY_PAIRS / facts.size.pairs) ** 0.5, 0.5))
 
 
 def _batch_size(config: "Config", facts: Facts) -> int | None:
@@ -81,9 +100,8 @@ RULES: dict[str, Callable[["Config", Facts], Any]] = {
     "refit": _refit,
     # A cosine schedule gains most near its end.
     "patience": lambda config, _: 0 if config.train.schedule == "cosine" else None,
-    "epochs": lambda _, facts: (
-        max(int(facts.earlier_epochs * EPOCHS_SHARE), 1) if facts.earlier_epochs else None
-    ),
+    "optimizer": _optimizer,
+    "epochs": _epochs,
     "batch_size": _batch_size,
     "learning_rate": _learning_rate,
     "warmup": _warmup,

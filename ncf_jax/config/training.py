@@ -85,11 +85,11 @@ class TrainConfig(Settings):
     embedding_dropout: float = setting(
         0.0, "share of the numbers in the gathered rows that is dropped", least=0, below=1
     )
-    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"] = setting(
-        "adam", "from optax"
+    optimizer: Literal["adam", "adamw", "adagrad", "rowwise-adagrad", "rmsprop", "momentum", "sgd"] = setting(
+        "adam", "rowwise-adagrad keeps one number for each row of the tables, and Adam for the network"
     )
     weight_decay: float = setting(0.0001, "of --optimizer adamw", least=0)
-    beta2: float = setting(0.999, "decay of the second moment, in adam and adamw", least=0, below=1)
+    beta2: float = setting(0.999, "decay of the second moment, wherever Adam is used", least=0, below=1)
     learning_rate: float = setting(0.007, "peak rate; unless given, it follows the batch size", above=0)
     schedule: Literal["constant", "cosine"] = setting("cosine", "course of the rate after the warm-up")
     warmup: float = setting(0.0, "share of the steps over which the rate rises", least=0, below=1)

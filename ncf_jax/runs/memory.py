@@ -84,7 +84,7 @@ class Estimate:
             "batch": own + shared + drawn,
         } | ({"features": features} if features else {})
         remedies = {
-            "tables": f"Lower {wide}, use --optimizer rmsprop, or use more devices{spread}.",
+            "tables": f"Lower {wide}, use --optimizer rowwise-adagrad, or use more devices{spread}.",
             "network": "Use narrower --layers, or a smaller network of your own.",
             "batch": f"Lower {' or '.join([*filter(causes.get, causes), '--batch-size'])}, or {wide}.",
             "features": "Use fewer --feature-cols, or shorter vectors.",

@@ -28,7 +28,7 @@ ADVICE = {
     "exchange": "Raise --batch-size, so that the devices exchange less often, or use fewer devices. Sharded "
     "tables send half the bytes with --exchange-precision bfloat16.",
     "validation": "Validate against fewer items, as with --candidates 99.",
-    "saving": "Put the run folder on a faster disk, or use --optimizer rmsprop, which has less state.",
+    "saving": "Put the run folder on a faster disk, or use --optimizer rowwise-adagrad, which has less state.",
 }
 
 

@@ -8,19 +8,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
 from ncf_jax.models.modules import Params, probe_values
 from ncf_jax.models.network import NeuMF
-from ncf_jax.models.towers import ENCODER
+from ncf_jax.models.towers import DENSE, ENCODER
 from ncf_jax.parallel.tables import Tables
+
+# An Adagrad step shrinks with the root of the row's updates so far, so the tables need a multiple of Adam's rate.
+ROW_RATE = 10.0
+
+
+def scale_by_row_rss(scale: float) -> optax.GradientTransformation:
+    """Adagrad with one number of state for each row: the sum over all steps of its mean squared gradient."""
+
+    def init(tables: Params) -> Params:
+        return jax.tree.map(lambda table: jnp.zeros(table.shape[:-1]), tables)
+
+    def update(grads: Params, sums: Params, _: Params | None = None) -> tuple[Params, Params]:
+        sums = jax.tree.map(lambda total, grad: total + jnp.mean(grad**2, axis=-1), sums, grads)
+        rates = jax.tree.map(lambda total: scale * lax.rsqrt(total + 1e-16), sums)
+        return jax.tree.map(lambda grad, rate: grad * rate[..., None], grads, rates), sums
+
+    return optax.GradientTransformation(init, update)
+
+
+def rowwise_adagrad(rate: optax.ScalarOrSchedule, b2: float = 0.999) -> optax.GradientTransformation:
+    """For the tables, with Adam for all other weights."""
+    parts = {"tables": scale_by_row_rss(ROW_RATE), "others": optax.scale_by_adam(b2=b2)}
+    both = optax.partition(
+        parts, lambda params: {name: "others" if name in DENSE else "tables" for name in params}
+    )
+    return optax.chain(both, optax.scale_by_learning_rate(rate))
+
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": optax.adam,
     "adamw": optax.adamw,
     # Gradients are means over the batch, and would be lost beside the usual start of 0.1 and epsilon of 1e-7.
     "adagrad": partial(optax.adagrad, initial_accumulator_value=0.0, eps=1e-16),
+    "rowwise-adagrad": rowwise_adagrad,
     "rmsprop": partial(optax.rmsprop, eps_in_sqrt=False),
     "momentum": partial(optax.sgd, momentum=0.9),
     "sgd": optax.sgd,
@@ -40,7 +69,7 @@ def named(config: TrainConfig, steps: int) -> optax.GradientTransformation:
         after = optax.cosine_decay_schedule(config.learning_rate, max(steps - warmup, 1), FINAL_RATE)
     rising = optax.linear_schedule(config.learning_rate / (warmup + 1), config.learning_rate, max(warmup, 1))
     schedule = optax.join_schedules([rising, after], [warmup]) if warmup else after
-    options = {"b2": config.beta2} if config.optimizer in ("adam", "adamw") else {}
+    options = {"b2": config.beta2} if config.optimizer in ("adam", "adamw", "rowwise-adagrad") else {}
     options |= {"weight_decay": config.weight_decay} if config.optimizer == "adamw" else {}
     return Tested(*OPTIMIZERS[config.optimizer](schedule, **options))
 

@@ -7,7 +7,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.cli import parser
-from ncf_jax.config.presets import PRESETS
+from ncf_jax.config.presets import PRESETS, Size
 from ncf_jax.config.run import Config
 
 ONE = {"devices": 1, "quiet": True, "epochs": 1}
@@ -28,6 +28,41 @@ def test_each_setting_has_its_origin():
     assert config.origins.keys() == config.flat().keys()
     assert "--batch-size 8192" in Config.resolve({"learning_rate": 0.01}).derived()
     assert "--user-encoder pool" in Config.resolve({"preset": "best", "items": "cold"}).derived()
+
+
+def test_large_tables_take_rowwise_adagrad_and_a_very_large_log_fewer_epochs():
+    def derived(size, inherited=(), **given):
+        train = Config.resolve(given, dict(inherited), size).train
+        return train.optimizer, train.epochs
+
+    yelp, million, night = (
+        Size(31_668, 38_048, 1_561_406),
+        Size(10**6, 10**6, 10**7),
+        Size(10**7, 10**6, 10**8),
+    )
+    assert [derived(size) for size in (yelp, million, night)] == [
+        ("adam", 16),
+        ("rowwise-adagrad", 16),
+        ("rowwise-adagrad", 8),
+    ]
+    assert derived(night, learning_rate=0.01, epochs=9) == ("adam", 9)
+    assert derived(night, preset="paper") == ("adam", 20)
+    assert derived(night, {"optimizer": "adam", "epochs": 4}, init_from="yesterday") == ("adam", 4)
+
+
+@pytest.mark.slow
+def test_rowwise_adagrad_learns_at_its_default_rate_and_an_append_goes_on_from_its_sums(
+    trained, stored, tmp_path
+):
+    old = trained(optimizer="rowwise-adagrad")
+    ours, adams = (ncf.load(run, devices=1).history[-1]["validation"]["ndcg@10"] for run in (old, trained()))
+    assert ours > 0.9 * adams
+    ncf.train(day(1), tmp_path, init_from=old, append=True, **ONE | {"devices": 2, "tables": "sharded"})
+    before, after = (
+        stored(run)["optimizer/0.inner_states.tables.inner_state.user_table"] for run in (old, tmp_path)
+    )
+    assert before.shape == after.shape == (200,)
+    assert after.sum() > before.sum() / 2  # the best epoch's need not be the last one's
 
 
 def test_train_prints_what_it_derived_unsets_a_presets_value_and_stores_the_origins(log, command, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from scipy.stats import kstest
 
 import ncf_jax as ncf
+from ncf_jax.training.optimizers import ROW_RATE, rowwise_adagrad
 
 USERS, ITEMS, FACTORS = 23, 17, 3
 NET = ncf.NeuMF(USERS, ITEMS, factors=FACTORS, layers=(8, 5, 4))
@@ -169,6 +170,26 @@ def test_adam_matches_numpy_on_all_rows_or_on_the_touched_ones(tables):
     assert_close(logical(state), params, atol=1e-5)
 
 
+@pytest.mark.parametrize("tables", ["dense", "sparse", "sharded"])
+def test_rowwise_adagrad_matches_numpy_and_leaves_the_network_to_adam(tables):
+    state = off_the_kinks(rowwise_adagrad(0.002), tables=tables, devices=3)
+    params, step = logical(state), ncf.make_train_step(NET)
+    means, squares = (jax.tree.map(np.zeros_like, params["network"]) for _ in range(2))
+    sums = {"user_table": np.zeros((USERS, 1)), "item_table": np.zeros((ITEMS, 1))}
+    for count, batch in enumerate([batch_of(0), batch_of(5), batch_of(2)], 1):
+        state, _ = step(state, ncf.shard(batch, 3))
+        gradients = numpy_gradients(params, batch, 0)
+        for name, total in sums.items():
+            total += (gradients[name] ** 2).mean(1, keepdims=True)
+            params[name] -= 0.002 * ROW_RATE * gradients[name] / np.sqrt(total + 1e-16)
+        for name, gradient in gradients["network"].items():
+            means[name] = 0.9 * means[name] + 0.1 * gradient
+            squares[name] = 0.999 * squares[name] + 0.001 * gradient**2
+            root = np.sqrt(squares[name] / (1 - 0.999**count))
+            params["network"][name] -= 0.002 * means[name] / (1 - 0.9**count) / (root + 1e-8)
+    assert_close(logical(state), params, atol=2e-5)
+
+
 @pytest.mark.parametrize("tables", ["dense", "sparse"])
 def test_replicas_stay_identical(tables):
     net = NET.clone(dropout=0.3)
@@ -241,7 +262,9 @@ def test_optimizers_that_look_at_whole_tables_are_refused_on_touched_rows(optimi
         ncf.TrainState.create(NET, optimizer, tables="sparse")
 
 
-@pytest.mark.parametrize("name", ["adam", "adamw", "adagrad", "rmsprop", "momentum", "sgd"])
+@pytest.mark.parametrize(
+    "name", ["adam", "adamw", "adagrad", "rowwise-adagrad", "rmsprop", "momentum", "sgd"]
+)
 def test_the_named_optimizers_pass_the_probe(name):
     from ncf_jax.parallel.sharded import KINDS
     from ncf_jax.training.optimizers import OPTIMIZERS, fits
