@@ -1,8 +1,12 @@
 """The `ncf` command: results to stdout, progress and warnings to stderr, and a user's mistake exits with 2."""
 
+import ctypes
 import json
+import mmap
 import os
+import platform
 import re
+import resource
 import signal
 import sys
 import threading
@@ -17,6 +21,7 @@ from ncf_jax.errors import NcfError, NcfWarning, StorageError, lost_process
 
 # How Gloo and NCCL word a peer that is gone, as opposed to a fault of the set-up.
 _LOST_PEER = r"(?i)connection (closed|reset)|broken pipe|remote process exited"
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -86,11 +91,32 @@ def _tune_process(command: str, flags: dict[str, Any]) -> None:
     if command not in ("train", "profile"):
         # JAX would reserve three quarters of a GPU, on which a run may be training.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    elif (
+        platform.libc_ver()[0] == "glibc"
+        and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
+    ):
+        _use_huge_pages()
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     # LLVM unrolls the loops over a narrow layer before it would vectorise them, which costs a quarter of a step.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling")
     if command in ("train", "profile", "evaluate", "recommend", "similar") and not is_chosen:
         flags.setdefault("devices", "auto")
+
+
+def _use_huge_pages() -> None:
+    """Makes `malloc` take everything from one heap of huge pages, and keep what is freed for the next call.
+
+    Otherwise each call faults its scratch memory in anew, and nearly each row of a large table misses the TLB.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+        libc.mallopt(option, value)
+    # Only addresses are reserved. They keep the advice after they are freed.
+    size = ctypes.c_size_t(os.sysconf("SC_PHYS_PAGES") * 3 // 4 * mmap.PAGESIZE)
+    if heap := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(heap - heap % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(heap))
 
 
 @contextmanager

@@ -85,20 +85,24 @@ class Planner:
         building = built * max(
             len(split.train) if batching.holds_whole else batching.capacity for batching in batchings.values()
         )
-        needs = needs.with_data(data, building)
-
-        # Each further core may need as much memory again.
-        room = min(needs.free / 2, needs.free - building) / needs.total
-        if (count := int(min(machine.cores, self._paying_devices(plan), room))) > 1:
-            spread = self._place_tables(plan, Devices.take(count))
-            # With sparse tables each device repeats the whole update, which costs more than sharing the batch saves.
-            if spread.tables.name != "sparse":
-                placement, needs = (
-                    spread,
-                    self._estimate(plan, spread, needs.free / count).with_data(data, building),
-                )
+        placement, needs = self._spread(plan, placement, needs.with_data(data, building))
         self._warn_of_waste(plan, placement)
         return plan, placement, needs
+
+    def _spread(
+        self, plan: Plan, alone: Placement, needs: memory.Estimate
+    ) -> tuple[Placement, memory.Estimate]:
+        """Over as many cores as pay, and as take no more than half of the memory that one leaves free."""
+        most = int(min(self.machine.cores, self._paying_devices(plan)))
+        # With sparse tables each device repeats the whole update, which costs more than sharing the batch saves.
+        if most > 1 and (tables := self._place_tables(plan, Devices.take(most)).tables).name != "sparse":
+            data, room = needs.parts["data"], (needs.total + needs.free - needs.building) / 2
+            for count in range(most, 1, -1):
+                placement = Placement(Devices.take(count), tables)
+                share = self._estimate(plan, placement, needs.free / count)
+                if count * (share.total + data) <= room:
+                    return placement, share.with_data(data, needs.building)
+        return alone, needs
 
     @cached_property
     def _optimizer(self) -> optax.GradientTransformation:

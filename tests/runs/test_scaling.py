@@ -45,8 +45,11 @@ def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypat
     assert devices_taken(log, devices="auto", batch_size=1000) == 1
     assert devices_taken(log, devices="auto", batch_size=2400) == 3
     assert devices_taken(log, devices="auto", batch_size=4000, tables="sharded") == 2
-    monkeypatch.setattr(memory, "free_bytes", lambda _: (0.012 * memory.GB,) * 2)
-    assert devices_taken(log, devices="auto", batch_size=4000) == 1
+    settings = {"devices": "auto", "batch_size": 4000, "data_memory": 1}
+    with api._job(log, None, settings | {"devices": 1}, False, True) as job:
+        enough_for_one = job.needs.total + job.needs.building + 1000
+    monkeypatch.setattr(memory, "free_bytes", lambda _: (enough_for_one,) * 2)
+    assert devices_taken(log, **settings) == 1
 
 
 def test_auto_keeps_sparse_tables_on_one_core(log):
@@ -58,6 +61,11 @@ def test_auto_spreads_large_tables_only_where_the_optimizer_lets_them_be_sharded
     assert devices_taken(large, **settings) > 1
     clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
     assert devices_taken(large, **settings, optimizer=clipped) == 1
+
+
+def test_auto_charges_each_core_for_its_share_of_sharded_tables(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda _: (0.4 * memory.GB,) * 2)  # the tables take half
+    assert devices_taken(ncf.demo(200_000, 2000, 200_000), devices="auto", batch_size=8192, split="none") == 4
 
 
 def test_exchange_precision_is_judged_on_the_devices_that_auto_takes(log):
