@@ -45,6 +45,8 @@ from ncf_jax.training.windows import Windows
 OnEpoch = Callable[[Epoch], object]
 Validate = Callable[[Params], Epoch]
 
+NOTABLE_WAIT = 5.0  # seconds
+
 
 @dataclass(frozen=True)
 class Phase:
@@ -271,7 +273,12 @@ class Job:
                         )
 
                 epoch = self._close_epoch(phase, progress, state, validate)
-                saver.save(state, progress)
+                if (
+                    progress.finished
+                    or epoch is progress.best()
+                    or processes.anyone(saver.is_worthwhile())[0]
+                ):
+                    saver.save(state, progress)
                 with processes.together():
                     if processes.is_primary():
                         self.run.log(epoch)
@@ -279,6 +286,10 @@ class Job:
                         on_epoch(copy.deepcopy(epoch))
             saver.wait()
             stop_or_save(received)
+        if saver.waited + loader.waited > NOTABLE_WAIT:
+            console.note(
+                f"Training waited {saver.waited:.0f} s for saves and {loader.waited:.0f} s for windows."
+            )
 
     def _close_epoch(
         self, phase: Phase, progress: Progress, state: TrainState, validate: Validate | None

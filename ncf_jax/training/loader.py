@@ -1,5 +1,6 @@
 """Places the training data on the devices, once or window by window, and gives the batches drawn from it."""
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -110,6 +111,7 @@ class DeviceLoader:
         self.batching, self.steps_per_call = windows.batching, steps_per_call
         self._windows, self._devices = windows, devices
         self._loads: dict[int, Future[Window]] = {}
+        self.waited = 0.0  # seconds, for windows
         self._worker = ThreadPoolExecutor(1, "ncf-loader")
         features = {side: FeatureArrays.of(known) for side, known in windows.features.items()}
         self._in_every_window = devices.put({"features": features or None, "whole": windows.whole()})
@@ -136,7 +138,10 @@ class DeviceLoader:
         index = step // self.batching.steps_per_window
         wanted = (index, index + 1) if self.batching.changes_windows else (0,)
         self._loads = {at: self._loads.get(at) or self._worker.submit(self.load, at) for at in wanted}
-        return self._loads[wanted[0]].result()
+        started = time.monotonic()
+        window = self._loads[wanted[0]].result()
+        self.waited += time.monotonic() - started
+        return window
 
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +16,13 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import DataError
 from ncf_jax.parallel.placement import padded
+from ncf_jax.shapes import AnyArray
 from ncf_jax.training.batching import Batching, in_whole_groups
 from ncf_jax.training.feature_slots import slots_of
 from ncf_jax.training.replay import Replay
 from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Sampler, Window
+
+PAIRS_PER_BLOCK = 1 << 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +48,10 @@ class Windows:
         users, capacity = self._members(*divmod(index, self.batching.windows)), self.batching.capacity
         sample = self.replay.sample(index) if self.replay else None
         train = self.train if sample is None else self.train.at(sample)
-        window = host_window(train, users, self.config, self._distribution, self._most_users(), capacity)
+        sizes = self._most_users(), capacity
+        window = host_window(train, users, self.config, self._distribution, *sizes, self.chronology)
         if sample is not None and self._weights is not None:
             window = window._replace(weights=padded(self._weights[sample].astype(np.float32), capacity))
-        if self.chronology and train.times is not None:
-            order = self.chronology.order(train.of_users(users), users).astype(np.int32)
-            window = window._replace(order=padded(order, capacity))
         return window
 
     def whole(self) -> Window | None:
@@ -110,7 +113,7 @@ def bytes_per_pair(
     """On a device, with the pair's share of what is held for each user, and on the host while a window is built."""
     by_popularity = bool(config.popularity_power or warm_only)
     held = 4 * (2 + config.weighted + by_popularity + sequences) + 8 * train.num_users / len(train)
-    return held, held + (48 if sequences or config.weighted else 32 if by_popularity else 12)
+    return held, held + 2 + 24 * train.num_users / len(train)
 
 
 def check_weights(train: Pairs, config: TrainConfig) -> None:
@@ -132,22 +135,39 @@ def host_window(
     distribution: Distribution | None,
     most_users: int,
     most_pairs: int,
+    chronology: Chronology | None = None,
 ) -> Window:
-    """The window of the given users, in NumPy."""
-    part = (train if config.weighted else train.bare()).of_users(users)
-    members, weights, unseen_mass = part.users(), weights_of(part, config), None
-    if distribution is not None:
-        running = np.concatenate([[0], np.cumsum(np.diff(distribution.cdf)[part.items], dtype=np.int64)])
-        unseen_mass = distribution.cdf[part.items] - (running[:-1] - running[part.offsets[members]])
+    """The window of the given users, in NumPy. It is built from blocks of them that stay in the cache."""
+    train = train if config.weighted or chronology else train.bare()
+    offsets = np.concatenate([[0], np.cumsum(train.offsets[users + 1] - train.offsets[users])])
+    cuts = offsets.searchsorted(np.arange(PAIRS_PER_BLOCK, offsets[-1], PAIRS_PER_BLOCK))
+    columns: dict[str, Any] = {"weights": None, "unseen_mass": None}
+    for first, stop in pairwise([0, *sorted({*cuts.tolist(), len(users)})]):
+        block = train.of_users(users[first:stop])
+        found: dict[str, Any] = {"members": first + block.users(), "items": block.items}
+        if (weights := weights_of(block, config)) is not None:
+            found["weights"] = weights
+        if distribution:
+            found["unseen_mass"] = _unseen_mass(block, distribution.cdf)
+        if chronology and block.times is not None:
+            found["order"] = offsets[first] + chronology.order(block, users[first:stop])
+        for name, values in found.items():
+            if not first:
+                columns[name] = np.zeros(most_pairs, np.float32 if name == "weights" else np.int32)
+            columns[name][offsets[first] : offsets[stop]] = values
     return Window(
         users=padded(users.astype(np.int32), most_users),
-        offsets=padded(part.offsets.astype(np.int32), most_users + 1, len(part)),
-        members=padded(members, most_pairs),
-        items=padded(part.items, most_pairs),
-        weights=None if weights is None else padded(weights.astype(np.float32), most_pairs),
+        offsets=padded(offsets.astype(np.int32), most_users + 1, offsets[-1]),
         distribution=distribution,
-        unseen_mass=None if unseen_mass is None else padded(unseen_mass.astype(np.int32), most_pairs),
+        **columns,
     )
+
+
+def _unseen_mass(pairs: Pairs, cdf: AnyArray) -> NDArray[np.int64]:
+    """For each pair, of the items before it that its user lacks."""
+    before = cdf[pairs.items]
+    seen = np.concatenate([[0], np.cumsum(cdf[pairs.items + 1] - before, dtype=np.int64)])
+    return np.asarray(before - (seen[:-1] - seen[pairs.offsets[:-1]].repeat(pairs.counts())))
 
 
 def weights_of(pairs: Pairs, config: TrainConfig) -> NDArray[np.floating] | None:

@@ -3,6 +3,7 @@
 import tracemalloc
 
 import jax
+import numpy as np
 import pytest
 
 import ncf_jax as ncf
@@ -10,6 +11,7 @@ from ncf_jax import api
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.parallel import cgroups, devices
 from ncf_jax.runs import memory
+from ncf_jax.training import windows as windows_module
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.windows import Windows, bytes_per_pair
 
@@ -53,16 +55,25 @@ def test_a_containers_limits_bound_the_memory_and_the_cores(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("settings", "length"), [({"popularity_power": 0}, 0), ({}, 0), ({"recency": 5}, 0), ({}, 32)], ids=str
 )
-def test_building_a_window_takes_about_what_is_budgeted(settings, length):
+def test_building_a_window_takes_about_what_is_budgeted(settings, length, monkeypatch):
+    monkeypatch.setattr(windows_module, "PAIRS_PER_BLOCK", 500)
     split, config = ncf.split(ncf.demo(2000, 300, 50_000), split="none"), TrainConfig(**settings)
     windows = Windows.of(split, split.train, config, Batching.of(split.train.counts(), config, length=length))
     windows.sampler(1)
     tracemalloc.start()
-    windows[0]
+    window = windows[0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     budget = bytes_per_pair(split.train, config, bool(length), False)[1] * windows.batching.capacity
     assert peak <= budget < 1.4 * peak
+    monkeypatch.setattr(windows_module, "PAIRS_PER_BLOCK", len(split.train))
+    np.testing.assert_equal(jax.tree.leaves(window), jax.tree.leaves(windows[0]))
+
+
+def test_rowwise_adagrad_is_charged_one_number_a_row_beside_the_weights_and_the_slots(log):
+    settings = {"devices": 1, "optimizer": "rowwise-adagrad", "tables": "sparse"}
+    with api._job(log, None, settings, False, True) as job:
+        assert job.needs.parts["tables"] == 4 * (200 + 120) * (80 + 1 + 1)
 
 
 def test_a_gpus_host_bounds_its_windows_and_the_limit_is_named(log, monkeypatch):
@@ -74,6 +85,6 @@ def test_a_gpus_host_bounds_its_windows_and_the_limit_is_named(log, monkeypatch)
     monkeypatch.setattr(devices.Devices, "on_cpu", False)
     assert plan(1e9, 1e9).search.windows == 1 < plan(1e9, 1e5).search.windows
     with pytest.raises(ncf.TrainingError, match="on the host.*lower --data-memory"):
-        plan(1e9, 1e5, data_memory=1)
+        plan(1e9, 4e4, data_memory=1)
     with pytest.raises(ncf.TrainingError, match="JAX's share of the card.*XLA_PYTHON_CLIENT_MEM_FRACTION"):
         plan(1e4, 1e9)

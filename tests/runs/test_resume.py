@@ -11,7 +11,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax import files
-from ncf_jax.runs.checkpoints import state as checkpoint_state
+from ncf_jax.runs.checkpoints import saver, state as checkpoint_state
 from ncf_jax.training import batching, loop
 
 pytestmark = pytest.mark.slow
@@ -67,17 +67,35 @@ def test_long_epochs_are_saved_on_the_way(log, small, tmp_path, monkeypatch):
     assert sorted(int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()) == [12, 24, 36]
 
 
-@pytest.mark.parametrize(("devices", "tables"), [(1, "sparse"), (3, "sparse"), (3, "sharded")])
-def test_stopped_on_four_devices_and_finished_on_others(
-    log, small, trained, stored, tmp_path, monkeypatch, devices, tables
+@pytest.mark.parametrize("split", ["none", "last"])
+def test_dear_saves_are_left_out_but_for_the_best_epoch_and_the_last(
+    log, small, tmp_path, monkeypatch, split
 ):
-    expected = stored(trained(dropout=0.2, tables="sparse"))
+    monkeypatch.setattr(checkpoint_state, "PART_ROWS", 64)
+    monkeypatch.setattr(saver, "MOST_BYTES_WAITING", 1)
+    monkeypatch.setattr(saver, "SHARE_OF_TIME", 0)
+    history = ncf.train(log, tmp_path, **small, split=split, keep_checkpoints=9).history
+    ndcg = [line.get("validation", {}).get("ndcg@10", 0) for line in history]
+    wanted = {0, 3} | {epoch for epoch in (1, 2) if ndcg[epoch] > max(ndcg[:epoch])}
+    saved = {int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()}
+    assert saved == {history[epoch]["step"] for epoch in wanted}
+
+
+@pytest.mark.parametrize(
+    ("devices", "tables", "settings"),
+    [(1, "sparse", {}), (3, "sparse", {"optimizer": "rowwise-adagrad"}), (3, "sharded", {})],
+    ids=str,
+)
+def test_stopped_on_four_devices_and_finished_on_others(
+    log, small, trained, stored, tmp_path, monkeypatch, devices, tables, settings
+):
+    expected = stored(trained(dropout=0.2, tables="sparse", **settings))
     monkeypatch.setattr(checkpoint_state, "PART_ROWS", 64)
     with pytest.raises(SystemExit, match="143"):
         ncf.train(
             log,
             tmp_path,
-            **small | {"devices": 4},
+            **small | {"devices": 4} | settings,
             dropout=0.2,
             tables="sharded",
             on_epoch=stop_after(2, signal.SIGTERM),

@@ -3,10 +3,8 @@
 import copy
 import threading
 import time
-from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 import jax
 import numpy as np
@@ -20,7 +18,10 @@ from ncf_jax.runs.progress import Progress
 from ncf_jax.training.state import TrainState
 
 # A model larger than this holds training up until all but so much of it is written.
-MOST_BYTES_WAITING = 1 << 30
+MOST_BYTES_WAITING = 1 << 27
+WRITERS = 4
+# The share of the time for which saves that could be left out may hold training up.
+SHARE_OF_TIME = 0.02
 
 
 class NotFiniteError(Exception):
@@ -32,34 +33,46 @@ class Saver:
 
     def __init__(self, checkpoints: Checkpoints, net: NeuMF, keep: int, saved_step: int) -> None:
         self._checkpoints, self._net, self._keep, self._saved_step = checkpoints, net, keep, saved_step
-        self._worker = ThreadPoolExecutor(1, "ncf-saver")
+        self._writers = ThreadPoolExecutor(WRITERS, "ncf-saver")
         self._tasks: list[Future[None]] = []
         self._abandoned, self._saved_at = threading.Event(), time.monotonic()
+        self._cost, self.waited = (
+            0.0,
+            0.0,
+        )  # seconds for which training stood, in the last large save and in all
 
     def age(self) -> float:
         """The seconds since the last save, or since the start."""
         return time.monotonic() - self._saved_at
+
+    def is_worthwhile(self) -> bool:
+        """Whether enough training is at stake. A state that is written wholly in the background always is."""
+        return self._cost <= SHARE_OF_TIME * self.age()
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the state is copied to the host. A failure to write shows at the next `wait`."""
         self.wait()
         if progress.step == self._saved_step:
             return
+        started, size = time.monotonic(), 0
         for index, part in enumerate(stored.parts(state, self._net)):
             if not all(np.isfinite(values).all() for values in part["params"].values()):
                 raise NotFiniteError
+            size += size_of(part)
             if index % jax.process_count() == jax.process_index():
-                futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // size_of(part), 1)])
-                self._submit(progress.step, partial(self._checkpoints.write_part, progress.step, index, part))
-        if processes.is_primary():
-            self._submit(progress.step, partial(self._commit, copy.deepcopy(progress)))
+                futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // size_of(part) - 1, 1)])
+                self._tasks.append(
+                    self._writers.submit(self._checkpoints.write_part, progress.step, index, part)
+                )
+        self._tasks.append(self._writers.submit(self._complete, self._tasks.copy(), copy.deepcopy(progress)))
         self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self._cost = (self._saved_at - started) * (size > MOST_BYTES_WAITING)
+        self.waited += self._saved_at - started
 
     def wait(self) -> None:
-        tasks, self._tasks = self._tasks, []
+        tasks, self._tasks, started = self._tasks, [], time.monotonic()
         # The parts come first, since the commit would wait long for one that has failed elsewhere.
-        parts = len(tasks) - processes.is_primary()
-        for group in (tasks[:parts], tasks[parts:]):
+        for group in (tasks[:-1], tasks[-1:]):
             try:
                 with processes.together():
                     for task in group:
@@ -67,25 +80,21 @@ class Saver:
             except StorageError:
                 self._abandoned.set()
                 raise
+        self.waited += time.monotonic() - started
 
     def close(self) -> None:
-        self._worker.shutdown()
+        self._writers.shutdown()
 
-    def _submit(self, step: int, write: Callable[[], None]) -> None:
-        before = self._tasks[-1:]
-
-        def task() -> None:
-            try:
-                for earlier in before:
-                    earlier.result()
-                write()
-            except StorageError:
-                self._checkpoints.abandon(step)  # the disk may need the room
-                raise
-
-        self._tasks.append(self._worker.submit(task))
-
-    def _commit(self, progress: Progress) -> None:
-        parts = stored.part_count(self._net)
-        self._checkpoints.commit(progress, parts, stored.PART_ROWS, self._abandoned)
-        self._checkpoints.prune(self._keep, progress)
+    def _complete(self, writes: list[Future[None]], progress: Progress) -> None:
+        futures.wait(writes)
+        try:
+            for write in writes:
+                write.result()
+            if processes.is_primary():
+                self._checkpoints.commit(
+                    progress, stored.part_count(self._net), stored.PART_ROWS, self._abandoned
+                )
+                self._checkpoints.prune(self._keep, progress)
+        except StorageError:
+            self._checkpoints.abandon(progress.step)  # the disk may need the room
+            raise

@@ -13,6 +13,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -78,7 +79,9 @@ class Checkpoints:
 
     def open(self, step: int) -> Checkpoint:
         manifest = self._manifest(step)
-        files.verify(self.path(step), manifest["checksums"])
+        with ThreadPoolExecutor() as pool:
+            checks = [{name: digest} for name, digest in manifest["checksums"].items()]
+            list(pool.map(lambda check: files.verify(self.path(step), check), checks))
         progress = Progress(**manifest["progress"])
         return Checkpoint(self.path(step), progress, manifest["part_rows"], manifest["contents"])
 
