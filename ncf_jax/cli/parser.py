@@ -68,7 +68,7 @@ def build() -> Parser:
     train.add_settings(*TRAINING)
     columns = ("--user-col", "--item-col", "--time-col", "--item-features")
     train.put_first(
-        "Most used", "--out", "--preset", "--epochs", *columns, "--split", "--init-from", "--devices"
+        "Most used", "--out", "--preset", "--epochs", *columns, "--horizon", "--init-from", "--devices"
     )
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the baselines")

@@ -55,7 +55,7 @@ class TrainConfig(Settings):
     preset: Literal["fast", "paper", "best", "next"] = setting(
         "fast",
         "sets the defaults of the other flags. fast: a first model; best: the best lists from a log without order; "
-        "next: the best from a log with times; paper: He et al. 2017",
+        "next: the next item of a sequence or session; paper: He et al. 2017",
     )
     loss: Literal["log", "bpr", "softmax"] = setting("log", "what is minimised")
     negatives: int = setting(4, "unseen items drawn for each positive", least=0)

@@ -15,7 +15,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.shapes import Bool, Float
 
-DISCRETE, NUMERIC = ("category", "tags"), ("number", "date", "vector")
+DISCRETE = ("category", "tags")
 
 
 class FeatureShape(NamedTuple):

@@ -232,7 +232,7 @@ class Model:
         """Bounds are of use only where the MLP is the smaller part, and a GPU needs none for an inner product."""
         paths, net = self.programs.fast_paths, self.net
         is_product, sample = paths.is_inner_product, None
-        pays = self.placement.devices.on_cpu if is_product else net.factors >= net.hidden_units()
+        pays = self.placement.devices.hardware.fits_cache if is_product else net.factors >= net.hidden_units()
         if paths.factors and pays and net.num_items >= FEWEST_ITEMS:
             sample = NO_SAMPLE if is_product else self.sample[0]
         live = self._live if jax.process_count() == 1 else None
@@ -243,7 +243,7 @@ class Model:
         is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
         width = (self.net.factors or None) if is_built_in else None
         ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
-        sample = NO_SAMPLE if self.placement.devices.on_cpu else None
+        sample = NO_SAMPLE if self.placement.devices.hardware.fits_cache else None
         return Retrieval(ranker, {}, self._items, None, sample, is_product=True)
 
     @once

@@ -66,7 +66,7 @@ class Ranker:
     @staticmethod
     def of(net: NeuMF, placement: Placement, paths: FastPaths) -> "Ranker":
         def score(network: Any, users: Array, items: Array) -> Array:
-            if placement.devices.on_cpu and paths.all_pairs and items.ndim == 2:
+            if placement.devices.hardware.fits_cache and paths.all_pairs and items.ndim == 2:
                 return paths.all_pairs(network, users, items)
             return net.score(network, users, items)
 
@@ -148,7 +148,7 @@ class Ranker:
 
     def _lines_per_call(self, width: int) -> int:
         devices = self.placement.devices
-        return _PAIRS_PER_DEVICE * (1 if devices.on_cpu else 16) // width * devices.count
+        return _PAIRS_PER_DEVICE * min(devices.hardware.serving_scale, 16) // width * devices.count
 
     def program(self, method: Callable[..., Any], arguments: int, *, own: bool = False, **static: Any) -> Any:
         """`method` under `pmap`. It takes the items (or each device's `own`), the network and `arguments` more."""
@@ -183,7 +183,7 @@ class Ranker:
         all trip counts are static: a call ranks its padding too, and each of its large tiles passes over all
         of its excluded pairs at once. A CPU waits for nobody and has small tiles, so it skips what it can.
         """
-        on_cpu = self.placement.devices.on_cpu
+        is_dynamic = self.placement.devices.hardware.dynamic_loops
         tables, height = self.placement.tables, self.tile[0]
         first, length = tables.share(self.num_items)
         tiles = -(-length // max(self.tile[1], 16 * k))
@@ -218,7 +218,7 @@ class Ranker:
                     of_excluded = of_excluded.at[spots].set(raw.at[row, column].get(mode="clip"), mode="drop")
                 return scores.at[row, column].set(-jnp.inf, mode="drop"), of_excluded
 
-            if on_cpu:
+            if is_dynamic:
                 start, size = excluded.offsets[top], _EXCLUDED_PER_PIECE
                 pieces = -(-(excluded.offsets[top + height] - start) // size)
                 scores, of_excluded = lax.fori_loop(
@@ -243,7 +243,7 @@ class Ranker:
             return Lists(*updated), of_excluded
 
         start = (_nothing(len(users), k), jnp.zeros(len(excluded.items) if evaluating else 1))
-        strips = -(-count // height) if on_cpu else len(users) // height
+        strips = -(-count // height) if is_dynamic else len(users) // height
         lists, of_excluded = lax.fori_loop(0, strips, one_strip, start)
         items, scores = best_of_devices(lists)
         return scores, items, lax.psum(of_excluded, AXIS) if lax.axis_size(AXIS) > 1 else of_excluded
@@ -252,7 +252,7 @@ class Ranker:
 def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
     """Users by items. On a CPU, a tile's activations should stay in the cache."""
     height, width = (16, 4096) if hidden_units else (128, 131072)
-    if placement.devices.on_cpu:
+    if placement.devices.hardware.fits_cache:
         return height, max(width * 64 // max(hidden_units, 64), 256)
     return 256, max(2**20 // (8 + hidden_units), 256)
 

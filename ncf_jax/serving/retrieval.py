@@ -139,7 +139,7 @@ def estimates(side: Side, network: Params, sample: UserVectors) -> Callable[[NDA
 
 def _own_items(ranker: Ranker) -> tuple[Int[Array, "tiles items"], Int[Array, "tiles items"]]:
     """This device's share of the catalogue: where each item lies in its table, and its row or NO_ITEM."""
-    tables, size = ranker.placement.tables, _ITEMS_PER_TILE * (1 if ranker.placement.devices.on_cpu else 32)
+    tables, size = ranker.placement.tables, _ITEMS_PER_TILE * ranker.placement.devices.hardware.serving_scale
     first, length = tables.share(ranker.num_items)
     places = first + jnp.arange(-(-length // size) * size).reshape(-1, size)
     ids = tables.ids(places)

@@ -18,7 +18,7 @@ from ncf_jax.serving.lists import Rows
 from ncf_jax.shapes import PADDING, Bool, Float, Int
 
 # Few sizes of call, so that few programs are compiled: one sequence a device, or this many events or ids.
-IDS_PER_DEVICE_ON_CPU, IDS_PER_DEVICE_ON_ACCELERATOR = 1 << 12, 1 << 17
+IDS_PER_DEVICE = 1 << 12
 IDS_AT_ONCE, MOST_SLOTS = 1 << 16, 8
 
 
@@ -43,9 +43,7 @@ class TowerProgram:
 
     def __init__(self, tower: Tower, placement: Placement) -> None:
         self._tower, self._placement, devices = tower, placement, placement.devices
-        self.size = devices.count * (
-            IDS_PER_DEVICE_ON_CPU if devices.on_cpu else IDS_PER_DEVICE_ON_ACCELERATOR
-        )
+        self.size = devices.count * (IDS_PER_DEVICE * devices.hardware.serving_scale)
         self.program = devices.pmap(self._on_device, (None, placement.tables.axis, None), None)
 
     def with_features(self, params: Params, features: Features, has_row: Bool[np.ndarray, "ids"]) -> Array:
