@@ -1,65 +1,189 @@
-"""How long one user's top 100 takes with ten new clicks, beside a bare NumPy product and partition.
+"""How long one live request takes, beside a bare NumPy product and partition, in the process and over HTTP.
 
-    python experiments/live.py [--items 10000 1000000] [--presets fast next]
+    python experiments/live.py [--only kinds http large memory] [--large-run RUN]
 
-The two are timed in turns. The models are trained for one epoch on a generated log, and kept under --out.
+What is compared is timed in turns. The models are trained for one epoch on generated logs, and kept under --out.
+`memory` is left out unless it is named. The service listens on loopback, and the clients share the machine with it.
 """
 
+import argparse
+import itertools
+import json
+import os
+import re
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from support.common import Row, make_parser, print_rows, seconds_of
+import psutil
+from support.common import Row, make_parser, ncf_command, print_rows, seconds_of
 
 import ncf_jax as ncf
 
-USERS, INTERACTIONS, CLICKS, K = 500, 50_000, 10, 100
+USERS, INTERACTIONS, ITEMS, CLICKS, K, BRANDS = 500, 50_000, 10_000, 10, 100, 200
+MODELS: dict[str, dict[str, Any]] = {"default": {}, "next": {"preset": "next"}, "horizon": {"horizon": "4w"}}
+CALLS = 25  # in a turn
+RANDOM = np.random.default_rng(0)
 
 
-def timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Wall seconds, and the CPU seconds of all threads."""
-    started = time.process_time()
-    return seconds_of(work), time.process_time() - started
+def trained(out: Path, name: str, items: int = ITEMS) -> Path:
+    log, run = ncf.demo(USERS, items, INTERACTIONS), out / f"{name}-{items}"
+    ncf.train(log, run, epochs=1, split="none", quiet=True, **MODELS[name])
+    return run
 
 
-def measure(model: ncf.Recommender, requests: int) -> list[Row]:
-    random = np.random.default_rng(0)
-    table = random.standard_normal((len(model.items), model.config["factors"]), np.float32)
+def some(ids: Any, count: int = 1) -> list[str]:
+    return ids.ids(RANDOM.integers(len(ids), size=count))
 
-    def bare(vector: np.ndarray) -> np.ndarray:
-        return np.argpartition(table @ vector, -K)[-K:]
 
-    timings = []
-    for _ in range(5 + requests):
-        user = model.users[int(random.integers(USERS))]
-        clicks = [(user, item) for item in model.items.ids(random.integers(len(table), size=CLICKS))]
-        request = partial(model.recommend, [user], K, history=clicks)
-        vector = table[random.integers(len(table))]
-        bare(vector)  # so that the request has not emptied the cache for it
-        timings.append([timed(partial(bare, vector)), timed(request)])
-    rows = []
-    for clock, each in zip(("wall", "CPU"), 1000 * np.moveaxis(np.array(timings[5:]), 2, 0), strict=True):
-        (numpy, median), (_, slowest) = np.percentile(each, [50, 99], axis=0)
-        figures = {"Median, ms": median, "99th percentile": slowest, "NumPy's median": numpy}
-        rows.append({"Clock": clock} | figures | {"Ratio": median / numpy})
-    return rows
+def bare_numpy(model: ncf.Recommender) -> Callable[[], object]:
+    table = RANDOM.standard_normal((len(model.items), model.config["factors"]), np.float32)
+    return lambda: np.argpartition(table @ table[RANDOM.integers(len(table))], -K)[-K:]
+
+
+def medians(kinds: Mapping[str, Callable[[], object]], turns: int) -> dict[str, float]:
+    """In milliseconds. Each has a turn of several calls, so that the others have not emptied the cache for it."""
+    seconds = [
+        [[seconds_of(work) for _ in range(CALLS)] for work in kinds.values()] for _ in range(1 + turns)
+    ]
+    return dict(zip(kinds, (1000 * np.median(seconds[1:], axis=(0, 2))).tolist(), strict=True))
+
+
+def kinds(arguments: argparse.Namespace) -> list[Row]:
+    return [row for name in arguments.models for row in kinds_of(arguments.out, name)]
+
+
+def kinds_of(out: Path, name: str) -> list[Row]:
+    model, catalogue, stock = ncf.load(trained(out, name)), out / "items.csv", out / "stock.txt"
+    catalogue.write_text("item,brand\n" + "".join(f"i{n},b{n % BRANDS}\n" for n in range(ITEMS)))
+    stock.write_text("".join(f"i{n}\n" for n in range(0, ITEMS, 2)))
+
+    def known(**rules: Any) -> object:
+        return model.recommend(some(model.users), K, **rules)
+
+    timed = medians(
+        {
+            "bare NumPy": bare_numpy(model),
+            "a known user": known,
+            f"with {CLICKS} new clicks": lambda: known(history=some(model.items, CLICKS)),
+            f"a visitor with {CLICKS} clicks": lambda: model.recommend(
+                k=K, history=some(model.items, CLICKS)
+            ),
+            "a stock list": partial(known, allow=stock),
+            "a filter": partial(known, where={"brand": ["b1", "b2", "b3"]}, item_features=catalogue),
+            "a cap": partial(known, cap={"brand": 2}, item_features=catalogue),
+            "an item's neighbours": lambda: model.similar_items(some(model.items), K),
+        },
+        turns=12,
+    )
+    return [
+        {"Model": name, "Request": kind, "Median, ms": median}
+        | {"To NumPy": median / timed["bare NumPy"], "To a known user": median / timed["a known user"]}
+        for kind, median in timed.items()
+    ]
+
+
+def large(arguments: argparse.Namespace) -> list[Row]:
+    model = ncf.load(arguments.large_run or trained(arguments.out, "default", 1_000_000))
+    ways = {"bare NumPy": bare_numpy(model)}
+    ways["--approximate"] = lambda: model.recommend(some(model.users), K, approximate=True)
+    timed = medians(ways, turns=6)
+    return [
+        {"Items": len(model.items), "Request": kind, "Median, ms": ms, "To NumPy": ms / timed["bare NumPy"]}
+        for kind, ms in timed.items()
+    ]
+
+
+@contextmanager
+def service(run: Path) -> Iterator[tuple[int, psutil.Process]]:
+    command, environment = ncf_command("serve", run, "--port", 0), os.environ | {"NCF_API_KEY": ""}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            log = "".join(
+                itertools.takewhile(lambda line: not line.startswith("Serving"), process.stderr or ())
+            )
+            yield int(re.findall(r"http://127\.0\.0\.1:(\d+)", log)[0]), psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def posted(port: int, bodies: list[dict[str, Any]], clients: int) -> list[float]:
+    """The seconds that each request took. A client sends its next one as soon as it has an answer."""
+
+    def post(connection: HTTPConnection, body: dict[str, Any]) -> None:
+        connection.request("POST", "/v1/recommendations", json.dumps(body).encode())
+        response = connection.getresponse()
+        answer = response.read()
+        assert response.status == 200, answer
+
+    def client(number: int) -> list[float]:
+        with closing(HTTPConnection("127.0.0.1", port)) as connection:
+            return [seconds_of(partial(post, connection, body)) for body in bodies[number::clients]]
+
+    with ThreadPoolExecutor(clients) as pool:
+        return list(itertools.chain(*pool.map(client, range(clients))))
+
+
+def http(arguments: argparse.Namespace) -> list[Row]:
+    """The top 10 of known users."""
+    model = ncf.load(run := trained(arguments.out, "default"))
+    users = some(model.users, 400)
+    with service(run) as (port, _):
+        ways = {"in the process": lambda: [seconds_of(partial(model.recommend, user)) for user in users]}
+        for clients in (1, 2, 8):
+            ways[f"HTTP, {clients} at a time"] = partial(
+                posted, port, [{"user": user} for user in users], clients
+            )
+        rates: dict[str, list[float]] = {name: [] for name in ways}
+        latencies: dict[str, list[float]] = {name: [] for name in ways}
+        for _, (name, way) in itertools.product(range(5), ways.items()):
+            started = time.perf_counter()
+            latencies[name] += way()
+            rates[name].append(len(users) / (time.perf_counter() - started))
+    return [
+        {"Way": name, "Requests a second": round(np.median(rates[name]))}
+        | {"To the process": float(np.median(rates[name]) / np.median(rates["in the process"]))}
+        | {"90th percentile, ms": 1000 * float(np.percentile(latencies[name], 90))}
+        for name in ways
+    ]
+
+
+def memory(arguments: argparse.Namespace) -> list[Row]:
+    """Each request has a new user id, and every tenth also has clicks, one of them on a new item id."""
+    sizes = {}
+    with service(trained(arguments.out, "default")) as (port, process):
+        for first, stop in ((0, 10_000), (10_000, 100_000)):
+            bodies = [
+                {"user": f"new{n}", "history": [f"i{n % 9973}", f"new{n}"] * (n % 10 == 0)}
+                for n in range(first, stop)
+            ]
+            posted(port, bodies, clients=8)
+            sizes[stop] = process.memory_info().rss
+    return [
+        {"Requests": n, "Resident, MB": size / 1e6, "Ratio": size / sizes[10_000]}
+        for n, size in sizes.items()
+    ]
+
+
+PARTS = {"kinds": kinds, "http": http, "large": large, "memory": memory}
 
 
 def main() -> None:
     parser = make_parser(__doc__, ml_1m=False)
-    parser.add_argument("--items", type=int, nargs="+", default=[10_000, 1_000_000])
-    parser.add_argument("--presets", nargs="+", default=["fast", "next"])
+    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=["kinds", "http", "large"])
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="for `kinds`")
+    parser.add_argument("--large-run", type=Path, help="for `large`, in place of a run that is trained here")
     parser.add_argument("--out", type=Path, default=Path("runs/live"))
-    arguments, rows = parser.parse_args(), []
-    for items in arguments.items:
-        for preset in arguments.presets:
-            log, run = ncf.demo(USERS, items, INTERACTIONS), arguments.out / f"{preset}-{items}"
-            model = ncf.train(log, run, preset=preset, epochs=1, split="none", quiet=True)
-            measured = measure(model, 1000 if items <= 100_000 else 100)
-            rows += [{"Items": items, "Preset": preset} | row for row in measured]
-    print_rows(rows)
+    arguments = parser.parse_args()
+    for part in arguments.only:
+        print_rows(PARTS[part](arguments))
 
 
 if __name__ == "__main__":

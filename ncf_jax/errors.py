@@ -1,9 +1,13 @@
 """The errors and warnings that users see. Each names its cause and what to do next."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 
 _MESSAGES_REMEMBERED = 16
+_muted = ContextVar("muted", default=False)
 
 
 class NcfError(Exception):
@@ -34,7 +38,18 @@ def warn(message: str) -> None:
     """Python remembers every message that it has shown. Ours can hold ids, so a server would run out of memory."""
     if len(shown := globals().get("__warningregistry__", {})) > _MESSAGES_REMEMBERED:
         shown.clear()
-    warnings.warn(message, NcfWarning, stacklevel=1)
+    if not _muted.get():
+        warnings.warn(message, NcfWarning, stacklevel=1)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Drops this thread's warnings, which a filter could do only for all threads."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 def lost_process(cause: str) -> str:

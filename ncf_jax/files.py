@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 
 from ncf_jax.errors import ConfigError, StorageError
@@ -69,6 +70,14 @@ def refresh(path: Path) -> None:
     for folder in [*reversed(path.parents), path]:
         with suppress(OSError), os.scandir(folder) as entries:
             next(entries, None)
+
+
+def stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
+    """Changes when a file is written or replaced. What is no regular file has none."""
+    with suppress(OSError, ValueError, RuntimeError):
+        if S_ISREG((status := Path(path).expanduser().stat()).st_mode):
+            return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+    return None
 
 
 def cache_folder() -> Path:

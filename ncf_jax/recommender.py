@@ -26,11 +26,12 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.protocol import Protocol
-from ncf_jax.serving import blocks, export, output, recommendations, request, scores
+from ncf_jax.serving import blocks, export, output, recommendations, scores
 from ncf_jax.serving.blocks import Block
 from ncf_jax.serving.ids import Ids, rows_of
 from ncf_jax.serving.model import Model
-from ncf_jax.serving.request import Listed, Request, Titles
+from ncf_jax.serving.request import Request
+from ncf_jax.serving.rules import Listed, RulesReader, Titles, with_features
 from ncf_jax.training.state import TrainState
 
 
@@ -42,6 +43,7 @@ class Recommender:
 
     def __init__(self, model: Model, run: loading.RunInfo) -> None:
         self._model, self._run = model, run
+        self._rules = RulesReader(model, run.config)
 
     @classmethod
     def from_state(cls, net: NeuMF, state: TrainState, split: Split, **settings: Any) -> "Recommender":
@@ -72,7 +74,7 @@ class Recommender:
         They need the columns that this model was trained with. An id that it has already gets the new features.
         """
         sources = take_sources({"item_features": item_features, "user_features": user_features})
-        return Recommender(request.with_features(self._model, sources, encoding), self._run)
+        return Recommender(with_features(self._model, sources, encoding), self._run)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
@@ -184,6 +186,7 @@ class Recommender:
             exclude: Pairs of a user and an item that must not be listed, in any form that `ncf.read` takes.
             cap: Such as `{"brand": 2}`, the most items of a list that may share a value of an item feature. It is
                 one of the model's, or a column of `item_features`.
+            where: Such as `{"brand": ["a", "b"]}`, only the items that have one of these values, in each feature.
             titles: An item file or a mapping from id to title, for a column `title`.
             item_features: With `user_features`, new items and users, as for `with_features`.
             encoding: The encoding of the files of `history`, `titles` and features.
@@ -310,22 +313,17 @@ class Recommender:
             if items is None
             else rows_of(known, items, "item", skip_unknown=skip_unknown)
         )
-        eligible, named = (
-            request.eligible_items(known, allow, block),
-            request.read_titles(titles, encoding, known),
-        )
+        rules = self._rules.read({}, allow, block, titles, encoding)
         config = ListConfig(k=k, approximate=approximate)
         model = self._model.approximate(config.approximate)
-        return recommendations.similar(model, rows[rows >= 0], config.k, eligible, named)
+        return recommendations.similar(model, rows[rows >= 0], config.k, rules.eligible, rules.titles)
 
     def _lists(
         self, users: Ids | None, k: int, *, retrieve_with: Any = None, quiet: bool = False, **options: Any
     ) -> Iterator[Block]:
         with console.silenced(quiet):
             retriever = self._retriever(retrieve_with)
-            yield from recommendations.answer(
-                Request.read(self._model, self._run.config, users, k, retriever, **options)
-            )
+            yield from recommendations.answer(Request.read(self._rules, users, k, retriever, **options))
 
     def _retriever(self, run: "str | PathLike[str] | Recommender | None") -> Model | None:
         if isinstance(run, str | PathLike):

@@ -143,6 +143,12 @@ def _lists(
     return Result({}, "")
 
 
+def serve(**flags: Any) -> Result:
+    from ncf_jax.server import launch
+
+    launch.serve(**flags)
+
+
 def export(run: str, out: str | None = None, overwrite: bool = False) -> Result:
     out = out or str(Path(run) / "export")
     manifest = api.load(run).export(out, overwrite=overwrite)

@@ -7,7 +7,7 @@ from typing import Any
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
-from ncf_jax.config.serving import GateConfig, ListConfig, ProtocolConfig
+from ncf_jax.config.serving import GateConfig, ListConfig, ProtocolConfig, ServerConfig
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.version import __version__
 
@@ -104,6 +104,16 @@ def build() -> Parser:
     similar.add_settings(ListConfig, only="approximate")
     similar.add_settings(DeviceConfig)
 
+    serve = command("serve", "RUN", "answer requests over HTTP, and switch to a new model without a restart")
+    serve.add_argument("run", metavar="RUN", help=f"{RUN}, or a symbolic link to one")
+    serve.add_argument(
+        "--item-features", metavar="FILE", help="the catalogue for filters, caps and new items"
+    )
+    _add_item_files(serve)
+    serve.add_argument("--encoding", metavar="NAME", help="the encoding of the catalogue and the titles")
+    serve.add_settings(ListConfig, only="approximate")
+    serve.add_settings(ServerConfig)
+
     compare = command(
         "compare",
         "RUN...",
@@ -153,10 +163,14 @@ def _add_features(command: Parser) -> None:
     command.add_settings(FeatureConfig)
 
 
-def _add_lists(command: Parser) -> None:
+def _add_item_files(command: Parser) -> None:
     command.add_argument("--allow", metavar="FILE", help="list only these items, one id a line")
     command.add_argument("--block", metavar="FILE", help="never list these items")
     command.add_argument("--titles", metavar="FILE", help="add titles from an item file such as movies.csv")
+
+
+def _add_lists(command: Parser) -> None:
+    _add_item_files(command)
     command.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
     command.add_argument("--overwrite", action="store_true", help="replace a file that holds something else")
     command.add_argument(

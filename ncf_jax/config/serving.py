@@ -1,7 +1,7 @@
 """Settings of the lists that are recommended, and of the gate before them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ncf_jax.config.settings import Settings, setting
@@ -26,14 +26,35 @@ class ListConfig(Settings):
     cap: tuple[str, ...] | None = setting(
         None, "at most N items of a list share a value of this item feature", metavar="FEATURE=N"
     )
+    where: tuple[str, ...] | None = setting(
+        None, "list only items with one of these values in each of these features", metavar="FEATURE=VALUE"
+    )
     explain: bool = setting(False, "add why each item is listed")
     refit_users: bool = setting(False, "with ids alone: fit known users' vectors anew, with their --history")
 
     def __post_init__(self) -> None:
         if isinstance(given := vars(self)["cap"], Mapping):
             object.__setattr__(self, "cap", [f"{name}={most}" for name, most in given.items()])
+        if isinstance(given := vars(self)["where"], Mapping):
+            entries = []
+            for name, values in given.items():
+                is_many = isinstance(values, Iterable) and not isinstance(values, str)
+                entries += [f"{name}={value}" for value in (list(values) or [""] if is_many else [values])]
+            object.__setattr__(self, "where", entries)
         super().__post_init__()
         self.caps()
+        self.filters()
+
+    def filters(self) -> dict[str, list[str]]:
+        filters: dict[str, list[str]] = {}
+        for entry in self.where or ():
+            name, _, value = entry.partition("=")
+            if not (name and value):
+                raise ConfigError(
+                    f"--where cannot take {entry!r}. Name a feature and a value, as in --where brand=acme."
+                )
+            filters.setdefault(name, []).append(value)
+        return filters
 
     def caps(self) -> dict[str, int]:
         caps: dict[str, int] = {}
@@ -46,6 +67,20 @@ class ListConfig(Settings):
                 )
             caps[name] = int(most)
         return caps
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(Settings):
+    """Service"""
+
+    host: str = setting("127.0.0.1", "the address to listen on; any other needs NCF_API_KEY", metavar="HOST")
+    port: int = setting(8000, "0 takes a free one", least=0, below=2**16)
+    without_key: bool = setting(False, "listen on another --host although NCF_API_KEY is not set")
+    max_k: int = setting(100, "the longest list that a request may ask for", least=10)
+    max_pending: int = setting(64, "requests that may be in progress; further ones get 503", least=1)
+    poll_seconds: float = setting(
+        1.0, "how often RUN and the files are checked for a change", above=0, below=1e6
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

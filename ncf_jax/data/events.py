@@ -51,11 +51,13 @@ class Events(Ragged):
 
     def retyped(self, old: Vocabulary, new: Vocabulary) -> "Events":
         """With the types as rows of another vocabulary. One that it lacks is `OTHER_TYPE`."""
+        if not new:
+            return replace(self, types=None)
         rows = np.append(np.where(new.rows(old) == UNKNOWN, OTHER_TYPE, new.rows(old)), NO_TYPE).astype(
             np.int8
         )
         types = rows[np.full(len(self), NO_TYPE) if self.types is None else self.types]
-        return replace(self, types=types if new else None)
+        return replace(self, types=types)
 
     def latest(self, count: int) -> "Events":
         """Each user's last so many."""

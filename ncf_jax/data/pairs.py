@@ -96,6 +96,9 @@ class Ragged:
 
     def ranges(self) -> Iterator[tuple[int, slice, Self]]:
         """Views of `user_ranges`, each with its first user and the place of its entries."""
+        if self.num_users <= 2:  # as in a live request, where each call of NumPy counts
+            yield 0, slice(0, len(self)), self
+            return
         for first, stop in user_ranges(self.offsets):
             span = slice(self.offsets[first], self.offsets[stop])
             yield first, span, self._picked(self.offsets[first : stop + 1] - span.start, span)

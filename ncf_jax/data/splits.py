@@ -71,6 +71,7 @@ class Split:
     _task: Task = Task()  # noqa: RUF009
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.
     _checksums: Mapping[str, str] | None = field(default=None, init=False)
+    _counts: Mapping[str, NDArray[np.int32]] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
@@ -116,6 +117,12 @@ class Split:
     def _log(self, part: str) -> Any:
         """Its events or, where each pair is one, its pairs."""
         return self._events[part] if self._events else getattr(self, part)
+
+    def _item_counts(self, part: str) -> NDArray[np.int32]:
+        """How many users have each item there."""
+        if part in self._counts:
+            return self._counts[part]
+        return np.bincount(getattr(self, part).items, minlength=len(self.items)).astype(np.int32)
 
     def _has_pairs(self, users: NDArray[np.integer], parts: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each of these users has a pair in any of the parts."""

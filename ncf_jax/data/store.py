@@ -5,6 +5,7 @@ What this module has ever written must open for ever: add a format, and never ch
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,7 +27,8 @@ FORMAT, STORE_WITH_EVENTS = 1, 2
 SPLIT_WITH_FEATURES, SPLIT_WITH_EVENTS = 2, 3
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
-_FEATURES = "features."
+_FEATURES, _COUNTS = "features.", "counts."
+_OF_EACH_ROW = re.compile(r"(events\.)?(train|validation|test|candidates|new)\.(?!offsets)")
 _STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates", "events", "types")
 
 
@@ -86,6 +88,7 @@ def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
         named = dict(split.arrays()) | arrays.flatten(new=split.new, types=split.event_types or None)
         named |= arrays.flatten(**{f"events.{part}": events for part, events in split._events.items()})
+        named |= {_COUNTS + part: split._item_counts(part) for part in PARTS}
         for side, features in split.features.items():
             named |= {f"{_FEATURES}{side}.{name}": array for name, array in features.arrays().items()}
         content = write_arrays(named.items(), partial)
@@ -103,10 +106,14 @@ def save_split(split: Split, folder: Path) -> None:
         files.write_sealed(partial / SPLIT_MANIFEST, content)
 
 
-def open_split(folder: Path) -> Split:
-    """Maps a saved split into memory, after checking every file against its checksum."""
+def open_split(folder: Path, *, lazily: bool = False) -> Split:
+    """Maps a saved split into memory, after checking every file against its checksum.
+
+    `lazily` checks only the size of the files that have a number for each interaction.
+    """
     manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=SPLIT_WITH_EVENTS)
-    files.verify(folder, manifest["checksums"])
+    checked = [name for name in manifest["checksums"] if not (lazily and _OF_EACH_ROW.match(name))]
+    files.verify(folder, {name: manifest["checksums"][name] for name in checked})
     named = map_arrays(folder, manifest["arrays"])
     task = Task(**manifest.get("task", {}))
     split = Split(
@@ -131,9 +138,11 @@ def open_split(folder: Path) -> Split:
         _task=task._replace(targets=tuple(task.targets)),
     )
     # These are outside the fingerprint, so that a run with them can be compared with one without.
-    extras = (_FEATURES, "new.", *EVENT_ARRAYS)
+    extras = (_FEATURES, _COUNTS, "new.", *EVENT_ARRAYS)
     own = {name: each for name, each in manifest["checksums"].items() if not name.startswith(extras)}
     object.__setattr__(split, "_checksums", own)
+    counts = {part: named[_COUNTS + part] for part in PARTS if _COUNTS + part in named}
+    object.__setattr__(split, "_counts", counts)
     return split
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.events import Events
-from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers import reading
 from ncf_jax.readers.table import BLANKS
 
@@ -22,6 +22,10 @@ class Log(NamedTuple):
     events: Events
     types: Vocabulary
     positive: NDArray[np.bool_]  # the others were seen, but say nothing in an item's favour
+
+
+class Checked(list[dict[str, Any]]):
+    """Rows with the keys of `NAMES` that are taken as they are: ids are exact, and times are Unix seconds."""
 
 
 def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig, has_targets: bool = False) -> Log:
@@ -41,6 +45,8 @@ def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig, has_targets:
 
 def _plain_rows(source: Any) -> list[dict[str, Any]] | None:
     """Rows that leave nothing to detect, clean or parse. A live request's are spared the reader's database."""
+    if isinstance(source, Checked):
+        return source
     if (
         hasattr(source, "itertuples")
         and tuple(source.columns) in (NAMES[:2], NAMES[:3])
@@ -77,16 +83,23 @@ def _of_rows(rows: list[dict[str, Any]], config: ReadConfig) -> Log:
     """A row without a time keeps its place after the row before it."""
     user_ids, item_ids = ([str(row[name]) for row in rows] for name in NAMES[:2])
     kinds, weights = [str(row.get("event", "")).lower() for row in rows], config.event_weights()
-    users, items, types = map(Vocabulary.of, (user_ids, item_ids, filter(None, kinds)))
-    owners, times = users.rows(user_ids), np.array([round(row.get("time", 0) * 1e6) for row in rows])
+    (users, owners), (items, places), (types, codes) = map(_numbered, (user_ids, item_ids, kinds))
+    times = np.array([round(row.get("time", 0) * 1e6) for row in rows])
     times = times[np.maximum.accumulate(np.where(times > 0, np.arange(len(rows)), 0))]
     values = np.array([weights.get(kind, not (kind and weights)) for kind in kinds], np.float32)
     order = np.lexsort((times, owners))
     events = Events(
         owners[order].searchsorted(np.arange(len(users) + 1)),
-        items.rows(item_ids),
+        places,
         times if times.any() else None,
         values if config.implied() else None,
-        types.rows(kinds).astype(np.int8) if len(types) else None,
+        codes.astype(np.min_scalar_type(-1 - len(types))) if len(types) else None,
     )
     return Log(users, items, events.ordered(order), types, values[order] > 0)
+
+
+def _numbered(texts: list[str]) -> tuple[Vocabulary, NDArray[np.int32]]:
+    """The distinct texts but the empty one, and the row of each. For a few, a dict is faster than `rows`."""
+    known = Vocabulary.of(filter(None, texts))
+    rows = {text: row for row, text in enumerate(known)}
+    return known, np.array([rows.get(text, UNKNOWN) for text in texts], np.int32)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from jax import lax
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
@@ -28,7 +28,7 @@ from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.checkpoints.state import load_params, restore
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import RERANKER, Run
+from ncf_jax.runs.folder import NO_RERANKER, RERANKER, Run
 from ncf_jax.runs.progress import Epoch, Progress, epoch_line, rate
 from ncf_jax.runs.transfer import Transfer
 from ncf_jax.runs.warm_start import WarmStart
@@ -177,6 +177,8 @@ class Job:
             warn(
                 "There is too little validation data to fit a re-ranker, so the lists will be the model's own."
             )
+            with files.writing(self.run.path):
+                (self.run.path / NO_RERANKER).touch()
             return
         with processes.together():
             if processes.is_primary():

@@ -31,7 +31,8 @@ from ncf_jax.version import __version__
 FORMAT = 3
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD, EXPORT, RERANKER = "tensorboard", "export", "reranker"
-_CLEARED = (RERANKER, REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
+NO_RERANKER = "no-reranker"  # an empty file, which tells a run that could fit none from one that has lost it
+_CLEARED = (RERANKER, NO_RERANKER, REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,10 @@ class Run:
     def checkpoints(self, *, refit: bool = False) -> Checkpoints:
         return Checkpoints(self.path / (REFIT if refit else CHECKPOINTS), self.id + "-refit" * refit)
 
-    def split(self) -> Split:
+    def split(self, *, lazily: bool = False) -> Split:
         files.refresh(self.path / DATA)
         try:
-            split = store.open_split(self.path / DATA)
+            split = store.open_split(self.path / DATA, lazily=lazily)
             if not self.has(split):
                 raise files.DamagedError(f"{self.path / DATA} belongs to another run")
         except files.DamagedError as error:

@@ -15,6 +15,7 @@ from ncf_jax.config.run import Config
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, StorageError, warn
+from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
@@ -22,7 +23,7 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.runs import folder, item_bias, reranker
 from ncf_jax.runs.checkpoints import state
-from ncf_jax.runs.checkpoints.choice import load_model
+from ncf_jax.runs.checkpoints.choice import Choice, final_model, load_model
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run, Saved
@@ -62,17 +63,20 @@ class RunInfo:
         return self.config.flat() | {name: signature["name"] for name, signature in self.custom.items()}
 
 
-def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
+def load(path: Path, custom: Custom, devices: Devices, *, to_serve: bool = False) -> tuple[Model, RunInfo]:
+    """A run that is loaded `to_serve` must be finished and whole, and its interactions are read only as needed."""
     with processes.together():
         run = Run.open(path)
-        split = run.split()
+        split = run.split(lazily=to_serve)
         net = custom.net(run.config.model, split)
         custom.require_same(run.custom, net)
         # Ranking divides the items among the devices anyway, so none needs a whole table.
         placement = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"])
-        choice, params = load_model(
-            run, lambda choice: (choice, state.load_params(choice.checkpoint, net, placement))
-        )
+
+        def weights(choice: Choice) -> tuple[Choice, Params]:
+            return choice, state.load_params(choice.checkpoint, net, placement)
+
+        choice, params = weights(final_model(run)) if to_serve else load_model(run, weights)
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
     if run.plan.popularity_weight:
@@ -81,6 +85,8 @@ def load(path: Path, custom: Custom, devices: Devices) -> tuple[Model, RunInfo]:
     if (run.path / folder.RERANKER).exists():
         fitted, counts = reranker.load(run.path / folder.RERANKER, custom.reranker)
         model = replace(model, reranker=fitted, counts={PARTS: counts})
+    elif run.config.train.rerank and to_serve and not (run.saved or (run.path / folder.NO_RERANKER).exists()):
+        raise StorageError(f"{run.path} lacks its re-ranker. Run its `ncf train` command again.")
     elif run.config.train.rerank:
         warn(
             f"{run.path} has no re-ranker, so its lists are the model's own. One is fitted when training ends."

@@ -1,17 +1,12 @@
 """Limits on how many items of one category a list may have."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ncf_jax.data.features import DISCRETE
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.splits import Split
-from ncf_jax.errors import ConfigError, warn
-from ncf_jax.serving.categories import categories
 from ncf_jax.serving.lists import NO_ITEM, Lists, Rows
 from ncf_jax.shapes import Bool
 
@@ -24,30 +19,6 @@ class Caps:
     """Walks down a ranking, and passes over each item that has a value of which the list is full."""
 
     limits: Sequence[tuple[Pairs, int]]
-
-    @classmethod
-    def of(
-        cls, wanted: Mapping[str, int], split: Split, pooled_below: int, source: Any, encoding: str | None
-    ) -> "Caps":
-        """An item's values are those of the item file `source`, if it is there, and otherwise the model's."""
-        limits, stored = [], split.features.get("items")
-        for name, most in wanted.items():
-            known = categories(name, split, source, encoding)
-            if known and pooled_below - 1 > most and source is None:
-                warn(
-                    f"The run pooled the values that fewer than {pooled_below} items have, and --cap does not "
-                    "limit those. Give the item file again, as --item-features."
-                )
-            if known is None:
-                columns = (
-                    [each.name for each in stored.schema.columns if each.kind in DISCRETE] if stored else []
-                )
-                raise ConfigError(
-                    f"--cap needs categories or tags, and the model has no such item feature {name!r}. Name "
-                    f"{f'one of {columns}, or ' * bool(columns)}a file that has it with --item-features."
-                )
-            limits.append((known.of_items, most))
-        return cls(limits)
 
     def applied(self, ranked: Lists, k: int, eligible: Bool[np.ndarray, "items"], again: RankAgain) -> Lists:
         """The capped lists. Users whose `ranked` items run out are ranked again, without their full categories."""

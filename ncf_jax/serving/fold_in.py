@@ -1,12 +1,14 @@
-"""Fits rows for users that the model has not seen, against its frozen items and network."""
+"""Fits a vector for a user that the model has not seen, against its frozen items and network."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
 from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
@@ -14,88 +16,134 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
-from ncf_jax.models.randomness import below, mix
-from ncf_jax.models.towers import ITEMS, USERS
-from ncf_jax.parallel.devices import all_gather, local_slice
-from ncf_jax.parallel.placement import Placement
-from ncf_jax.parallel.tables import PADDING
-from ncf_jax.training.batch import Batch
-from ncf_jax.training.objective import Objective
-from ncf_jax.training.sampler import Sampler, Window
-from ncf_jax.training.windows import distribution_of, host_window, longest_guide_gap
+from ncf_jax.serving.lists import Rows
+from ncf_jax.shapes import AnyArray, Float
+from ncf_jax.training.windows import weights_of
 
-STEPS, POSITIVES = 100, 16  # for each user
-NEGATIVES_FOR_SHARED = 16  # stand in for a batch's shared negatives
-RATE = 0.3  # in units of the spread of the trained rows
-USERS_PER_DEVICE = 64
-_TYPICAL_USERS = 4096
+
+class Size(NamedTuple):
+    positives: int
+    negatives: int
+    steps: int
+
+
+SHORT, LONG = Size(32, 384, 2), Size(512, 2048, 3)  # by the length of the history
+MOST_NEGATIVES = 16  # for one positive
+# The prior's weight beside one positive. A softmax is a log-likelihood, and the others are means of several.
+PRIOR_WEIGHTS = {"log": 0.1, "bpr": 0.03, "softmax": 1.0}
+_STEP_SIZES = np.array([0.1, 0.5, 1, 2], np.float32)
+
+
+class Prior(NamedTuple):
+    """A normal distribution like that of the trained rows."""
+
+    mean: Float[AnyArray, "width"]
+    precision: Float[AnyArray, "width width"]
+
+    @classmethod
+    def of(cls, rows: Float[np.ndarray, "users width"]) -> "Prior":
+        covariance = np.atleast_2d(np.cov(rows.T, bias=True))
+        covariance += (0.05 * covariance.diagonal().mean() + 1e-6) * np.eye(len(covariance))
+        return cls(rows.mean(0), np.linalg.inv(covariance).astype(np.float32))
 
 
 class FoldIn:
-    """Minimises the run's own loss by Adam, from the mean of the trained rows.
+    """Fits each user alone, on one device, so any thread may call it.
 
-    All users get the same random numbers, so a user's row does not depend on who is fitted beside them.
+    Args:
+        program: `fit` for the model.
+        trained: Some of the trained users' vectors.
+        counts: How many users had each item, by which negatives are drawn as in training.
+        vectors_of: Gives the vectors of the items with these rows.
     """
 
     def __init__(
-        self, net: NeuMF, params: Params, config: TrainConfig, train: Pairs, placement: Placement
+        self,
+        program: Callable[..., Array],
+        network: Params,
+        config: TrainConfig,
+        trained: Float[np.ndarray, "users width"],
+        counts: Float[np.ndarray, "items"],
+        vectors_of: Callable[[Rows], NDArray[Any]],
     ) -> None:
-        self._params, self._config, self._placement = params, config, placement
-        self._objective = Objective(net, LOSSES[config.loss], config.l2)
-        self._distribution = distribution_of(train, net.num_items, config.popularity_power)
-        negatives = max(config.negatives, NEGATIVES_FOR_SHARED * bool(config.shared_negatives))
-        self._sampler = Sampler(
-            net.num_items, negatives, 0, net.num_items, longest_guide_gap(self._distribution)
+        self._config, self._vectors_of = config, vectors_of
+        self._weights = jax.device_put(jax.device_get((network, Prior.of(trained))))
+        self._program = partial(
+            program, config.loss, min(config.negatives + config.shared_negatives, MOST_NEGATIVES)
         )
+        mass = (counts + 1.0) ** config.popularity_power
+        self._log_q = np.log(mass / mass.mean()).astype(np.float32)
+        # Multiples of the golden ratio, so that each beginning of this sample is spread evenly over the mass.
+        order, points = np.argsort(mass, kind="stable"), np.arange(4 * LONG.negatives) * (5**0.5 - 1) / 2 % 1
+        self._negatives = order[np.cumsum(mass[order]).searchsorted(points * mass.sum())]
+        for size in (SHORT, LONG):  # so that no later history waits for the compiler
+            self._fitted(np.zeros(1, np.int32), np.ones(1), size)
 
-        trained = np.flatnonzero(train.counts())
-        rows = placement.read(params[USERS], trained[:: -(-len(trained) // _TYPICAL_USERS)])
-        self._start, self._spread = rows.mean(0), np.maximum(rows.std(0), 0.01)
-        axes = (placement.tables.axis, None, None)
-        self.program = placement.devices.pmap(self._on_device, axes, None)
+    def __call__(self, histories: Pairs) -> Float[np.ndarray, "users width"]:
+        """Each user must have an item."""
+        vectors = []
+        for user in np.arange(histories.num_users)[:, None]:
+            own = histories.of_users(user)
+            weights = weights_of(own, self._config)
+            weights = np.ones(len(own)) if weights is None else weights
+            vectors.append(self._fitted(own.items, weights, SHORT if len(own) <= SHORT.positives else LONG))
+        return np.stack(vectors)
 
-    def __call__(self, histories: Pairs) -> NDArray[np.float32]:
-        """A row for each user, who must have an item."""
-        size, rows = USERS_PER_DEVICE * self._placement.devices.count, []
-        for first in range(0, histories.num_users, size):
-            users = np.arange(first, min(first + size, histories.num_users))
-            pairs = max(1 << 16, 1 << int(histories.counts()[users].sum()).bit_length())
-            window = host_window(histories, users, self._config, self._distribution, size, pairs)
-            fitted = self.program(self._params[ITEMS], self._params["network"], window)
-            rows.append(np.asarray(fitted)[: len(users)])
-        return np.concatenate(rows)
+    def _fitted(self, items: Rows, weights: NDArray[Any], size: Size) -> NDArray[Any]:
+        """A short history is repeated to fill its places, and a long one is thinned."""
+        positives, negatives, steps = size
+        places = np.arange(positives) * len(items) // positives
+        shares = weights[places] / np.bincount(places)[places] / min(len(items), positives)
+        unseen = self._negatives[~np.isin(self._negatives, items, kind="table")]
+        rows = np.append(items[places], np.resize(unseen, negatives))
+        arguments = self._vectors_of(rows), self._log_q[rows], shares.astype(np.float32)
+        strengths = self._config.l2, PRIOR_WEIGHTS[self._config.loss] / len(items)
+        return np.asarray(self._program(steps, *self._weights, *arguments, *strengths))
 
-    def _on_device(self, table: Array, network: Params, window: Window) -> Array:
-        members = local_slice(jnp.arange(len(window.users)))
-        optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
 
-        def loss(shift: Array, items: Array, batch: Batch) -> Array:
-            users = jnp.repeat(self._rows(shift), POSITIVES, axis=0)
-            items = items.reshape(*batch.items.shape, -1)
-            return self._objective.of_vectors(network, users, items, None, batch, None)[0]
+@jax.default_matmul_precision("highest")
+def fit(
+    net: NeuMF,
+    loss_name: str,
+    each: int,
+    steps: int,
+    network: Params,
+    prior: Prior,
+    items: Float[Array, "positives+negatives width"],
+    log_q: Float[Array, "positives+negatives"],
+    weights: Float[Array, "positives"],
+    l2: float | Array,
+    strength: float,
+) -> Float[Array, "width"]:
+    """Minimises the run's loss and the prior's penalty by Gauss-Newton steps with a line search.
 
-        def one_step(step: Array, carry: Any) -> Any:
-            (shift, state), batch = carry, self._draw(window, members, mix(jnp.uint32(0), step))
-            items = self._placement.tables.gather(table, batch.items.ravel())
-            updates, state = optimizer.update(jax.grad(loss)(shift, items, batch), state)
-            return shift + updates, state
+    A cosine model's vector gets its length only at the end, since the prior's most likely ones are shorter.
+    A positive meets `each` negatives at a time, and `strength` weighs the prior.
+    """
+    count, l2 = len(weights), l2 * weights.sum() * (not net.temperature)
+    rounds = -(-(len(items) - count) // (count * each))  # in which the positives meet all negatives
 
-        shift = jnp.zeros((len(members), len(self._start)))
-        shift, _ = lax.fori_loop(0, STEPS, one_step, (shift, optimizer.init(shift)))
-        return all_gather(self._objective.net.tower("users").scale(self._rows(shift)))
+    def score(user: Array, item: Array) -> Array:
+        return net.score(network, user[None], item[None])[0, 0]
 
-    def _rows(self, shift: Array) -> Array:
-        return self._start[None] + self._spread[None] * shift
+    def loss(scores: Array) -> Array:
+        positives, negatives = jnp.split(scores - log_q, [count])
+        negatives = jnp.resize(negatives, (count, rounds, each))
+        losses = jax.vmap(jax.vmap(LOSSES[loss_name], (None, 0)))(positives, negatives)
+        return weights @ losses.mean(1)
 
-    def _draw(self, window: Window, members: Array, key: Array) -> Batch:
-        start, count = window.offsets[members, None], jnp.diff(window.offsets)[members, None]
-        positions = jnp.arange(POSITIVES)[None]
-        pair = start + below(count, mix(key, 0), positions)
-        draws = jnp.broadcast_to(mix(mix(key, 1), positions), pair.shape)
-        negatives = self._sampler.unseen(
-            window, jnp.broadcast_to(members[:, None], pair.shape), jnp.uint32(0), draws
-        )
-        items = jnp.concatenate([window.items[pair][..., None], negatives], axis=-1)
-        items = jnp.where(count[..., None] > 0, items, PADDING).reshape(pair.size, -1)
-        weights = jnp.ones(pair.shape) if window.weights is None else window.weights[pair]
-        return Batch(None, items, weights.ravel(), log_q=self._sampler.log_q(window, items))
+    def penalty(user: Array) -> Array:
+        return l2 * user @ user + strength / 2 * (user - prior.mean) @ prior.precision @ (user - prior.mean)
+
+    def step(_: Array, user: Array) -> Array:
+        scores, jacobian = jax.vmap(jax.value_and_grad(score), (None, 0))(user, items)
+        slopes = jax.grad(loss)(scores)
+        gradient = slopes @ jacobian + jax.grad(penalty)(user)
+        # In all built-in losses, the size of the slope in a score bounds the curvature in it.
+        hessian = (jacobian.T * abs(slopes)[None]) @ jacobian + jax.hessian(penalty)(user)
+        direction, _ = cg(hessian, -gradient, tol=1e-4, maxiter=len(user))
+        tried = user[None] + _STEP_SIZES[:, None] * direction[None]
+        totals = jax.vmap(loss)(net.score(network, tried, items)) + jax.vmap(penalty)(tried)
+        return tried[totals.argmin()]
+
+    return net.tower("users").scale(lax.fori_loop(0, steps, step, prior.mean))

@@ -74,14 +74,15 @@ class Live:
         }
         return np.asarray(self._programs.vectors(rows | {ENCODER: self._encoder}, inputs))[end]
 
+    def item_vectors(self, items: Rows) -> Float[np.ndarray, "items width"]:
+        return _rows([shard for _, shard in self._items], items.astype(np.int32))
+
     def scores(
         self, user: Float[np.ndarray, "width"], items: NDArray[np.int32]
     ) -> Float[np.ndarray, "items"]:
-        shards, pieces = [shard for _, shard in self._items], [np.zeros(0, np.float32)]
+        pieces = [np.zeros(0, np.float32)]
         for first in range(0, len(items), ITEMS_PER_CALL):
-            rows = _rows(
-                shards, padded(items[first : first + ITEMS_PER_CALL].astype(np.int32), ITEMS_PER_CALL)
-            )
+            rows = self.item_vectors(padded(items[first : first + ITEMS_PER_CALL], ITEMS_PER_CALL))
             pieces.append(np.asarray(self._programs.scores(self._items[0][0], user, rows))[0])
         return np.concatenate(pieces)[: len(items)]
 
@@ -110,8 +111,17 @@ class Live:
 def _rows(shards: list[Array], rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
     """A row that the table lacks is zero."""
     if len(shards) == 1:
-        return np.asarray(take(shards[0], rows))
+        return _taken(shards[0], rows)
     places, owners = np.divmod(rows, len(shards))
     wanted = (np.where(owners == number, places, PADDING) for number in range(len(shards)))
-    taken = [take(shard, each) for shard, each in zip(shards, wanted, strict=True)]
-    return np.sum([np.asarray(each).reshape(len(rows), -1) for each in taken], axis=0)
+    return np.sum([_taken(*pair).reshape(len(rows), -1) for pair in zip(shards, wanted, strict=True)], axis=0)
+
+
+def _taken(shard: Array, rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
+    """NumPy reads a CPU's table in place, in a tenth of the time that it takes to call a program."""
+    if jax.default_backend() != "cpu":
+        return np.asarray(take(shard, rows))
+    table = np.asarray(shard).reshape(-1, shard.shape[-1])
+    taken: NDArray[np.float32] = table.take(rows, 0, mode="clip")
+    taken[rows >= len(table)] = 0
+    return taken

@@ -16,7 +16,6 @@ from ncf_jax.data.splits import Split, with_features
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
-from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import DENSE, ITEMS, OWN_TABLES, USERS
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
@@ -26,7 +25,7 @@ from ncf_jax.serving.fold_in import FoldIn
 from ncf_jax.serving.lists import Eligible, Lists, Popularity, Rows, UserVectors
 from ncf_jax.serving.live import Live
 from ncf_jax.serving.programs import Programs
-from ncf_jax.serving.ranker import DEVICES, Ranker
+from ncf_jax.serving.ranker import DEVICES
 from ncf_jax.serving.retrieval import FEWEST_ITEMS, NO_SAMPLE, Retrieval
 from ncf_jax.serving.users import Users
 from ncf_jax.serving.vectors import IDS_AT_ONCE
@@ -131,11 +130,12 @@ class Model:
                 vectors = self.placement.read(self.tables[USERS], np.maximum(users.rows, 0))
                 vectors = np.array(self.net.tower("users").scale(vectors))
         if users.given and (fitted := np.flatnonzero(self.sources(users) == "history")).size:
-            with DEVICES:
-                vectors[fitted] = self._fold_in(users.take(fitted).pairs())
+            vectors[fitted] = self._fold_in(users.take(fitted).pairs())
         return vectors
 
     def item_vectors(self, rows: Rows) -> Float[np.ndarray, "items width"]:
+        if _is_live(rows):
+            return self._live.item_vectors(rows)
         with DEVICES:
             return self.placement.read(self._items, rows)
 
@@ -180,7 +180,7 @@ class Model:
 
     @once
     def popularity(self) -> Popularity:
-        return Popularity.of(self.net.num_items, *(getattr(self.split, part) for part in self.trained_on))
+        return Popularity(np.sum([self.split._item_counts(part) for part in self.trained_on], 0, float))
 
     @once
     def tables(self) -> Params:
@@ -215,7 +215,10 @@ class Model:
 
     @once
     def _fold_in(self) -> FoldIn:
-        return FoldIn(self.net, self.tables, self.config, self.split.train, self.placement)
+        trained = self.placement.read(self.tables[USERS], _some(np.flatnonzero(self.split.train.counts())))
+        vectors_of = self._live.item_vectors if jax.process_count() == 1 else self.item_vectors
+        scaled, counts = np.asarray(self.net.tower("users").scale(trained)), self.popularity.counts
+        return FoldIn(self.programs.fold_in, self.network, self.config, scaled, counts, vectors_of)
 
     @once
     def _live(self) -> Live:
@@ -240,11 +243,10 @@ class Model:
 
     @once
     def _similar(self) -> Retrieval:
-        is_built_in = self.net.scorer is None or type(self.net.scorer) is MFScorer
-        width = (self.net.factors or None) if is_built_in else None
-        ranker = Ranker.of_cosines(width, self.net.num_items, self.placement)
         sample = NO_SAMPLE if self.placement.devices.hardware.fits_cache else None
-        return Retrieval(ranker, {}, self._items, None, sample, is_product=True)
+        live = Live(self.net, self.tables, self._items, self.placement, self.programs.live_cosines)
+        one = live if jax.process_count() == 1 else None
+        return Retrieval(self.programs.cosines, {}, self._items, one, sample, is_product=True)
 
     @once
     def _index(self) -> Index:

@@ -1,12 +1,16 @@
 """The compiled programs of a model, which models of the same shape share."""
 
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
+
+import jax
 
 from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
+from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import OWN_TABLES
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.serving import fold_in
 from ncf_jax.serving.live import LivePrograms
 from ncf_jax.serving.ranker import Ranker
 from ncf_jax.serving.vectors import TowerProgram
@@ -24,6 +28,12 @@ class Programs:
         self.features = {side: TowerProgram(net.tower(side), placement) for side in OWN_TABLES}
         self.histories = TowerProgram(net.tower("users").precomputed(), placement)
         self.live = LivePrograms(net, self.ranker)
+        self.fold_in = jax.jit(partial(fold_in.fit, net), static_argnums=(0, 1, 2))
+        is_built_in = net.scorer is None or type(net.scorer) is MFScorer
+        self.cosines = Ranker.of_cosines(
+            (net.factors or None) if is_built_in else None, net.num_items, placement
+        )
+        self.live_cosines = LivePrograms(net, self.cosines)
 
     @staticmethod
     def of(net: NeuMF, placement: Placement) -> "Programs":

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,6 @@ _SCORES_PER_CALL, _ENTRIES_PER_CALL, _MOST_USERS_PER_CALL = 1 << 27, 1 << 17, 10
 _PAIRS_PER_DEVICE, _PAIRS_PER_LINE = 1 << 14, 50
 _EXCLUDED_PER_CALL, _EXCLUDED_PER_PIECE = 1 << 18, 512
 _GROUP = 16
-_RANKERS_KEPT = 4
 
 # Held while a program with collectives runs, since those of two threads could wait for each other.
 DEVICES = threading.RLock()
@@ -73,7 +72,6 @@ class Ranker:
         return Ranker(score, net.num_items, placement, tile_for(net.hidden_units(), placement), paths.factors)
 
     @staticmethod
-    @lru_cache(_RANKERS_KEPT)
     def of_cosines(width: int | None, num_items: int, placement: Placement) -> "Ranker":
         """Ranks items by the cosine of the first `width` numbers of their vectors."""
 

@@ -219,16 +219,19 @@ def test_ranking(h100, case, name, ranking_programs):
 
 
 @pytest.mark.parametrize("case", SERVING[::2], ids=str)
-def test_fold_in(h100, case, monkeypatch):
+def test_fold_in(h100, case):
     config, net, placement = case.made(h100)
-    params, train = case.state(config, net, placement).params, Pairs.of([0], [0], 1)
-    monkeypatch.setattr(Placement, "read", lambda *_: np.ones((2, net.widths()[0]), np.float32))
-    program = fold_in.FoldIn(net, params, config.train, train, placement).program
-    window = case.window(config, 2**16)._replace(
-        users=shape(fold_in.USERS_PER_DEVICE * case.devices, np.int32)
+    (width, item_width), (positives, negatives, steps) = net.widths(), fold_in.LONG
+    prior = fold_in.Prior(shape(width, np.float32), shape((width, width), np.float32))
+    items = shape((positives + negatives, item_width), np.float32), shape(positives + negatives, np.float32)
+    arguments = net.outline()["network"], prior, *items, shape(positives, np.float32), 0.01, 0.1
+    one = jax.sharding.NamedSharding(
+        jax.sharding.Mesh(np.array(placement.devices.members[:1]), "one"), jax.P()
     )
-    arguments = params["item_table"], params["network"], window
-    require_lean(program.lower(*arguments).compile())
+    fit = jax.jit(partial(fold_in.fit, net, config.train.loss, 4, steps), in_shardings=one)
+    program = fit.lower(*arguments).compile()
+    assert host_waits(program) <= steps  # in the conjugate gradients
+    assert program.memory_analysis().temp_size_in_bytes < 1e8
 
 
 @pytest.mark.parametrize(

@@ -86,19 +86,21 @@ def test_clicks_follow_the_stored_history_in_their_order(sequential, log):
     assert scores("u3", clicks) != pytest.approx(scores("u3", []), abs=1e-2)
 
 
-def test_a_model_of_ids_refits_a_known_user_only_when_asked(model, log):
-    clicks = [("u3", each) for each in past(log, "u9")]
+def test_a_model_of_ids_refits_a_known_user_only_when_asked(trained, log):
+    model = ncf.load(trained(epochs=30), devices=1)  # long enough for its users to differ
+    clicks = [("u3", each) for each in past(log, "u17")]
     kept = model.recommend("u3", 120, history=clicks, keep_seen=True)
     assert (kept["item"], kept["source"][0]) == (model.recommend("u3", 120, keep_seen=True)["item"], "model")
     refit = model.recommend("u3", 120, history=clicks, keep_seen=True, refit_users=True)
     assert refit["source"][0] == "history"
-    own, clicked = (set(past(log, each)) for each in ("u3", "u9"))
+    own, clicked = (set(past(log, each)) for each in ("u3", "u17"))
 
     def place(frame, items):
         return np.mean([frame["item"].index(each) for each in items])
 
-    assert place(refit, clicked - own) < place(kept, clicked - own)
-    assert place(refit, own) < 50
+    assert place(refit, clicked - own) < 0.7 * place(kept, clicked - own)
+    visitor = model.recommend("new", 120, history=past(log, "u17"), keep_seen=True)
+    assert place(refit, own) < place(visitor, own)
 
 
 @pytest.mark.parametrize("caps", [{}, {"shelf": 1}, {"tags": 2}, {"shelf": 3, "tags": 4}])
@@ -139,10 +141,46 @@ def test_caps_use_the_models_own_features_also_for_cold_users(log, small, tmp_pa
     assert shelves.reindex(listed).value_counts().max() == 1
 
 
+@pytest.mark.parametrize("where", [{"shelf": 99}, {"shelf": [0, "3.0", 99], "tags": ["t2", "t7"]}])
+def test_filtered_lists_equal_brute_force(model, log, where):
+    wanted = CATALOGUE.shelf.isin([99] if len(where) == 1 else [0, 3, 99])
+    wanted &= CATALOGUE.tags.str.contains("t2|t7") | (len(where) == 1)
+    for users in (["u1"], ["u1", "u2"]):
+        frame = model.recommend(users, 20, where=where, cap={"tags": 9}, item_features=CATALOGUE)
+        banned = {*CATALOGUE.item[~wanted], *past(log, "u1")}
+        assert [row["item"] for row in frame if row["user"] == "u1"] == brute_force(
+            model, "u1", 20, banned, {"tags": 9}
+        )
+    with pytest.warns(ncf.NcfWarning, match="No item has 't4'"):
+        assert not model.recommend("u1", where={"tags": "t4"}, item_features=CATALOGUE)
+
+
+def test_files_are_read_once_until_they_change(model, tmp_path, monkeypatch):
+    CATALOGUE.assign(title=ITEMS).to_csv(items := tmp_path / "items.csv", index=False)
+    (stock := tmp_path / "stock").write_text("i2\ni4\ni5\n")
+    rules = {
+        "allow": stock,
+        "titles": items,
+        "item_features": items,
+        "where": {"tags": "t2"},
+        "keep_seen": True,
+    }
+    assert set((first := model.recommend("u1", **rules))["title"]) == {"i2", "i4"}
+    with monkeypatch.context() as patch:
+        patch.setattr(duckdb, "connect", None)
+        patch.setattr(tempfile, "mkdtemp", None)
+        assert len(model.recommend("u1")) == 10
+        assert model.recommend("u1", **rules) == first
+    stock.write_text("i2\ni6\ni5\n")
+    assert set(model.recommend("u1", **rules)["title"]) == {"i2", "i6"}
+
+
 def test_rules_that_cannot_apply_are_refused(model, tmp_path):
     for match, options in {
         "whole number of 1": {"cap": {"shelf": 0}},
         "no such item feature": {"cap": {"shelf": 1}},
+        "--where needs categories": {"where": {"shelf": 1}},
+        "a feature and a value": {"where": ["shelf"]},
         "columns of": {"cap": {"colour": 1}, "item_features": CATALOGUE},
         "applies to --history": {"refit_users": True},
     }.items():

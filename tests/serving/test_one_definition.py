@@ -127,6 +127,9 @@ def test_every_form_of_a_history_gives_the_same_list(model, user, tmp_path):
         assert model.recommend(user, history=form, refit_users=True) == expected, form
     among_others = model.recommend([user, "u9"], history=timed(lambda n: NOW + n), refit_users=True)
     assert among_others["item"][:10] == expected["item"]
+    visitors = [("other", item) for item in ITEMS[:50]] + timed(lambda n: NOW + n)
+    among_visitors = model.recommend(["other", user], history=visitors, refit_users=True)
+    assert among_visitors["score"][10:] == pytest.approx(expected["score"], abs=2e-4)
 
 
 def test_a_bare_list_needs_no_user_and_takes_no_more_than_one(trained):

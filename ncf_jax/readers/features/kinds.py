@@ -106,7 +106,7 @@ def _numeric_kind(table: Table, name: str, seen: Counter[str]) -> str | None:
         return "category" if is_code or is_flag or (are_few and are_whole) else "number"
     if not (undated := [cell for cell in seen if not cells.day(cell)]):
         return "date"
-    if _are_vectors(name, list(seen)[:20]):
+    if are_vectors(name, list(seen)[:20]):
         return "vector"
     for noun, odd in (("number", words), ("date", undated)):
         if len(odd) < len(seen) / 10 and not is_code and not _has_lists(seen):
@@ -119,11 +119,11 @@ def _numeric_kind(table: Table, name: str, seen: Counter[str]) -> str | None:
     return None
 
 
-def _are_vectors(name: str, some: list[str]) -> bool:
+def are_vectors(name: str, some: list[str]) -> bool:
     """A damaged component should be reported, and not change the kind."""
     lists = list(map(cells.components, some))
     numbers = [part for parts in lists for part in parts if is_number(part)]
-    if min(map(len, lists)) < 2 or len(numbers) <= 0.8 * sum(map(len, lists)):
+    if min(map(len, lists), default=0) < 2 or len(numbers) <= 0.8 * sum(map(len, lists)):
         return False
     if not all(number.lstrip("-").isdigit() for number in numbers) or _VECTOR_NAME.search(name):
         return True

@@ -66,26 +66,38 @@ def discrete_column(schema: Schema, name: str) -> int | None:
 
 
 def categories(
-    source: Any, name: str, text_encoding: str | None, like: Schema | None
-) -> tuple[Vocabulary, Categories]:
-    """The ids of an item file with their values in one column, which is split as in `like` if it is there.
+    source: Any, name: str | None, text_encoding: str | None, like: Schema | None
+) -> tuple[Vocabulary, dict[str, Categories]]:
+    """The ids of an item file with their values in one column, or else in all that hold no vectors.
 
-    No value is pooled, and numbers are taken as codes.
+    A column is split as in `like` if it is there. No value is pooled, and numbers are taken as codes.
     """
-    index = discrete_column(like, name) if like else None
-    column = like.columns[index] if like and index is not None else None
+
+    def trained(name: str) -> Column | None:
+        return like.columns[index] if like and (index := discrete_column(like, name)) is not None else None
+
+    column = trained(name) if name else None
     name = column.name if column else name
     with _table(source, "items", text_encoding) as table:
-        rows = Rows(table, "item", like.id_column if like else None, [name], like if column else None)
-        if name not in rows.named:
+        known_as = like.id_column if like else None
+        rows = Rows(table, "item", known_as, [name] if name else [], like if column or not name else None)
+        if name and name not in rows.named:
             columns = ", ".join(map(shown, rows.names))
             raise ConfigError(f"No feature is called {name!r}: the columns of {table.name} are {columns}.")
-        place, _ = rows.named[name]
-        collector = Discrete(column or kinds.discrete(name, rows.survey()[0][place]), 0)
-        ids, _ = _collect(rows, {place: collector})
-    schema = encoding.fit(name, [collector], len(ids), least=1)
-    entries, numbers = encoding.encode(schema, [collector], len(ids))
-    return ids, Features("items", ids, entries, numbers, schema, {}).categories(0)
+        seen, _ = rows.survey()
+        wanted = {rows.named[name][0]: name} if name else dict(enumerate(rows.names))
+        collectors = {
+            place: Discrete(trained(label) or kinds.discrete(label, seen[place]), 0)
+            for place, label in wanted.items()
+            if name or not (place == rows.id or kinds.are_vectors(label, list(seen[place])[:20]))
+        }
+        ids, _ = _collect(rows, collectors)
+    found = {}
+    for place, collector in collectors.items():
+        schema = encoding.fit(wanted[place], [collector], len(ids), least=1)
+        entries, numbers = encoding.encode(schema, [collector], len(ids))
+        found[wanted[place]] = Features("items", ids, entries, numbers, schema, {}).categories(0)
+    return ids, found
 
 
 def read(

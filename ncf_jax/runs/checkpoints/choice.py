@@ -64,6 +64,17 @@ def load_model(run: Run, load: Callable[[Choice], T]) -> T:
     return result
 
 
+def final_model(run: Run) -> Choice:
+    """The model that training ended with, and no earlier one in its place."""
+    faults: list[str] = []
+    choice, search = _choose(run, faults), run.checkpoints()
+    if faults:
+        raise StorageError(faults[0].removesuffix(" Using the next best checkpoint."))
+    if not (choice.checkpoint.progress.finished or search.progress(search.steps()[0]).finished):
+        raise StorageError(f"The training of {run.path} is not finished.")
+    return choice
+
+
 def _listing(run: Run) -> list[list[int]]:
     return [run.checkpoints(refit=refit).steps() for refit in (False, True)]
 

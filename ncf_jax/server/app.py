@@ -1,0 +1,139 @@
+"""The routes, and what stands before them: the key, the limits and the metrics."""
+
+import asyncio
+import hmac
+import json
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI, HTTPException, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from fastapi.security import APIKeyHeader
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ncf_jax.config.serving import ServerConfig
+from ncf_jax.errors import NcfError
+from ncf_jax.server.answers import Answers, Json, UnknownIdError
+from ncf_jax.server.messages import MOST_BYTES, History, Items, ListQuery, SimilarQuery
+from ncf_jax.server.metrics import Metrics
+from ncf_jax.server.watcher import Watcher
+from ncf_jax.version import __version__
+
+WITHOUT_KEY = ("/", "/health/live", "/health/ready")
+POLICY = "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+MOST_THREADS = 4  # more would only wait for Python's lock
+
+
+def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
+    # The pages of /docs and /redoc would fetch scripts from elsewhere.
+    app = FastAPI(
+        title="ncf_jax",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        max_body_size=MOST_BYTES,
+        strict_content_type=False,
+    )
+    pool, pending = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)), 0
+    keyed = [Security(APIKeyHeader(name="X-API-Key", auto_error=False))] if key else []  # for OpenAPI alone
+
+    def ready() -> Answers:
+        if watcher.answers is None:
+            raise HTTPException(503, "The model is still loading.", {"Retry-After": "1"})
+        return watcher.answers
+
+    async def answer(method: Callable[[Answers, Any], Json], query: Any, k: int = 1) -> Json:
+        nonlocal pending
+        if k > config.max_k:
+            raise HTTPException(422, f"k must be at most {config.max_k}, the service's --max-k.")
+        if pending >= config.max_pending:
+            raise HTTPException(503, "Too many requests are in progress.", {"Retry-After": "1"})
+        pending += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(pool, method, ready(), query)
+        except NcfError as error:
+            raise HTTPException(404 if isinstance(error, UnknownIdError) else 422, str(error)) from None
+        finally:
+            pending -= 1
+
+    @app.post("/v1/recommendations", response_model=Items, dependencies=keyed)
+    async def recommendations(query: ListQuery) -> Response:
+        """The best items for a known user, or for a visitor with a history."""
+        listed = await answer(Answers.recommendations, query, query.k)
+        watcher.metrics.lists.labels(listed["source"]).inc()
+        return _json(listed)
+
+    @app.post("/v1/similar", response_model=Items, dependencies=keyed)
+    async def similar(query: SimilarQuery) -> Response:
+        """An item's nearest others."""
+        return _json(await answer(Answers.similar, query, query.k))
+
+    @app.get("/v1/users/{id:path}/history", response_model=History, dependencies=keyed)
+    async def history(id: str) -> Response:
+        """What the run has stored for a user."""
+        return _json(await answer(Answers.history, id))
+
+    @app.get("/health/live")
+    async def health_live() -> dict[str, str]:
+        return {"status": "live"}
+
+    @app.get("/health/ready")
+    async def health_ready() -> dict[str, str]:
+        """503 until every kind of request is compiled."""
+        ready()
+        return {"status": "ready"}
+
+    @app.get("/metrics", response_class=Response, dependencies=keyed)
+    async def metrics() -> Response:
+        return Response(generate_latest(watcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        text = resources.files(__package__).joinpath("page.html").read_bytes()
+        return HTMLResponse(text, headers={"Content-Security-Policy": POLICY})
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        """Without the input, which FastAPI would send back and which need not be valid JSON."""
+        faults = [{name: fault[name] for name in ("loc", "msg", "type")} for fault in error.errors()[:10]]
+        return _json({"detail": faults}, 422)
+
+    return _guarded(app, key, watcher.metrics)
+
+
+def _guarded(app: ASGIApp, key: str | None, metrics: Metrics) -> ASGIApp:
+    """Checks the key before any of a body is read, and measures every request."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        started, status, headers = time.perf_counter(), 500, dict(scope["headers"])
+        headers.pop(b"content-type", None)  # a body is JSON, also where `curl -d` calls it a form
+        scope["headers"] = list(headers.items())
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        is_open = not key or scope["path"] in WITHOUT_KEY
+        may_pass = is_open or hmac.compare_digest(headers.get(b"x-api-key", b""), os.fsencode(key or ""))
+        handler = (
+            app if may_pass else _json({"detail": "Give the service's key in the header X-API-Key."}, 401)
+        )
+        try:
+            await handler(scope, receive, noting_status)
+        finally:
+            route = getattr(scope.get("route"), "path_format", "other")
+            metrics.requests.labels(route, status).inc()
+            metrics.seconds.labels(route).observe(time.perf_counter() - started)
+
+    return guarded
+
+
+def _json(content: Json, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")

@@ -1,0 +1,67 @@
+"""The bodies of requests and answers, with their limits. Nothing in a request can name a file."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+MOST_BYTES, MOST_EVENTS, MOST_FEATURES = 1 << 18, 1000, 16
+
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Id = Annotated[Text, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
+Count = Annotated[int, Field(ge=1, strict=True)]
+# No time in seconds reaches 1e11, and JavaScript's milliseconds have passed it.
+Time = Annotated[
+    float, Field(ge=0, lt=1e14), AfterValidator(lambda time: time / 1000 if time >= 1e11 else time)
+]
+
+
+class Event(BaseModel, extra="forbid"):
+    item: Id
+    time: Time | None = Field(default=None, description="Unix seconds or milliseconds")
+    event: Text | None = None
+
+
+def _as_event(given: object) -> object:
+    return given if isinstance(given, dict | Event) else {"item": given}
+
+
+class ListQuery(BaseModel, extra="forbid"):
+    user: Id | None = None
+    k: Count = 10
+    history: list[Annotated[Event, BeforeValidator(_as_event)]] = Field(
+        default=[], max_length=MOST_EVENTS, description="Oldest first"
+    )
+    keep_seen: bool = False
+    where: dict[Text, list[Id | bool] | Id | bool] = Field(default={}, max_length=MOST_FEATURES)
+    cap: dict[Text, Count] = Field(default={}, max_length=MOST_FEATURES)
+    exclude: list[Id] = Field(default=[], max_length=MOST_EVENTS)
+    explain: bool = False
+    refit_users: bool = False
+
+
+class SimilarQuery(BaseModel, extra="forbid"):
+    item: Id
+    k: Count = 10
+
+
+class Item(BaseModel):
+    item: str
+    score: float | None
+    title: str | None = None
+    reason: str | None = None
+    because_of: str | None = None
+
+
+class Items(BaseModel):
+    items: list[Item]
+    source: str = Field(description="model, history or popular")
+    run: str = Field(description="The name of the run's folder")
+
+
+class StoredEvent(Event):
+    title: str | None = None
+
+
+class History(BaseModel):
+    history: list[StoredEvent] = Field(description="The latest events, oldest first")
+    run: str

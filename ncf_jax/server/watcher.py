@@ -1,0 +1,94 @@
+"""Keeps the answers up to date with the run that a path leads to, and with the files of the rules."""
+
+import gc
+import time
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ncf_jax import console, files
+from ncf_jax.errors import NcfError, warn
+from ncf_jax.frame import shown
+from ncf_jax.parallel.devices import Devices
+from ncf_jax.runs import folder, loading, memory
+from ncf_jax.runs.custom import Custom
+from ncf_jax.server.answers import Answers
+from ncf_jax.server.metrics import Metrics
+from ncf_jax.serving.rules import RulesReader
+
+_WATCHED = (folder.CONFIG, folder.DATA, folder.CHECKPOINTS, folder.REFIT, folder.RERANKER, folder.NO_RERANKER)
+
+
+class Watcher:
+    """`answers` is None until the first load. A request takes it once, and so meets one model and one set of rules."""
+
+    def __init__(
+        self,
+        link: Path,
+        paths: Mapping[str, Path],
+        encoding: str | None,
+        approximate: float | None,
+        max_k: int,
+    ) -> None:
+        self.answers: Answers | None = None
+        self.metrics = Metrics()
+        self._link, self._paths, self._encoding = link, paths, encoding
+        self._approximate, self._max_k = approximate, max_k
+        self._loaded: tuple[Hashable, RulesReader, loading.RunInfo] | None = None
+
+    def watch(self, devices: Devices, seconds: float) -> NoReturn:
+        """The first load must work. A later change must stay for two polls, since a file may be half written."""
+        tried = before = self._stamps()
+        self._load(devices)
+        while True:
+            time.sleep(seconds)
+            if (now := self._stamps()) == before != tried:
+                tried = now
+                try:
+                    self._load(devices)
+                except Exception as error:  # whatever is wrong with the new one, the old one works
+                    self.metrics.loads.labels("failed").inc()
+                    self.metrics.stale.set(1)
+                    cause = str(error) if isinstance(error, NcfError) else repr(error)
+                    warn(f"The change is not served, and the last model and rules stay. {shown(cause)}")
+                gc.collect()  # the model that is not served has cycles, and may be gigabytes
+            before = now
+
+    def _stamps(self) -> Hashable:
+        """With the link's own, so that making it anew tries a failed run again."""
+        link = self._link.is_symlink() and _modified(self._link)
+        return link, _stamp_of_run(self._link), *map(files.stamp, self._paths.values())
+
+    def _load(self, devices: Devices) -> None:
+        started, path, loaded = time.monotonic(), self._link.resolve(), self._loaded
+        stamp = _stamp_of_run(path)
+        with memory.explained():
+            if loaded is None or loaded[0] != stamp:
+                model, run = loading.load(path, Custom(), devices, to_serve=True)
+                loaded = stamp, RulesReader(model, run.config), run
+            (_, reader, run), paths = loaded, self._paths
+            described = {"items": paths["item_features"]} if "item_features" in paths else {}
+            allow, block, titles = map(paths.get, ("allow", "block", "titles"))
+            rules = reader.read(described, allow, block, titles, self._encoding)
+            answers = Answers(shown(path.name), run, rules, self._approximate)
+            answers.warm_up(self._max_k)
+        written = max(_modified(path / name) for name in _WATCHED)
+        self.answers, self._loaded = answers, loaded
+        self.metrics.age.set_function(lambda: time.time() - written)
+        self.metrics.loads.labels("served").inc()
+        self.metrics.stale.set(0)
+        console.note(
+            f"Serving {shown(str(path))} ({run.checkpoint}) with {rules.eligible.sum():,} eligible items, "
+            f"ready after {console.duration(time.monotonic() - started)}."
+        )
+
+
+def _stamp_of_run(path: Path) -> Hashable:
+    return files.stamp(path / folder.CONFIG), *(_modified(path / name) for name in _WATCHED)
+
+
+def _modified(path: Path) -> float:
+    with suppress(OSError):
+        return path.lstat().st_mtime
+    return 0
