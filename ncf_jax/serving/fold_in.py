@@ -27,7 +27,7 @@ class Size(NamedTuple):
     steps: int
 
 
-SHORT, LONG = Size(32, 384, 2), Size(512, 2048, 3)  # by the length of the history
+SHORT, LONG = Size(32, 256, 2), Size(512, 2048, 3)  # by the length of the history
 MOST_NEGATIVES = 16  # for one positive
 # The prior's weight beside one positive. A softmax is a log-likelihood, and the others are means of several.
 PRIOR_WEIGHTS = {"log": 0.1, "bpr": 0.03, "softmax": 1.0}
@@ -94,7 +94,8 @@ class FoldIn:
         positives, negatives, steps = size
         places = np.arange(positives) * len(items) // positives
         shares = weights[places] / np.bincount(places)[places] / min(len(items), positives)
-        unseen = self._negatives[~np.isin(self._negatives, items, kind="table")]
+        drawn = self._negatives[: 4 * negatives]
+        unseen = drawn[~np.isin(drawn, items, kind="table")]
         rows = np.append(items[places], np.resize(unseen, negatives))
         arguments = self._vectors_of(rows), self._log_q[rows], shares.astype(np.float32)
         strengths = self._config.l2, PRIOR_WEIGHTS[self._config.loss] / len(items)
