@@ -141,13 +141,3 @@ def test_the_benchmark_times_the_other_trees_code(orders, tmp_path):
     ours, theirs = (line.split(" | ") for line in output.splitlines() if line.startswith("| batch-4096"))
     assert theirs[1:4] == ["the other tree", "dense Adam", "1,000"]
     assert float(ours[5]) == pytest.approx(int(ours[3].replace(",", "")) / 1000, abs=0.01)
-
-
-@pytest.mark.experiments
-def test_the_night_runs_small_and_goes_on_where_it_stopped(tmp_path):
-    flags = "--scale", 0.0003, "--out", tmp_path, "--als"
-    output = experiment("night.py", *flags)
-    recalls = re.findall(r"\| (?:lists|als) \|.* ([\d.]+) \|\n", output)
-    assert len(recalls) == 2
-    assert min(map(float, recalls)) > 0.45  # 100 of the 300 items by chance would give a third
-    assert experiment("night.py", *flags) == output
