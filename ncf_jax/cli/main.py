@@ -91,10 +91,7 @@ def _tune_process(command: str, flags: dict[str, Any]) -> None:
     if command not in ("train", "profile"):
         # JAX would reserve three quarters of a GPU, on which a run may be training.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    elif (
-        platform.libc_ver()[0] == "glibc"
-        and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY
-    ):
+    elif platform.libc_ver()[0] == "glibc":
         _use_huge_pages()
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     # LLVM unrolls the loops over a narrow layer before it would vectorise them, which costs a quarter of a step.
@@ -108,6 +105,8 @@ def _use_huge_pages() -> None:
 
     Otherwise each call faults its scratch memory in anew, and nearly each row of a large table misses the TLB.
     """
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):

@@ -32,11 +32,10 @@ class Facts(NamedTuple):
 
 def _optimizer(config: "Config", facts: Facts) -> str | None:
     """Beyond the caches, a step's time goes into fetching rows, and Adam has three times as many."""
-    is_default = (
-        config.train.preset == "fast" and config.model.user_encoder == "id" and not config.model.temperature
-    )
+    if config.train.preset != "fast" or config.model.user_encoder != "id" or config.model.temperature:
+        return None
     is_large = facts.size.users + facts.size.items >= MANY_ROWS
-    return "rowwise-adagrad" if is_default and is_large and not facts.rate_is_chosen else None
+    return "rowwise-adagrad" if is_large and not facts.rate_is_chosen else None
 
 
 def _epochs(config: "Config", facts: Facts) -> int | None:

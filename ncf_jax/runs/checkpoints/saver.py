@@ -36,10 +36,7 @@ class Saver:
         self._writers = ThreadPoolExecutor(WRITERS, "ncf-saver")
         self._tasks: list[Future[None]] = []
         self._abandoned, self._saved_at = threading.Event(), time.monotonic()
-        self._cost, self.waited = (
-            0.0,
-            0.0,
-        )  # seconds for which training stood, in the last large save and in all
+        self._cost = self.waited = 0.0  # seconds that training stood, in the last large save and in all
 
     def age(self) -> float:
         """The seconds since the last save, or since the start."""
