@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ncf_jax import console
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
@@ -49,6 +50,7 @@ class Answers:
         )
         return self._listed(recommendations.answer(request))
 
+    @console.silenced()  # or a terminal would get a progress bar for each
     def similar(self, query: SimilarQuery) -> Json:
         model, _, eligible, titles = self.rules
         rows = _row(model.split.items, query.item, "item")

@@ -1,6 +1,7 @@
 """Keeps the answers up to date with the run that a path leads to, and with the files of the rules."""
 
 import gc
+import os
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -57,7 +58,7 @@ class Watcher:
 
     def _stamps(self) -> Hashable:
         """With the link's own, so that making it anew tries a failed run again."""
-        link = self._link.is_symlink() and _modified(self._link)
+        link = os.path.islink(self._link) and _modified(self._link)  # noqa: PTH114 - it never raises
         return link, _stamp_of_run(self._link), *map(files.stamp, self._paths.values())
 
     def _load(self, devices: Devices) -> None:

@@ -193,12 +193,12 @@ def test_overload_gets_503_at_once(monkeypatch):
     assert asyncio.run(statuses()) == [503] * 5 + [200] * 4
 
 
-@pytest.mark.parametrize("settings", [{}, NEXT])
+@pytest.mark.parametrize(("settings", "approximate"), [({}, None), ({}, 0.9), (NEXT, None)])
 def test_after_the_warm_up_a_request_compiles_opens_and_locks_nothing(
-    trained, settings, item_files, compilations, monkeypatch
+    trained, settings, approximate, item_files, compilations, monkeypatch
 ):
     model, run = loading.load(trained(**settings), Custom(), Devices.take(1), to_serve=True)
-    answers = Answers("run", run, RulesReader(model, run.config).read({"items": item_files[1]}), None)
+    answers = Answers("run", run, RulesReader(model, run.config).read({"items": item_files[1]}), approximate)
     answers.warm_up(100)
     compilations.clear()
     monkeypatch.setattr(duckdb, "connect", None)
