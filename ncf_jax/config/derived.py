@@ -80,9 +80,15 @@ def _warmup(config: "Config", facts: Facts) -> float | None:
     return None if warmup == config.train.warmup else warmup
 
 
+def _asks(config: "Config", setting: str, *causes: str) -> bool:
+    """Whether one of `causes` is set. An inherited `setting` gives way only to one that was given."""
+    is_inherited, values = config.origins[setting] == "inherited", config.flat()
+    return any(values[name] and (not is_inherited or config.origins[name] == "given") for name in causes)
+
+
 def _refit(config: "Config", _: Facts) -> str | None:
     """The latest events say the most, so a model with a horizon learns its validation period too."""
-    if not (config.split.horizon or config.split.target or config.train.rerank):
+    if not _asks(config, "refit", "horizon", "target", "rerank"):
         return None
     return "all" if config.split.split == "none" else "validation"
 
@@ -95,7 +101,7 @@ def _growth(train: TrainConfig, facts: Facts) -> float:
 # replaces a given value, and an inherited one only if it is among `OVER_INHERITED`.
 RULES: dict[str, Callable[["Config", Facts], Any]] = {
     "value_weights": lambda config, _: config.read.implied().get("value_weights"),
-    "rerank": lambda config, _: True if config.split.horizon or config.split.target else None,
+    "rerank": lambda config, _: _asks(config, "rerank", "horizon", "target") or None,
     "refit": _refit,
     # A cosine schedule gains most near its end.
     "patience": lambda config, _: 0 if config.train.schedule == "cosine" else None,
@@ -105,4 +111,4 @@ RULES: dict[str, Callable[["Config", Facts], Any]] = {
     "learning_rate": _learning_rate,
     "warmup": _warmup,
 }
-OVER_INHERITED = ("epochs", "learning_rate", "warmup")
+OVER_INHERITED = ("rerank", "refit", "epochs", "learning_rate", "warmup")

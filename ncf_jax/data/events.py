@@ -100,6 +100,19 @@ class Events(Ragged):
         return Pairs(starts.searchsorted(self.offsets), self.items[order[starts]], **columns)
 
 
+def usual_range(*times: NDArray[np.int64]) -> tuple[int, int]:
+    """The first and the last time, leaving aside outliers such as the placeholder dates 1970 and 9999."""
+    stride = sum(map(len, times)) // 100_000 + 1
+    low, high = np.quantile(
+        np.concatenate([some[::stride] for some in times]), [0.001, 0.999], method="nearest"
+    )
+    margin = (high - low) // 2 or 2**61
+    return (
+        int(min(some.min(initial=low, where=some >= low - margin) for some in times)),
+        int(max(some.max(initial=high, where=some <= high + margin) for some in times)),
+    )
+
+
 def are_dates(times: NDArray[np.int64] | None) -> bool:
     """Counters and positions, which give only an order, read as times before March 1973."""
     return times is not None and len(times) > 0 and bool(np.median(times[:: len(times) // 1000 + 1]) >= 1e14)

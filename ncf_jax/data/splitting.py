@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from ncf_jax import console
 from ncf_jax.config.data import SplitConfig, microseconds
 from ncf_jax.data.chronology import Chronology
-from ncf_jax.data.events import Events, are_dates
+from ncf_jax.data.events import Events, are_dates, usual_range
 from ncf_jax.data.interactions import PARTS, TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.splits import Split, Task
-from ncf_jax.errors import DataError
+from ncf_jax.errors import DataError, warn
 
 Parts = NDArray[np.uint8]
 # Marks the entries that an earlier run has learnt, which must not be held out. The flag says whether they are events.
@@ -70,7 +70,8 @@ def split(
     """
     task = _task(data, config)
     is_served = config.split == "none"
-    if is_served and (bool(config.horizon or config.target) if validates is None else validates):
+    validates = bool(config.horizon or config.target) if validates is None else validates
+    if is_served and validates and config.validation_share:
         config = replace(config, split="auto", test_share=0.0)
     method, rule = _choose(data, config, is_ready=data.parts is not None and not is_served)
     task = task._replace(by_events=task.by_events or rule.is_cut)
@@ -262,13 +263,19 @@ def _periods(data: Interactions, horizon: str, held_out: list[int]) -> _Rule:
             f"--horizon {horizon} needs dates, and the times of {data.source} give only an order. Use --horizon "
             "next, or say what they count with --time-format."
         )
-    ends = {part: times.max() - number * microseconds(horizon) for number, part in enumerate(held_out, 1)}
-    if times.min() > min(ends.values(), default=times.max()):
+    first, last = usual_range(times)
+    if last < times.max():
+        warn(
+            f"{data.source} ends at {iso_time(last)}, apart from {counted(int((times > last).sum()), 'row')} far "
+            f"later, up to {iso_time(times.max())}. Those count as part of the last period. Check their times."
+        )
+    ends = {part: last - number * microseconds(horizon) for number, part in enumerate(held_out, 1)}
+    if first > min(ends.values(), default=last):
         raise DataError(
-            f"{data.source} runs from {iso_time(times.min())} to {iso_time(times.max())}, which leaves nothing to "
+            f"{data.source} runs from {iso_time(first)} to {iso_time(last)}, which leaves nothing to "
             f"train on before {len(held_out)} times --horizon {horizon}. Use a shorter horizon, or --horizon next."
         )
-    return _after(ends, f"last {horizon}, after {iso_time(max(ends.values(), default=times.max()))}")
+    return _after(ends, f"last {horizon}, after {iso_time(max(ends.values(), default=last))}")
 
 
 def _time(data: Interactions, config: SplitConfig) -> _Rule:

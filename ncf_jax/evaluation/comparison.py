@@ -67,7 +67,7 @@ class Comparison(Frame):
         differences: For each setting in which the rows differ, its value in each row that has settings.
         failed: The rows whose NDCG is more than `max_drop` below the first row's, if that was given, and
             under `beat_baselines` the last row if it is clearly below the best baseline.
-        baselines: As for the first row's `Evaluation`. Tables for people show them as further rows.
+        baselines: As for the last run's `Evaluation`, which the gate uses. Tables for people show them as further rows.
         list_changes: For each row but the first, the share of its listed items that the row before did not list.
     """
 
@@ -95,7 +95,7 @@ class Comparison(Frame):
         differences = [
             values - baseline for values in (*others, first._baseline_values["popularity"][self._tested])
         ]
-        self.baselines, names = first.baselines, list(groups)
+        self.baselines, names = rows[-1][0].baselines, list(groups)
         self.list_changes = {
             name: _change(old[0], new[0]) for name, old, new in zip(names[1:], rows, rows[1:], strict=False)
         }

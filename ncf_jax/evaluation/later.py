@@ -119,7 +119,7 @@ def protocol(
         warm[places] |= Popularity.of(len(places), *(getattr(model.split, part) for part in PARTS)).counts > 0
         trained |= _trained_on(translations[-1], events, keep_seen)
     first = translations[0]
-    known = first.model.sources(Users(first.model.split, first.users, first.parts)) == "model"
+    known = first.model.sources(Users(first.model.split, first.users, first.parts)) != "popular"
     eligible = None if config.items == "all" else warm == (config.items == "warm")
 
     by_part = {

@@ -57,12 +57,13 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
             f"{counted(int(same.sum()), 'interaction')} of {day.source} are in {old.run.path} with the same time, "
             f"and --repeats {day.read_config.repeats} counts them twice. Append only rows that are new."
         )
-    elif same.all() and not day._events and day.read_config.repeats == "max":
-        raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
 
     # The files stay mapped after their folder is gone.
     with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ncf-") as scratch:
         whole = merging.merged(old.split, day, Path(scratch) / "merged")
+    had = sum(len(old.split._log(part)) for part in PARTS)
+    if day.read_config.repeats == "max" and (len(whole._events) == had if whole._events else same.all()):
+        raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
     repeats = int(np.count_nonzero(found))
     console.note(
         f"Appended to {old.run.path}: {counted(len(day) - repeats, 'new pair')} and {counted(repeats, 'repeat')}, "
@@ -72,17 +73,17 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
 
 
 def _without_latest(day: Interactions, share: float) -> Interactions:
-    """The cut falls between two times, so it divides no basket."""
+    """The cut falls between two times, so it divides no basket. Where all have one date, it divides the users."""
     events = day.events()
-    if events.times is None or events.times.min() == events.times.max():
-        raise DataError(
-            f"--hold-out needs rows of several times, and {day.source} has none. Check --time-col."
-        )
-    cut = np.quantile(events.times, 1 - share, method="higher")
-    kept = events.where((events.times < cut) | (events.times == events.times.min()))
-    console.note(
-        f"Held out for the gate: the latest {counted(len(events) - len(kept), 'row')} of {day.source}"
-    )
+    if events.times is None:
+        raise DataError(f"--hold-out needs times, and {day.source} has none. Check --time-col.")
+    if (first := events.times.min()) < events.times.max():
+        cut = np.quantile(events.times, 1 - share, method="higher")
+        kept, which = events.where((events.times < cut) | (events.times == first)), "the latest"
+    else:
+        is_kept = np.random.default_rng(0).permutation(len(day.users)) >= int(share * len(day.users))
+        kept, which = events.where(is_kept[events.users()]), "some users'"
+    console.note(f"Held out for the gate: {which} {counted(len(events) - len(kept), 'row')} of {day.source}")
     pairs = kept.merged(day.read_config.repeats, day.read_config.repeat_time)
     return replace(day, pairs=pairs, _events=day._events and kept)
 
@@ -116,6 +117,11 @@ def _require_alike(day: Interactions, old: Source) -> None:
             raise DataError(
                 f"The data of {old.run.path} has {name}, and {day.source} has none. Name their column with {column}."
             )
+    if old.split._task.targets and not day.event_types:
+        raise DataError(
+            f"{old.run.path} predicts {' and '.join(old.split._task.targets)}, and {day.source} has no event types. "
+            "Name their column with --event-col."
+        )
     for name in ("repeats", "repeat_time"):
         if (ours := getattr(day.read_config, name)) != (theirs := getattr(old.run.config.read, name)):
             raise ConfigError(

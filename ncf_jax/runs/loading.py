@@ -88,9 +88,13 @@ def load(path: Path, custom: Custom, devices: Devices, *, to_serve: bool = False
     elif run.config.train.rerank and to_serve and not (run.saved or (run.path / folder.NO_RERANKER).exists()):
         raise StorageError(f"{run.path} lacks its re-ranker. Run its `ncf train` command again.")
     elif run.config.train.rerank:
-        warn(
-            f"{run.path} has no re-ranker, so its lists are the model's own. One is fitted when training ends."
+        is_final = run.saved or (run.path / folder.NO_RERANKER).exists()
+        why = (
+            "It had too little validation data to fit one."
+            if is_final
+            else "One is fitted when training ends."
         )
+        warn(f"{run.path} has no re-ranker, so its lists are the model's own. {why}")
     return model, RunInfo(
         run.config,
         run.path,

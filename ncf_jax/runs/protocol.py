@@ -9,7 +9,7 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.serving import ProtocolConfig
 from ncf_jax.config.settings import flag, refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
-from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.evaluation import later
 from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
 from ncf_jax.evaluation.reports import Baselines, report
@@ -54,6 +54,10 @@ class Protocol:
                 f"This model was refit on the {self.on} data, so it cannot be evaluated there. "
                 "Evaluate it on a later log, with --data. Its validation metrics from before the refit are in "
                 "metrics.jsonl."
+            )
+        if self.on == "validation" and model.reranker and not self.in_training:
+            warn(
+                "The re-ranker was fitted to the validation data, so its figures there are too high. Use the test."
             )
         arguments = model.split, self.on, self._config(info.config.evaluation)
         evaluator = (

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.config.data import microseconds
-from ncf_jax.data.events import NO_TYPE, Events
+from ncf_jax.data.events import NO_TYPE, Events, usual_range
 from ncf_jax.data.pairs import Pairs, starts_of_runs, user_ranges
 from ncf_jax.data.splits import Split
 from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity
@@ -34,8 +34,7 @@ class Clock(NamedTuple):
     def of(cls, split: Split, parts: Sequence[str]) -> "Clock":
         if not split._has_dates:
             return cls()
-        times = [split._log(part).times for part in parts]
-        first, last = int(times[0].min()), int(max(some.max(initial=0) for some in times))
+        first, last = usual_range(*(split._log(part).times for part in parts))
         is_duration = split._task.horizon not in (None, "next")
         return cls(
             last,

@@ -111,6 +111,8 @@ class Model:
             self._described[rows] if "users" in self.split.features else False
         )
         is_fitted = users.has_given & (is_encoded | users.refit | ~has_pairs)
+        if self.reranker:  # which ranks from the stored events, also those that came after training
+            is_fitted |= is_stored & ~has_pairs & self.split._has_pairs(rows, users.parts)
         return np.where(is_fitted, "history", np.where(is_known, "model", "popular"))
 
     def user_vectors(self, users: Users) -> UserVectors:
@@ -129,7 +131,9 @@ class Model:
             with DEVICES:
                 vectors = self.placement.read(self.tables[USERS], np.maximum(users.rows, 0))
                 vectors = np.array(self.net.tower("users").scale(vectors))
-        if users.given and (fitted := np.flatnonzero(self.sources(users) == "history")).size:
+        if (users.given or self.reranker) and (
+            fitted := np.flatnonzero(self.sources(users) == "history")
+        ).size:
             vectors[fitted] = self._fold_in(users.take(fitted).pairs())
         return vectors
 

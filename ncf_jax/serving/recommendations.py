@@ -104,7 +104,7 @@ def _sources(request: Request, users: Users) -> NDArray[np.str_]:
 
 
 def _context(request: Request, users: Users, ids: list[str]) -> Context:
-    context = Context.of(users, request.model, request.retriever)
+    context = Context.of(users, request.model, request.retriever, request.config.retrieve)
     if (failed := np.flatnonzero(users.has_given & ~np.isfinite(context.vectors).all(1))).size:
         raise DataError(
             f"No vector can be fitted to the history of {ids[failed[0]]!r}. Check its values, or leave them out "
@@ -142,7 +142,7 @@ def _ranked(
     elif stages:
         lists = stages.top_k(context, excluded, depth, eligible)
     else:
-        lists = context.first_stage(model, excluded, depth, eligible, request.config.retrieve)
+        lists = context.first_stage(model, excluded, depth, eligible)
     if (cold := np.flatnonzero(is_cold)).size:
         popularity = stages.counts(PARTS).popular if stages else model.popularity
         lists.items[cold], lists.scores[cold] = (

@@ -76,23 +76,22 @@ class Context(NamedTuple):
     vectors: UserVectors
     retriever: Model | None = None
     retrieving: Any = None
+    retrieve: int = 0
 
     @classmethod
-    def of(cls, users: Users, model: Model, retriever: Model | None = None) -> "Context":
+    def of(cls, users: Users, model: Model, retriever: Model | None = None, retrieve: int = 0) -> "Context":
         retrieving = retriever and retriever.user_vectors(users.within(retriever.split))
-        return cls(users, model.user_vectors(users), retriever, retrieving)
+        return cls(users, model.user_vectors(users), retriever, retrieving, retrieve)
 
     def take(self, which: NDArray[np.integer]) -> "Context":
         retrieving = self.retriever and self.retrieving[which]
-        return Context(self.users.take(which), self.vectors[which], self.retriever, retrieving)
+        return self._replace(users=self.users.take(which), vectors=self.vectors[which], retrieving=retrieving)
 
-    def first_stage(
-        self, model: Model, excluded: Pairs, k: int, eligible: Eligible, retrieve: int = 0
-    ) -> Lists:
+    def first_stage(self, model: Model, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
         """The model's best `k`, among at least `retrieve` that any retriever finds."""
         if self.retriever is None:
             return model.top_k(self.vectors, excluded, k, eligible)
-        found = self.retriever.top_k(self.retrieving, excluded, max(retrieve, k), eligible).pairs()
+        found = self.retriever.top_k(self.retrieving, excluded, max(self.retrieve, k), eligible).pairs()
         return Lists.best_of(found, model.pair_scores(self.vectors, found), k)
 
 

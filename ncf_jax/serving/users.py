@@ -113,7 +113,8 @@ class Users:
 
     def pairs(self) -> Pairs:
         """Stored and given together, with times and values, as fold-in weighs them."""
-        assert self.given
+        if not self.given:
+            return _completed(self.stored)
         given = replace(self.given, times=LATEST + np.arange(len(self.given))).merged(self.repeats)
         return _completed(given).union(_completed(self.stored))
 

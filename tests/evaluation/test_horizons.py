@@ -303,3 +303,30 @@ def test_an_append_can_hold_out_its_latest_baskets_for_the_gate(shop, tmp_path):
     assert len(late) / len(day) == pytest.approx(0.2, abs=0.02)
     table = ncf.compare([before, trial], data=day, keep_seen=True)
     assert table == ncf.compare([before, trial], data=late, keep_seen=True)
+
+
+def test_a_day_with_one_date_holds_out_some_users(tmp_path):
+    log, day = events(), events(1, rows=500, days=1).assign(time=START + 70 * DAY).drop_duplicates()
+    before = ncf.train(log, tmp_path / "old", split="none", **QUICK)
+    trial = ncf.train(day, init_from=tmp_path / "old", append=True, hold_out=0.2, devices=1, quiet=True)
+    kept = {user for user, _, time in rows_of(trial.split) if time == day.time[0]}
+    assert len(kept) / day.user.nunique() == pytest.approx(0.8, abs=0.01)
+    assert len(trial.split.events()) - len(before.split.events()) == day.user.isin(kept).sum()
+
+
+def test_an_append_needs_new_events_and_their_types(tmp_path):
+    log, appending = events().drop_duplicates(), {"init_from": tmp_path / "old", "append": True, "devices": 1}
+    ncf.train(log, tmp_path / "old", target="buy", split="none", rerank=False, **QUICK)
+    with pytest.raises(ncf.DataError, match="nothing is new"):
+        ncf.train(log[log.time > START + 30 * DAY], **appending)
+    with pytest.raises(ncf.DataError, match="no event types"):
+        ncf.train(events(1).drop(columns="event"), **appending)
+
+
+def test_a_few_impossible_dates_move_neither_the_cut_nor_the_clock():
+    log = events()
+    dirty = pd.concat([log, log[:2].assign(time=[4_102_444_800, DAY])])
+    with pytest.warns(ncf.NcfWarning, match="apart from 1 row far later"):
+        split = ncf.split(dirty, horizon="7d")
+    assert split.description == ncf.split(log, horizon="7d").description
+    assert ItemCounts.of(split, PARTS, 1.0).clock.now == log.time.max() * 10**6

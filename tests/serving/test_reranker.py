@@ -182,3 +182,28 @@ def test_only_target_events_count_as_seen():
         "viewed before",
         set(),
     )
+
+
+def test_a_user_who_came_after_training_is_ranked_from_the_stored_events(shop):
+    late = [("late", f"i{n}", shop.time.max()) for n in (7, 7, 9)]
+    model = ncf.train(pd.concat([shop, pd.DataFrame(late, columns=shop.columns)]), **SETTINGS)
+    assert {"i7", "i9"} <= set(model.recommend("late", 20, keep_seen=True)["item"])
+
+
+def test_a_horizon_brings_a_reranker_to_a_run_that_had_none(shop, tmp_path):
+    ncf.train(shop, tmp_path / "old", **SETTINGS | {"horizon": None, "epochs": 1})
+    new = ncf.train(shop, init_from=tmp_path / "old", horizon="21d", devices=1, quiet=True)
+    assert new._model.reranker
+    assert new.config.train.refit == "validation"
+
+
+def test_a_horizon_without_validation_trains_on_everything(shop):
+    with pytest.warns(ncf.NcfWarning, match="re-ranker"):
+        model = ncf.train(shop, split="none", validation_share=0, **SETTINGS)
+    assert len(model.split.events("train")) == len(shop)
+
+
+def test_figures_on_the_data_that_it_was_fitted_to_come_with_a_warning(shop):
+    model = ncf.train(shop, refit="none", **SETTINGS)
+    with pytest.warns(ncf.NcfWarning, match="fitted to the validation data"):
+        model.evaluate(on="validation")
