@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ncf_jax as ncf
@@ -31,3 +32,12 @@ def test_an_old_run_reads_new_items_as_it_did():
     model = ncf.load(folder / "run", devices=1).with_features(arrivals["features"])
     scores = model.score(arrivals["user"], arrivals["features"]["item"])
     assert scores == pytest.approx(arrivals["score"], abs=1e-5)
+
+
+def test_an_old_reranker_is_exported_as_it_was(tmp_path):
+    """The example lacks the compiled functions, whose bytes change with JAX."""
+    kept = FORMATS[0].with_name("exports") / "reranker"
+    manifest = ncf.load(FORMATS[0].with_name("3") / "run", devices=1).export(tmp_path)
+    assert manifest["reranker"] == json.loads((kept / "export.json").read_text())["reranker"]
+    with np.load(tmp_path / "item_counts.npz") as new, np.load(kept / "item_counts.npz") as old:
+        np.testing.assert_equal(dict(new), dict(old))
