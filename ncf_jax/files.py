@@ -113,6 +113,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         with atomic(folder) as partial:
             yield partial
             if folder.exists():
+                shutil.copymode(folder, partial)
                 old = folder.rename(_beside(folder))
     finally:
         if old and folder.exists():

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.events import Events
-from ncf_jax.data.pairs import starts_of_runs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers import reading
 from ncf_jax.readers.table import BLANKS
@@ -81,14 +80,18 @@ def _is_plain(row: dict[str, Any]) -> bool:
 
 
 def _of_rows(rows: list[dict[str, Any]], config: ReadConfig) -> Log:
-    """A row without a time keeps its place after the same user's row before it."""
+    """A row without a time takes that of the same user's row before it, or else after it."""
     user_ids, item_ids = ([str(row[name]) for row in rows] for name in NAMES[:2])
     kinds, weights = [str(row.get("event", "")).lower() for row in rows], config.event_weights()
     (users, owners), (items, places), (types, codes) = map(_numbered, (user_ids, item_ids, kinds))
     times = np.array([round(row.get("time", 0) * 1e6) for row in rows])
-    by_user = np.argsort(owners, kind="stable")
-    is_own = (times[by_user] > 0) | starts_of_runs(owners[by_user])
-    times[by_user] = times[by_user[np.maximum.accumulate(np.where(is_own, np.arange(len(rows)), 0))]]
+    if times.any() and not times.all():
+        dated = np.flatnonzero(times)[::-1]
+        latest = dict(
+            zip(owners[dated].tolist(), times[dated], strict=True)
+        )  # each user's first time, to begin with
+        for row, owner in enumerate(owners.tolist()):
+            times[row] = latest[owner] = times[row] or latest.get(owner, times.max())
     values = np.array([weights.get(kind, not (kind and weights)) for kind in kinds], np.float32)
     order = np.lexsort((times, owners))
     events = Events(

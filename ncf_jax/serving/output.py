@@ -35,13 +35,15 @@ def streamed(
         return _together(blocks, lambda: formats.write_csv(tables, out, spreadsheet_safe=spreadsheet_safe))
     path = files.local_path(out)
     with processes.together(), files.writing(path):
-        is_file = path.suffix.lower() in SUFFIXES
-        if not (is_file or os.fspath(out).endswith("/") or path.is_dir()):
+        is_file = not (
+            os.fspath(out).endswith("/") or (path.is_dir() and path.suffix.lower() not in SUFFIXES)
+        )
+        if is_file and path.suffix.lower() not in SUFFIXES:
             raise ConfigError(
                 f"The name {path} does not say the format. End it in .csv, .jsonl or .parquet, or for a folder "
                 "of Parquet parts in /."
             )
-        if spreadsheet_safe and path.suffix.lower() != ".csv":
+        if spreadsheet_safe and not (is_file and path.suffix.lower() == ".csv"):
             raise ConfigError("--spreadsheet-safe applies to CSV alone. Leave it out, or write a .csv file.")
         if path.exists():
             _check_replaceable(path, is_file, columns, overwrite)
@@ -58,6 +60,10 @@ def _check_replaceable(path: Path, is_file: bool, columns: list[str], overwrite:
     """Earlier lists of the same kind are replaced. Another file needs `overwrite`, and another folder stays."""
     if is_file and not path.is_file():
         raise StorageError(f"{path} is not a plain file. Choose another --out.")
+    if not is_file and (path.resolve().is_mount() or path.samefile(".")):
+        raise StorageError(
+            f"{path} cannot be replaced as a whole. Name a folder in it, such as {path / 'lists'}/."
+        )
     found = [path] if is_file else list(path.iterdir())
     if not is_file and not all(part.is_file() and part.match(PART.format("[0-9]" * 5)) for part in found):
         raise StorageError(f"{path} holds other files than parts of lists. Choose another --out.")

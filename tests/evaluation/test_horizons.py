@@ -306,7 +306,8 @@ def test_an_append_can_hold_out_its_latest_baskets_for_the_gate(shop, tmp_path):
 
 
 def test_a_day_with_one_date_holds_out_some_users(tmp_path):
-    log, day = events(), events(1, rows=500, days=1).assign(time=START + 70 * DAY).drop_duplicates()
+    log, day = events(), events(1, rows=500, days=1).assign(time=START + 70 * DAY)
+    log, day = log.drop(columns="event"), day.drop(columns="event").drop_duplicates()
     before = ncf.train(log, tmp_path / "old", split="none", **QUICK)
     trial = ncf.train(day, init_from=tmp_path / "old", append=True, hold_out=0.2, devices=1, quiet=True)
     kept = {user for user, _, time in rows_of(trial.split) if time == day.time[0]}
@@ -324,7 +325,7 @@ def test_an_append_needs_new_events_and_their_types(tmp_path):
 
 
 def test_a_few_impossible_dates_move_neither_the_cut_nor_the_clock():
-    log = events()
+    log = events().drop(columns="event")
     dirty = pd.concat([log, log[:2].assign(time=[4_102_444_800, DAY])])
     with pytest.warns(ncf.NcfWarning, match="apart from 1 row far later"):
         split = ncf.split(dirty, horizon="7d")

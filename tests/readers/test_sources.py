@@ -223,7 +223,7 @@ RECORD = '{"user": "a", "item": 1}\n'
         (RECORD * 2 + '{"user": "a", "item"}\n', "line 3: not valid JSON"),
         ("[" + RECORD, "incomplete"),
         (RECORD + "7\n", "line 2: .* not an object"),
-        (RECORD + '{"user": "a", "item": {"a": 2}}', "line 2: the item id .* compound value"),
+        (RECORD + '{"user": [1, 2], "item": 1}', "line 2: the user id .* is a list"),
         (RECORD + '{"user": "\\ud800", "item": 1}', "line 2: .* half of a Unicode character"),
         ("[" * 100_000, "nested too deeply"),
         (workbook(a=[["user", "item"], [1, 2], [1.2345678901234568e17, 2]]), "row 3: the user id .* digits"),

@@ -289,10 +289,16 @@ def test_eight_clients_lose_no_request_across_switches_a_damaged_run_and_sigterm
             stop.set()
         assert [each.result() for each in clients] == [set(models)] * 8
 
+        point(link, tmp_path / "damaged")
         stock.write_text("i100\n")
         until(lambda: [row["item"] for row in answer()["items"]] == ["i100"])
+        point(link, runs[0])
+        until(lambda: metric(client, "ncf_last_load_failed") == 0)
+        stock.write_text("")
+        until(lambda: "leave no item" in client.log.read_text())
+        failures = metric(client, "ncf_loads_total", result="failed")
         stock.unlink()
-        until(lambda: metric(client, "ncf_loads_total", result="failed") == 2)
+        until(lambda: metric(client, "ncf_loads_total", result="failed") > failures)
 
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
             head = f"POST {LISTS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\nExpect: 100-continue\r\n\r\n"

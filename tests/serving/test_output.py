@@ -67,3 +67,12 @@ def test_a_folder_of_parts_replaces_only_such_a_folder(blocks, tmp_path):
     with pytest.raises(ncf.ConfigError, match="does not say the format"):
         write(blocks, tmp_path / "other")
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_folder_of_parts_keeps_its_mode_and_is_never_the_working_folder(blocks, tmp_path, monkeypatch):
+    (folder := tmp_path / "lists.parquet").mkdir(0o700)
+    assert write(blocks, f"{folder}/") == len(pd.read_parquet(folder))
+    assert folder.stat().st_mode & 0o777 == 0o700
+    monkeypatch.chdir(folder)
+    with pytest.raises(ncf.StorageError, match="Name a folder in it"):
+        write(blocks, ".")
