@@ -40,7 +40,7 @@ def read(source: Any, config: ReadConfig, has_targets: bool = False) -> Interact
 
 
 def read_history(
-    source: Any, config: ReadConfig, has_targets: bool
+    source: Any, config: ReadConfig, has_targets: bool = False
 ) -> tuple[Interactions, NDArray[np.bool_]]:
     """Every event of a source with its value, and a mask of the events that `read` keeps as positives.
 

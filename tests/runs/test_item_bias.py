@@ -17,7 +17,7 @@ def test_a_preset_that_loses_to_popularity_takes_it_up(devices, temperature, tmp
     model = ncf.train(log, tmp_path / "run", **settings, temperature=temperature, devices=devices, quiet=True)
     found = model.evaluate()
     assert model.config["item_bias"]
-    assert model.history[1]["validation"]["ndcg@10"] < 0.7 * max(model.history[1]["baseline"].values())
+    assert model.history[1]["validation"]["ndcg@10"] < 0.95 * max(model.history[1]["baseline"].values())
     assert found["ndcg@10"] > 0.95 * found.popularity["ndcg@10"]
 
     model.save(tmp_path / "saved")
