@@ -102,7 +102,8 @@ def rows_of(
 
 
 def plot(ratios: dict[str, dict[str, float]], path: Path) -> None:
-    figure, axes = new_figure(2, height=1.2 + 0.32 * len(ratios))
+    figure, axes = new_figure(height=1.2 + 0.32 * len(ratios))
+    figure.set_figwidth(9)
     methods = dict.fromkeys(method for line in ratios.values() for method in line)
     for method, marker in zip(methods, itertools.cycle("osD^vP*X"), strict=False):
         points = [(line[method], place) for place, line in enumerate(ratios.values()) if method in line]

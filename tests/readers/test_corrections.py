@@ -117,9 +117,7 @@ def test_a_user_who_is_only_in_the_test_file(read, write, tmp_path):
     write("user,item\na,1\na,2\nb,1\n", "ready/train.csv")
     write("user,item\na,3\nc,1\nd,1\n", "ready/test.csv")
     described = split(read(tmp_path / "ready"), SplitConfig()).describe()
-    assert described.endswith(
-        "left in train: 1 user; only in the held-out files, with nothing to train on: 2 users"
-    )
+    assert described.endswith("left in train: 1 user; only held out, with nothing to train on: 2 users")
 
 
 FEATURES = pd.DataFrame({"genre": ["Video", "jazz"], "item_id": ["a", "b"], "price": [1.5, 2.5]})

@@ -39,12 +39,16 @@ def test_known_rows_are_kept_by_id_and_the_old_run_is_untouched(trained, tomorro
 
 def test_the_old_checkpoint_is_verified_once(trained, log, monkeypatch):
     old, verified, verify = trained(), [], files.verify
-    monkeypatch.setattr(files, "verify", lambda folder, sums: (verified.append(folder), verify(folder, sums)))
+
+    def record(folder, sums):
+        verified.extend(folder / name for name in sums)
+        verify(folder, sums)
+
+    monkeypatch.setattr(files, "verify", record)
     ncf.train(log, init_from=old, refit=True, **FROZEN)
-    assert [folder.parent.name for folder in verified if folder.is_relative_to(old)] == [
-        old.name,
-        "checkpoints",
-    ]
+    of_old = [path for path in verified if path.is_relative_to(old)]
+    assert len(of_old) == len(set(of_old))
+    assert {path.relative_to(old).parts[0] for path in of_old} == {"data", "checkpoints"}
 
 
 def test_pairs_that_the_old_run_learnt_are_not_held_out(trained, tomorrow, tmp_path):

@@ -194,7 +194,7 @@ def test_a_horizon_brings_a_reranker_to_a_run_that_had_none(shop, tmp_path):
     ncf.train(shop, tmp_path / "old", **SETTINGS | {"horizon": None, "epochs": 1})
     new = ncf.train(shop, init_from=tmp_path / "old", horizon="21d", devices=1, quiet=True)
     assert new._model.reranker
-    assert new.config.train.refit == "validation"
+    assert new.config["refit"] == "validation"
 
 
 def test_a_horizon_without_validation_trains_on_everything(shop):
