@@ -96,7 +96,7 @@ TRAINING = [
     Case("nvidia", 8, "dense", NVIDIA | {"precision": "bfloat16"}),
     Case("nvidia", 8, "sharded", NVIDIA | {"exchange_precision": "bfloat16"}),
     Case("nvidia", 1, "dense", {"preset": "paper"}),
-    Case("10M", 1, "sparse", {"batch_size": 65536, "precision": "bfloat16"}),
+    Case("10M", 1, "sparse", {"batch_size": 65536, "precision": "bfloat16", "optimizer": "adam"}),
     Case("10M", 8, "sparse", {"preset": "paper", "batch_size": 65536}),
     Case("10M", 8, "sharded", {"preset": "best", "batch_size": 2**17}),
     Case("nvidia", 1, "dense", {"preset": "next", "batch_size": 2**16}),
@@ -179,7 +179,8 @@ def test_a_training_call(h100, case):
     share = case.devices if case.tables == "sharded" else 1
     tables = sum(4 * rows * width for rows, width in net.shapes().values()) / share
     memory = call.memory_analysis()
-    assert memory.alias_size_in_bytes >= 3 * tables  # the weights and Adam's two moments
+    copies = 1 if train.optimizer == "rowwise-adagrad" else 3  # the weights, and Adam's two moments
+    assert memory.alias_size_in_bytes >= copies * tables
     if (
         case.size != "nvidia" and net.user_encoder is None
     ):  # only then are the tables much larger than a batch
