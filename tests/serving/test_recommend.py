@@ -177,7 +177,8 @@ def variant(model, split=None, **settings):
 
 
 def test_other_weights_need_no_new_program(model, compilations):
-    before = model.recommend("u1")
+    # Not the fixture's own programs, which the models of other tests may have pushed out of the cache.
+    before = variant(model).recommend("u1")
     params = jax.tree.map(lambda weights: -weights, model._model.params)
     compilations.clear()
     other = ncf.Recommender(dataclasses.replace(model._model, params=params), RunInfo(Config.of({})))
