@@ -1,11 +1,12 @@
 """Projects the speed-up on many H100s from the programs compiled for them. Run it with `make projection`.
 
-The bytes, collectives and host waits are read from the programs. Everything else is assumed.
+The bytes, collectives and host waits are read from the programs, and a checkpoint's size from the state.
+Everything else is assumed.
 """
 
 import jax
 from conftest import h100s
-from test_compile import Case, compiled, host_waits
+from test_compile import SIZES, Case, compiled, host_waits
 
 from ncf_jax.parallel import traffic
 
@@ -14,12 +15,15 @@ RUNS = [("fast", "float32", 2**18), ("fast", "bfloat16", 2**18), ("next", "float
 EVENTS_A_SECOND = 20e6  # that one GPU gets through on its own
 GPUS_IN_A_HOST, BYTES_A_SECOND_IN_A_HOST, BYTES_A_SECOND_BETWEEN_HOSTS = 8, 200e9, 25e9
 SECONDS_A_COLLECTIVE = SECONDS_A_HOST_WAIT = 50e-6
+# What no further GPU shortens: a run builds its one window, and saves after its first epoch and its last.
+WINDOW_EVENTS_A_SECOND, SAVES, SAVED_BYTES_A_SECOND = 10e6, 2, 0.5e9
 
 
 def row(preset, precision, samples, gpus):
     settings = {"preset": preset, "exchange_precision": precision, "batch_size": gpus * samples}
     case = Case("10M", gpus, "sharded", settings)
-    batching, steps, _, _, programs = compiled(case, *case.made(h100s))
+    config, net, placement = case.made(h100s)
+    batching, steps, state, _, programs = compiled(case, config, net, placement)
     exchanges, events = traffic.collectives(programs[0].as_text(), steps), batching.positives / gpus
     sent = traffic.bytes_sent(exchanges, gpus)
     # For each call, the ids are exchanged once, and the host reads the fullest bucket and the loss.
@@ -29,7 +33,13 @@ def row(preset, precision, samples, gpus):
     alone = events / EVENTS_A_SECOND
     step = alone + sent / link + collectives * SECONDS_A_COLLECTIVE + waits * SECONDS_A_HOST_WAIT
     figures = f"{sent / 1e6:.1f}", f"{sent / events:,.0f}", f"{collectives:.2f}", f"{waits:.2f}"
-    return [f"`{preset}`", precision, str(gpus), *figures, f"{gpus * alone / step:.1f}"]
+
+    log = SIZES[case.size][2]
+    saved = sum(leaf.size * 4 for leaf in jax.tree.leaves((state.params, state.opt_state)))
+    around = log / WINDOW_EVENTS_A_SECOND + SAVES * saved / SAVED_BYTES_A_SECOND
+    training, gain = config.train.epochs * log / EVENTS_A_SECOND, gpus * alone / step
+    gains = f"{gain:.1f}", f"{around:.0f}", f"{(training + around) / (training / gain + around):.1f}"
+    return [f"`{preset}`", precision, str(gpus), *figures, *gains]
 
 
 if __name__ == "__main__":
@@ -42,7 +52,9 @@ if __name__ == "__main__":
         "Bytes an event",
         "Collectives",
         "Host waits",
-        "Projected speed-up",
+        "Speed-up of the steps",
+        "Seconds for saves and the window",
+        "Speed-up of a run",
     ]
     for cells in [
         names,
