@@ -34,11 +34,13 @@ def row(preset, precision, samples, gpus):
     step = alone + sent / link + collectives * SECONDS_A_COLLECTIVE + waits * SECONDS_A_HOST_WAIT
     figures = f"{sent / 1e6:.1f}", f"{sent / events:,.0f}", f"{collectives:.2f}", f"{waits:.2f}"
 
-    log = SIZES[case.size][2]
-    saved = sum(leaf.size * 4 for leaf in jax.tree.leaves((state.params, state.opt_state)))
-    around = log / WINDOW_EVENTS_A_SECOND + SAVES * saved / SAVED_BYTES_A_SECOND
-    training, gain = config.train.epochs * log / EVENTS_A_SECOND, gpus * alone / step
-    gains = f"{gain:.1f}", f"{around:.0f}", f"{(training + around) / (training / gain + around):.1f}"
+    logged_events = SIZES[case.size][2]
+    saved_bytes = sum(
+        leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((state.params, state.opt_state))
+    )
+    overhead = logged_events / WINDOW_EVENTS_A_SECOND + SAVES * saved_bytes / SAVED_BYTES_A_SECOND
+    training, gain = config.train.epochs * logged_events / EVENTS_A_SECOND, gpus * alone / step
+    gains = f"{gain:.1f}", f"{overhead:.0f}", f"{(training + overhead) / (training / gain + overhead):.1f}"
     return [f"`{preset}`", precision, str(gpus), *figures, *gains]
 
 
