@@ -10,6 +10,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import pandas
 import pytest
 
 import ncf_jax as ncf
@@ -127,6 +128,21 @@ def test_the_gpu_check_runs_small_on_a_cpu():
     assert "agree with the CPU" in output
     assert re.search(r"\| ncf_jax, bfloat16.* \| [\d,]+ \| [\d,]+ \|", output)  # samples/s and users/s
     assert ("| PyTorch" in output) == bool(find_spec("torch"))
+
+
+@pytest.mark.experiments
+def test_a_small_night_lists_for_everyone_and_is_not_timed_twice(tmp_path):
+    arguments = "night.py", "--scale", 0.0005, "--out", tmp_path
+    table, out = experiment(*arguments), tmp_path / "scale-0.0005"
+    users = set()
+    for events, lists in (("log.csv", "lists.parquet"), ("day.csv", "next-lists.parquet")):
+        users |= set(pandas.read_csv(out / events)["user"])
+        assert pandas.read_parquet(out / lists)["user"].value_counts().to_dict() == dict.fromkeys(users, 100)
+
+    day = pandas.read_csv(out / "day.csv")
+    found = day.merge(pandas.read_parquet(out / "lists.parquet"))
+    assert f"| {(found['rank'] <= 10).sum() / len(day):.4f} | {len(found) / len(day):.4f} |" in table
+    assert experiment(*arguments) == table
 
 
 @pytest.mark.experiments
