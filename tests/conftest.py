@@ -8,6 +8,7 @@ from filelock import FileLock
 
 import ncf_jax as ncf
 from ncf_jax.cli.main import main
+from ncf_jax.parallel.devices import Devices
 
 # Most of the suite's time is compiling. These flags spare the code generator's passes and leave XLA's own as they are.
 QUICK_CODEGEN = [
@@ -17,6 +18,7 @@ QUICK_CODEGEN = [
     *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),  # later ones lack the flag
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODEGEN))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share any GPU
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -39,6 +41,22 @@ def compiled_programs(common_folder):
     ]:
         jax.config.update(f"jax_{name}", value)
         os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def enough_devices():
+    """A CPU stands in for eight devices. On GPUs, a test that asks for more than there are is skipped."""
+    take = Devices.take
+
+    def take_or_skip(count=None):
+        if isinstance(count, int) and count > jax.local_device_count():
+            pytest.skip(f"needs {count} GPUs")
+        return take(count)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.default_backend() != "cpu":
+            patch.setattr(Devices, "take", take_or_skip)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -128,6 +146,7 @@ def ranking_programs():
     from ncf_jax.data.pairs import Pairs
     from ncf_jax.models.fast_paths import FastPaths
     from ncf_jax.serving.ranker import Excluded, Ranker
+    from ncf_jax.serving.retrieval import search_by_bounds
 
     def lower(net, placement, k=10):
         def shaped(*shape, dtype="float32"):
@@ -137,7 +156,7 @@ def ranking_programs():
         rows = (count,) if placement.tables.axis is None else (devices.local, -(-count // devices.count))
         weights = shaped(*rows, item_width), net.outline()["network"]
         ranker = Ranker.of(net, placement, FastPaths.of(net))
-        size, lines = ranker.users_per_call(k), ranker._lines_per_call(50)
+        size, lines = ranker.users_per_call(k), ranker._lines_per_call(50) * devices.count
         top = (
             *weights,
             shaped(size, user_width),
@@ -151,6 +170,9 @@ def ranking_programs():
             ),
             "competitors": ranker.program(ranker._top, 4, k=k, evaluating=True).lower(*top, None),
             "pair_scores": ranker.program(ranker._lines, 2).lower(*pairs),
+            "bounds": ranker.program(search_by_bounds, 2, ranker=ranker, depth=2 * k, groups=6 * k).lower(
+                *weights, shaped(devices.hardware.bounds_tile[0], user_width), shaped(count, dtype="bool")
+            ),
         }
 
     return lower

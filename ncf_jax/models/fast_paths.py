@@ -5,8 +5,8 @@
     search_queries(params, users, sample)  otherwise, the two sides of an inner product that is near the score
     search_keys(params, items, sample)
 
-`sample` holds typical user vectors. Each side is an estimate and a margin, such that no score exceeds the product of
-the estimates plus that of the margins. For a user who is the whole sample, that sum must be the score itself.
+`sample` holds user vectors. Each side is an estimate and a margin, such that no score of a user in the sample exceeds
+the product of the estimates plus that of the margins. For a user who is the whole sample, that sum must be the score.
 """
 
 from collections.abc import Callable
@@ -41,12 +41,13 @@ class Factors(NamedTuple):
 
         return cls(side(queries), side(keys))
 
-    def bounds(
-        self, params: Params, users: Array, items: Array, sample: Array
-    ) -> Float[Array, "users items"]:
-        return (
-            jnp.hstack(self.queries(params, users, sample)) @ jnp.hstack(self.keys(params, items, sample)).T
-        )
+    def bounds(self, params: Params, users: Array, items: Array) -> Float[Array, "items users"]:
+        """Upper bounds of the scores. They are the tighter, the more alike the users are."""
+        sample = jnp.where(
+            jnp.isfinite(users), users, 0
+        )  # so that one broken vector spoils no other's bounds
+        queries, keys = self.queries(params, users, sample), self.keys(params, items, sample)
+        return jnp.hstack(keys) @ jnp.hstack(queries).T
 
 
 class FastPaths(NamedTuple):
@@ -87,8 +88,8 @@ def _with_bias(inner_product: Method) -> Factors:
 
 def _bounds_hold(net: NeuMF, factors: Factors) -> bool:
     def scores_less_violations(params: Params, users: Array, items: Array) -> Array:
-        alone = jax.vmap(lambda user: factors.bounds(params, user, items, user)[0])(users[:, None])
-        return alone + jnp.minimum(factors.bounds(params, users, items, users) - alone, 0)
+        alone = jax.vmap(lambda user: factors.bounds(params, user, items)[:, 0])(users[:, None])
+        return alone + jnp.minimum(factors.bounds(params, users, items).T - alone, 0)
 
     return _agrees(net, scores_less_violations)
 

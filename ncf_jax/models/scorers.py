@@ -121,43 +121,23 @@ class NeuMFScorer(nn.Module):
 
     @nn.nowrap
     def search_queries(self, params: Params, users: Array, sample: Array) -> tuple[Array, Array]:
-        """GMF's vector and a 1. The margin is how far the user's half of the first layer lies from the sample's mean,
-        above it and below it. It is infinite for a user beyond the range that `search_keys` allows for.
-        """
-        halves, (mean, low, high) = self._user_halves(params, users), self._range(params, sample)
-        beyond = jnp.where(((halves < low) | (halves > high)).any(1), jnp.inf, 0)
-        margin = jnp.column_stack([nn.relu(halves - mean), nn.relu(mean - halves), beyond])
-        return jnp.column_stack([users[:, : self.factors], jnp.ones(len(users))]), margin
+        """GMF's vector and a 1, with a margin of 1."""
+        ones = jnp.ones((len(users), 1))
+        return jnp.hstack([users[:, : self.factors], ones]), ones
 
     @nn.nowrap
     def search_keys(self, params: Params, items: Array, sample: Array) -> tuple[Array, Array]:
-        """GMF's vector and the rest of the score at the sample's mean. The margin holds the highest and the lowest
-        slopes of the MLP for this item over the sample's range, by interval arithmetic forwards and then backwards.
+        """GMF's vector and the rest of the score at the sample's mean. The margin is the most that this rest can be
+        higher within the sample's range, by interval arithmetic.
         """
-        halves, output = self._item_halves(params, items), params["output"][self.factors :]
-        mean, low, high = (users + halves for users in self._range(params, sample))
-        gates = []
-        for kernel, bias in [*self._deeper_layers(params), (output, params["bias"][None])]:
-            gates.append((kernel, low > 0, high > 0))
+        users, halves = self._user_halves(params, sample), self._item_halves(params, items)
+        mean, low, high = (halves + reduce(users, axis=0)[None] for reduce in (jnp.mean, jnp.min, jnp.max))
+        output = params["output"][self.factors :], params["bias"][None]
+        for kernel, bias in [*self._deeper_layers(params), output]:
             low, high = (side + bias[None] for side in _interval_product(nn.relu(low), nn.relu(high), kernel))
             mean = nn.relu(mean) @ kernel + bias[None]
-        low = high = jnp.ones((len(items), 1))
-        for kernel, always_open, ever_open in reversed(gates):
-            low, high = _interval_product(low, high, kernel.T)
-            low, high = (
-                low * jnp.where(low < 0, ever_open, always_open),
-                high * jnp.where(high > 0, ever_open, always_open),
-            )
         gmf = self.inner_product(params, items)[0][:, : self.factors]
-        return jnp.hstack([gmf, mean]), jnp.column_stack([high, -low, jnp.ones(len(items))])
-
-    @nn.nowrap
-    def _range(self, params: Params, sample: Array) -> tuple[Array, Array, Array]:
-        """The mean of the sample's halves of the first layer, and limits somewhat beyond the lowest and highest."""
-        halves = self._user_halves(params, sample)
-        low, high = halves.min(0, keepdims=True), halves.max(0, keepdims=True)
-        room = 0.1 * (high - low) + 1e-6 * (1 + abs(halves).max())
-        return halves.mean(0, keepdims=True), low - room, high + room
+        return jnp.hstack([gmf, mean]), high - mean
 
     @nn.nowrap
     def _user_halves(self, params: Params, users: Array) -> Array:

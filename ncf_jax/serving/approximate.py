@@ -38,8 +38,6 @@ class Index:
 
     def __init__(self, exact: Retrieval, sample: UserVectors, seen: Pairs, share: float) -> None:
         require_extra("faiss", "ann")
-        import faiss
-
         ranker = exact.ranker
         if not ranker.factors:
             raise ConfigError("--approximate needs a built-in scorer. For your own, use --retrieve-with.")
@@ -49,12 +47,7 @@ class Index:
 
         blocks = np.array_split(np.arange(ranker.num_items), ranker.num_items // _ITEMS_AT_ONCE + 1)
         keys = np.concatenate([keys_of(ranker.placement.read(exact.items, rows)) for rows in blocks])
-        self._centroids, self._clusters = self._clustered(np.nan_to_num(keys, copy=False, posinf=0, neginf=0))
-        # Items belong to the nearest centroid, and a user searches those with the highest inner products.
-        coarse = faiss.IndexFlatIP(width := keys.shape[1])
-        coarse.add(self._centroids)
-        self._index = faiss.IndexIVFFlat(coarse, width, coarse.ntotal, faiss.METRIC_INNER_PRODUCT)
-        self._index.add_core(len(keys), faiss.swig_ptr(keys), None, faiss.swig_ptr(self._clusters))
+        self._build(np.nan_to_num(keys, copy=False, posinf=0, neginf=0))
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
         """A filter is checked too for `MANY_USERS`. Otherwise the search widens as the filter narrows."""
@@ -93,17 +86,28 @@ class Index:
         items = processes.share_rows(lambda own: self._index.search(own, depth, params=options)[1], queries)
         return Lists(items, None), np.full(len(users), -np.inf, np.float32)
 
-    def _clustered(self, keys: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        """By k-means on random items and listed ones. Those are few and far out, and need clusters of their own."""
+    def _build(self, keys: NDArray[np.float32]) -> None:
+        """Clusters by k-means on random items and listed ones. Those are few and far out, and need clusters too."""
         import faiss
 
         count, some = math.isqrt(len(keys)), np.arange(len(self._sample))[:USERS_TO_TRAIN]
         listed = self._exact.top_k(self._sample[some], self._seen.of_users(some), 100, None).pairs().items
         draw = partial(np.random.default_rng(0).choice, size=count * _POINTS_PER_CLUSTER // 2)
         rows = np.concatenate([draw(len(keys)), draw(listed if len(listed) else len(keys))])
-        means = faiss.Kmeans(keys.shape[1], count, niter=8, min_points_per_centroid=1)
+        means = faiss.Kmeans(width := keys.shape[1], count, niter=8, min_points_per_centroid=1)
         means.train(keys[rows])
-        return means.centroids, means.assign(keys)[1]
+        self._centroids, self._clusters = means.centroids, means.assign(keys)[1]
+
+        # Codes of four bits a number stay in the cache, and are precise enough to pick candidates.
+        self._index = faiss.IndexIVFPQFastScan(
+            means.index, width, count, width, 4, faiss.METRIC_INNER_PRODUCT
+        )
+        self._index.by_residual, self._index.pq.cp.min_points_per_centroid = True, 1
+        self._index.train(keys[rows])
+        self._index.add(keys)
+        # Items belong to the nearest centroid, and a user searches those with the highest inner products.
+        self._index.quantizer = self._coarse = faiss.IndexFlatIP(width)
+        self._coarse.add(self._centroids)
 
     def _width(self, key: tuple[int, bytes | None], eligible: Eligible) -> Width | None:
         with suppress(KeyError):
@@ -115,7 +119,7 @@ class Index:
             return self._widths[key]
 
     def _checked(self, k: int, eligible: Eligible) -> Width | None:
-        """The first width that keeps the share, less two standard errors, for other users than `_clustered` saw."""
+        """The first width that keeps the share, less two standard errors, for other users than `_build` saw."""
         some = np.arange(len(self._sample))[-USERS_TO_CHECK:]
         users, seen = self._sample[some], self._seen.of_users(some)
         wanted = self._exact.top_k(users, seen, k, eligible).pairs()

@@ -26,7 +26,7 @@ from ncf_jax.serving.lists import Eligible, Lists, Popularity, Rows, UserVectors
 from ncf_jax.serving.live import Live
 from ncf_jax.serving.programs import Programs
 from ncf_jax.serving.ranker import DEVICES
-from ncf_jax.serving.retrieval import FEWEST_ITEMS, NO_SAMPLE, Retrieval
+from ncf_jax.serving.retrieval import Retrieval
 from ncf_jax.serving.users import Users
 from ncf_jax.serving.vectors import IDS_AT_ONCE
 from ncf_jax.shapes import PADDING, Bool, Float
@@ -238,19 +238,20 @@ class Model:
     def _exact(self) -> Retrieval:
         """Bounds are of use only where the MLP is the smaller part, and a GPU needs none for an inner product."""
         paths, net = self.programs.fast_paths, self.net
-        is_product, sample = paths.is_inner_product, None
+        is_product = paths.is_inner_product
         pays = self.placement.devices.hardware.fits_cache if is_product else net.factors >= net.hidden_units()
-        if paths.factors and pays and net.num_items >= FEWEST_ITEMS:
-            sample = NO_SAMPLE if is_product else self.sample[0]
+        uses_bounds = bool(paths.factors) and pays
         live = self._live if jax.process_count() == 1 else None
-        return Retrieval(self.programs.ranker, self.network, self._items, live, sample, is_product)
+        return Retrieval(self.programs.ranker, self.network, self._items, live, uses_bounds, is_product)
 
     @once
     def _similar(self) -> Retrieval:
-        sample = NO_SAMPLE if self.placement.devices.hardware.fits_cache else None
         live = Live(self.net, self.tables, self._items, self.placement, self.programs.live_cosines)
-        one = live if jax.process_count() == 1 else None
-        return Retrieval(self.programs.cosines, {}, self._items, one, sample, is_product=True)
+        one, uses_bounds = (
+            live if jax.process_count() == 1 else None,
+            self.placement.devices.hardware.fits_cache,
+        )
+        return Retrieval(self.programs.cosines, {}, self._items, one, uses_bounds, is_product=True)
 
     @once
     def _index(self) -> Index:

@@ -16,8 +16,8 @@ from ncf_jax.models.fast_paths import Factors, FastPaths
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.parallel.tables import PADDING
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
+from ncf_jax.parallel.tables import PADDING, rows_of
+from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
 from ncf_jax.shapes import Float, Int
 
 # Takes the network's weights, user vectors `[n, width]` and item vectors `[m, width]` or `[n, m, width]`.
@@ -123,43 +123,48 @@ class Ranker:
     def pair_scores(
         self, network: Any, items: Array, users: Float[np.ndarray, "users width"], pairs: Pairs
     ) -> NDArray[np.float32]:
-        """The score of each pair, whose users number the given user vectors."""
-        # A user's pairs fill lines of one width, so that the work on the user is shared along each.
-        width = 1 if len(pairs) < 16 * pairs.num_users else _PAIRS_PER_LINE
-        lines = -(-pairs.counts() // width)
-        owners = np.repeat(np.arange(pairs.num_users), lines)
-        cells = np.arange(len(pairs)) + np.repeat(
-            (np.cumsum(lines) - lines) * width - pairs.offsets[:-1], pairs.counts()
-        )
-        matrix = np.full((len(owners), width), PADDING, np.int32)
-        matrix.flat[cells] = pairs.items
+        """The score of each pair, whose users number the given user vectors.
 
-        size = self._lines_per_call(width)
-        program, scores = self.program(self._lines, 2), np.empty(matrix.shape, np.float32)
-        for start in range(0, len(matrix), size):
+        Item `r` is scored on device `r % devices`, where a sharded table holds it, so that only scores are sent.
+        """
+        count = self.placement.devices.count
+        # A user's pairs fill lines of one width, so that the work on the user is shared along each.
+        width = 1 if len(pairs) < 16 * count * pairs.num_users else _PAIRS_PER_LINE
+        size, program = self._lines_per_call(width), self.program(self._lines, 2)
+        shares = [pairs.items % count == device for device in range(count)]
+        matrices, owners, cells = zip(
+            *(_in_lines(pairs.where(share), width) for share in shares), strict=True
+        )
+
+        results = np.empty((count, -(-max(map(len, owners)) // size) * size, width), np.float32)
+        for start in range(0, results.shape[1], size):
             part = slice(start, start + size)
-            result = program(
-                items, network, padded(users[owners[part]], size), padded(matrix[part], size, PADDING)
+            vectors = users[np.concatenate([padded(rows[part], size) for rows in owners])]
+            matrix = np.concatenate([padded(lines[part], size, PADDING) for lines in matrices])
+            results[:, part] = np.asarray(program(items, network, vectors, matrix)).reshape(
+                count, size, width
             )
-            scores[part] = np.asarray(result)[: len(matrix[part])]
-        return scores.ravel()[cells]
+        scores = np.empty(len(pairs), np.float32)
+        for share, result, filled in zip(shares, results, cells, strict=True):
+            scores[share] = result.ravel()[filled]
+        return scores
 
     def _lines_per_call(self, width: int) -> int:
-        devices = self.placement.devices
-        return _PAIRS_PER_DEVICE * min(devices.hardware.serving_scale, 16) // width * devices.count
+        """For each device."""
+        return _PAIRS_PER_DEVICE * min(self.placement.devices.hardware.serving_scale, 16) // width
 
-    def program(self, method: Callable[..., Any], arguments: int, *, own: bool = False, **static: Any) -> Any:
-        """`method` under `pmap`. It takes the items (or each device's `own`), the network and `arguments` more."""
+    def program(self, method: Callable[..., Any], arguments: int, **static: Any) -> Any:
+        """`method` under `pmap`. It takes the items, the network and `arguments` more."""
         key, devices = (method.__name__, *static.values()), self.placement.devices
         if key not in self._programs:
-            axes = (0 if own else self.placement.tables.axis, None, *[None] * arguments)
+            axes = (self.placement.tables.axis, None, *[None] * arguments)
             # A GPU would otherwise round the products' inputs to ten bits.
             exact = jax.default_matmul_precision("highest")(partial(method, **static))
             self._programs[key] = devices.pmap(exact, axes, None)
         return self._programs[key]
 
     def _lines(self, table: Array, network: Any, users: Array, matrix: Array) -> Array:
-        rows = self.placement.tables.gather(table, local_slice(matrix).ravel())
+        rows = rows_of(table, self.placement.tables.place(local_slice(matrix).ravel()))
         rows = rows.reshape(*local_slice(matrix).shape, -1)
         return all_gather(self.score(network, local_slice(users), rows).astype(jnp.float32))
 
@@ -243,7 +248,7 @@ class Ranker:
         start = (_nothing(len(users), k), jnp.zeros(len(excluded.items) if evaluating else 1))
         strips = -(-count // height) if is_dynamic else len(users) // height
         lists, of_excluded = lax.fori_loop(0, strips, one_strip, start)
-        items, scores = best_of_devices(lists)
+        items, scores = best_of_devices(lists, k)
         return scores, items, lax.psum(of_excluded, AXIS) if lax.axis_size(AXIS) > 1 else of_excluded
 
 
@@ -253,6 +258,17 @@ def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
     if placement.devices.hardware.fits_cache:
         return height, max(width * 64 // max(hidden_units, 64), 256)
     return 256, max(2**20 // (8 + hidden_units), 256)
+
+
+def _in_lines(pairs: Pairs, width: int) -> tuple[Int[np.ndarray, "lines width"], Rows, Rows]:
+    """Lines of one user's items each, their users, and each pair's place among all their cells."""
+    lines = -(-pairs.counts() // width)
+    cells = np.arange(len(pairs)) + np.repeat(
+        (np.cumsum(lines) - lines) * width - pairs.offsets[:-1], pairs.counts()
+    )
+    matrix = np.full(lines.sum() * width, PADDING, np.int32)
+    matrix[cells] = pairs.items
+    return matrix.reshape(-1, width), np.repeat(np.arange(pairs.num_users), lines), cells
 
 
 def _calls(excluded: Pairs, most_users: int) -> Iterator[tuple[int, int]]:
@@ -285,9 +301,9 @@ def _merged(best: Lists, scores: Array, ids: Array) -> Lists:
     return Lists(jnp.take_along_axis(jnp.hstack([best.items, ids[columns]]), order, 1), scores)
 
 
-def best_of_devices(lists: Lists) -> Lists:
+def best_of_devices(lists: Lists, k: int) -> Lists:
     items, scores = lists
     if lax.axis_size(AXIS) > 1:
         falling, items = lax.sort((-all_gather(scores, 1), all_gather(items, 1)), num_keys=2)
-        scores, items = -falling[:, : scores.shape[1]], items[:, : scores.shape[1]]
+        scores, items = -falling[:, :k], items[:, :k]
     return Lists(jnp.where(scores == -jnp.inf, NO_ITEM, items), scores)

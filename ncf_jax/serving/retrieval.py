@@ -1,12 +1,11 @@
 """Exact top-K that runs the scorer only on the items that could enter a list.
 
-One matrix product gives an upper bound of every score. The items with the highest bounds are scored, and a list is
-proved if its last score exceeds the lowest of those bounds. The other users get more candidates, and in the end all.
+One matrix product gives an upper bound of every score. The groups of items with the highest bounds are scored, and a
+list is proved if its last score exceeds the lowest of those bounds. Other users get more groups, and in the end all.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.fast_paths import Side
 from ncf_jax.models.modules import Params
+from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.placement import padded
 from ncf_jax.parallel.tables import rows_of
 from ncf_jax.serving.lists import LOWEST, NO_ITEM, Eligible, Lists, UserVectors
@@ -26,11 +26,11 @@ from ncf_jax.serving.ranker import DEVICES, Ranker, best_of_devices
 from ncf_jax.shapes import Float, Int
 
 # Below these, the further programs and passes cost more than they save. An inner product is cheap to rank in full.
-FEWEST_PAIRS, FEWEST_ITEMS = 1 << 26, 1 << 14
-ITEMS_PER_CANDIDATE, ITEMS_PER_CANDIDATE_OF_A_PRODUCT = 128, 1536
+FEWEST_PAIRS = 1 << 26
+ITEMS_PER_CANDIDATE, ITEMS_PER_CANDIDATE_OF_A_PRODUCT = 384, 1536
+GROUPS_PER_CANDIDATE = 3  # where a bound is not the score itself
 ROUNDING = 1e-4
-NO_SAMPLE = np.zeros((1, 1), np.float32)  # an inner product is its own bound for any user
-_USERS_PER_CALL, _ITEMS_PER_TILE, _GROUP = 128, 2048, 16
+_GROUP = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Retrieval:
 
     Attributes:
         live: Ranks and scores for a single vector, if it is given.
-        sample: Typical user vectors, within whose range the bounds hold. Without them no bounds are used.
+        uses_bounds: Whether the ranker's bounds are worth trying.
         is_product: Whether a score is just an inner product.
     """
 
@@ -47,17 +47,16 @@ class Retrieval:
     network: Params
     items: Array
     live: Live | None
-    sample: UserVectors | None
+    uses_bounds: bool
     is_product: bool
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
-        if self.sample is None or len(users) * self.ranker.num_items < FEWEST_PAIRS:
+        if not self.uses_bounds or len(users) * self.ranker.num_items < FEWEST_PAIRS:
             return self._in_full(users, excluded, k, eligible)
-        first = 1 << (2 * k + 30).bit_length()
+        first = int(1.5 * k) + 30
         items = ITEMS_PER_CANDIDATE_OF_A_PRODUCT if self.is_product else ITEMS_PER_CANDIDATE
-        most = self.ranker.num_items // max(items, _GROUP * self.ranker.placement.devices.count)
-        depths = [depth for depth in (first, 8 * first) if depth <= most]
-        return self.rescored(users, excluded, k, eligible, self._highest_bounds, depths)
+        depths = [depth for depth in (first, 4 * first, 16 * first) if depth * items <= self.ranker.num_items]
+        return self.rescored(users, excluded, k, eligible, self._search, depths)
 
     def rescored(
         self,
@@ -100,25 +99,19 @@ class Retrieval:
         with DEVICES:
             return self.ranker.top_k(self.network, self.items, users, excluded, k, eligible=eligible)[0]
 
-    def _highest_bounds(
+    def _search(
         self, users: UserVectors, depth: int, eligible: Eligible
     ) -> tuple[Lists, NDArray[np.float32]]:
-        items, bounds = found = Lists.empty(len(users), depth)
+        found, others = Lists.empty(len(users), depth), np.empty(len(users), np.float32)
+        groups = depth * (1 if self.is_product else GROUPS_PER_CANDIDATE)
+        size, _ = self.ranker.placement.devices.hardware.bounds_tile
         with DEVICES:
-            program = self.ranker.program(highest_bounds, 3, own=True, ranker=self.ranker, depth=depth)
-            for first in range(0, len(users), _USERS_PER_CALL):
-                some = slice(first, first + _USERS_PER_CALL)
-                rows = padded(users[some], _USERS_PER_CALL)
-                best = program(self._keys, self.network, rows, self.sample, eligible)
-                items[some], bounds[some] = (np.asarray(array)[: len(users[some])] for array in best)
-        return found, bounds[:, -1] + ROUNDING * np.clip(abs(bounds[:, -1]), 1, -LOWEST)
-
-    @cached_property
-    def _keys(self) -> Array:
-        devices, axis = self.ranker.placement.devices, self.ranker.placement.tables.axis
-        program = devices.pmap(partial(own_keys, self.ranker), (axis, None, None), 0)
-        keys: Array = program(self.items, self.network, self.sample)
-        return keys
+            program = self.ranker.program(search_by_bounds, 2, ranker=self.ranker, depth=depth, groups=groups)
+            for first in range(0, len(users), size):
+                some = slice(first, first + size)
+                results = program(self.items, self.network, padded(users[some], size), eligible)
+                found.items[some], others[some] = (np.asarray(array)[: len(users[some])] for array in results)
+        return found, others + ROUNDING * np.clip(abs(others), 1, -LOWEST)
 
 
 def estimates(side: Side, network: Params, sample: UserVectors) -> Callable[[NDArray[Any]], NDArray[Any]]:
@@ -137,61 +130,56 @@ def estimates(side: Side, network: Params, sample: UserVectors) -> Callable[[NDA
     return of_vectors
 
 
-def _own_items(ranker: Ranker) -> tuple[Int[Array, "tiles items"], Int[Array, "tiles items"]]:
-    """This device's share of the catalogue: where each item lies in its table, and its row or NO_ITEM."""
-    tables, size = ranker.placement.tables, _ITEMS_PER_TILE * ranker.placement.devices.hardware.serving_scale
-    first, length = tables.share(ranker.num_items)
-    places = first + jnp.arange(-(-length // size) * size).reshape(-1, size)
-    ids = tables.ids(places)
-    return places, jnp.where((places < first + length) & (ids < ranker.num_items), ids, NO_ITEM)
-
-
-@jax.default_matmul_precision("highest")
-def own_keys(
-    ranker: Ranker, table: Array, network: Params, sample: Array
-) -> Float[Array, "tiles items width"]:
-    assert ranker.factors
-    keys, (places, _) = ranker.factors.keys, _own_items(ranker)
-    return lax.map(lambda tile: jnp.hstack(keys(network, rows_of(table, tile), sample)), places)
-
-
-def highest_bounds(
-    keys: Array,
+def search_by_bounds(
+    table: Array,
     network: Params,
     users: Array,
-    sample: Array,
     eligible: Array | None,
     *,
     ranker: Ranker,
     depth: int,
-) -> Lists:
-    """The best items lie in the groups with the highest maxima, and those likewise in groups of groups.
+    groups: int,
+) -> tuple[Int[Array, "users depth"], Float[Array, "users"]]:
+    """The `depth` best items in the `groups` with the highest bounds, and a score that no other item exceeds.
 
-    Only the maxima ever leave the cache, and the bounds in the best groups are computed again.
+    Each device searches its share of the catalogue. Of the bounds, only each group's maximum ever leaves the cache.
     """
     assert ranker.factors
-    queries, (_, ids) = jnp.hstack(ranker.factors.queries(network, users, sample)), _own_items(ranker)
-    if eligible is not None:
-        ids = jnp.where(eligible[ids], ids, NO_ITEM)
+    factors, tables, hardware = ranker.factors, ranker.placement.tables, ranker.placement.devices.hardware
+    (first, length), (_, most) = tables.share(ranker.num_items), hardware.bounds_tile
 
-    def masked(bounds: Array, ids: Array) -> Array:
-        return jnp.where((ids == NO_ITEM) | jnp.isnan(bounds), -jnp.inf, bounds)
+    def members(groups: Array) -> Array:
+        return (groups[:, None] * _GROUP + jnp.arange(_GROUP)[None]).ravel()
 
-    def maxima(tile: tuple[Array, Array]) -> Float[Array, "groups users"]:
-        keys, ids = tile
-        return masked(keys @ queries.T, ids[:, None]).reshape(-1, _GROUP, len(users)).max(1)
+    def items_in(groups: Array) -> tuple[Int[Array, "items"], Float[Array, "items width"]]:
+        ids = tables.ids(first + (places := members(groups)))
+        is_live = (places < length) & (ids < ranker.num_items)
+        if eligible is not None:
+            is_live &= eligible.at[ids].get(mode="clip")
+        return jnp.where(is_live, ids, NO_ITEM), rows_of(table, first + places)
 
-    def narrowed(groups: Array, members: Float[Array, "groups members"]) -> Lists:
-        bounds, places = lax.top_k(members.ravel(), depth)
-        return Lists(groups[places // _GROUP] * _GROUP + places % _GROUP, bounds)
+    def maxima(groups: Array) -> tuple[Float[Array, "blocks users"], Float[Array, "blocks users groups"]]:
+        """Of each block of groups, and of each group."""
+        ids, rows = items_in(groups)
+        bounds = factors.bounds(network, users, rows)
+        bounds = jnp.where(ids[:, None] == NO_ITEM, -jnp.inf, jnp.fmax(bounds, LOWEST))
+        of_groups = bounds.reshape(-1, _GROUP, len(users)).max(1).reshape(-1, _GROUP, len(users))
+        return of_groups.max(1), of_groups.swapaxes(1, 2)
 
-    def best(user: Array) -> Lists:
-        _, groups = lax.top_k(coarse[user], min(depth, len(fine)))
-        groups, _ = narrowed(groups, fine[groups, :, user])
-        bounds = keys.reshape(-1, _GROUP, keys.shape[-1])[groups] @ queries[user]
-        places, bounds = narrowed(groups, masked(bounds, ids.reshape(-1, _GROUP)[groups]))
-        return Lists(ids.ravel()[places], bounds)
+    def best(user: Array) -> tuple[Lists, Array]:
+        """The highest groups lie in the highest blocks."""
+        _, blocks = lax.top_k(of_blocks[:, user], min(count, len(of_blocks)))
+        bounds, places = lax.top_k(of_groups[blocks, user].ravel(), count)
+        ids, rows = items_in(members(blocks)[places])
+        scores = jnp.fmax(ranker.score(network, users[user, None], rows)[0], LOWEST)
+        scores, places = lax.top_k(jnp.where(ids == NO_ITEM, -jnp.inf, scores), min(depth, len(ids)))
+        # Given `bounds[-1]`, XLA would sort all of them in place of the top K.
+        return Lists(ids[places], scores), jnp.maximum(bounds.min(), scores.min())
 
-    fine = lax.map(maxima, (keys, ids)).reshape(-1, _GROUP, len(users))
-    coarse = fine.max(1).T
-    return best_of_devices(lax.map(best, jnp.arange(len(users))))
+    number = -(-length // most)
+    tiles = jnp.arange(number * -(-length // (number * _GROUP**2)) * _GROUP).reshape(number, -1)
+    of_blocks, of_groups = (lax.collapse(array, 0, 2) for array in lax.map(maxima, tiles))
+    count = min(-(-groups // lax.axis_size(AXIS)) + _GROUP, tiles.size)  # with room for an uneven share
+    lists, others = lax.map(best, jnp.arange(len(users)), batch_size=None if hardware.fits_cache else 256)
+    lists = best_of_devices(lists, depth)
+    return lists.items, jnp.maximum(lax.pmax(others, AXIS), lists.scores.min(1))

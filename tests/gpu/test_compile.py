@@ -219,6 +219,12 @@ def test_ranking(h100, case, name, ranking_programs):
     require_lean(ranking_programs(net, placement, k=100)[name].compile())
 
 
+@pytest.mark.parametrize("case", [Case("10M", 1, "dense"), SERVING[-1]], ids=str)
+def test_search_by_bounds(h100, case, ranking_programs):
+    _, net, placement = case.made(h100)
+    require_lean(ranking_programs(net, placement, k=100)["bounds"].compile(), most_bytes=3e9)
+
+
 @pytest.mark.parametrize("case", SERVING[::2], ids=str)
 def test_fold_in(h100, case):
     config, net, placement = case.made(h100)

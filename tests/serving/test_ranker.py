@@ -78,7 +78,7 @@ def test_for_a_gpu_no_loop_of_top_k_has_a_run_time_bound(monkeypatch, tables, de
             patch.setattr(jax.lax, "fori_loop", recorded)
             net = NeuMF(10**9, 10**9, layers=())  # far too large to allocate
             programs = ranking_programs(net, Placement(Devices.take(devices), KINDS[tables]))
-        assert set(programs) == {"top_k", "competitors", "pair_scores"}
+        assert set(programs) == {"top_k", "competitors", "pair_scores", "bounds"}
         return bounds
 
     assert not all(loops(on_cpu=True))

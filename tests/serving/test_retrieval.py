@@ -12,6 +12,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
 from ncf_jax.parallel.devices import Devices
+from ncf_jax.parallel.hardware import ACCELERATOR, CPU
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.serving import retrieval
@@ -28,15 +29,16 @@ def random_network(net, size):
 
 
 @pytest.mark.parametrize("layers", [(8, 4), (8, 6, 5, 3)])
-def test_no_score_exceeds_its_bound_even_beyond_the_sample(layers):
+def test_no_score_exceeds_its_bound_even_beside_a_broken_user(layers):
     net, random = ncf.NeuMF(5, 5, 4, layers), np.random.default_rng(0)
     network, factors = random_network(net, 1), FastPaths.of(net).factors
     users, items = (random.normal(size=(500, 8)).astype(np.float32) for _ in range(2))
     users[:, 4:] *= 0.1
-    excess = np.asarray(factors.bounds(network, users, items, users[:20]) - net.score(network, users, items))
+    scores = np.asarray(net.score(network, users, items))
+    users[0], users[1] = np.nan, np.inf
+    excess = np.asarray(factors.bounds(network, users, items)).T[2:] - scores[2:]
     assert excess.min() > -1e-4
-    assert np.median(excess[:20]) < 0.3 * np.std(net.score(network, users, items))
-    assert 0 < np.isinf(excess).any(1).sum() < 400
+    assert np.median(excess) < scores.std()
 
 
 def test_a_bound_that_does_not_hold_is_not_used(monkeypatch, capsys):
@@ -52,11 +54,20 @@ def test_a_bound_that_does_not_hold_is_not_used(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("scorer", "tables", "devices"), [(None, "dense", 1), (None, "sharded", 2), (MFScorer(11), "dense", 3)]
+    ("scorer", "tables", "devices", "hardware"),
+    [
+        (None, "dense", 1, CPU),
+        (None, "dense", 1, ACCELERATOR._replace(bounds_tile=(512, 4096))),
+        (None, "sharded", 2, CPU),
+        (MFScorer(11), "dense", 3, CPU),
+    ],
 )
-def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(monkeypatch, scorer, tables, devices):
+def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(
+    monkeypatch, scorer, tables, devices, hardware
+):
+    monkeypatch.setattr(Devices, "hardware", hardware)
     monkeypatch.setattr(retrieval, "FEWEST_PAIRS", 0)
-    monkeypatch.setattr(retrieval, "ITEMS_PER_CANDIDATE", 16)
+    monkeypatch.setattr(retrieval, "ITEMS_PER_CANDIDATE", 128)
     net, random = ncf.NeuMF(USERS, ITEMS, 8, (8, 4, 3), scorer=scorer), np.random.default_rng(0)
     network = random_network(net, 0.7)
     users, items = (
@@ -71,10 +82,10 @@ def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(monkeypatch, s
     placement = Placement(Devices.take(devices), KINDS[tables])
     table = placement.write(placement.zeros(ITEMS, 12), np.arange(ITEMS), items)
     ranker, asked = Ranker.of(net, placement, FastPaths.of(net)), []
-    for name in ("_highest_bounds", "_in_full"):
+    for name in ("_search", "_in_full"):
         method = getattr(Retrieval, name)
         monkeypatch.setattr(Retrieval, name, lambda *a, f=method: asked.append(len(a[1])) or f(*a))
-    search = Retrieval(ranker, network, table, None, users[:100], is_product=False)
+    search = Retrieval(ranker, network, table, None, uses_bounds=True, is_product=False)
     lists = search.top_k(users, Pairs.of(*np.nonzero(seen), USERS), 5, eligible)
 
     scores = np.where(eligible & ~seen, np.nan_to_num(net.score(network, users, items), nan=-1e9), -np.inf)
@@ -82,9 +93,12 @@ def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(monkeypatch, s
     expected = np.take_along_axis(scores, best, 1)
     np.testing.assert_array_equal(lists.items, np.where(expected > -np.inf, best, -1))
     np.testing.assert_allclose(lists.scores, expected, atol=1e-4)
-    first, wider, in_full = asked
-    assert (first, wider < USERS - 30, in_full <= wider) == (USERS - 2, True, True)
-    assert in_full > 1 or scorer
+    if scorer:  # whose bounds are its scores
+        assert asked == [USERS - 2, 2]
+    else:
+        first, wider, in_full = asked
+        assert first == USERS - 2
+        assert 2 < in_full < wider < USERS - 30
 
 
 @pytest.fixture(scope="module")
