@@ -27,7 +27,7 @@ from support.common import Row, make_parser, print_rows, run_measured, seconds_o
 import ncf_jax as ncf
 
 K, SECONDS, USERS_CHECKED, USERS_PER_BLOCK = 100, 12, 8192, 4096
-TRAIN = "import sys, ncf_jax as ncf; ncf.train(ncf.demo(10**6, 10**6, 10**7), sys.argv[1], epochs=2)"
+TRAIN = "import sys, ncf_jax as ncf; ncf.train(ncf.demo(10**6, 10**6, 10**7), sys.argv[1])"
 
 
 def some_users(model: ncf.Recommender, count: int, seed: int = 0) -> list[str]:
@@ -42,7 +42,7 @@ def lists(model: ncf.Recommender, folder: Path, name: str, **options: Any) -> Ro
             lambda: model.recommend_to(folder / "lists.parquet", users, K, quiet=True, **options)
         )
 
-    few = some_users(model, 4096 if options else 128)
+    few = some_users(model, 4096 if options else 256)
     first, second = seconds(few), seconds(few)
     many = some_users(model, len(few) * max(round(SECONDS / second), 1), seed=1)
     return {
