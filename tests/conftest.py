@@ -170,7 +170,7 @@ def ranking_programs():
             ),
             "competitors": ranker.program(ranker._top, 4, k=k, evaluating=True).lower(*top, None),
             "pair_scores": ranker.program(ranker._lines, 2).lower(*pairs),
-            "bounds": ranker.program(search_by_bounds, 2, ranker=ranker, depth=2 * k, groups=6 * k).lower(
+            "bounds": ranker.program(search_by_bounds, 2, ranker=ranker, depth=29 * k, groups=87 * k).lower(
                 *weights, shaped(devices.hardware.bounds_tile[0], user_width), shaped(count, dtype="bool")
             ),
         }

@@ -18,6 +18,7 @@ from ncf_jax.models.randomness import bits_of, dropout, mix
 from ncf_jax.shapes import Float
 
 ACTIVATIONS_AT_ONCE = 2**15
+WIDER = 1 + 1e-5  # an interval's rounding error grows with its length
 
 
 def gmf_weights(stored: Array, bound: bool) -> Array:
@@ -26,7 +27,7 @@ def gmf_weights(stored: Array, bound: bool) -> Array:
 
 def _interval_product(low: Array, high: Array, kernel: Array) -> tuple[Array, Array]:
     """The least and the most that `rows @ kernel` can be for rows between `low` and `high`."""
-    middle, radius = (high + low) / 2 @ kernel, (high - low) / 2 @ abs(kernel)
+    middle, radius = (high + low) / 2 @ kernel, (high - low) / 2 @ (WIDER * abs(kernel))
     return middle - radius, middle + radius
 
 
@@ -137,7 +138,7 @@ class NeuMFScorer(nn.Module):
             low, high = (side + bias[None] for side in _interval_product(nn.relu(low), nn.relu(high), kernel))
             mean = nn.relu(mean) @ kernel + bias[None]
         gmf = self.inner_product(params, items)[0][:, : self.factors]
-        return jnp.hstack([gmf, mean]), high - mean
+        return jnp.hstack([gmf, mean]), WIDER * (high - mean)
 
     @nn.nowrap
     def _user_halves(self, params: Params, users: Array) -> Array:

@@ -107,6 +107,7 @@ class Index:
         self._index.add(keys)
         # Items belong to the nearest centroid, and a user searches those with the highest inner products.
         self._index.quantizer = self._coarse = faiss.IndexFlatIP(width)
+        self._coarse.thisown = True  # that assignment gave it up, and the index would never free it
         self._coarse.add(self._centroids)
 
     def _width(self, key: tuple[int, bytes | None], eligible: Eligible) -> Width | None:

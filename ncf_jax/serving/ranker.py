@@ -129,7 +129,7 @@ class Ranker:
         """
         count = self.placement.devices.count
         # A user's pairs fill lines of one width, so that the work on the user is shared along each.
-        width = 1 if len(pairs) < 16 * count * pairs.num_users else _PAIRS_PER_LINE
+        width = 1 if len(pairs) < 16 * pairs.num_users else -(-_PAIRS_PER_LINE // max(count // 2, 1))
         size, program = self._lines_per_call(width), self.program(self._lines, 2)
         shares = [pairs.items % count == device for device in range(count)]
         matrices, owners, cells = zip(

@@ -30,7 +30,7 @@ FEWEST_PAIRS = 1 << 26
 ITEMS_PER_CANDIDATE, ITEMS_PER_CANDIDATE_OF_A_PRODUCT = 384, 1536
 GROUPS_PER_CANDIDATE = 3  # where a bound is not the score itself
 ROUNDING = 1e-4
-_GROUP = 16
+_GROUP, _NUMBERS_AT_ONCE = 16, 1 << 27
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +162,7 @@ def search_by_bounds(
         """Of each block of groups, and of each group."""
         ids, rows = items_in(groups)
         bounds = factors.bounds(network, users, rows)
-        bounds = jnp.where(ids[:, None] == NO_ITEM, -jnp.inf, jnp.fmax(bounds, LOWEST))
+        bounds = jnp.where(ids[:, None] == NO_ITEM, -jnp.inf, jnp.where(jnp.isnan(bounds), jnp.inf, bounds))
         of_groups = bounds.reshape(-1, _GROUP, len(users)).max(1).reshape(-1, _GROUP, len(users))
         return of_groups.max(1), of_groups.swapaxes(1, 2)
 
@@ -180,6 +180,7 @@ def search_by_bounds(
     tiles = jnp.arange(number * -(-length // (number * _GROUP**2)) * _GROUP).reshape(number, -1)
     of_blocks, of_groups = (lax.collapse(array, 0, 2) for array in lax.map(maxima, tiles))
     count = min(-(-groups // lax.axis_size(AXIS)) + _GROUP, tiles.size)  # with room for an uneven share
-    lists, others = lax.map(best, jnp.arange(len(users)), batch_size=None if hardware.fits_cache else 256)
+    at_once = 1 << (_NUMBERS_AT_ONCE // (2 * count * _GROUP * table.shape[1])).bit_length()
+    lists, others = lax.map(best, jnp.arange(len(users)), batch_size=None if hardware.fits_cache else at_once)
     lists = best_of_devices(lists, depth)
     return lists.items, jnp.maximum(lax.pmax(others, AXIS), lists.scores.min(1))

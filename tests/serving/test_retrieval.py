@@ -41,6 +41,19 @@ def test_no_score_exceeds_its_bound_even_beside_a_broken_user(layers):
     assert np.median(excess) < scores.std()
 
 
+@pytest.mark.parametrize("size", [1e6, -1e6, 1e12, -1e20, 3e38])
+def test_a_user_with_huge_numbers_spoils_no_other_list(monkeypatch, size):
+    monkeypatch.setattr(retrieval, "FEWEST_PAIRS", 0)
+    net, random = ncf.NeuMF(40, ITEMS, 8, (8, 4, 3)), np.random.default_rng(0)
+    network, placement = random_network(net, 0.7), Placement(Devices.take(1), KINDS["dense"])
+    users, items = (random.normal(size=(count, 12)).astype(np.float32) for count in (40, ITEMS))
+    users[0, 8:] = size
+    ranker = Ranker.of(net, placement, FastPaths.of(net))
+    search = Retrieval(ranker, network, jnp.asarray(items), None, uses_bounds=True, is_product=False)
+    lists = search.top_k(users, Pairs.of([], [], 40), 5, None)
+    np.testing.assert_array_equal(lists.items[1:], np.argsort(-net.score(network, users[1:], items))[:, :5])
+
+
 def test_a_bound_that_does_not_hold_is_not_used(monkeypatch, capsys):
     keys = NeuMFScorer.search_keys
 
