@@ -43,9 +43,8 @@ class Factors(NamedTuple):
 
     def bounds(self, params: Params, users: Array, items: Array) -> Float[Array, "items users"]:
         """Upper bounds of the scores. They are the tighter, the more alike the users are."""
-        sample = jnp.where(
-            jnp.isfinite(users), users, 0
-        )  # so that one broken vector spoils no other's bounds
+        # One broken vector must spoil no other's bounds.
+        sample = jnp.where(jnp.isfinite(users), users, 0)
         queries, keys = self.queries(params, users, sample), self.keys(params, items, sample)
         return jnp.hstack(keys) @ jnp.hstack(queries).T
 

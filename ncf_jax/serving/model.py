@@ -247,10 +247,8 @@ class Model:
     @once
     def _similar(self) -> Retrieval:
         live = Live(self.net, self.tables, self._items, self.placement, self.programs.live_cosines)
-        one, uses_bounds = (
-            live if jax.process_count() == 1 else None,
-            self.placement.devices.hardware.fits_cache,
-        )
+        one = live if jax.process_count() == 1 else None
+        uses_bounds = self.placement.devices.hardware.fits_cache
         return Retrieval(self.programs.cosines, {}, self._items, one, uses_bounds, is_product=True)
 
     @once

@@ -39,6 +39,7 @@ def test_no_score_exceeds_its_bound_even_beside_a_broken_user(layers):
     excess = np.asarray(factors.bounds(network, users, items)).T[2:] - scores[2:]
     assert excess.min() > -1e-4
     assert np.median(excess) < scores.std()
+    assert np.median(factors.bounds(network, users[2:22], items).T - scores[2:22]) < 0.3 * scores.std()
 
 
 @pytest.mark.parametrize("size", [1e6, -1e6, 1e12, -1e20, 3e38])
