@@ -69,7 +69,7 @@ def request(model: ncf.Recommender, folder: Path) -> Row:
 
 def writers(model: ncf.Recommender, folder: Path) -> Row:
     """From arrays of items and scores to a file. The items follow the log, and are more varied than in real lists."""
-    from ncf_jax.serving.lists import Lists
+    from ncf_jax.ranking.lists import Lists
 
     random, owners = np.random.default_rng(0), some_users(model, USERS_PER_BLOCK)
     shape, columns = (len(owners), K), ["user", "item", "rank", "score"]

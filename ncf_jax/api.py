@@ -205,7 +205,7 @@ def evaluate(
     from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
     from ncf_jax.evaluation.reports import Baselines, report
     from ncf_jax.evaluation.scoring import FunctionScoring
-    from ncf_jax.serving.lists import Popularity
+    from ncf_jax.ranking.lists import Popularity
 
     if not callable(score) or not isinstance(split, Split):
         raise ConfigError("evaluate takes a function and what ncf.split gives. A model has its own evaluate.")

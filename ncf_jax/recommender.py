@@ -23,13 +23,13 @@ from ncf_jax.evaluation.later import earlier_parts
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.frame import Frame
 from ncf_jax.models.network import NeuMF
+from ncf_jax.ranking.model import Model
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.protocol import Protocol
 from ncf_jax.serving import blocks, export, output, recommendations, scores
 from ncf_jax.serving.blocks import Block
 from ncf_jax.serving.ids import Ids, rows_of
-from ncf_jax.serving.model import Model
 from ncf_jax.serving.request import Request
 from ncf_jax.serving.rules import Listed, RulesReader, Titles, with_features
 from ncf_jax.training.state import TrainState

@@ -145,8 +145,8 @@ def ranking_programs():
     """Gives the programs that serve and evaluate a model, lowered from shapes alone: no table is allocated."""
     from ncf_jax.data.pairs import Pairs
     from ncf_jax.models.fast_paths import FastPaths
-    from ncf_jax.serving.ranker import Excluded, Ranker
-    from ncf_jax.serving.retrieval import search_by_bounds
+    from ncf_jax.ranking.ranker import Excluded, Ranker
+    from ncf_jax.ranking.retrieval import search_by_bounds
 
     def lower(net, placement, k=10):
         def shaped(*shape, dtype="float32"):

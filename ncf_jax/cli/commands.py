@@ -68,7 +68,7 @@ def _advice(model: "Recommender") -> str | None:
     events = split.events(users=np.arange(0, len(split.users), len(split.users) // 10_000 + 1))
     repeats, baskets = 1 - len(events.merged()) / max(len(events), 1), events.basket_starts().sum()
     if repeats > 0.1 and not config["horizon"]:
-        horizon = "7d" if split._has_dates else "next"
+        horizon = "7d" if split.has_dates else "next"
         return (
             f"{repeats:.0%} of these events are repeats. To predict them too, train with --horizon {horizon}."
         )

@@ -67,8 +67,10 @@ class Split:
     features: Mapping[str, Features] = field(default_factory=dict)
     new: Pairs | None = None
     event_types: Vocabulary = NO_IDS
-    _events: Mapping[str, Events] = field(default_factory=dict)  # by part, where they say more than the pairs
-    _task: Task = Task()  # noqa: RUF009
+    part_events: Mapping[str, Events] = field(
+        default_factory=dict
+    )  # by part, where they say more than the pairs
+    task: Task = Task()  # noqa: RUF009
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.
     _checksums: Mapping[str, str] | None = field(default=None, init=False)
     _counts: Mapping[str, NDArray[np.int32]] = field(default_factory=dict, init=False)
@@ -82,18 +84,18 @@ class Split:
         return Chronology.of(self.users, self.items, self.seed)
 
     @cached_property
-    def _has_dates(self) -> bool:
+    def has_dates(self) -> bool:
         return are_dates(self.train.times)
 
     def events(self, *parts: str, users: NDArray[np.integer] | None = None) -> Events:
         """The events of "train" or of the given parts, oldest first, for all users or for those with these rows."""
-        found = [self._log(part) for part in parts or ("train",)]
+        found = [self.entries(part) for part in parts or ("train",)]
         found = found if users is None else [entries.of_users(users) for entries in found]
         filled = [
             Events(entries.offsets, **entries.columns()) for entries in [*filter(len, found)] or found[:1]
         ]
         events = reduce(Events.followed_by, filled)
-        is_in_order = self._events and (len(filled) == 1 or self.method in ("horizon", "time"))
+        is_in_order = self.part_events and (len(filled) == 1 or self.method in ("horizon", "time"))
         return events if is_in_order else events.by_time()
 
     def describe(self) -> str:
@@ -108,23 +110,23 @@ class Split:
 
     def joined(self, *parts: str) -> Pairs:
         """The pairs of the given parts together."""
-        if self._task.by_events and self._events and parts != ("train",):
-            return self._task.pairs(self.events(*parts))
+        if self.task.by_events and self.part_events and parts != ("train",):
+            return self.task.pairs(self.events(*parts))
         first, *others = (getattr(self, part) for part in parts)
         pairs: Pairs = first.union(*others) if any(map(len, others)) else first
         return pairs
 
-    def _log(self, part: str) -> Any:
+    def entries(self, part: str) -> Any:
         """Its events or, where each pair is one, its pairs."""
-        return self._events[part] if self._events else getattr(self, part)
+        return self.part_events[part] if self.part_events else getattr(self, part)
 
-    def _item_counts(self, part: str) -> NDArray[np.int32]:
+    def item_counts(self, part: str) -> NDArray[np.int32]:
         """How many users have each item there."""
         if part in self._counts:
             return self._counts[part]
         return np.bincount(getattr(self, part).items, minlength=len(self.items)).astype(np.int32)
 
-    def _has_pairs(self, users: NDArray[np.integer], parts: Sequence[str]) -> NDArray[np.bool_]:
+    def has_pairs(self, users: NDArray[np.integer], parts: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each of these users has a pair in any of the parts."""
         offsets = [getattr(self, part).offsets for part in parts]
         return np.any([ends[users + 1] > ends[users] for ends in offsets], axis=0)
@@ -165,6 +167,8 @@ def with_features(split: Split, given: Mapping[str, Features]) -> Split:
         places = users.rows(split.users), items.rows(split.items), len(users)
         parts = {name: getattr(split, name) for name in (*PARTS, "candidates", "new")}
         changes = {name: pairs.renumbered(*places) for name, pairs in parts.items() if pairs is not None}
-        changes["_events"] = {part: events.renumbered(*places) for part, events in split._events.items()}
+        changes["part_events"] = {
+            part: events.renumbered(*places) for part, events in split.part_events.items()
+        }
     features = {**split.features, **{side: each.aligned(ids[side]) for side, each in given.items()}}
     return replace(split, **ids, **changes, features=features)

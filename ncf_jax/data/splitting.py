@@ -115,8 +115,8 @@ def split(
         short_users=short_users,
         seed=config.split_seed,
         event_types=data.event_types,
-        _events=by_part,
-        _task=task if by_part or task.horizon else Task(),
+        part_events=by_part,
+        task=task if by_part or task.horizon else Task(),
     )
 
 

@@ -87,16 +87,16 @@ def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
 def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
         named = dict(split.arrays()) | arrays.flatten(new=split.new, types=split.event_types or None)
-        named |= arrays.flatten(**{f"events.{part}": events for part, events in split._events.items()})
-        named |= {_COUNTS + part: split._item_counts(part) for part in PARTS}
+        named |= arrays.flatten(**{f"events.{part}": events for part, events in split.part_events.items()})
+        named |= {_COUNTS + part: split.item_counts(part) for part in PARTS}
         for side, features in split.features.items():
             named |= {f"{_FEATURES}{side}.{name}": array for name, array in features.arrays().items()}
         content = write_arrays(named.items(), partial)
         if split.features or split.new is not None:
             described = {side: _described(features) for side, features in split.features.items()}
             content |= {"format": SPLIT_WITH_FEATURES, "features": described}
-        if split._events or split._task != Task():
-            content |= {"format": SPLIT_WITH_EVENTS, "task": split._task._asdict()}
+        if split.part_events or split.task != Task():
+            content |= {"format": SPLIT_WITH_EVENTS, "task": split.task._asdict()}
         content |= {
             "method": split.method,
             "description": split.description,
@@ -130,12 +130,12 @@ def open_split(folder: Path, *, lazily: bool = False) -> Split:
         features={side: _features(side, each, named) for side, each in manifest.get("features", {}).items()},
         new=arrays.pairs_in(named, "new") if "new.items" in named else None,
         event_types=arrays.vocabulary_in(named, "types"),
-        _events={
+        part_events={
             part: events
             for part in PARTS
             if (events := arrays.events_in(named, f"events.{part}")) is not None
         },
-        _task=task._replace(targets=tuple(task.targets)),
+        task=task._replace(targets=tuple(task.targets)),
     )
     # These are outside the fingerprint, so that a run with them can be compared with one without.
     extras = (_FEATURES, _COUNTS, "new.", *EVENT_ARRAYS)

@@ -10,9 +10,9 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.evaluation.scoring import Scores, Scoring
-from ncf_jax.serving.counts import Clock, demand
-from ncf_jax.serving.lists import Lists, Popularity
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.counts import Clock, demand
+from ncf_jax.ranking.lists import Lists, Popularity
+from ncf_jax.ranking.users import Users
 
 # In horizons or baskets. The first is taken where there is nothing to choose on.
 HALF_LIVES = (4.0, np.inf, 64.0, 32.0, 16.0, 8.0, 2.0, 1.0, 0.5, 0.25, 0.125)

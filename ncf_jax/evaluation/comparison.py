@@ -17,12 +17,12 @@ from ncf_jax.config.serving import GateConfig
 from ncf_jax.config.settings import as_typed, flag
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation import statistics
-from ncf_jax.evaluation.curves import History
+from ncf_jax.evaluation.curves import Curve
 from ncf_jax.evaluation.gate import judge
 from ncf_jax.evaluation.result import Evaluation, describe
 from ncf_jax.frame import Frame, shown, terminal_width
+from ncf_jax.ranking.lists import NO_ITEM
 from ncf_jax.serving import formats
-from ncf_jax.serving.lists import NO_ITEM
 
 TABLES = (".md", ".csv", ".tex")
 
@@ -44,7 +44,7 @@ class Entry:
     row: str
     name: str
     evaluation: Evaluation
-    history: History = ()
+    history: Curve = ()
     settings: Mapping[str, Any] | None = None
     recipe: Mapping[str, Any] | None = None
     seed: int | None = None

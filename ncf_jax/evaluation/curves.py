@@ -11,10 +11,10 @@ from ncf_jax import files
 
 PICTURES = (".png", ".svg", ".pdf")
 
-History = Sequence[Mapping[str, Any]]
+Curve = Sequence[Mapping[str, Any]]
 
 
-def plot(groups: Mapping[str, Sequence[History]], path: Path) -> None:
+def plot(groups: Mapping[str, Sequence[Curve]], path: Path) -> None:
     """Training loss by epoch, and validation NDCG by epoch and by time, in one colour for each group of runs."""
     from matplotlib.figure import Figure
 

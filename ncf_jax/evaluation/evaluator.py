@@ -18,8 +18,8 @@ from ncf_jax.evaluation.candidates import sample_unseen, sample_users
 from ncf_jax.evaluation.metrics import PerUser
 from ncf_jax.evaluation.queries import HISTORY, Queries
 from ncf_jax.evaluation.scoring import Scoring
-from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity, Rows
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.lists import NO_ITEM, Lists, Popularity, Rows
+from ncf_jax.ranking.users import Users
 
 Part = Literal["validation", "test"]
 
@@ -34,7 +34,7 @@ class NoHistoryError(DataError):
     """None of the users with held-out items has anything to be ranked from."""
 
 
-class Block(NamedTuple):
+class QueryBlock(NamedTuple):
     users: Users
     targets: Pairs
     scored: Pairs  # the targets with their candidates, or with the other items that the catalogue leaves out
@@ -66,7 +66,7 @@ class Evaluator:
     eligible: NDArray[np.bool_] | None = None
     keep_seen: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
-    _kept: dict[int, Block] = field(default_factory=dict, init=False)
+    _kept: dict[int, QueryBlock] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -84,14 +84,14 @@ class Evaluator:
         if not len(getattr(split, part)):
             raise DataError(f"There is no {part} data ({split.description}). Train with another --split.")
         queries, eligible = Queries.of(split, part, successive), _eligible(split, part, config.items)
-        is_known = split._has_pairs(queries.rows, HISTORY[part]) | bool(successive)
+        is_known = split.has_pairs(queries.rows, HISTORY[part]) | bool(successive)
         is_known |= split.features["users"].present()[queries.rows] if "users" in split.features else False
         if not successive and not is_known.any():
             raise NoHistoryError(
                 f"None of the {counted(len(queries), f'{part} user')} has any earlier event to be ranked from. To "
                 "rank each of their events from those before it, add --successive."
             )
-        if keep_seen and not (queries.is_repeat.any() or split._task.horizon):
+        if keep_seen and not (queries.is_repeat.any() or split.task.horizon):
             raise ConfigError(
                 f"--keep-seen applies to repeats, and the {part} data has none. Train with --horizon, name a later log "
                 "with --data, or leave it out."
@@ -116,7 +116,7 @@ class Evaluator:
     @classmethod
     def in_training(cls, split: Split, part: Part, config: EvaluationConfig) -> "Evaluator":
         """What validation and the closing table use: with a horizon repeats count, and new sessions are successive."""
-        keep_seen = bool(split._task.horizon)
+        keep_seen = bool(split.task.horizon)
         try:
             return cls.of(split, part, config, keep_seen=keep_seen)
         except NoHistoryError:
@@ -156,7 +156,7 @@ class Evaluator:
 
     @property
     def ranks_own_items(self) -> bool:
-        return self.keep_seen or bool(self.split._task.targets)
+        return self.keep_seen or bool(self.split.task.targets)
 
     def protocol(self) -> dict[str, Any]:
         return {
@@ -189,13 +189,13 @@ class Evaluator:
         if self.candidates == "all":
             had = (
                 "earlier"
-                if self.facts["successive"] or self.split._task.by_events
+                if self.facts["successive"] or self.split.task.by_events
                 else " and ".join(self.history)
             )
-            return f"the whole catalogue less each user's {had} {' and '.join(self.split._task.targets) or 'items'}"
+            return f"the whole catalogue less each user's {had} {' and '.join(self.split.task.targets) or 'items'}"
         if isinstance(self.candidates, str):
             return "the given negatives"
-        if self.keep_seen or self.split._task.by_events:
+        if self.keep_seen or self.split.task.by_events:
             return f"up to {self.candidates} sampled items"
         seen = sum(
             getattr(self.split, part).counts()[self.queries.rows] for part in (*self.history, self.part)
@@ -235,7 +235,9 @@ class Evaluator:
             figures.append(Figures(per_user, means, listed))
         return figures
 
-    def _rank(self, block: Block, scoring: Scoring, k: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    def _rank(
+        self, block: QueryBlock, scoring: Scoring, k: int
+    ) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         users = scoring.user_vectors(block.users)
         if self.candidates == "all":
             competitors, scores = scoring.competitors(users, block.scored, k, self.eligible)
@@ -246,7 +248,7 @@ class Evaluator:
             )
         return metrics.interleave(Lists.best_of(block.targets, scores[block.is_target], k), competitors)
 
-    def _block(self, first: int, size: int) -> Block:
+    def _block(self, first: int, size: int) -> QueryBlock:
         """Blocks of a capped evaluator are kept, since it runs after every epoch."""
         if first not in self._kept:
             block = self._build(self.queries.take(np.arange(first, min(first + size, len(self.queries)))))
@@ -255,7 +257,7 @@ class Evaluator:
             self._kept[first] = block
         return self._kept[first]
 
-    def _build(self, queries: Queries) -> Block:
+    def _build(self, queries: Queries) -> QueryBlock:
         users, targets = queries.users(self.split, self.part, self.keep_seen), queries.targets.bare()
         if self.candidates == "given":
             assert self.split.candidates is not None
@@ -266,7 +268,7 @@ class Evaluator:
             )
         if isinstance(self.candidates, int):
             scored = targets.union(self._sampled(queries.rows, scored, self.candidates))
-        return Block(users, targets, scored, targets.contains(scored.users(), scored.items))
+        return QueryBlock(users, targets, scored, targets.contains(scored.users(), scored.items))
 
     def _sampled(self, users: Rows, seen: Pairs, count: int) -> Pairs:
         if self.eligible is None:

@@ -19,9 +19,9 @@ from ncf_jax.errors import DataError, warn
 from ncf_jax.evaluation.evaluator import Evaluator, NoHistoryError, resolve_candidates
 from ncf_jax.evaluation.queries import Queries
 from ncf_jax.evaluation.scoring import Scores, Scoring
-from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.lists import NO_ITEM, Lists, Popularity
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.users import Users
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def protocol(
     """The users are those whom the first model knows. What any of the models has seen counts as seen."""
     items, task = (
         reduce(Vocabulary.union, [*(model.split.items for model in models), later.items]),
-        models[0].split._task,
+        models[0].split.task,
     )
     events = replace(later.events(), items=items.rows(later.items)[later.events().items], parts=None)
     is_target = task.is_target(events, later.event_types)
@@ -138,7 +138,7 @@ def protocol(
         "a later log",
         event_types=later.event_types,
     )
-    split = replace(split, _events=by_part, _task=task._replace(by_events=True))
+    split = replace(split, part_events=by_part, task=task._replace(by_events=True))
     queries = Queries.of(split, "test", successive)
     is_known = (known[queries.rows] | bool(successive))[queries.targets.users()]
     repeated = queries.is_repeat & is_known & (not keep_seen)
@@ -175,12 +175,12 @@ def _trained_on(translation: Translation, events: Events, keep_seen: bool) -> ND
     """The events that are rows of the model's own training data, as opposed to later repeats of those."""
     split, parts = translation.model.split, translation.model.trained_on
     found, _, not_later = merging.found_in(split, parts, events, translation.users, translation.items)
-    if events.times is not None and split._task.horizon:  # then a pair has the time of its last event
+    if events.times is not None and split.task.horizon:  # then a pair has the time of its last event
         return not_later
     if events.times is not None and split.train.times is not None:
-        logs = [split._log(part) for part in parts]
+        logs = [split.entries(part) for part in parts]
         return found & (events.times <= max(log.times.max(initial=-(2**63)) for log in logs))
-    if split._task.targets:  # then a pair may be there for a view alone
+    if split.task.targets:  # then a pair may be there for a view alone
         seen = Users(split, translation.users, parts).seen
         found = seen.contains(events.users(), translation.items[events.items])
     # Nothing tells the two apart, and keep_seen says that repeats are expected.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax.errors import ConfigError, DataError
-from ncf_jax.serving.lists import LOWEST, Lists
+from ncf_jax.ranking.lists import LOWEST, Lists
 from ncf_jax.shapes import Bool, Int
 
 PerUser = dict[str, NDArray[np.float64]]

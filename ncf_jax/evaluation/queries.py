@@ -9,8 +9,8 @@ from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import DataError
-from ncf_jax.serving.lists import Rows
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.lists import Rows
+from ncf_jax.ranking.users import Users
 
 # Validation is not told the test items, not even to leave them out.
 HISTORY = {"validation": ("train",), "test": ("train", "validation")}
@@ -38,9 +38,9 @@ class Queries:
         if successive:
             return cls._successive(split, part, successive)
         targets = getattr(split, part).bare()
-        if split._events:
+        if split.part_events:
             events = split.events(part)
-            targets = events.bare().where(split._task.is_target(events, split.event_types)).merged()
+            targets = events.bare().where(split.task.is_target(events, split.event_types)).merged()
         rows = np.flatnonzero(targets.counts())
         targets = targets.of_users(rows)
         return cls(rows, replace(targets, values=_were_seen(split, part, rows, targets)))
@@ -52,10 +52,10 @@ class Queries:
             raise DataError(
                 "--successive needs times, and this data has none. Name their column with --time-col."
             )
-        owners, is_target = events.users(), split._task.is_target(events, split.event_types)
+        owners, is_target = events.users(), split.task.is_target(events, split.event_types)
         basket = np.maximum.accumulate(np.where(events.basket_starts(), np.arange(len(events)), 0))
         before = basket - events.offsets[owners]
-        stored = np.sum([split._log(name).counts() for name in HISTORY[part]], axis=0)
+        stored = np.sum([split.entries(name).counts() for name in HISTORY[part]], axis=0)
         asked = np.flatnonzero(is_target & (before + stored[owners] >= least))
         targets = Pairs(np.arange(len(asked) + 1), events.items[asked])
         firsts = events.where(is_target).merged(repeat_time="first")
@@ -92,12 +92,12 @@ class Queries:
                 self.before
             )
             given = self.events._picked(offsets, places)
-        return Users(split, self.rows, HISTORY[part], given, keep_seen=keep_seen, repeats=split._task.repeats)
+        return Users(split, self.rows, HISTORY[part], given, keep_seen=keep_seen, repeats=split.task.repeats)
 
 
 def _were_seen(split: Split, part: str, rows: Rows, targets: Pairs) -> NDArray[np.float32]:
     found = np.zeros(len(targets), np.float32)
-    if not split._events or not (split._task.by_events or split.method == "ready"):
+    if not split.part_events or not (split.task.by_events or split.method == "ready"):
         return found  # whole pairs were held out
     for first in range(0, len(rows), _USERS_AT_ONCE):
         some = np.arange(first, min(first + _USERS_AT_ONCE, len(rows)))

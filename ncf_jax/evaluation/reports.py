@@ -16,7 +16,7 @@ from ncf_jax.evaluation.baselines import Decays
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.evaluation.scoring import Scoring
-from ncf_jax.serving.lists import Popularity
+from ncf_jax.ranking.lists import Popularity
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Baselines:
     @cached_property
     def _validated(self) -> Split:
         """A split that holds nothing out gives up its last horizon, or each user's last basket."""
-        split, task = self.split, self.split._task
+        split, task = self.split, self.split.task
         if len(split.validation) or split.train.times is None:
             return split
         data = Interactions(split.users, split.items, split.train, "", ReadConfig(), Report())
-        data = replace(data, _events=split._events.get("train"), event_types=split.event_types)
+        data = replace(data, _events=split.part_events.get("train"), event_types=split.event_types)
         return splitting.split(
             data, SplitConfig(horizon=task.horizon or "next", target=task.targets or None, test_share=0)
         )

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.ranking.users import Users
 
 Scores = NDArray[Any]
 

@@ -17,7 +17,7 @@ from ncf_jax.models.encoders import History, PoolEncoder, RecurrentEncoder
 from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
-from ncf_jax.models.towers import ENCODER, FEATURES, ITEMS, TABLE, USERS, Table, Tower
+from ncf_jax.models.towers import ENCODER, FEATURES, ITEMS, TABLE, USERS, TableSpec, Tower
 from ncf_jax.shapes import Float
 
 
@@ -100,7 +100,7 @@ class NeuMF(nn.Module):
         )
 
     @nn.nowrap
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, TableSpec]:
         tables = self.tower("items").tables() | self.tower("users").tables()
         return dict(sorted(tables.items(), key=lambda table: table[0] != USERS))  # a stored signature's order
 

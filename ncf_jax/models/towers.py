@@ -33,7 +33,7 @@ def feature_table(side: str) -> str:
     return f"{side.removesuffix('s')}_feature{TABLE}"
 
 
-class Table(NamedTuple):
+class TableSpec(NamedTuple):
     rows: int
     width: int
     of: str | None = None  # "users" or "items", where it has a row for each
@@ -80,13 +80,15 @@ class Tower:
     def table(self) -> str:
         return OWN_TABLES[self.side]
 
-    def tables(self) -> dict[str, Table]:
-        tables = {self.table: Table(self.counts[self.side], self.width, self.side)} if self.has_table else {}
+    def tables(self) -> dict[str, TableSpec]:
+        tables = (
+            {self.table: TableSpec(self.counts[self.side], self.width, self.side)} if self.has_table else {}
+        )
         if self.features and self.features.values:
-            tables[feature_table(self.side)] = Table(self.features.values, self.width)
+            tables[feature_table(self.side)] = TableSpec(self.features.values, self.width)
         return tables | self.encoder_tables()
 
-    def encoder_tables(self) -> dict[str, Table]:
+    def encoder_tables(self) -> dict[str, TableSpec]:
         tables = {}
         for name, (rows, width) in modules.declared(self.encoder, "tables", {}).items():
             is_taken = name + TABLE in (USERS, ITEMS, *map(feature_table, OWN_TABLES))
@@ -96,7 +98,7 @@ class Tower:
                     '("users", width), ("items", width) or (rows, width).'
                 )
             side = rows if rows in self.counts else None
-            tables[name + TABLE] = Table(self.counts.get(rows, rows), width, side)
+            tables[name + TABLE] = TableSpec(self.counts.get(rows, rows), width, side)
         return tables
 
     def lookups(self, inputs: Inputs) -> dict[str, Array]:

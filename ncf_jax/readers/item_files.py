@@ -14,7 +14,7 @@ from ncf_jax.readers import archives
 from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.formats.text import as_text
 from ncf_jax.readers.sources import printable
-from ncf_jax.readers.table import BLANKS, File, Request, Table, shown
+from ncf_jax.readers.table import BLANKS, File, ReadRequest, Table, shown
 from ncf_jax.readers.tolerant.literals import is_number
 from ncf_jax.readers.tolerant.names import TITLE, id_columns, named_for, plain
 from ncf_jax.readers.workspace import QueryError, Workspace, open_workspace
@@ -23,7 +23,7 @@ from ncf_jax.readers.workspace import QueryError, Workspace, open_workspace
 def read_ids(path: str | Path, encoding: str | None = None) -> list[str]:
     """One id on each line, in the file's order, without repeats, blank lines, or quotes around a whole id."""
     with open_workspace() as workspace:
-        text = as_text(_file(path, workspace), Request(ReadConfig(encoding=encoding), workspace))
+        text = as_text(_file(path, workspace), ReadRequest(ReadConfig(encoding=encoding), workspace))
         lines = [line.strip(BLANKS) for _, line in text.numbered_lines()]
     ids = (line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")+"', line) else line for line in lines)
     return list(dict.fromkeys(filter(None, ids)))
@@ -47,7 +47,7 @@ def keyed_table(source: Any, key: str, config: ReadConfig, *, ragged: bool = Fal
     """
     with open_workspace() as workspace:
         source = _file(source, workspace) if isinstance(source, str | os.PathLike) else source
-        table = open_table(source, Request(config, workspace, key, ragged))
+        table = open_table(source, ReadRequest(config, workspace, key, ragged))
         try:
             yield table
         except QueryError as error:

@@ -23,7 +23,7 @@ from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.inputs import file_tables, with_columns
 from ncf_jax.readers.sources import printable
 from ncf_jax.readers.staging import Input
-from ncf_jax.readers.table import Request, Table
+from ncf_jax.readers.table import ReadRequest, Table
 from ncf_jax.readers.times import check_time_format
 from ncf_jax.readers.workspace import QueryError, open_workspace
 
@@ -114,7 +114,7 @@ def _parsed(
         paths = [str(movielens.archive(name))]
         report.notes.append(movielens.LICENCE)
     with open_workspace(beside) as workspace:
-        request = Request(config, workspace)
+        request = ReadRequest(config, workspace)
         tables: Iterable[tuple[int | None, Table]]
         if paths:
             tables = file_tables(paths, request, report)
@@ -128,7 +128,11 @@ def _parsed(
 
 
 def _pieces(
-    inputs: Iterable[Input], name: str, request: Request, report: Report, keep: Callable[..., filtering.Kept]
+    inputs: Iterable[Input],
+    name: str,
+    request: ReadRequest,
+    report: Report,
+    keep: Callable[..., filtering.Kept],
 ) -> arrays.Pieces:
     config, workspace = request.config, request.workspace
     try:

@@ -42,7 +42,7 @@ class File:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What a table is opened with, and what kind of table is expected."""
 
     config: ReadConfig

@@ -61,7 +61,7 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     # The files stay mapped after their folder is gone.
     with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ncf-") as scratch:
         whole = merging.merged(old.split, day, Path(scratch) / "merged")
-    had = sum(len(old.split._log(part)) for part in PARTS)
+    had = sum(len(old.split.entries(part)) for part in PARTS)
     if day.read_config.repeats == "max" and (len(whole._events) == had if whole._events else same.all()):
         raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
     repeats = int(np.count_nonzero(found))
@@ -117,9 +117,9 @@ def _require_alike(day: Interactions, old: Source) -> None:
             raise DataError(
                 f"The data of {old.run.path} has {name}, and {day.source} has none. Name their column with {column}."
             )
-    if old.split._task.targets and not day.event_types:
+    if old.split.task.targets and not day.event_types:
         raise DataError(
-            f"{old.run.path} predicts {' and '.join(old.split._task.targets)}, and {day.source} has no event types. "
+            f"{old.run.path} predicts {' and '.join(old.split.task.targets)}, and {day.source} has no event types. "
             "Name their column with --event-col."
         )
     for name in ("repeats", "repeat_time"):

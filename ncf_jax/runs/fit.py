@@ -23,6 +23,8 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.ranking.counts import ItemCounts
+from ncf_jax.ranking.model import Model
 from ncf_jax.runs import item_bias, memory, reranker, signals
 from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
@@ -32,8 +34,6 @@ from ncf_jax.runs.folder import NO_RERANKER, RERANKER, Run
 from ncf_jax.runs.progress import Epoch, Progress, epoch_line, rate
 from ncf_jax.runs.transfer import Transfer
 from ncf_jax.runs.warm_start import WarmStart
-from ncf_jax.serving.counts import ItemCounts
-from ncf_jax.serving.model import Model
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.loop import TrainStep

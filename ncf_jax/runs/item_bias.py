@@ -12,7 +12,7 @@ from ncf_jax import console
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import FEATURES, ITEMS, feature_table
-from ncf_jax.serving.model import Model
+from ncf_jax.ranking.model import Model
 
 WEIGHTS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
 # It is tried only on a model with less than so many times popularity's NDCG, and kept for so many times its own.

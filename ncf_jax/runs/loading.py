@@ -21,6 +21,8 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.reranking import TwoStages
 from ncf_jax.runs import folder, item_bias, reranker
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import Choice, final_model, load_model
@@ -29,8 +31,6 @@ from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run, Saved
 from ncf_jax.runs.plan import Lineage, Plan
 from ncf_jax.runs.progress import Epoch, Progress
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.reranking import TwoStages
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.state import TrainState
 

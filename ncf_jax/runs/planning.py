@@ -123,7 +123,7 @@ class Planner:
 
     def _batching(self, plan: Plan, parts: tuple[str, ...], fitting: float) -> Batching:
         config, split, length = self.config, self.split, plan.search.length
-        logs = [split.joined(*parts)] if split._task.by_events else [getattr(split, part) for part in parts]
+        logs = [split.joined(*parts)] if split.task.by_events else [getattr(split, part) for part in parts]
         counts = np.sum([pairs.counts() for pairs in logs], axis=0)
         if split.new is not None:
             size = Replay.of(split, split.joined(*parts), config, bool(length)).size

@@ -14,10 +14,10 @@ from ncf_jax.evaluation import later
 from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
 from ncf_jax.evaluation.reports import Baselines, report
 from ncf_jax.evaluation.result import Evaluation
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.reranking import TwoStages
 from ncf_jax.readers import reading
 from ncf_jax.runs.loading import RunInfo
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.reranking import TwoStages
 
 
 @dataclass(frozen=True)

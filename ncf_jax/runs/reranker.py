@@ -17,9 +17,9 @@ from ncf_jax.evaluation.baselines import Decays
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models import modules, rerankers
 from ncf_jax.models.rerankers import Examples, Reranker, Scaling
-from ncf_jax.serving.counts import Clock, ItemCounts
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.reranking import MOST_CANDIDATES, USERS_AT_ONCE, Candidates, Context, FittedReranker
+from ncf_jax.ranking.counts import Clock, ItemCounts
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.reranking import MOST_CANDIDATES, USERS_AT_ONCE, Candidates, Context, FittedReranker
 
 FORMAT, MANIFEST = 1, "reranker.json"
 MOST_USERS, FEWEST_USERS = 20_000, 10

@@ -62,7 +62,7 @@ class Answers:
         split = self.rules.model.split
         events = split.events(*PARTS, users=_row(split.users, user, "user")).latest(MOST_EVENTS)
         columns: Json = {"item": split.items.ids(events.items)}
-        if events.times is not None and split._has_dates:
+        if events.times is not None and split.has_dates:
             columns["time"] = (events.times / 1e6).tolist()
         if events.types is not None:
             columns["event"] = [split.event_types[row] if row >= 0 else None for row in events.types.tolist()]

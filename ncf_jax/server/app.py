@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ncf_jax.config.serving import ServerConfig
 from ncf_jax.errors import NcfError
 from ncf_jax.server.answers import Answers, Json, UnknownIdError
-from ncf_jax.server.messages import MOST_BYTES, History, Items, ListQuery, SimilarQuery
+from ncf_jax.server.messages import MOST_BYTES, HistoryAnswer, Items, ListQuery, SimilarQuery
 from ncf_jax.server.metrics import Metrics
 from ncf_jax.server.watcher import Watcher
 from ncf_jax.version import __version__
@@ -74,7 +74,7 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
         """An item's nearest others."""
         return _json(await answer(Answers.similar, query, query.k))
 
-    @app.get("/v1/users/{id:path}/history", response_model=History, dependencies=keyed)
+    @app.get("/v1/users/{id:path}/history", response_model=HistoryAnswer, dependencies=keyed)
     async def history(id: str) -> Response:
         """What the run has stored for a user."""
         return _json(await answer(Answers.history, id))

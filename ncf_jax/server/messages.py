@@ -6,8 +6,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 MOST_BYTES, MOST_EVENTS, MOST_FEATURES = 1 << 18, 1000, 16
 
-Text = Annotated[str, Field(min_length=1, max_length=1024)]
-Id = Annotated[Text, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
+ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
+Id = Annotated[ShortText, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 # No time in seconds reaches 1e11, and JavaScript's milliseconds have passed it.
 Time = Annotated[
@@ -18,7 +18,7 @@ Time = Annotated[
 class Event(BaseModel, extra="forbid"):
     item: Id
     time: Time | None = Field(default=None, description="Unix seconds or milliseconds")
-    event: Text | None = None
+    event: ShortText | None = None
 
 
 def _as_event(given: object) -> object:
@@ -32,8 +32,8 @@ class ListQuery(BaseModel, extra="forbid"):
         default=[], max_length=MOST_EVENTS, description="Oldest first"
     )
     keep_seen: bool = False
-    where: dict[Text, list[Id | bool] | Id | bool] = Field(default={}, max_length=MOST_FEATURES)
-    cap: dict[Text, Count] = Field(default={}, max_length=MOST_FEATURES)
+    where: dict[ShortText, list[Id | bool] | Id | bool] = Field(default={}, max_length=MOST_FEATURES)
+    cap: dict[ShortText, Count] = Field(default={}, max_length=MOST_FEATURES)
     exclude: list[Id] = Field(default=[], max_length=MOST_EVENTS)
     explain: bool = False
     refit_users: bool = False
@@ -62,6 +62,6 @@ class StoredEvent(Event):
     title: str | None = None
 
 
-class History(BaseModel):
+class HistoryAnswer(BaseModel):
     history: list[StoredEvent] = Field(description="The latest events, oldest first")
     run: str

@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.frame import Frame
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
 from ncf_jax.serving.formats import encoded
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
 from ncf_jax.serving.reasons import REASONS, Reasons
 
 COLUMNS, SIMILAR_COLUMNS = ["user", "item", "rank", "score"], ["item", "similar", "rank", "score"]
 
 
-class Text(NamedTuple):
+class TextColumn(NamedTuple):
     """A dictionary-encoded column. `dictionary` has the text of each code, or gives those of an array of codes."""
 
     codes: Rows
     dictionary: Vocabulary | Callable[[Rows], Sequence[str | None]]
 
     @classmethod
-    def of(cls, codes: Rows, texts: Sequence[str]) -> "Text":
+    def of(cls, codes: Rows, texts: Sequence[str]) -> "TextColumn":
         return cls(codes, lambda some: [texts[code] for code in some.tolist()])
 
     def tolist(self) -> Sequence[str | None]:
@@ -54,20 +54,20 @@ class Block(NamedTuple):
     reasons: Reasons | None = None
 
     def columns(self) -> dict[str, Any]:
-        """Arrays of numbers and `Text`, with a row for each listed item. A score that is no number is NaN."""
+        """Arrays of numbers and `TextColumn`, with a row for each listed item. A score that is no number is NaN."""
         lines, ranks = present = np.nonzero(self.lists.items != NO_ITEM)
         items, scores = self.lists.items[present], self.lists.scores[present]
         # Rounded, to lose the long tail of digits that widening a float32 shows.
         scores = np.where(abs(scores) < -LOWEST, scores.astype(np.float64).round(8), np.nan)
-        first = [Text.of(lines, self.owners), Text(items, self.items), ranks + 1, scores]
+        first = [TextColumn.of(lines, self.owners), TextColumn(items, self.items), ranks + 1, scores]
         columns: dict[str, Any] = dict(zip(self.names, first, strict=True))
         if self.sources is not None:
-            columns["source"] = Text.of(lines, self.sources.tolist())
+            columns["source"] = TextColumn.of(lines, self.sources.tolist())
         if (titles := self.titles) is not None:
-            columns["title"] = Text(items, lambda rows: list(map(titles.get, self.items.ids(rows))))
+            columns["title"] = TextColumn(items, lambda rows: list(map(titles.get, self.items.ids(rows))))
         if self.reasons is not None:
-            columns["reason"] = Text.of(self.reasons.codes[present], REASONS)
-            columns["because_of"] = Text(self.reasons.items[present], self._ids_or_none)
+            columns["reason"] = TextColumn.of(self.reasons.codes[present], REASONS)
+            columns["because_of"] = TextColumn(self.reasons.items[present], self._ids_or_none)
         return columns
 
     def _ids_or_none(self, rows: Rows) -> list[str | None]:
@@ -82,7 +82,7 @@ class Block(NamedTuple):
         return pa.table(
             {
                 name: column.to_arrow()
-                if isinstance(column, Text)
+                if isinstance(column, TextColumn)
                 else pa.array(column, mask=np.isnan(column))
                 for name, column in self.columns().items()
             }

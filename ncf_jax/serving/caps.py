@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.serving.lists import NO_ITEM, Lists, Rows
+from ncf_jax.ranking.lists import NO_ITEM, Lists, Rows
 from ncf_jax.shapes import Bool
 
 # Ranks these users' items again, among those that are marked.

@@ -16,12 +16,12 @@ from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.models.encoders import History
 from ncf_jax.models.towers import ENCODER, Inputs
-from ncf_jax.serving import live, vectors
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.reranking import TwoStages
-from ncf_jax.serving.retrieval import estimates
+from ncf_jax.ranking import live, vectors
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.reranking import TwoStages
+from ncf_jax.ranking.retrieval import estimates
+from ncf_jax.ranking.users import Users
 from ncf_jax.serving.scores import warn_of_untrained
-from ncf_jax.serving.users import Users
 from ncf_jax.shapes import PADDING
 
 MANIFEST, SCORER = "export.json", "scorer.jaxexport"

@@ -15,10 +15,10 @@ from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
+from ncf_jax.ranking.model import Model
 from ncf_jax.readers import histories, reading
 from ncf_jax.readers.table import EmptyError
 from ncf_jax.serving.ids import is_id
-from ncf_jax.serving.model import Model
 
 VISITOR = "(visitor)"  # the id of a user who has none
 
@@ -41,7 +41,7 @@ class GivenHistory:
         cls, source: Any, model: Model, given: Mapping[str, Any], of_run: ReadConfig, warns: bool = True
     ) -> "GivenHistory":
         """`given` holds the reading flags of the request, which win over the run's."""
-        log = histories.read(source, given, of_run, bool(model.split._task.targets))
+        log = histories.read(source, given, of_run, bool(model.split.task.targets))
         rows = model.split.items.rows(log.items)[log.events.items]
         if warns and (skipped := log.events.items[log.positive & (rows == UNKNOWN)]).size:
             warn(
@@ -51,7 +51,7 @@ class GivenHistory:
             )
         events = replace(log.events, offsets=np.append(log.events.offsets, len(rows)), items=rows, parts=None)
         events = events.retyped(log.types, model.split.event_types)
-        is_target = model.split._task.is_target(events, model.split.event_types)
+        is_target = model.split.task.is_target(events, model.split.event_types)
         seen = events.bare().where(is_target & (rows != UNKNOWN)).merged()
         repeats = given.get("repeats", of_run.repeats)
         return cls(log.users, seen, events.where(log.positive & (rows != UNKNOWN)), repeats)

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.serving.lists import NO_ITEM, Lists
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.reranking import Context, TwoStages, similarities
+from ncf_jax.ranking.lists import NO_ITEM, Lists
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.reranking import Context, TwoStages, similarities
 from ncf_jax.shapes import Int
 
 REASONS = ("bought before", "in demand now", "goes with", "viewed before")

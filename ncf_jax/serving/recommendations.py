@@ -11,14 +11,14 @@ from ncf_jax import console
 from ncf_jax.data.interactions import PARTS, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.reranking import Context, TwoStages
+from ncf_jax.ranking.users import Users
 from ncf_jax.serving.blocks import COLUMNS, SIMILAR_COLUMNS, Block
 from ncf_jax.serving.history import usable_weights
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
-from ncf_jax.serving.model import Model
 from ncf_jax.serving.reasons import explain
 from ncf_jax.serving.request import Request
-from ncf_jax.serving.reranking import Context, TwoStages
-from ncf_jax.serving.users import Users
 from ncf_jax.shapes import Bool
 
 LONG_SECONDS, _MANY_ITEMS = 60, 20_000

@@ -12,10 +12,10 @@ from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.ranking.model import Model
 from ncf_jax.serving.caps import Caps
 from ncf_jax.serving.history import GivenHistory, with_user
 from ncf_jax.serving.ids import Ids, as_text
-from ncf_jax.serving.model import Model
 from ncf_jax.serving.rules import Listed, Rules, RulesReader, Titles, require_trained_with, with_features
 from ncf_jax.shapes import Bool
 

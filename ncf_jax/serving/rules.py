@@ -13,11 +13,11 @@ from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, warn
+from ncf_jax.ranking.model import Model
 from ncf_jax.readers import item_files
 from ncf_jax.readers.features.reading import further
 from ncf_jax.serving.categories import Catalogue
 from ncf_jax.serving.ids import Ids, as_text, rows_of
-from ncf_jax.serving.model import Model
 from ncf_jax.shapes import Bool
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from ncf_jax.data.interactions import PARTS, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import ConfigError, warn
+from ncf_jax.ranking.lists import Rows
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.users import Users
 from ncf_jax.serving.ids import Ids, rows_of
-from ncf_jax.serving.lists import Rows
-from ncf_jax.serving.model import Model
-from ncf_jax.serving.users import Users
 
 _PAIRS_AT_ONCE = 1 << 18
 

@@ -12,7 +12,7 @@ import ncf_jax as ncf
 from ncf_jax.data import pairs
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.evaluation.queries import Queries
-from ncf_jax.serving.counts import ItemCounts
+from ncf_jax.ranking.counts import ItemCounts
 
 START, DAY = 1_700_000_000, 86_400
 QUICK = {"model": "mf", "factors": 8, "epochs": 2, "batch_size": 500, "devices": 1, "quiet": True}

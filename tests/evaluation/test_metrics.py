@@ -16,8 +16,8 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.serving.lists import Popularity
-from ncf_jax.serving.model import Model
+from ncf_jax.ranking.lists import Popularity
+from ncf_jax.ranking.model import Model
 
 
 def pairs(*lists):

@@ -19,8 +19,8 @@ from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
+from ncf_jax.ranking import fold_in, vectors
 from ncf_jax.runs.memory import Estimate
-from ncf_jax.serving import fold_in, vectors
 from ncf_jax.training import optimizers, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import FeatureArrays

@@ -21,13 +21,13 @@ import ncf_jax as ncf
 from ncf_jax import files
 from ncf_jax.config.serving import ServerConfig
 from ncf_jax.parallel.devices import Devices
+from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.server import app
 from ncf_jax.server.answers import Answers
 from ncf_jax.server.messages import ListQuery, SimilarQuery
 from ncf_jax.server.metrics import Metrics
-from ncf_jax.serving.ranker import DEVICES
 from ncf_jax.serving.rules import RulesReader
 
 LISTS, NOW = "/v1/recommendations", 1_750_000_000

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.ranking.lists import NO_ITEM, Lists
 from ncf_jax.serving.caps import Caps
-from ncf_jax.serving.lists import NO_ITEM, Lists
 
 USERS, ITEMS, K = 40, 300, 8
 

@@ -18,8 +18,8 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models import losses, scorers
 from ncf_jax.models.fast_paths import FastPaths
+from ncf_jax.ranking import programs
 from ncf_jax.readers import histories
-from ncf_jax.serving import programs
 from ncf_jax.training.objective import Objective
 
 ITEMS, NOW = [f"i{n}" for n in range(120)], 1_750_000_000

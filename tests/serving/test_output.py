@@ -8,9 +8,9 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists
 from ncf_jax.serving import output
 from ncf_jax.serving.blocks import COLUMNS, Block
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists
 
 TEXTS = ["a,b", 'say "no"', "two\nlines", "back\rthere", " x ", "007", "é😀", "-5", "+1.5", "a=b", "NA"]
 SCORES = [0, -0.0, 1, -3, 1e-9, 1e-8, 2.5e-5, 9.9e-5, 1e-4, 0.1, 2.5e9, 1e12, 1e17, 3e30, LOWEST, np.inf]

@@ -29,7 +29,7 @@ from ncf_jax.readers.table import (
     File,
     Format,
     NoId,
-    Request,
+    ReadRequest,
     Row,
     Scan,
     Table,
@@ -43,7 +43,7 @@ _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
 _WHOLE_DECIMALS = "whole DECIMAL numbers have no decimal places"
 
 
-def parquet_table(file: File, request: Request) -> Table:
+def parquet_table(file: File, request: ReadRequest) -> Table:
     try:
         return _relation(file.name, Format.PARQUET, parquet(request.workspace.link(file.path)), request)
     except QueryError as error:
@@ -54,7 +54,7 @@ def is_frame(source: Any) -> bool:
     return hasattr(source, "iloc") or hasattr(source, "collect") or hasattr(source, "__arrow_c_stream__")
 
 
-def frame_table(source: Any, request: Request) -> Table:
+def frame_table(source: Any, request: ReadRequest) -> Table:
     workspace = request.workspace
     libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "pandas" in libraries and hasattr(source, "columns"):
@@ -113,7 +113,7 @@ def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
     return _columns("NumPy array", None, [array[:, column] for column in range(array.shape[1])], workspace)
 
 
-def _arrow(name: str, source: Any, request: Request) -> Table:
+def _arrow(name: str, source: Any, request: ReadRequest) -> Table:
     workspace = request.workspace
     try:
         # With the standard Arrow interface alone, Polars does not need PyArrow.
@@ -173,7 +173,7 @@ def _plain(column: Any) -> NDArray[Any]:
     return np.array(list(map(cell_text, cells.tolist() if hasattr(cells, "tolist") else cells)), object)
 
 
-def _relation(name: str, kind: Format, source: str, request: Request) -> Table:
+def _relation(name: str, kind: Format, source: str, request: ReadRequest) -> Table:
     """A table over anything that can stand after FROM."""
     workspace = request.workspace
     named = workspace.types(source)

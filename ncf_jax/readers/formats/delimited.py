@@ -7,8 +7,18 @@ from itertools import islice
 from pathlib import Path
 
 from ncf_jax.errors import DataError
-from ncf_jax.readers.formats.text import Text
-from ncf_jax.readers.table import BLANKS, SAMPLE_ROWS, SMALL_ROWS, Format, Request, Row, Scan, Table, shown
+from ncf_jax.readers.formats.text import TextFile
+from ncf_jax.readers.table import (
+    BLANKS,
+    SAMPLE_ROWS,
+    SMALL_ROWS,
+    Format,
+    ReadRequest,
+    Row,
+    Scan,
+    Table,
+    shown,
+)
 from ncf_jax.readers.tolerant import fields
 from ncf_jax.readers.tolerant.fields import SPACE, Splitter
 from ncf_jax.readers.tolerant.header import TOTAL, Layout, find_layout, first_rows_of
@@ -17,7 +27,7 @@ from ncf_jax.readers.workspace import Workspace, csv_relation
 _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", SPACE: "spaces"}
 
 
-def table(text: Text, request: Request) -> Table:
+def table(text: TextFile, request: ReadRequest) -> Table:
     config = request.config
     lines = list(islice((each for each in text.numbered_lines() if each[1].strip(BLANKS)), SAMPLE_ROWS))
     given = None if config.separator is None else fields.given_separator(config.separator)
@@ -41,7 +51,7 @@ def table(text: Text, request: Request) -> Table:
     )
 
 
-def negatives(text: Text) -> Table:
+def negatives(text: TextFile) -> Table:
     """Lines like `(user,test item)` followed by that user's negatives."""
 
     def rows(skipped: Counter[str]) -> Iterator[Row]:
@@ -59,7 +69,7 @@ def negatives(text: Text) -> Table:
     return _pairs(text, "negatives", rows)
 
 
-def _lists(text: Text, separator: str) -> Table:
+def _lists(text: TextFile, separator: str) -> Table:
     """Lines that hold a user and then many items, as in LightGCN's data."""
 
     def rows(skipped: Counter[str]) -> Iterator[Row]:
@@ -73,11 +83,11 @@ def _lists(text: Text, separator: str) -> Table:
     return _pairs(text, "a user and then their items on each line", rows)
 
 
-def _pairs(text: Text, kind: str, rows: Callable[[Counter[str]], Iterator[Row]]) -> Table:
+def _pairs(text: TextFile, kind: str, rows: Callable[[Counter[str]], Iterator[Row]]) -> Table:
     return Table(name=text.name, format=Format.LISTS, rows=rows, description=text.describe(kind), unit="line")
 
 
-def _records(text: Text, separator: str) -> Splitter:
+def _records(text: TextFile, separator: str) -> Splitter:
     return Splitter(text.name, text.numbered_lines(), separator)
 
 
@@ -88,7 +98,7 @@ def _ends_in_totals(path: Path, separator: str) -> bool:
     return any(TOTAL.fullmatch(line.lstrip().split(separator)[0].strip(BLANKS + '"')) for line in last)
 
 
-def _scan(text: Text, separator: str, layout: Layout, workspace: Workspace) -> Scan:
+def _scan(text: TextFile, separator: str, layout: Layout, workspace: Workspace) -> Scan:
     number, cells = next(iter(_records(text, separator)))
     has_header = (number, len(cells), layout.start) == (1, layout.width, 2)
     if layout.start == 1 or has_header:

@@ -7,7 +7,7 @@ from ncf_jax.errors import DataError
 from ncf_jax.readers.archives import is_zip, start_of
 from ncf_jax.readers.formats import columnar, delimited, json_records, workbooks
 from ncf_jax.readers.formats.text import as_text, is_json
-from ncf_jax.readers.table import File, Request, Table
+from ncf_jax.readers.table import File, ReadRequest, Table
 
 _EXPORT = "Export the data as CSV, JSON Lines, Parquet or xlsx."
 _UNREAD = {
@@ -22,7 +22,7 @@ _UNREAD = {
 }
 
 
-def open_table(source: Any, request: Request) -> Table:
+def open_table(source: Any, request: ReadRequest) -> Table:
     """The table in a `File` that has been decompressed, or in a frame."""
     if records := json_records.by_id(source, request.key):
         return json_records.of_records("dictionary by id", "entry", lambda: enumerate(records, 1))

@@ -10,7 +10,7 @@ from typing import Any
 
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.formats.text import BLOCK_BYTES, Text
+from ncf_jax.readers.formats.text import BLOCK_BYTES, TextFile
 from ncf_jax.readers.table import SAMPLE_ROWS, EmptyError, Format, Row, Table, cell_text
 from ncf_jax.readers.tolerant.literals import has_digit
 from ncf_jax.readers.tolerant.names import TITLE, id_columns, named_for, plain
@@ -24,7 +24,7 @@ _ARRAY_OF_RECORDS = re.compile(r"\[\s*+[\[{\]]")
 Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
-def table(text: Text, key: str | None) -> Table:
+def table(text: TextFile, key: str | None) -> Table:
     first = list(islice(_values(text), 2))
     inner = (by_id(first[0][1], key) or _unwrap(first[0][1])) if len(first) == 1 else None
     if inner is None:
@@ -139,7 +139,7 @@ def _unwrap(document: Any) -> list[Any] | None:
     return None
 
 
-def _values(text: Text) -> Iterator[tuple[int, Any]]:
+def _values(text: TextFile) -> Iterator[tuple[int, Any]]:
     """Each value at the top of the file or of its outer array, with its line, holding few at a time."""
     with text.path.open(encoding="utf-8") as file:
         buffer, position, line = "", 0, 1

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.table import File, Request, shown
+from ncf_jax.readers.table import File, ReadRequest, shown
 
 BLOCK_BYTES = 1 << 20
 # The byte-order mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
@@ -22,7 +22,7 @@ _BOMS = {
 
 
 @dataclass(frozen=True)
-class Text:
+class TextFile:
     """A valid UTF-8 file with no overlong line, and the encoding that it came in."""
 
     name: str
@@ -40,7 +40,7 @@ class Text:
         return kind if self.encoding == "utf-8" else f"{kind}, in {self.encoding}"
 
 
-def as_text(file: File, request: Request) -> Text:
+def as_text(file: File, request: ReadRequest) -> TextFile:
     encoding, workspace = request.config.encoding, request.workspace
     start = next(_blocks(file.path), b"")[:4096]
     encoding = _codec_name(encoding) if encoding else _unicode_encoding(file.name, start)
@@ -123,7 +123,7 @@ def _transcode(file: File, encoding: str, copy: Path) -> Path:
     return copy
 
 
-def _check(name: str, path: Path, encoding: str) -> Text:
+def _check(name: str, path: Path, encoding: str) -> TextFile:
     decoder = codecs.getincrementaldecoder("utf-8")()
     breaks = unbroken = 0
     has_quotes, block = False, b""
@@ -145,7 +145,7 @@ def _check(name: str, path: Path, encoding: str) -> Text:
     decoder.decode(b"", final=True)
     last_breaks = block[len(block.rstrip(b"\r\n")) :]
     lines = breaks + 1 - (last_breaks.count(b"\n") or len(last_breaks))
-    return Text(name, path, encoding, lines, has_quotes)
+    return TextFile(name, path, encoding, lines, has_quotes)
 
 
 def is_json(path: Path) -> bool:

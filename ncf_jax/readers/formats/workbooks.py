@@ -8,7 +8,7 @@ from typing import Any
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.archives import members, unpacking
-from ncf_jax.readers.table import EmptyError, File, Format, Request, Row, Table, cell_text, shown
+from ncf_jax.readers.table import EmptyError, File, Format, ReadRequest, Row, Table, cell_text, shown
 from ncf_jax.readers.tolerant.header import find_layout, first_rows_of, header_score
 
 # Excel keeps 15 digits of a number.
@@ -19,7 +19,7 @@ def is_workbook(archive: File) -> bool:
     return "xl/workbook.xml" in members(archive)
 
 
-def table(file: File, request: Request) -> Table:
+def table(file: File, request: ReadRequest) -> Table:
     sheets = _load(file, request.config.sheet)
     heads = {name: first_rows_of(_records(cells)) for name, cells in sheets.items()}
     sheet, *others = _data_sheets(file.name, heads, request)
@@ -60,7 +60,7 @@ def _load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
     return sheets
 
 
-def _data_sheets(file: str, heads: dict[str, list[Row]], request: Request) -> list[str]:
+def _data_sheets(file: str, heads: dict[str, list[Row]], request: ReadRequest) -> list[str]:
     """The sheets with a usual header or, without any such, those with two columns."""
     named = [name for name, rows in heads.items() if any(header_score(row, request) >= 2 for _, row in rows)]
     wide = [sheet for sheet, rows in heads.items() if any(sum(map(bool, row)) >= 2 for _, row in rows)]

@@ -8,7 +8,7 @@ from itertools import chain
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.table import BLANKS, Request, Row
+from ncf_jax.readers.table import BLANKS, ReadRequest, Row
 from ncf_jax.readers.tolerant.header import ROWS_ABOVE_HEADER, header_score
 from ncf_jax.readers.tolerant.literals import is_number, is_unix_time
 
@@ -95,7 +95,7 @@ class Splitter:
         return line
 
 
-def separator_of(name: str, lines: Lines, request: Request) -> str:
+def separator_of(name: str, lines: Lines, request: ReadRequest) -> str:
     """The one that shows a header or, without that, cuts the most lines into the same number of fields."""
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?', lines[0][1])):
         return hint[1]

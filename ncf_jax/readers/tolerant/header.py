@@ -10,7 +10,7 @@ from typing import Any
 from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
-from ncf_jax.readers.table import BLANKS, MISSING, SAMPLE_ROWS, EmptyError, Request, Row, Table, shown
+from ncf_jax.readers.table import BLANKS, MISSING, SAMPLE_ROWS, EmptyError, ReadRequest, Row, Table, shown
 from ncf_jax.readers.tolerant.literals import has_digit, is_date, is_number
 from ncf_jax.readers.tolerant.names import ROLES, called, id_columns, named_for
 
@@ -84,7 +84,7 @@ def first_rows_of(records: Iterable[Row]) -> list[Row]:
     return list(islice((row for row in trimmed if any(row[1])), SAMPLE_ROWS))
 
 
-def header_score(cells: list[str], request: Request) -> int:
+def header_score(cells: list[str], request: ReadRequest) -> int:
     """For how many roles a row has a column name. Two are enough to make it the header."""
     cells = ["" if cell.endswith(("':", '":')) else cell for cell in cells[: limits.COLUMNS]]  # keys of JSON
     if request.key:
@@ -100,7 +100,7 @@ def header_score(cells: list[str], request: Request) -> int:
     )
 
 
-def find_layout(name: str, unit: str, first_rows: list[Row], request: Request) -> Layout:
+def find_layout(name: str, unit: str, first_rows: list[Row], request: ReadRequest) -> Layout:
     config = request.config
     rows = [row for row in first_rows if not _is_decoration(row[1])]
     if not rows:

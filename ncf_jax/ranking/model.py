@@ -19,16 +19,16 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import DENSE, ITEMS, OWN_TABLES, USERS
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.serving.approximate import Index
-from ncf_jax.serving.counts import ItemCounts
-from ncf_jax.serving.fold_in import FoldIn
-from ncf_jax.serving.lists import Eligible, Lists, Popularity, Rows, UserVectors
-from ncf_jax.serving.live import Live
-from ncf_jax.serving.programs import Programs
-from ncf_jax.serving.ranker import DEVICES
-from ncf_jax.serving.retrieval import Retrieval
-from ncf_jax.serving.users import Users
-from ncf_jax.serving.vectors import IDS_AT_ONCE
+from ncf_jax.ranking.approximate import Index
+from ncf_jax.ranking.counts import ItemCounts
+from ncf_jax.ranking.fold_in import FoldIn
+from ncf_jax.ranking.lists import Eligible, Lists, Popularity, Rows, UserVectors
+from ncf_jax.ranking.live import Live
+from ncf_jax.ranking.programs import Programs
+from ncf_jax.ranking.ranker import DEVICES
+from ncf_jax.ranking.retrieval import Retrieval
+from ncf_jax.ranking.users import Users
+from ncf_jax.ranking.vectors import IDS_AT_ONCE
 from ncf_jax.shapes import PADDING, Bool, Float
 
 T = TypeVar("T")
@@ -105,14 +105,14 @@ class Model:
         is_encoded, rows = self.net.user_encoder is not None, np.maximum(users.rows, 0)
         is_stored = users.rows != UNKNOWN
         # The row of a user without training pairs is random, but any history will do for an encoder.
-        has_pairs = is_stored & self.split._has_pairs(rows, users.parts if is_encoded else self.trained_on)
+        has_pairs = is_stored & self.split.has_pairs(rows, users.parts if is_encoded else self.trained_on)
         # Features alone give a vector too, but a history says more.
         is_known = has_pairs | is_stored & (
             self._described[rows] if "users" in self.split.features else False
         )
         is_fitted = users.has_given & (is_encoded | users.refit | ~has_pairs)
         if self.reranker:  # which ranks from the stored events, also those that came after training
-            is_fitted |= is_stored & ~has_pairs & self.split._has_pairs(rows, users.parts)
+            is_fitted |= is_stored & ~has_pairs & self.split.has_pairs(rows, users.parts)
         return np.where(is_fitted, "history", np.where(is_known, "model", "popular"))
 
     def user_vectors(self, users: Users) -> UserVectors:
@@ -184,7 +184,7 @@ class Model:
 
     @once
     def popularity(self) -> Popularity:
-        return Popularity(np.sum([self.split._item_counts(part) for part in self.trained_on], 0, float))
+        return Popularity(np.sum([self.split.item_counts(part) for part in self.trained_on], 0, float))
 
     @once
     def tables(self) -> Params:
@@ -193,9 +193,7 @@ class Model:
         for side, features in self.split.features.items():
             rows = np.arange(len(features.ids))
             trained = (
-                self.split._has_pairs(rows, self.trained_on)
-                if side == "users"
-                else self.popularity.counts > 0
+                self.split.has_pairs(rows, self.trained_on) if side == "users" else self.popularity.counts > 0
             )
             tables[OWN_TABLES[side]] = self.programs.features[side].with_features(
                 self.params, features, trained

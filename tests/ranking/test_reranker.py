@@ -12,8 +12,8 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.serving.reranking import TwoStages
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.reranking import TwoStages
+from ncf_jax.ranking.users import Users
 
 SETTINGS = {
     "horizon": "21d",

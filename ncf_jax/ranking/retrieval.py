@@ -20,9 +20,9 @@ from ncf_jax.models.modules import Params
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.placement import padded
 from ncf_jax.parallel.tables import rows_of
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Eligible, Lists, UserVectors
-from ncf_jax.serving.live import Live
-from ncf_jax.serving.ranker import DEVICES, Ranker, best_of_devices
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Eligible, Lists, UserVectors
+from ncf_jax.ranking.live import Live
+from ncf_jax.ranking.ranker import DEVICES, Ranker, best_of_devices
 from ncf_jax.shapes import Float, Int
 
 # Below these, the further programs and passes cost more than they save. An inner product is cheap to rank in full.

@@ -12,10 +12,10 @@ from ncf_jax.config.data import microseconds
 from ncf_jax.data.events import NO_TYPE, Events, usual_range
 from ncf_jax.data.pairs import Pairs, starts_of_runs, user_ranges
 from ncf_jax.data.splits import Split
-from ncf_jax.serving.lists import NO_ITEM, Lists, Popularity
+from ncf_jax.ranking.lists import NO_ITEM, Lists, Popularity
 from ncf_jax.shapes import Float
 
-Columns = dict[str, NDArray[Any]]
+Inputs = dict[str, NDArray[Any]]
 
 HALF_LIVES = (0.25, 1.0, 4.0, 16.0)
 PERIODS_IN_A_LOG = 50  # where no duration is the horizon
@@ -32,13 +32,13 @@ class Clock(NamedTuple):
 
     @classmethod
     def of(cls, split: Split, parts: Sequence[str]) -> "Clock":
-        if not split._has_dates:
+        if not split.has_dates:
             return cls()
-        first, last = usual_range(*(split._log(part).times for part in parts))
-        is_duration = split._task.horizon not in (None, "next")
+        first, last = usual_range(*(split.entries(part).times for part in parts))
+        is_duration = split.task.horizon not in (None, "next")
         return cls(
             last,
-            microseconds(split._task.horizon) if is_duration else max(last - first, 1) / PERIODS_IN_A_LOG,
+            microseconds(split.task.horizon) if is_duration else max(last - first, 1) / PERIODS_IN_A_LOG,
         )
 
     def ages(self, events: Events) -> Float[np.ndarray, "events"]:
@@ -65,7 +65,7 @@ def demand(
     """Each item's target events, decayed."""
     counts = np.zeros((len(half_lives), len(split.items)))
     for events in _ranges(split, parts, in_order=clock.now is None):
-        is_target = split._task.is_target(events, split.event_types)
+        is_target = split.task.is_target(events, split.event_types)
         items, ages = events.items[is_target], clock.ages(events)[is_target]
         counts += [np.bincount(items, decayed(ages, half_life), len(split.items)) for half_life in half_lives]
     return counts
@@ -88,7 +88,7 @@ class OwnItems:
     def total(self, weights: NDArray[Any] | None = None) -> Float[np.ndarray, "pairs"]:
         return np.bincount(self.index, weights, len(self.pairs))
 
-    def columns(self, split: Split, clock: Clock) -> tuple[Columns, Columns]:
+    def columns(self, split: Split, clock: Clock) -> tuple[Inputs, Inputs]:
         """The re-ranker's inputs for each pair, which are 0 for an item that a user lacks, and for each user."""
         events, counts, owners = self.events, self.total(), self.pairs.users()
         baskets = np.bincount(events.users(), events.basket_starts(), events.num_users)
@@ -147,10 +147,10 @@ class ItemCounts:
             f"demand_{half:g}": np.log((row + 0.5) / (row.sum() + 1))
             for half, row in zip(half_lives, counts, strict=True)
         }
-        sums: Columns = {}
+        sums: Inputs = {}
         oldest, newest = np.zeros(count, "f"), np.full(count, 1e3, "f")
         for events in _ranges(split, parts):
-            own, is_target = OwnItems.of(events), split._task.is_target(events, split.event_types)
+            own, is_target = OwnItems.of(events), split.task.is_target(events, split.event_types)
             targets, others = own.total(is_target), own.total(~is_target)
             marks = {
                 "users": targets > 0,
@@ -188,14 +188,14 @@ class ItemCounts:
 def _types(split: Split, events: Events) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """An event without a type counts as the first target type."""
     if events.types is not None and len(split.event_types) > 1:
-        names = list(dict.fromkeys([*split._task.targets, *split.event_types]))[:MOST_TYPES]
+        names = list(dict.fromkeys([*split.task.targets, *split.event_types]))[:MOST_TYPES]
         for name, row in zip(names, split.event_types.rows(names), strict=True):
-            yield name, (events.types == row) | (events.types == NO_TYPE) & (name in split._task.targets[:1])
+            yield name, (events.types == row) | (events.types == NO_TYPE) & (name in split.task.targets[:1])
 
 
 def _ranges(split: Split, parts: Sequence[str], in_order: bool = True) -> Iterator[Events]:
     """The events of a range of users at a time."""
-    logs = [split._log(part) for part in parts]
+    logs = [split.entries(part) for part in parts]
     if not in_order:
         yield from (Events(some.offsets, **some.columns()) for log in logs for *_, some in log.ranges())
         return

@@ -17,7 +17,7 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, rows_of
-from ncf_jax.serving.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
 from ncf_jax.shapes import Float, Int
 
 # Takes the network's weights, user vectors `[n, width]` and item vectors `[m, width]` or `[n, m, width]`.

@@ -8,9 +8,9 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.serving import ranker
-from ncf_jax.serving.lists import Lists
-from ncf_jax.serving.ranker import Ranker
+from ncf_jax.ranking import ranker
+from ncf_jax.ranking.lists import Lists
+from ncf_jax.ranking.ranker import Ranker
 
 USERS, ITEMS = 70, 1401
 

@@ -15,9 +15,9 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.hardware import ACCELERATOR, CPU
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
-from ncf_jax.serving import retrieval
-from ncf_jax.serving.ranker import Ranker
-from ncf_jax.serving.retrieval import Retrieval
+from ncf_jax.ranking import retrieval
+from ncf_jax.ranking.ranker import Ranker
+from ncf_jax.ranking.retrieval import Retrieval
 
 USERS, ITEMS = 150, 25_001
 

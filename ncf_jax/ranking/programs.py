@@ -10,10 +10,10 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import OWN_TABLES
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.serving import fold_in
-from ncf_jax.serving.live import LivePrograms
-from ncf_jax.serving.ranker import Ranker
-from ncf_jax.serving.vectors import TowerProgram
+from ncf_jax.ranking import fold_in
+from ncf_jax.ranking.live import LivePrograms
+from ncf_jax.ranking.ranker import Ranker
+from ncf_jax.ranking.vectors import TowerProgram
 
 MOST_KEPT = 4
 

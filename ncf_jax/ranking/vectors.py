@@ -14,7 +14,7 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.towers import DENSE, ITEMS, FeatureRows, Inputs, Tower
 from ncf_jax.parallel.devices import all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.serving.lists import Rows
+from ncf_jax.ranking.lists import Rows
 from ncf_jax.shapes import PADDING, Bool, Float, Int
 
 # Few sizes of call, so that few programs are compiled: one sequence a device, or this many events or ids.

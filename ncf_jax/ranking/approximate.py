@@ -15,9 +15,9 @@ from ncf_jax import console
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.parallel import processes
-from ncf_jax.serving.lists import Eligible, Lists, UserVectors
-from ncf_jax.serving.ranker import DEVICES
-from ncf_jax.serving.retrieval import Retrieval, estimates
+from ncf_jax.ranking.lists import Eligible, Lists, UserVectors
+from ncf_jax.ranking.ranker import DEVICES
+from ncf_jax.ranking.retrieval import Retrieval, estimates
 
 USERS_TO_TRAIN, USERS_TO_CHECK, MANY_USERS = 256, 512, 128
 # Searching more than this share of the items is no faster than exact lists.

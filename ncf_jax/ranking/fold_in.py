@@ -16,18 +16,18 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
-from ncf_jax.serving.lists import Rows
+from ncf_jax.ranking.lists import Rows
 from ncf_jax.shapes import AnyArray, Float
 from ncf_jax.training.windows import weights_of
 
 
-class Size(NamedTuple):
+class FitSize(NamedTuple):
     positives: int
     negatives: int
     steps: int
 
 
-SHORT, LONG = Size(32, 256, 2), Size(512, 2048, 3)  # by the length of the history
+SHORT, LONG = FitSize(32, 256, 2), FitSize(512, 2048, 3)  # by the length of the history
 MOST_NEGATIVES = 16  # for one positive
 # The prior's weight beside one positive. A softmax is a log-likelihood, and the others are means of several.
 PRIOR_WEIGHTS = {"log": 0.1, "bpr": 0.03, "softmax": 1.0}
@@ -89,7 +89,7 @@ class FoldIn:
             vectors.append(self._fitted(own.items, weights, SHORT if len(own) <= SHORT.positives else LONG))
         return np.stack(vectors)
 
-    def _fitted(self, items: Rows, weights: NDArray[Any], size: Size) -> NDArray[Any]:
+    def _fitted(self, items: Rows, weights: NDArray[Any], size: FitSize) -> NDArray[Any]:
         """A short history is repeated to fill its places, and a long one is thinned."""
         positives, negatives, steps = size
         places = np.arange(positives) * len(items) // positives

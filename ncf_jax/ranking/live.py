@@ -16,9 +16,9 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import ENCODER, USERS, Inputs
 from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.serving.lists import LOWEST, Lists, Rows
-from ncf_jax.serving.ranker import Ranker
-from ncf_jax.serving.vectors import lookups, pack, vectors_of
+from ncf_jax.ranking.lists import LOWEST, Lists, Rows
+from ncf_jax.ranking.ranker import Ranker
+from ncf_jax.ranking.vectors import lookups, pack, vectors_of
 from ncf_jax.shapes import PADDING, Bool, Float
 
 ITEMS_PER_CALL = 512

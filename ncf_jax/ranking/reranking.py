@@ -15,10 +15,10 @@ from ncf_jax.models import modules
 from ncf_jax.models.modules import Params
 from ncf_jax.models.rerankers import Scaling
 from ncf_jax.parallel.placement import padded
-from ncf_jax.serving.counts import Columns, ItemCounts, OwnItems, decayed
-from ncf_jax.serving.lists import NO_ITEM, Lists
-from ncf_jax.serving.model import Eligible, Model, UserVectors
-from ncf_jax.serving.users import Users
+from ncf_jax.ranking.counts import Inputs, ItemCounts, OwnItems, decayed
+from ncf_jax.ranking.lists import NO_ITEM, Lists
+from ncf_jax.ranking.model import Eligible, Model, UserVectors
+from ncf_jax.ranking.users import Users
 from ncf_jax.shapes import Float
 
 # The least candidates from each source. Each gives twice the length of the list where that is more.
@@ -46,7 +46,7 @@ class FittedReranker:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "function"}
 
-    def inputs(self, columns: Columns) -> Float[np.ndarray, "pairs inputs"]:
+    def inputs(self, columns: Inputs) -> Float[np.ndarray, "pairs inputs"]:
         """An input that this data lacks is 0."""
         inputs = np.zeros((len(self.names), len(columns["model"])), np.float32)
         for row, name in zip(inputs, self.names, strict=True):
@@ -143,7 +143,7 @@ class Candidates:
             self.counts.popular.top_k(not_new, max(FROM_DEMAND, 2 * self.k), self.eligible).pairs(),
         )
 
-    def columns(self, pairs: Pairs) -> Columns:
+    def columns(self, pairs: Pairs) -> Inputs:
         """The re-ranker's inputs by name."""
         model, owners = self.model, pairs.users()
         scores = np.nan_to_num(model.pair_scores(self.context.vectors, pairs), nan=-1e4)
@@ -171,7 +171,7 @@ class Candidates:
         }
 
     @cached_property
-    def _covisits(self) -> Columns:
+    def _covisits(self) -> Inputs:
         events: Any = self.covisited.events
         weights = {"covisited": 0.7**events.times, "covisited_last": events.times == 0}
         return {

@@ -11,8 +11,8 @@ from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
-from ncf_jax.serving.counts import OwnItems
-from ncf_jax.serving.lists import Rows
+from ncf_jax.ranking.counts import OwnItems
+from ncf_jax.ranking.lists import Rows
 from ncf_jax.shapes import Bool
 
 Entries = TypeVar("Entries", Pairs, Events)
@@ -61,8 +61,8 @@ class Users:
     @cached_property
     def stored(self) -> Pairs:
         """Their pairs in the split."""
-        if self.split._task.by_events and self.split._events:
-            return self.split._task.pairs(self._stored_events)
+        if self.split.task.by_events and self.split.part_events:
+            return self.split.task.pairs(self._stored_events)
         first, *others = (getattr(self.split, part).of_users(np.maximum(self.rows, 0)) for part in self.parts)
         return self._of_known(first.union(*others))
 
@@ -75,7 +75,7 @@ class Users:
         if stored.times is not None:
             baskets = np.arange(len(given)) if given.times is None else np.cumsum(given.basket_starts())
             latest = np.where(stored.counts() > 0, np.append(stored.times, 0)[stored.offsets[1:] - 1], 0)
-            times = given.times if given.times is not None and self.split._has_dates else LATEST + baskets
+            times = given.times if given.times is not None and self.split.has_dates else LATEST + baskets
             given = replace(given, times=np.maximum(times, latest[given.users()] + 1 + baskets))
         return stored.followed_by(given)
 
@@ -86,8 +86,8 @@ class Users:
     @cached_property
     def seen(self) -> Pairs:
         """What they have had. Where only some types of event are targets, only those count."""
-        task = self.split._task
-        if task.by_events and self.split._events:
+        task = self.split.task
+        if task.by_events and self.split.part_events:
             return self.own.pairs.where(
                 self.own.total(task.is_target(self.events, self.split.event_types)) > 0
             )
