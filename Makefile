@@ -5,7 +5,9 @@ CUDA := $(VENV)/gpu-compiler
 WITH_CUDA := PYTHONPATH=$(CUDA) JAX_PLATFORMS=cpu XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA)/nvidia/cuda_nvcc
 INTO_CUDA := $(BIN)/pip install --quiet --target $(CUDA)
 version_of = $$(PYTHONPATH=$(CUDA) $(BIN)/python -c 'import importlib.metadata as m; print(m.version("$(1)"))')
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# A library's new deprecation should not fail a fresh clone. CI empties this, and so fails on it.
+ALLOWED_WARNINGS ?= -W ignore::DeprecationWarning -W ignore::PendingDeprecationWarning -W ignore::FutureWarning
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ALLOWED_WARNINGS)
 
 .PHONY: demo test test-slow test-experiments test-gpu-compile test-install projection lint
 

@@ -245,6 +245,23 @@ def test_workbooks(read, content):
         read(source, sheet="other")
 
 
+@pytest.mark.parametrize(
+    "part", ["xl/workbook.xml", "xl/_rels/workbook.xml.rels", "xl/worksheets/sheet2.xml"]
+)
+def test_a_damaged_workbook(read, part):
+    with zipfile.ZipFile(io.BytesIO(workbook(a=[["user", "item"], [1, 2]]))) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with pytest.raises(DataError, match="damaged workbook"):
+        read(zipped(members | {part: members[part][:-150]}))
+
+
+def test_a_fault_of_the_library_is_not_called_damage(read, monkeypatch):
+    book = Mock(from_filelike=Mock(side_effect=TypeError("unexpected argument")))
+    monkeypatch.setattr("python_calamine.CalamineWorkbook", book)
+    with pytest.raises(TypeError, match="unexpected argument"):
+        read(workbook(a=[["user", "item"], [1, 2]]))
+
+
 def test_a_far_off_cell_is_refused_before_it_takes_all_memory(read):
     book, buffer = openpyxl.Workbook(), io.BytesIO()
     book.active["A1"] = book.active["XFD1048576"] = 1

@@ -41,17 +41,18 @@ def _records(sheet: list[list[Any]]) -> Iterator[Row]:
 
 
 def _load(file: File, only: str | None) -> dict[str, list[list[Any]]]:
-    from python_calamine import CalamineWorkbook
+    from python_calamine import CalamineError, CalamineWorkbook
 
     _check(file)
     try:
         with file.path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
             names = book.sheet_names
             wanted = [name for name in names if only is None or name.casefold() == only.casefold()]
-            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in wanted}
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # A panic in Rust is no `Exception`.
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+                for name in wanted
+            }
+    except CalamineError as error:
         raise DataError(f"{file.name} is a damaged workbook ({error}). Save it again, or as CSV.") from error
     if only is not None and not sheets:
         raise DataError(
