@@ -137,8 +137,8 @@ class Recommender:
                 stands for 1. The metrics are then means over the events, and new users count too.
             **settings: Those of `ncf.read` for `data`. Its columns and filters default to the run's.
         """
-        return self._evaluate(
-            Protocol(k, candidates, on, quick, items, data, keep_seen, successive, settings)
+        return evaluate(
+            self, Protocol(k, candidates, on, quick, items, data, keep_seen, successive, settings)
         )
 
     def evaluate_pairs(
@@ -206,6 +206,7 @@ class Recommender:
         *,
         spreadsheet_safe: bool = False,
         overwrite: bool = False,
+        as_json: bool = False,
         **options: Any,
     ) -> int:
         """Streams the result of `recommend` into a file, in bounded memory, and gives the number of rows.
@@ -213,11 +214,12 @@ class Recommender:
         Args:
             out: A .csv, .jsonl or .parquet file, which appears only when it is whole; or an open file, for CSV.
             users: As for `recommend`, like `k` and `**options`.
-            spreadsheet_safe: Put `'` before the cells of a CSV file that a spreadsheet would run as formulas.
             overwrite: Replace a file that holds something else. Earlier recommendations are always replaced.
+            spreadsheet_safe: Put `'` before the cells of a CSV file that a spreadsheet would run as formulas.
+            as_json: Write one JSON object to the open file, in place of CSV.
         """
-        lists = self._lists(users, k, **options)
-        return output.streamed(lists, out, blocks.COLUMNS, spreadsheet_safe, overwrite)
+        writing = output.Options(spreadsheet_safe, overwrite, as_json)
+        return output.write(self._lists(users, k, **options), out, blocks.COLUMNS, writing)
 
     def score(self, users: Ids, items: Ids, *, skip_unknown: bool = False) -> NDArray[np.float32]:
         """The logit of each user with the item at the same position, before any re-ranker.
@@ -256,11 +258,12 @@ class Recommender:
         *,
         spreadsheet_safe: bool = False,
         overwrite: bool = False,
+        as_json: bool = False,
         **options: Any,
     ) -> int:
         """Streams the result of `similar_items` into a file, as `recommend_to` does, and gives the number of rows."""
-        lists = self._similar(items, k, **options)
-        return output.streamed(lists, out, blocks.SIMILAR_COLUMNS, spreadsheet_safe, overwrite)
+        writing = output.Options(spreadsheet_safe, overwrite, as_json)
+        return output.write(self._similar(items, k, **options), out, blocks.SIMILAR_COLUMNS, writing)
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
         """Writes ids, vectors, the scorer and any encoder for use without ncf_jax, and gives `export.json`.
@@ -272,29 +275,6 @@ class Recommender:
         run = self._run
         origin = {"run": run.path and str(run.path), "run_id": run.id, "checkpoint": run.checkpoint}
         return export.export(self._model, files.local_path(out), origin, overwrite=overwrite)
-
-    def _evaluate(self, protocol: Protocol) -> Evaluation:
-        (evaluation,) = protocol.evaluate([(self._model, self._run)])
-        if shortfall := evaluation._shortfall():
-            remedy = (
-                ""
-                if self._model.reranker
-                else " A model with --horizon, or with --rerank, builds on such counts."
-            )
-            warn(f"The model is {shortfall}.{remedy}")
-        if self._run.doubt and not protocol.in_training:
-            warn(self._run.doubt)
-        return evaluation
-
-    @property
-    def _has_test(self) -> bool:
-        return len(self._model.split.test) > 0 and "test" not in self._model.trained_on
-
-    def _recommend_as_json(self, file: TextIO, users: Ids | None = None, k: int = 10, **options: Any) -> int:
-        return output.as_json(self._lists(users, k, **options), file, "recommendations")
-
-    def _similar_as_json(self, file: TextIO, items: Ids | None = None, k: int = 10, **options: Any) -> int:
-        return output.as_json(self._similar(items, k, **options), file, "similar")
 
     def _similar(
         self,
@@ -331,3 +311,20 @@ class Recommender:
         if run is not None and not isinstance(run, Recommender):
             raise ConfigError(f"retrieve_with= takes one run folder or one model, not {run!r}.")
         return None if run is None else run._model
+
+
+def unwrap(recommender: Recommender) -> tuple[Model, loading.RunInfo]:
+    """What it was made of, for the rest of the package."""
+    return recommender._model, recommender._run
+
+
+def evaluate(recommender: Recommender, protocol: Protocol) -> Evaluation:
+    """With the warnings that one model's figures call for."""
+    model, run = unwrap(recommender)
+    (evaluation,) = protocol.evaluate([(model, run)])
+    if shortfall := evaluation._shortfall():
+        remedy = "" if model.reranker else " A model with --horizon, or with --rerank, builds on such counts."
+        warn(f"The model is {shortfall}.{remedy}")
+    if run.doubt and not protocol.in_training:
+        warn(run.doubt)
+    return evaluation

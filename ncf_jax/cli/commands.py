@@ -46,15 +46,16 @@ def prepare(data: str, **flags: Any) -> Result:
 
 def train(**flags: Any) -> Result:
     model = api.train(**flags)
+    from ncf_jax import recommender
     from ncf_jax.runs.protocol import Protocol
 
     if advice := _advice(model):
         console.note(advice)
     summary = {"run": flags["out"], "epochs": len(model.history)}
-    if not model._has_test:
+    if not len(model.split.test) or "test" in recommender.unwrap(model)[0].trained_on:
         return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
     try:
-        evaluation = model._evaluate(Protocol(quick=True, in_training=True))
+        evaluation = recommender.evaluate(model, Protocol(quick=True, in_training=True))
     except DataError as error:
         return Result(summary, f"Trained {flags['out']}. It cannot be evaluated: {error}")
     return Result(summary | evaluation.to_dict(), f"\n{evaluation!r}")
@@ -106,39 +107,35 @@ def recommend(stream_json: bool = False, **flags: Any) -> Result:
     if "users_file" in flags:
         flags["users"] = read_ids(Path(flags.pop("users_file")))
     model = _load(flags)
-    return _lists(model.recommend, model.recommend_to, model._recommend_as_json, "users", stream_json, flags)
+    return _lists(model.recommend, model.recommend_to, "users", stream_json, flags)
 
 
 def similar(stream_json: bool = False, **flags: Any) -> Result:
     model = _load(flags)
-    return _lists(
-        model.similar_items, model.similar_items_to, model._similar_as_json, "items", stream_json, flags
-    )
+    return _lists(model.similar_items, model.similar_items_to, "items", stream_json, flags)
 
 
 def _lists(
     table: Callable[..., Frame],
     write: Callable[..., int],
-    write_json: Callable[..., int],
     owners: str,
     as_json: bool,
     flags: dict[str, Any],
 ) -> Result:
     """Prints its own JSON, since the lists need not fit in memory."""
+    from ncf_jax.serving.output import Options
+
     flags |= {name: Path(flags[name]) for name in ("allow", "block") if name in flags}
     if "out" in flags:
         rows = write(**flags)
         summary = json.dumps({"out": flags["out"], "rows": rows})
         return Result({}, summary if as_json else f"Wrote {rows:,} rows to {flags['out']}")
-    options = {name: flags[name] for name in flags.keys() - {"overwrite", "spreadsheet_safe"}}
     few = owners in flags and len(flags[owners]) * flags.get("k", 10) <= MOST_ROWS_AS_A_TABLE
     with console.silenced(sys.stdout.isatty()):
-        if as_json:
-            write_json(sys.stdout, **options)
-        elif few and sys.stdout.isatty():
+        if few and sys.stdout.isatty() and not as_json:
+            options = {name: flags[name] for name in flags.keys() - Options._fields}
             return Result({}, table(**options).to_text())
-        else:
-            write(sys.stdout, **flags)
+        write(sys.stdout, as_json=as_json, **flags)
     sys.stdout.flush()
     return Result({}, "")
 

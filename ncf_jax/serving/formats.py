@@ -3,6 +3,8 @@
 There must be a table, if only an empty one, and nothing is written before the first is made.
 """
 
+import csv
+import io
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,9 +12,9 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from ncf_jax.errors import warn
@@ -39,45 +41,32 @@ def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> int:
 
 
 def write_csv(tables: Iterable[pa.Table], file: IO[str], *, spreadsheet_safe: bool = False) -> int:
-    """As Python's `csv` would. Arrow's own CSV writer quotes all text, so its string kernels join the cells."""
     rows, formulas = 0, list[str]()
 
-    def cells(column: pa.Array) -> pa.Array:
+    def escape(column: pa.Array) -> pa.Array:
         if pa.types.is_dictionary(column.type):
-            return cells(column.dictionary).take(column.indices)
+            return escape(column.dictionary).take(column.indices)
+        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+            return column
         text = column.cast(pa.string())
-        if pa.types.is_floating(column.type):
-            return _as_python_prints(column, text)
-        if pa.types.is_integer(column.type):
-            return text
         risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
         formulas.extend([] if formulas else text.filter(risky)[:1].to_pylist())
-        if spreadsheet_safe:
-            text = pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
-        quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
-        return pc.if_else(pc.match_substring_regex(text, r'[",\r\n]'), quoted, text)
+        return (
+            pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text) if spreadsheet_safe else text
+        )
 
     for number, table in enumerate(tables):
-        if not number:
-            file.write(",".join(cells(pa.array(table.column_names)).to_pylist()) + "\n")
-        for batch in filter(len, table.to_batches()):
-            lines = pc.binary_join_element_wise(*map(cells, batch.columns), ",", null_handling="replace")
-            file.write(
-                pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\n")[0].as_py() + "\n"
-            )
+        cells = pa.table([escape(column.combine_chunks()) for column in table.columns], table.column_names)
+        pyarrow.csv.write_csv(
+            cells, text := io.BytesIO(), pyarrow.csv.WriteOptions(include_header=not number)
+        )
+        file.write(text.getvalue().decode())
         rows += len(table)
     if formulas and not spreadsheet_safe:
         warn(
             f"A spreadsheet would run cells such as {formulas[0]!r} as formulas. For one, add --spreadsheet-safe."
         )
     return rows
-
-
-def _as_python_prints(numbers: pa.Array, text: pa.Array) -> pa.Array:
-    """Arrow finds the same digits, but drops `.0` and turns to an exponent at other sizes."""
-    values = numbers.fill_null(0.5).to_numpy()
-    differs = (values == values.round()) | (abs(values) < 1e-4) | (abs(values) >= 1e9)
-    return pc.replace_with_mask(text, differs, pa.array(np.char.mod("%s", values[differs]), pa.string()))
 
 
 def write_json(frames: Iterator[Frame], file: IO[str], key: str) -> int:
@@ -101,9 +90,9 @@ def write_json_lines(frames: Iterable[Frame], file: IO[str]) -> int:
 
 def columns_of(path: Path) -> list[str]:
     """Those of a file in the format that its name says, or none."""
-    with suppress(ValueError, TypeError), path.open("rb") as file:
+    with suppress(ValueError, TypeError, csv.Error), path.open("rb") as file:
         if path.suffix.lower() == ".parquet":
             return list(pq.read_schema(file).names)
         line = file.readline(1 << 16).decode("utf-8-sig").strip()
-        return line.split(",") if path.suffix.lower() == ".csv" else list(json.loads(line))
+        return next(csv.reader([line])) if path.suffix.lower() == ".csv" else list(json.loads(line))
     return []

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import jax
 
@@ -16,23 +16,33 @@ from ncf_jax import files
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.parallel import processes
 from ncf_jax.serving import formats
-from ncf_jax.serving.blocks import Block
+from ncf_jax.serving.blocks import COLUMNS, Block
 
 SUFFIXES = (".csv", ".jsonl", ".ndjson", ".parquet")
 PART = "part-{}.parquet"
 
 
-def streamed(
-    blocks: Iterator[Block],
-    out: str | os.PathLike[str] | TextIO,
-    columns: list[str],
-    spreadsheet_safe: bool,
-    overwrite: bool,
+class Options(NamedTuple):
+    """As `Recommender.recommend_to` describes them."""
+
+    spreadsheet_safe: bool = False
+    overwrite: bool = False
+    as_json: bool = False
+
+
+def write(
+    blocks: Iterator[Block], out: str | os.PathLike[str] | TextIO, columns: list[str], options: Options
 ) -> int:
-    """Gives the number of rows. An open file gets CSV."""
+    """Gives the number of rows."""
+    spreadsheet_safe, overwrite, as_json = options
     if not isinstance(out, str | os.PathLike):
+        if as_json:
+            key = "recommendations" if columns == COLUMNS else "similar"
+            return _together(blocks, lambda: formats.write_json(map(Block.frame, blocks), out, key))
         tables = map(Block.table, blocks)
         return _together(blocks, lambda: formats.write_csv(tables, out, spreadsheet_safe=spreadsheet_safe))
+    if as_json:
+        raise ConfigError("as_json applies to an open file. For a path, end its name in .jsonl.")
     path = files.local_path(out)
     with processes.together(), files.writing(path):
         is_file = not (
@@ -50,10 +60,6 @@ def streamed(
     if is_file:
         return _together(blocks, lambda: _write_file(blocks, path, spreadsheet_safe))
     return _write_parts(blocks, path)
-
-
-def as_json(blocks: Iterator[Block], file: TextIO, key: str) -> int:
-    return _together(blocks, lambda: formats.write_json(map(Block.frame, blocks), file, key))
 
 
 def _check_replaceable(path: Path, is_file: bool, columns: list[str], overwrite: bool) -> None:

@@ -31,19 +31,17 @@ def blocks():
 
 
 def write(blocks, out, **options):
-    return output.streamed(
-        iter(blocks), out, COLUMNS, **{"spreadsheet_safe": False, "overwrite": False} | options
-    )
+    return output.write(iter(blocks), out, COLUMNS, output.Options(**options))
 
 
-def test_csv_has_the_bytes_that_python_writes(blocks):
-    def line(cells):
-        csv.writer(text := io.StringIO()).writerow(cells)
-        return text.getvalue()[:-2] + "\n"
-
-    rows = [row.values() for block in blocks for row in block.frame()]
-    assert write(blocks, text := io.StringIO()) == len(rows) == 2 * (9 * 200 + 3)
-    assert text.getvalue() == "".join(map(line, [[*COLUMNS, "title"], *rows]))
+def test_pythons_csv_reader_gets_every_cell_back(blocks):
+    rows, text = [row for block in blocks for row in block.frame()], io.StringIO()
+    assert write(blocks, text) == len(rows) == 2 * (9 * 200 + 3)
+    found = [
+        row | {"rank": int(row["rank"]), "score": float(row["score"]) if row["score"] else None}
+        for row in csv.DictReader(io.StringIO(text.getvalue(), newline=""))
+    ]
+    assert found == [row | {"title": row["title"] or ""} for row in rows]
 
 
 def test_parquet_has_plain_types_and_nulls(blocks, tmp_path):
