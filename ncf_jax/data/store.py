@@ -4,8 +4,8 @@ What this module has ever written must open for ever: add a format, and never ch
 """
 
 import dataclasses
+import hashlib
 import os
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -28,7 +28,6 @@ SPLIT_WITH_FEATURES, SPLIT_WITH_EVENTS = 2, 3
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
 _FEATURES, _COUNTS = "features.", "counts."
-_OF_EACH_ROW = re.compile(r"(events\.)?(train|validation|test|candidates|new)\.(?!offsets)")
 _STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates", "events", "types")
 
 
@@ -106,15 +105,17 @@ def save_split(split: Split, folder: Path) -> None:
         files.write_sealed(partial / SPLIT_MANIFEST, content)
 
 
-def open_split(folder: Path, *, lazily: bool = False) -> Split:
+def open_split(folder: Path, *, in_memory: bool = False, lazily: bool = False) -> Split:
     """Maps a saved split into memory, after checking every file against its checksum.
 
-    `lazily` checks only the size of the files that have a number for each interaction.
+    `in_memory` copies the arrays and checks the copies, so that nothing depends on the files afterwards.
     """
     manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=SPLIT_WITH_EVENTS)
-    checked = [name for name in manifest["checksums"] if not (lazily and _OF_EACH_ROW.match(name))]
-    files.verify(folder, {name: manifest["checksums"][name] for name in checked})
-    named = map_arrays(folder, manifest["arrays"])
+    if in_memory or lazily:
+        named = _read_arrays(folder, manifest)
+    else:
+        files.verify(folder, manifest["checksums"])
+        named = map_arrays(folder, manifest["arrays"])
     task = Task(**manifest.get("task", {}))
     split = Split(
         users=arrays.vocabulary_in(named, "users"),
@@ -177,6 +178,20 @@ def write_arrays(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
             file.seek(0)
             file.write(arrays.npy_header(np.dtype(shapes[name]["dtype"]), shapes[name]["length"]))
     return {"format": FORMAT, "arrays": shapes, "checksums": files.checksums(folder)}
+
+
+def _read_arrays(folder: Path, manifest: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    named = {}
+    for name, shape in manifest["arrays"].items():
+        path = folder / f"{name}.npy"
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise files.unreadable(path, error) from error
+        if hashlib.sha256(content).hexdigest() != manifest["checksums"][path.name]:
+            raise files.DamagedError(f"{path} is damaged (its checksum does not match)")
+        named[name] = np.frombuffer(content, shape["dtype"], offset=arrays.HEADER_BYTES)
+    return named
 
 
 def map_arrays(folder: Path, shapes: Mapping[str, Mapping[str, Any]]) -> dict[str, NDArray[Any]]:

@@ -89,7 +89,7 @@ def test_a_split_comes_back(content, tmp_path):
     assert dataclasses.replace(opened, test=opened.validation).fingerprint() != opened.fingerprint()
 
 
-@pytest.mark.parametrize("kind", ["store", "split"])
+@pytest.mark.parametrize("kind", ["store", "split", "split in memory"])
 def test_damage_to_any_file_is_found(prepare, read, kind):
     if kind == "store":
         prepare()
@@ -100,8 +100,19 @@ def test_damage_to_any_file_is_found(prepare, read, kind):
         for damaged in (whole[:-3] + bytes([whole[-3] ^ 1]) + whole[-2:], whole[:-4], None):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(files.DamagedError, match=path.name):
-                read(prepare.out).verify() if kind == "store" else store.open_split(prepare.out)
+                read(prepare.out).verify() if kind == "store" else store.open_split(
+                    prepare.out, in_memory="memory" in kind
+                )
         path.write_bytes(whole)
+
+
+def test_a_split_in_memory_outlives_its_files(content, tmp_path):
+    parts = split(demo(20, 30, 200), SplitConfig())
+    store.save_split(parts, tmp_path / "split")
+    opened = store.open_split(tmp_path / "split", in_memory=True)
+    for path in (tmp_path / "split").iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    assert content(opened, opened.train) == content(parts, parts.train)
 
 
 def test_a_newer_format_is_refused(prepare, read):
