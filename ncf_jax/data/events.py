@@ -2,15 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.data.pairs import Pairs, Ragged, starts_of_runs
+from ncf_jax.data.pairs import Pairs, Ragged, distinct, starts_of_runs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 
 NO_TYPE, OTHER_TYPE = -1, -2
+_DAY = 86_400_000_000
+
+
+class Kind(IntEnum):
+    """What a row says of its item. A pair's rows with equal times are taken in this order."""
+
+    DISLIKE = -1
+    POSITIVE = 0
+    RETURN = 1  # which takes back earlier purchases
+    CANCELLED = 2  # an order that its own status undoes
+    LEFT_OUT = 3  # which says nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +30,14 @@ class Events(Ragged):
     """Each user's events, oldest first. Events with equal times are a basket.
 
     `types` holds rows of a vocabulary of event types, or `NO_TYPE`, and `parts` the parts of a ready split.
+    `kinds` is there only where some events may be negative. `amounts` holds the quantities that were bought or
+    returned, there and wherever the values are weights.
     """
 
     types: NDArray[np.int8] | None = None
     parts: NDArray[np.uint8] | None = None
+    kinds: NDArray[np.int8] | None = None
+    amounts: NDArray[np.float32] | None = None
 
     @classmethod
     def of(cls, pairs: Pairs, parts: NDArray[np.uint8] | None = None) -> "Events":
@@ -101,16 +117,25 @@ class Events(Ragged):
 
 
 def usual_range(*times: NDArray[np.int64]) -> tuple[int, int]:
-    """The first and the last time, leaving aside outliers such as the placeholder dates 1970 and 9999."""
-    stride = sum(map(len, times)) // 100_000 + 1
-    low, high = np.quantile(
-        np.concatenate([some[::stride] for some in times]), [0.001, 0.999], method="nearest"
-    )
-    margin = (high - low) // 2 or 2**61
-    return (
-        int(min(some.min(initial=low, where=some >= low - margin) for some in times)),
-        int(max(some.max(initial=high, where=some <= high + margin) for some in times)),
-    )
+    """The first and the last time, leaving aside strays: a few rows that a long gap parts from all others.
+
+    At the end, a gap is long if it is over twice the usual one between days with events. At the start, where many
+    logs are thin, it must also be over half as long as the log.
+    """
+    count = sum(map(len, times))
+    sample = np.sort(np.concatenate([some[:: count // 100_000 + 1] for some in times]))
+    few = max(count // 1000, min(count // 25, 30)) * len(sample) // count
+    body = sample[few : len(sample) - few]
+    gaps = np.diff(distinct(body // _DAY))
+    gap = 2 * _DAY * (np.quantile(gaps, 0.9) if len(gaps) else 1)
+
+    def reach(start: int, beyond: list[NDArray[np.int64]], longest: float) -> int:
+        steps = distinct(np.concatenate([[start], *beyond]))
+        return int(steps[np.append(np.diff(steps) > longest, True).argmax()])
+
+    low, high = body[0], body[-1]
+    first = -reach(-low, [-some[some < low] for some in times], max(gap, (high - low) / 2))
+    return first, reach(high, [some[some > high] for some in times], gap)
 
 
 def are_dates(times: NDArray[np.int64] | None) -> bool:

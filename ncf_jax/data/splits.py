@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.data import arrays
+from ncf_jax.data import arrays, negatives
 from ncf_jax.data.chronology import Chronology
-from ncf_jax.data.events import NO_TYPE, Events, are_dates
+from ncf_jax.data.events import NO_TYPE, Events, are_dates, usual_range
 from ncf_jax.data.features import Features, FeatureShape
 from ncf_jax.data.interactions import PARTS, counted
+from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
+from ncf_jax.data.vocabulary import NO_IDS, UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, require_extra
 
 
@@ -71,9 +72,11 @@ class Split:
         default_factory=dict
     )  # by part, where they say more than the pairs
     task: Task = Task()  # noqa: RUF009
+    negative_events: NegativeEvents | None = None
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.
     _checksums: Mapping[str, str] | None = field(default=None, init=False)
     _counts: Mapping[str, NDArray[np.int32]] = field(default_factory=dict, init=False)
+    _time_ranges: dict[tuple[str, ...], tuple[int, int]] = field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"<{self.describe()}>"
@@ -97,6 +100,52 @@ class Split:
         events = reduce(Events.followed_by, filled)
         is_in_order = self.part_events and (len(filled) == 1 or self.method in ("horizon", "time"))
         return events if is_in_order else events.by_time()
+
+    def time_range(self, *parts: str) -> tuple[int, int]:
+        """The first and the last time of these parts, in microseconds. A few stray rows move neither."""
+        if parts not in self._time_ranges:
+            self._time_ranges[parts] = usual_range(*(self.entries(part).times for part in parts))
+        return self._time_ranges[parts]
+
+    def rejected(self, users: NDArray[np.integer] | list[str], parts: Sequence[str] = PARTS) -> Pairs:
+        """What these users have disliked or wholly returned, and not taken again, as far as `parts` know.
+
+        `users` are rows, which may be UNKNOWN, or ids. Only an id finds a user who has no positive event.
+        """
+        if (log := self.negative_events) is None:
+            return Pairs.of([], [], len(users))
+        if isinstance(users, list):
+            rows, lines = self.users.rows(users), log.users.rows(users)
+        else:
+            rows, lines = users, np.where(users == UNKNOWN, UNKNOWN, self._negative_users[users])
+        events = log.events.of_users(np.maximum(lines, 0))
+        events = events.where((lines[events.users()] != UNKNOWN) & self._are_known(events, rows, parts))
+        if not len(events):
+            return Pairs.of([], [], len(users))
+        pairs = negatives.rejected(events, self.event_types)
+        items = self._negative_items[pairs.items]
+        return Pairs(pairs.offsets, items).where(items != UNKNOWN)
+
+    def _are_known(self, events: Events, users: NDArray[np.integer], parts: Sequence[str]) -> Any:
+        """Those that precede the end of these parts and all that the user has in others, and are in their files."""
+        known = np.ones(len(events), bool)
+        if self.method == "ready":
+            known = np.isin(np.asarray(events.parts), list(map(PARTS.index, parts)))
+        held_out = [self.entries(part) for part in PARTS if part not in parts and len(self.entries(part))]
+        if held_out and events.times is not None:
+            ends = np.full(len(users), self.time_range(*parts)[1] + 1)
+            for entries in (entries.of_users(np.maximum(users, 0)) for entries in held_out):
+                np.minimum.at(ends, entries.users(), entries.times)
+            known &= events.times < ends[events.users()]
+        return known
+
+    @cached_property
+    def _negative_users(self) -> NDArray[np.int32]:
+        return (self.negative_events.users if self.negative_events else NO_IDS).rows(self.users)
+
+    @cached_property
+    def _negative_items(self) -> NDArray[np.int32]:
+        return self.items.rows(self.negative_events.items if self.negative_events else NO_IDS)
 
     def describe(self) -> str:
         sizes = f"{len(self.train):,} train, {len(self.validation):,} validation, {len(self.test):,} test"

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data.events import Events
+from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.readers import reading
 from ncf_jax.readers.table import BLANKS
@@ -22,6 +23,7 @@ class Log(NamedTuple):
     events: Events
     types: Vocabulary
     positive: NDArray[np.bool_]  # the others were seen, but say nothing in an item's favour
+    rejected: Pairs  # what each user has disliked or wholly returned here, and not taken again
 
 
 class Checked(list[dict[str, Any]]):
@@ -40,7 +42,7 @@ def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig, has_targets:
     events = data.events()
     if is_read and of_run.min_value is not None and events.values is not None:
         positive = positive & (events.values >= np.float32(of_run.min_value))
-    return Log(data.users, data.items, events, data.event_types, positive)
+    return Log(data.users, data.items, events, data.event_types, positive, Pairs.of([], [], len(data.users)))
 
 
 def _plain_rows(source: Any) -> list[dict[str, Any]] | None:
@@ -101,7 +103,7 @@ def _of_rows(rows: list[dict[str, Any]], config: ReadConfig) -> Log:
         values if config.implied() else None,
         codes.astype(np.min_scalar_type(-1 - len(types))) if len(types) else None,
     )
-    return Log(users, items, events.ordered(order), types, values[order] > 0)
+    return Log(users, items, events.ordered(order), types, values[order] > 0, Pairs.of([], [], len(users)))
 
 
 def _numbered(texts: list[str]) -> tuple[Vocabulary, NDArray[np.int32]]:
