@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib.util import find_spec
 
 _MESSAGES_REMEMBERED = 16
-_muted = ContextVar("muted", default=False)
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 class NcfError(Exception):
@@ -38,18 +38,21 @@ def warn(message: str) -> None:
     """Python remembers every message that it has shown. Ours can hold ids, so a server would run out of memory."""
     if len(shown := globals().get("__warningregistry__", {})) > _MESSAGES_REMEMBERED:
         shown.clear()
-    if not _muted.get():
+    if (collected := _collected.get()) is None:
         warnings.warn(message, NcfWarning, stacklevel=1)
+    else:
+        collected.append(message)
 
 
 @contextmanager
-def muted() -> Iterator[None]:
-    """Drops this thread's warnings, which a filter could do only for all threads."""
-    token = _muted.set(True)
+def collected_warnings() -> Iterator[list[str]]:
+    """Keeps this thread's warnings from being shown, which a filter could do only for all threads."""
+    messages: list[str] = []
+    token = _collected.set(messages)
     try:
-        yield
+        yield messages
     finally:
-        _muted.reset(token)
+        _collected.reset(token)
 
 
 def lost_process(cause: str) -> str:
@@ -57,5 +60,19 @@ def lost_process(cause: str) -> str:
 
 
 def require_extra(module: str, extra: str) -> None:
+    """pip checks the versions of an extra only when it is asked for that extra."""
     if not find_spec(module):
         raise ConfigError(f"This needs {module}: install it, or ncf_jax with its extra [{extra}].")
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    with suppress(metadata.PackageNotFoundError):  # as for Faiss's GPU build, which has another name
+        for wanted in map(Requirement, metadata.requires("ncf_jax") or ()):
+            if wanted.marker and wanted.marker.evaluate({"extra": extra}):
+                found = metadata.version(wanted.name)
+                if not wanted.specifier.contains(found, prereleases=True):
+                    raise ConfigError(
+                        f"This needs {wanted.name}{wanted.specifier}, and {found} is installed. Upgrade it, or "
+                        f"install ncf_jax with its extra [{extra}]."
+                    )

@@ -39,7 +39,9 @@ class ListConfig(Settings):
             entries = []
             for name, values in given.items():
                 is_many = isinstance(values, Iterable) and not isinstance(values, str)
-                entries += [f"{name}={value}" for value in (list(values) or [""] if is_many else [values])]
+                if not (values := list(values) if is_many else [values]):
+                    raise ConfigError(f"where has no value for {name!r}. Give one or more, or leave it out.")
+                entries += [f"{name}={value}" for value in values]
             object.__setattr__(self, "where", entries)
         super().__post_init__()
         self.caps()
@@ -76,11 +78,24 @@ class ServerConfig(Settings):
     host: str = setting("127.0.0.1", "the address to listen on; any other needs NCF_API_KEY", metavar="HOST")
     port: int = setting(8000, "0 takes a free one", least=0, below=2**16)
     without_key: bool = setting(False, "listen on another --host although NCF_API_KEY is not set")
+    allowed_host: tuple[str, ...] | None = setting(
+        None, "without a key, also answer requests for these host names, such as a proxy's", metavar="HOST"
+    )
     max_k: int = setting(100, "the longest list that a request may ask for", least=10)
     max_pending: int = setting(64, "requests that may be in progress; further ones get 503", least=1)
     poll_seconds: float = setting(
         1.0, "how often RUN and the files are checked for a change", above=0, below=1e6
     )
+    request_seconds: float = setting(20.0, "how long a client may take to send a request", above=0, below=1e6)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.allowed_host or ():
+            if not re.fullmatch(r"\*|(\*\.)?[\w.-]+|\[[\da-fA-F:.]+\]", name):
+                raise ConfigError(
+                    f"--allowed-host cannot take {name!r}. Give a name without a scheme or a port, such as "
+                    "shop.example or *.shop.example."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

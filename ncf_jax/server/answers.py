@@ -10,7 +10,7 @@ from ncf_jax import console
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
-from ncf_jax.errors import DataError, muted
+from ncf_jax.errors import DataError, collected_warnings
 from ncf_jax.readers.histories import Checked
 from ncf_jax.runs.loading import RunInfo
 from ncf_jax.server.messages import MOST_EVENTS, Event, ListQuery, SimilarQuery
@@ -36,7 +36,7 @@ class Answers:
     rules: Rules
     approximate: float | None
 
-    @muted()  # unknown ids are usual here, and would flood the log
+    @collected_warnings()  # unknown ids are usual here, and would flood the log
     def recommendations(self, query: ListQuery) -> Json:
         model, user, history = self.rules.model, query.user or VISITOR, None
         if query.history:
@@ -45,10 +45,10 @@ class Answers:
         pairs = Checked({"user": user, "item": item} for item in query.exclude)
         settings = {name: value for name, value in query if name in ListConfig.names() and value}
         config = ListConfig(approximate=self.approximate, **settings)
-        request = Request.of(
-            self.rules, config, [user], history, GivenHistory.of_exclusions(pairs, model, None)
-        )
-        return self._listed(recommendations.answer(request))
+        excluded = GivenHistory.of_exclusions(pairs, model, None)
+        with collected_warnings() as warnings:  # of the filters and caps
+            request = Request.of(self.rules, config, [user], history, excluded)
+        return self._listed(recommendations.answer(request)) | ({"warnings": warnings} if warnings else {})
 
     @console.silenced()  # or a terminal would get a progress bar for each
     def similar(self, query: SimilarQuery) -> Json:

@@ -4,29 +4,41 @@ import asyncio
 import hmac
 import json
 import os
+import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from typing import Any
 
+import psutil
 from fastapi import FastAPI, HTTPException, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import HTMLResponse
-from fastapi.security import APIKeyHeader
+from fastapi.security import APIKeyHeader, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ncf_jax.config.serving import ServerConfig
 from ncf_jax.errors import NcfError
 from ncf_jax.server.answers import Answers, Json, UnknownIdError
-from ncf_jax.server.messages import MOST_BYTES, HistoryAnswer, Items, ListQuery, SimilarQuery
+from ncf_jax.server.messages import (
+    MOST_BYTES,
+    Error,
+    HistoryAnswer,
+    Items,
+    ListQuery,
+    ShortText,
+    SimilarQuery,
+)
 from ncf_jax.server.metrics import Metrics
 from ncf_jax.server.watcher import Watcher
 from ncf_jax.version import __version__
 
 WITHOUT_KEY = ("/", "/health/live", "/health/ready")
 POLICY = "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+_NO_KEY = "Give the service's key in the header X-API-Key, or as Authorization: Bearer KEY."
 MOST_THREADS = 4  # more would only wait for Python's lock
 
 
@@ -34,14 +46,19 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
     # The pages of /docs and /redoc would fetch scripts from elsewhere.
     app = FastAPI(
         title="ncf_jax",
+        responses=_errors(400, 408),
         version=__version__,
         docs_url=None,
         redoc_url=None,
         max_body_size=MOST_BYTES,
         strict_content_type=False,
+        redirect_slashes=False,  # which would send the client to whatever its Host header says
+        telemetry={"tracing": False, "logs": False},  # they would record the ids
     )
     pool, pending = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS)), 0
-    keyed = [Security(APIKeyHeader(name="X-API-Key", auto_error=False))] if key else []  # for OpenAPI alone
+    # These are for OpenAPI alone.
+    schemes = APIKeyHeader(name="X-API-Key", auto_error=False), HTTPBearer(auto_error=False)
+    keyed = [Security(scheme) for scheme in schemes if key]
 
     def ready() -> Answers:
         if watcher.answers is None:
@@ -62,20 +79,29 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
         finally:
             pending -= 1
 
-    @app.post("/v1/recommendations", response_model=Items, dependencies=keyed)
+    @app.post(
+        "/v1/recommendations", response_model=Items, dependencies=keyed, responses=_errors(401, 413, 422, 503)
+    )
     async def recommendations(query: ListQuery) -> Response:
         """The best items for a known user, or for a visitor with a history."""
         listed = await answer(Answers.recommendations, query, query.k)
         watcher.metrics.lists.labels(listed["source"]).inc()
         return _json(listed)
 
-    @app.post("/v1/similar", response_model=Items, dependencies=keyed)
+    @app.post(
+        "/v1/similar", response_model=Items, dependencies=keyed, responses=_errors(401, 404, 413, 422, 503)
+    )
     async def similar(query: SimilarQuery) -> Response:
         """An item's nearest others."""
         return _json(await answer(Answers.similar, query, query.k))
 
-    @app.get("/v1/users/{id:path}/history", response_model=HistoryAnswer, dependencies=keyed)
-    async def history(id: str) -> Response:
+    @app.get(
+        "/v1/users/{id:path}/history",
+        response_model=HistoryAnswer,
+        dependencies=keyed,
+        responses=_errors(401, 404, 422, 503),
+    )
+    async def history(id: ShortText) -> Response:
         """What the run has stored for a user."""
         return _json(await answer(Answers.history, id))
 
@@ -83,13 +109,13 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
     async def health_live() -> dict[str, str]:
         return {"status": "live"}
 
-    @app.get("/health/ready")
+    @app.get("/health/ready", responses=_errors(503))
     async def health_ready() -> dict[str, str]:
         """503 until every kind of request is compiled."""
         ready()
         return {"status": "ready"}
 
-    @app.get("/metrics", response_class=Response, dependencies=keyed)
+    @app.get("/metrics", response_class=Response, dependencies=keyed, responses=_errors(401))
     async def metrics() -> Response:
         return Response(generate_latest(watcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
@@ -104,7 +130,25 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
         faults = [{name: fault[name] for name in ("loc", "msg", "type")} for fault in error.errors()[:10]]
         return _json({"detail": faults}, 422)
 
+    if not key:  # or any web page could read the histories, once its own name resolves to this machine
+        hosts = [*_own_hosts(config.host), *(config.allowed_host or ())]
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=hosts, www_redirect=False)
     return _guarded(app, key, watcher.metrics)
+
+
+def _own_hosts(host: str) -> list[str]:
+    """The names and addresses of this machine, as a Host header has them."""
+    addresses = (address for card in psutil.net_if_addrs().values() for address in card)
+    found = [own.address for own in addresses if own.family in (socket.AF_INET, socket.AF_INET6)]
+    return [
+        f"[{name}]" if ":" in name else name for name in ("localhost", socket.gethostname(), host, *found)
+    ]
+
+
+def _errors(*statuses: int) -> dict[int | str, Json]:
+    """For OpenAPI. Starlette words a wrong host and a large body in plain text."""
+    text = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+    return {status: {"model": Error} | (text if status in (400, 413) else {}) for status in statuses}
 
 
 def _guarded(app: ASGIApp, key: str | None, metrics: Metrics) -> ASGIApp:
@@ -121,10 +165,10 @@ def _guarded(app: ASGIApp, key: str | None, metrics: Metrics) -> ASGIApp:
             await send(message)
 
         is_open = not key or scope["path"] in WITHOUT_KEY
-        may_pass = is_open or hmac.compare_digest(headers.get(b"x-api-key", b""), os.fsencode(key or ""))
-        handler = (
-            app if may_pass else _json({"detail": "Give the service's key in the header X-API-Key."}, 401)
-        )
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""
+        may_pass = is_open or any(hmac.compare_digest(text, os.fsencode(key or "")) for text in given)
+        handler = app if may_pass else _json({"detail": _NO_KEY}, 401, {"WWW-Authenticate": "Bearer"})
         try:
             await handler(scope, receive, noting_status)
         finally:
@@ -135,5 +179,5 @@ def _guarded(app: ASGIApp, key: str | None, metrics: Metrics) -> ASGIApp:
     return guarded
 
 
-def _json(content: Json, status: int = 200) -> Response:
-    return Response(json.dumps(content), status, media_type="application/json")
+def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, media_type="application/json")

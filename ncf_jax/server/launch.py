@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,13 +30,15 @@ def serve(run: str, encoding: str | None = None, **flags: Any) -> NoReturn:
 
     from ncf_jax.parallel import processes
     from ncf_jax.server import app
+    from ncf_jax.server.connection import Connection
     from ncf_jax.server.watcher import Watcher
 
     paths = {name: Path(flags[name]) for name in FILES if name in flags}
-    watcher = Watcher(files.run_path(run), paths, encoding, ListConfig.pick(flags).approximate, config.max_k)
+    watcher = Watcher(files.run_path(run), paths, encoding, ListConfig.pick(flags).approximate, config)
     # There is no access log, since paths hold ids.
     settings = uvicorn.Config(
         app.build(watcher, config, key),
+        http=partial(Connection, config.request_seconds),  # type: ignore[arg-type]
         lifespan="off",
         ws="none",
         log_config=None,
@@ -51,7 +54,11 @@ def serve(run: str, encoding: str | None = None, **flags: Any) -> NoReturn:
             console.note(
                 f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}, and loading {run}"
             )
-            watcher.watch(processes.start(DeviceConfig(devices=1)), config.poll_seconds)
+            if not (key or config.allowed_host):
+                console.note(
+                    "It answers only this machine's own host names. Name a proxy's with --allowed-host."
+                )
+            watcher.watch(processes.start(DeviceConfig(devices=1)))
         finally:
             server.should_exit = True  # which finishes the requests in flight
             thread.join()

@@ -17,3 +17,8 @@ class Metrics:
         self.loads = Counter("ncf_loads", "Loads of a run and its files", ["result"], registry=registry)
         self.stale = Gauge("ncf_last_load_failed", "1 while a change is not served", registry=registry)
         self.age = Gauge("ncf_model_age_seconds", "Since the served run was written", registry=registry)
+        # A series would otherwise appear at 1, and `increase()` would miss its first event.
+        for result in ("served", "failed"):
+            self.loads.labels(result)
+        for source in ("model", "history", "popular"):
+            self.lists.labels(source)

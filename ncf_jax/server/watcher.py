@@ -1,7 +1,10 @@
 """Keeps the answers up to date with the run that a path leads to, and with the files of the rules."""
 
+import fcntl
 import gc
 import os
+import signal
+import sys
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -9,16 +12,17 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from ncf_jax import console, files
-from ncf_jax.errors import DataError, NcfError, warn
+from ncf_jax.config.serving import ServerConfig
+from ncf_jax.errors import NcfError, warn
 from ncf_jax.frame import shown
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.runs import folder, loading, memory
 from ncf_jax.runs.custom import Custom
 from ncf_jax.server.answers import Answers
 from ncf_jax.server.metrics import Metrics
-from ncf_jax.serving.rules import RulesReader
+from ncf_jax.serving.rules import Rules, RulesReader
 
-_WATCHED = (folder.CONFIG, folder.DATA, folder.CHECKPOINTS, folder.REFIT, folder.RERANKER, folder.NO_RERANKER)
+Stamps = tuple[tuple[int, ...] | None, ...]
 
 
 class _Loaded(NamedTuple):
@@ -26,7 +30,7 @@ class _Loaded(NamedTuple):
     stamp: Hashable
     reader: RulesReader
     run: loading.RunInfo
-    rules: Hashable = None  # the stamps of their files
+    rules: Stamps = ()  # the stamps of their files
 
 
 class Watcher:
@@ -38,20 +42,20 @@ class Watcher:
         paths: Mapping[str, Path],
         encoding: str | None,
         approximate: float | None,
-        max_k: int,
+        config: ServerConfig,
     ) -> None:
         self.answers: Answers | None = None
         self.metrics = Metrics()
         self._link, self._paths, self._encoding = link, paths, encoding
-        self._approximate, self._max_k = approximate, max_k
+        self._approximate, self._config = approximate, config
         self._loaded: _Loaded | None = None
 
-    def watch(self, devices: Devices, seconds: float) -> NoReturn:
+    def watch(self, devices: Devices) -> NoReturn:
         """The first load must work. A later change must stay for two polls, since a file may be half written."""
         tried = before = self._stamps()
         self._load(devices)
         while True:
-            time.sleep(seconds)
+            time.sleep(self._config.poll_seconds)
             if (now := self._stamps()) == before != tried:
                 tried = now
                 try:
@@ -78,7 +82,7 @@ class Watcher:
             with memory.explained():
                 model, run = loading.load(path, Custom(), devices, to_serve=True)
             loaded = _Loaded(path, stamp, RulesReader(model, run.config), run)
-        written = max(_modified(path / name) for name in _WATCHED)
+        written = max(map(_modified, _files_of_run(path)))
         self._switch(loaded, started)
         self.metrics.age.set_function(lambda: time.time() - written)
         self.metrics.loads.labels("served").inc()
@@ -89,29 +93,69 @@ class Watcher:
             self._switch(self._loaded, time.monotonic())
 
     def _switch(self, loaded: _Loaded, started: float) -> None:
-        paths, stamps = self._paths, self._stamps_of_rules()
-        described = {"items": paths["item_features"]} if "item_features" in paths else {}
-        allow, block, titles = map(paths.get, ("allow", "block", "titles"))
         with memory.explained():
-            rules = loaded.reader.read(described, allow, block, titles, self._encoding)
-            if not rules.eligible.any():
-                raise DataError(
-                    "--allow and --block leave no item to recommend. Check that their files are whole."
-                )
+            rules, stamps = self._read_rules(loaded.reader)
             answers = Answers(shown(loaded.path.name), loaded.run, rules, self._approximate)
-            answers.warm_up(self._max_k)
+            answers.warm_up(self._config.max_k)
         self.answers, self._loaded = answers, loaded._replace(rules=stamps)
         console.note(
             f"Serving {shown(str(loaded.path))} ({loaded.run.checkpoint}) with {rules.eligible.sum():,} eligible "
             f"items, ready after {console.duration(time.monotonic() - started)}."
         )
 
-    def _stamps_of_rules(self) -> Hashable:
+    def _read_rules(self, reader: RulesReader) -> tuple[Rules, Stamps]:
+        """Reads the files again until none has changed meanwhile. No file is opened after this."""
+        described = {"items": self._paths["item_features"]} if "item_features" in self._paths else {}
+        allow, block, titles = map(self._paths.get, ("allow", "block", "titles"))
+        while True:
+            stamps = self._stamps_of_rules()
+            self._wait_for_writers(stamps)
+            rules = reader.read(described, allow, block, titles, self._encoding)
+            rules.catalogue.read_all()
+            if stamps == self._stamps_of_rules():
+                return rules, stamps
+
+    def _wait_for_writers(self, stamps: Stamps) -> None:
+        """A served file that is written over, as by `cp` or `>`, is whole only when its writer closes it."""
+        served = self._loaded.rules if self._loaded else ()
+        for path, now, before in zip(self._paths.values(), stamps, served, strict=False):
+            if now and before and now != before and now[:2] == before[:2] and _is_open_for_writing(path):
+                console.note(f"Waiting until {shown(path)} is closed by the program that writes it.")
+                self.metrics.stale.set(1)
+                while _is_open_for_writing(path):
+                    time.sleep(self._config.poll_seconds)
+
+    def _stamps_of_rules(self) -> Stamps:
         return tuple(map(files.stamp, self._paths.values()))
 
 
+def _is_open_for_writing(path: Path) -> bool:
+    """Linux refuses a read lease on such a file. It tells only the file's owner and root."""
+    if sys.platform == "linux":
+        with suppress(OSError), path.expanduser().open("rb") as file:
+            fcntl.fcntl(
+                file, fcntl.F_SETSIG, signal.SIGURG
+            )  # a writer that comes now would send a fatal SIGIO
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                return True
+    return False
+
+
+def _files_of_run(path: Path) -> list[Path]:
+    """Without an export, and without a log or a list that the user keeps in the run's folder."""
+    found = [path / folder.CONFIG, path / folder.NO_RERANKER]
+    for parent, folders, names in os.walk(path):
+        if parent == str(path):
+            folders[:] = [name for name in folders if not name.startswith((folder.EXPORT, files.PARTIAL))]
+        else:
+            found += [Path(parent, name) for name in names]
+    return found
+
+
 def _stamp_of_run(path: Path) -> Hashable:
-    return files.stamp(path / folder.CONFIG), *(_modified(path / name) for name in _WATCHED)
+    return frozenset(map(files.stamp, _files_of_run(path)))
 
 
 def _modified(path: Path) -> float:

@@ -63,8 +63,12 @@ def item_files(tmp_path_factory):
     """The flags of a catalogue with titles, of a stock list and of a block list, for the items of `log`."""
     folder = tmp_path_factory.mktemp("items")
     tags = ["|".join(f"t{d}" for d in (2, 3, 5) if n % d == 0) for n in range(120)]
-    rows = [f"i{n},<img src=x onerror=document.title=1>Thing {n},b{n % 7},{tags[n]}" for n in range(120)]
-    (folder / "items.csv").write_text("\n".join(["item,title,brand,tags", *rows]))
+    sizes = ["40", "39.5"] * 60
+    rows = [
+        f"i{n},<img src=x onerror=document.title=1>Thing {n},b{n % 7},{tags[n]},{sizes[n]}"
+        for n in range(120)
+    ]
+    (folder / "items.csv").write_text("\n".join(["item,title,brand,tags,size", *rows]))
     (folder / "stock").write_text("\n".join(f"i{n}" for n in range(120) if n % 11))
     (folder / "block").write_text("i1\ni2\ni3\n")
     names = {"--item-features": "items.csv", "--titles": "items.csv", "--allow": "stock", "--block": "block"}

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import shutil
 import signal
 import socket
@@ -13,12 +14,13 @@ from types import SimpleNamespace
 
 import duckdb
 import httpx
-import numpy as np
+import jsonschema
 import pytest
+from fastapi import FastAPI
+from opentelemetry import trace
 from prometheus_client.parser import text_string_to_metric_families
 
 import ncf_jax as ncf
-from ncf_jax import files
 from ncf_jax.config.serving import ServerConfig
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.ranking.ranker import DEVICES
@@ -117,6 +119,15 @@ def test_only_the_page_and_the_health_checks_need_no_key(service):
         statuses = {path: service.get(path, headers={"X-API-Key": key}).status_code for path in paths}
         assert {path for path in paths if statuses[path] != 401} == {"/", "/health/live", "/health/ready"}
     assert {LISTS, "/v1/similar", "/v1/users/{id}/history", "/metrics"} < set(paths)
+    for value, status in {
+        "Bearer secret": 200,
+        "bearer secret": 200,
+        "Bearer x": 401,
+        "Basic secret": 401,
+    }.items():
+        assert (
+            service.get("/metrics", headers={"X-API-Key": "", "Authorization": value}).status_code == status
+        )
 
 
 def test_another_host_needs_a_key(command, trained, monkeypatch):
@@ -159,6 +170,73 @@ def test_bad_input_gets_a_message(service, body, status):
     response = service.post(LISTS, content=json.dumps(body), headers={"Content-Type": "text/plain"})
     assert response.status_code == status
     assert ("detail" in response.text) == (status == 422) or status == 413
+    assert not re.search("--where|--cap|function-", response.text)
+
+
+def test_a_filter_takes_numbers_and_says_which_value_no_item_has(service):
+    def ask(**where):
+        return service.post(LISTS, json={"user": "u3", "where": where}).json()
+
+    assert ask(size=[39.5]) == ask(size="39.5") != ask(size=40) == ask(size=[40.0]) == ask(size=["40"])
+    assert ask(size=39.5).keys() == {"items", "source", "run"}
+    assert {int(row["item"][1:]) % 2 for row in ask(size=39.5)["items"]} == {1}
+    warned = {"warnings": ["No item has 'books' as its 'brand'."]}
+    assert ask(brand=["b1", "books"]) == ask(brand="b1") | warned
+    assert ask(brand="books") == ask(brand="b1") | warned | {"items": []}
+    assert ask(brand=[])["detail"].startswith("where has no value for 'brand'")
+
+
+def test_answers_and_errors_are_as_the_schema_describes_them(service):
+    schema, history = service.get("/openapi.json").json(), "/v1/users/{id}/history"
+    for route, status, response in [
+        (LISTS, 200, service.post(LISTS, json={"where": {"brand": ["b1", "x"]}, "explain": True})),
+        (LISTS, 401, service.post(LISTS, json={}, headers={"X-API-Key": ""})),
+        (LISTS, 413, service.post(LISTS, json={"user": "u" * 300_000})),
+        (LISTS, 413, service.post(LISTS, content=iter([b" " * 300_000]))),
+        (LISTS, 422, service.post(LISTS, json={"k": 101})),
+        (LISTS, 422, service.post(LISTS, json={"history": [None]})),
+        ("/v1/similar", 404, service.post("/v1/similar", json={"item": "other"})),
+        (history, 200, service.get("/v1/users/u1/history")),
+        (history, 404, service.get("/v1/users/other/history")),
+        (history, 422, service.get(f"/v1/users/{'u' * 5000}/history")),
+        ("/metrics", 401, service.get("/metrics", headers={"X-API-Key": ""})),
+    ]:
+        assert response.status_code == status
+        assert "uuuu" not in response.text
+        forms = schema["paths"][route][response.request.method.lower()]["responses"][str(status)]["content"]
+        kind = response.headers["content-type"].partition(";")[0]
+        content = response.json() if kind == "application/json" else response.text
+        jsonschema.validate(content, forms[kind]["schema"] | {"components": schema["components"]})
+    assert "503" in schema["paths"]["/health/ready"]["get"]["responses"]
+
+
+def test_head_is_answered_and_a_trailing_slash_is_not_redirected(service):
+    assert [service.head(f"/health/{name}").status_code for name in ("live", "ready")] == [200, 200]
+    assert service.get("/health/live/").status_code == 404
+
+
+def test_a_failed_load_is_counted_from_zero(service):
+    assert 'ncf_loads_total{result="failed"} 0.0' in service.get("/metrics").text
+
+
+def test_no_request_is_traced(monkeypatch):
+    started = []
+
+    class Tracer(trace.NoOpTracer):
+        def start_span(self, name, *arguments, **options):
+            started.append(name)
+            return super().start_span(name, *arguments, **options)
+
+    monkeypatch.setattr(trace, "_TRACER_PROVIDER", SimpleNamespace(get_tracer=lambda *_, **__: Tracer()))
+
+    async def ask(routes):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(routes)) as client:
+            await client.get("http://localhost/v1/users/u1/history")
+
+    asyncio.run(ask(app.build(SimpleNamespace(answers=None, metrics=Metrics()), ServerConfig(), None)))
+    assert not started
+    asyncio.run(ask(FastAPI()))
+    assert started
 
 
 def test_ids_are_neither_files_nor_labels_nor_in_the_log(service, tmp_path):
@@ -213,18 +291,11 @@ def test_after_the_warm_up_a_request_compiles_opens_and_locks_nothing(
     assert not compilations
 
 
-def test_a_run_to_serve_is_checked_without_reading_its_interactions(trained, tmp_path, monkeypatch):
-    run, checked, checksum = shutil.copytree(trained(), tmp_path / "run"), [], files.checksum
-    monkeypatch.setattr(files, "checksum", lambda path: checked.append(path.name) or checksum(path))
-    model, _ = loading.load(run, Custom(), Devices.take(1), to_serve=True)
-    assert {"users.text.npy", "train.offsets.npy", "counts.train.npy"} <= set(checked)
-    assert not {"train.items.npy", "train.times.npy", "test.items.npy"} & set(checked)
-    assert (
-        model.split._counts["train"].tolist() == np.bincount(model.split.train.items, minlength=120).tolist()
-    )
-
+def test_a_damaged_run_is_not_served(trained, tmp_path):
+    run = tmp_path / "run"
     for name, spoil in {
         "data/items.text.npy": damage,
+        "data/train.times.npy": damage,
         "data/train.items.npy": lambda path: path.write_bytes(path.read_bytes()[:-4]),
         "checkpoints": lambda path: damage(max(path.glob("*/checkpoint.json"))),  # an earlier one is sound
     }.items():
@@ -295,7 +366,7 @@ def test_eight_clients_lose_no_request_across_switches_a_damaged_run_and_sigterm
         point(link, runs[0])
         until(lambda: metric(client, "ncf_last_load_failed") == 0)
         stock.write_text("")
-        until(lambda: "leave no item" in client.log.read_text())
+        until(lambda: "leaves no item" in client.log.read_text())
         failures = metric(client, "ncf_loads_total", result="failed")
         stock.unlink()
         until(lambda: metric(client, "ncf_loads_total", result="failed") > failures)
