@@ -88,20 +88,21 @@ def cache_folder() -> Path:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a name beside `path` to write a file or folder under, and renames it when the block ends.
+    """Yields a name to write a file or folder under, and renames it to `path` when the block ends.
 
-    A file at `path` is replaced; a folder with anything in it is not.
+    A file at `path` is replaced, and keeps its permissions. A folder with anything in it is not replaced.
     """
-    partial = _beside(path)
+    private = _beside(path)  # nobody else reads it before it has its permissions
     try:
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield partial
+            private.mkdir(mode=0o700, parents=True)
+            yield (partial := private / path.name)
             flush(partial)
+            _copy_permissions(path, partial)
             partial.replace(path)
             flush(path.parent, below=False)
     finally:
-        remove(partial)
+        remove(private)
 
 
 @contextmanager
@@ -113,13 +114,25 @@ def replacing(folder: Path) -> Iterator[Path]:
         with atomic(folder) as partial:
             yield partial
             if folder.exists():
-                shutil.copymode(folder, partial)
+                _copy_permissions(folder, partial)
                 old = folder.rename(_beside(folder))
     finally:
         if old and folder.exists():
             remove(old)
         elif old:
             old.rename(folder)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """The mode, access list, group and owner of `old` and of all below it, as far as this user may set them."""
+    for path in [*new.rglob("*"), new]:
+        before = old / path.relative_to(new)
+        with suppress(OSError):  # there is no such file, or the file system or the user's rights refuse
+            status = before.stat()
+            shutil.copystat(before, path)
+            os.utime(path)
+            os.chown(path, -1, status.st_gid)
+            os.chown(path, status.st_uid, -1)
 
 
 @contextmanager
@@ -160,8 +173,8 @@ def discard(path: Path) -> None:
 
 def flush(path: Path, *, below: bool = True) -> None:
     """Waits until `path`, and whatever is below it, would survive a power cut."""
-    for each in [*(path.rglob("*") if below else ()), path]:
-        descriptor = os.open(each, os.O_RDONLY)
+    for entry in [*(path.rglob("*") if below else ()), path]:
+        descriptor = os.open(entry, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -207,6 +207,7 @@ class Recommender:
         spreadsheet_safe: bool = False,
         overwrite: bool = False,
         as_json: bool = False,
+        escape_formulas: bool = True,
         **options: Any,
     ) -> int:
         """Streams the result of `recommend` into a file, in bounded memory, and gives the number of rows.
@@ -214,11 +215,12 @@ class Recommender:
         Args:
             out: A .csv, .jsonl or .parquet file, which appears only when it is whole; or an open file, for CSV.
             users: As for `recommend`, like `k` and `**options`.
-            overwrite: Replace a file that holds something else. Earlier recommendations are always replaced.
-            spreadsheet_safe: Put `'` before the cells of a CSV file that a spreadsheet would run as formulas.
+            overwrite: Replace a file that holds anything but earlier lists, or replace those by empty ones.
+            escape_formulas: Put `'` before the CSV cells that a spreadsheet would compute. False writes all exactly.
+            spreadsheet_safe: Also escape cells such as `-a` and `@b`, and mark the file as UTF-8, for a spreadsheet.
             as_json: Write one JSON object to the open file, in place of CSV.
         """
-        writing = output.Options(spreadsheet_safe, overwrite, as_json)
+        writing = output.Options(spreadsheet_safe, overwrite, as_json, escape_formulas)
         return output.write(self._lists(users, k, **options), out, blocks.COLUMNS, writing)
 
     def score(self, users: Ids, items: Ids, *, skip_unknown: bool = False) -> NDArray[np.float32]:
@@ -259,10 +261,11 @@ class Recommender:
         spreadsheet_safe: bool = False,
         overwrite: bool = False,
         as_json: bool = False,
+        escape_formulas: bool = True,
         **options: Any,
     ) -> int:
         """Streams the result of `similar_items` into a file, as `recommend_to` does, and gives the number of rows."""
-        writing = output.Options(spreadsheet_safe, overwrite, as_json)
+        writing = output.Options(spreadsheet_safe, overwrite, as_json, escape_formulas)
         return output.write(self._similar(items, k, **options), out, blocks.SIMILAR_COLUMNS, writing)
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:

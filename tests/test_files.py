@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -23,3 +24,23 @@ def test_a_run_cannot_lie_below_a_name_that_tensorstore_misreads(tmp_path, monke
     monkeypatch.chdir(tmp_path / name)
     with pytest.raises(ConfigError, match=f"holds a .*{words}"):
         files.run_path("run")
+
+
+def test_what_is_replaced_keeps_its_permissions_and_is_private_until_then(tmp_path):
+    (folder := tmp_path / "folder").mkdir(0o750)
+    group = 4321 if os.getuid() == 0 else os.getgroups()[-1] if os.getgroups() else os.getgid()
+    for path in (file := tmp_path / "file", inner := folder / "inner"):
+        path.touch(0o640)
+        os.chown(path, -1, group)
+        os.utime(path, (0, 0))
+    with files.atomic(file) as partial:
+        partial.write_text("new")
+        assert partial.parent.stat().st_mode & 0o077 == 0
+    with files.replacing(folder) as partial:
+        partial.mkdir()
+        (partial / "inner").write_text("new")
+    assert folder.stat().st_mode & 0o777 == 0o750
+    for path in (file, inner):
+        assert (path.read_text(), path.stat().st_mode & 0o777, path.stat().st_gid) == ("new", 0o640, group)
+        assert path.stat().st_mtime > 0
+    assert sorted(tmp_path.iterdir()) == [file, folder]

@@ -146,9 +146,9 @@ def serve(**flags: Any) -> Result:
     launch.serve(**flags)
 
 
-def export(run: str, out: str | None = None, overwrite: bool = False) -> Result:
-    out = out or str(Path(run) / "export")
-    manifest = api.load(run).export(out, overwrite=overwrite)
+def export(out: str | None = None, overwrite: bool = False, **flags: Any) -> Result:
+    out = out or str(Path(flags["run"]) / "export")
+    manifest = _load(flags).export(out, overwrite=overwrite)
     ranks = (
         "ranks as the model does"
         if manifest["inner_product"]
@@ -159,6 +159,6 @@ def export(run: str, out: str | None = None, overwrite: bool = False) -> Result:
 
 
 def _load(flags: dict[str, Any]) -> "Recommender":
-    """Takes the run and the device flags out of `flags`."""
-    settings = {name: flags.pop(name) for name in DeviceConfig.names() if name in flags}
+    """Takes the run, the checkpoint and the device flags out of `flags`."""
+    settings = {name: flags.pop(name) for name in ("checkpoint", *DeviceConfig.names()) if name in flags}
     return api.load(flags.pop("run"), **settings)

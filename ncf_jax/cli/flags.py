@@ -67,7 +67,8 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
     )
     options = {"type": convert, "metavar": field.metadata["metavar"] or choices}
     if get_origin(kinds[0]) is tuple:
-        return options | {"nargs": "+"}
+        # A second --where adds to the first, which would otherwise be dropped without a word.
+        return options | {"nargs": "+", "action": "extend" if str in get_args(kinds[0]) else "store"}
     return (
         options
         if field.metadata["alone"] is None

@@ -72,13 +72,15 @@ def build() -> Parser:
     )
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the baselines")
-    evaluate.add_argument("run", metavar="RUN", help=RUN)
+    _add_model(evaluate)
     _add_protocol(evaluate)
 
     recommend = command("recommend", "RUN", "list the best items for users", json="stream_json")
-    recommend.add_argument("run", metavar="RUN", help=RUN)
+    _add_model(recommend)
     whom = recommend.add_mutually_exclusive_group()
-    whom.add_argument("--users", metavar="ID", nargs="+", help="only these users (default: all)")
+    whom.add_argument(
+        "--users", metavar="ID", nargs="+", action="extend", help="only these users (default: all)"
+    )
     whom.add_argument("--users-file", metavar="FILE", help="the same from a file, one id a line")
     recommend.add_argument(
         "--history", metavar="DATA", help="interactions of the users to recommend for, new ones too"
@@ -95,9 +97,11 @@ def build() -> Parser:
     recommend.add_settings(ListConfig, DeviceConfig, ReadConfig)
 
     similar = command("similar", "RUN", "list the nearest other items for items", json="stream_json")
-    similar.add_argument("run", metavar="RUN", help=RUN)
+    _add_model(similar)
     similar.add_argument("-k", metavar="N", type=int, help="similar items for each (default: 10)")
-    similar.add_argument("--items", metavar="ID", nargs="+", help="only for these items (default: all)")
+    similar.add_argument(
+        "--items", metavar="ID", nargs="+", action="extend", help="only for these items (default: all)"
+    )
     similar.add_argument("--skip-unknown", action="store_true", help="pass over items that the model lacks")
     similar.add_argument("--encoding", metavar="NAME", help="the encoding of --titles, such as cp1251")
     _add_lists(similar)
@@ -133,6 +137,7 @@ def build() -> Parser:
     compare.add_argument("--out", metavar="FILE", help="write the table: .md, .csv or .tex")
     compare.add_argument("--plot", metavar="FILE", help="draw the learning curves: .png, .svg or .pdf")
     compare.add_argument("--overwrite", action="store_true", help="replace those files if they exist")
+    _add_escaping(compare)
     compare.add_settings(GateConfig)
     _add_protocol(compare)
     # Replaces the -k that takes one number.
@@ -147,7 +152,7 @@ def build() -> Parser:
     profile.add_settings(*TRAINING)
 
     export = command("export", "RUN", "write ids, vectors and the scorer for NumPy, Faiss and jax.export")
-    export.add_argument("run", metavar="RUN", help=RUN)
+    _add_model(export)
     export.add_argument("--out", metavar="FOLDER", help="the folder to write (default: RUN/export)")
     export.add_argument("--overwrite", action="store_true", help="replace an export that is there")
     return parser
@@ -172,9 +177,26 @@ def _add_item_files(command: Parser) -> None:
 def _add_lists(command: Parser) -> None:
     _add_item_files(command)
     command.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
-    command.add_argument("--overwrite", action="store_true", help="replace a file that holds something else")
+    command.add_argument("--overwrite", action="store_true", help="replace a file that holds more than lists")
     command.add_argument(
-        "--spreadsheet-safe", action="store_true", help="put ' before cells that a spreadsheet would run"
+        "--spreadsheet-safe", action="store_true", help="also escape -a and @b, and mark the CSV as UTF-8"
+    )
+    _add_escaping(command)
+
+
+def _add_escaping(command: Parser) -> None:
+    command.add_argument(
+        "--no-escape-formulas",
+        dest="escape_formulas",
+        action="store_false",
+        help="write every CSV cell exactly, with no ' before one that a spreadsheet would compute",
+    )
+
+
+def _add_model(command: Parser) -> None:
+    command.add_argument("run", metavar="RUN", help=RUN)
+    command.add_argument(
+        "--checkpoint", metavar="NAME", help="use this one of the run, such as checkpoints/step-0000000120"
     )
 
 

@@ -129,8 +129,13 @@ class Comparison(Frame):
         table = [begin, r"\hline", line(header), r"\hline", *map(line, rows), r"\hline", r"\end{tabular}"]
         return "\n".join([*(f"% {note}" for note in self._notes()), *table, ""])
 
-    def save(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
-        """Writes a .md, .csv or .tex file. The CSV has full precision, and the protocol in its last column."""
+    def save(
+        self, path: str | PathLike[str], *, overwrite: bool = False, escape_formulas: bool = True
+    ) -> None:
+        """Writes a .md, .csv or .tex file. The CSV has full precision, and the protocol in its last column.
+
+        `escape_formulas` is as for `Recommender.recommend_to`.
+        """
         path = destination(path, TABLES, overwrite)
         with (
             files.atomic(path) as partial,
@@ -139,7 +144,7 @@ class Comparison(Frame):
             if path.suffix.lower() == ".csv":
                 columns = self.to_dict() | {"run": list(map(formats.encoded, self["run"]))}
                 columns["protocol"] = [". ".join(describe(self.protocol).splitlines())] * len(self)
-                formats.write_csv([pa.table(columns)], file, spreadsheet_safe=True)
+                formats.write_csv([pa.table(columns)], file, formats.FORMULA if escape_formulas else None)
             else:
                 file.write(self.to_markdown() if path.suffix.lower() == ".md" else self.to_latex())
 

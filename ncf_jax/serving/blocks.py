@@ -14,6 +14,7 @@ from ncf_jax.serving.formats import encoded
 from ncf_jax.serving.reasons import REASONS, Reasons
 
 COLUMNS, SIMILAR_COLUMNS = ["user", "item", "rank", "score"], ["item", "similar", "rank", "score"]
+OPTIONAL_COLUMNS = {"source", "title", "reason", "because_of"}
 
 
 class TextColumn(NamedTuple):

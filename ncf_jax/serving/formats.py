@@ -20,7 +20,11 @@ import pyarrow.parquet as pq
 from ncf_jax.errors import warn
 from ncf_jax.frame import Frame
 
-_FORMULA, _NUMBER = r"^([\s\pZ\v\x1c-\x1f\x85]*[=+\-@]|[\t\r])", r"^[+-]\d+(\.\d*)?$"
+# A formula needs a bracket to call a function, and a bar or an exclamation mark to reach a program or a sheet.
+FORMULA = r"(?s)^(=|[+\-@].*[(|!])"
+# A spreadsheet also takes `-Mhf_b` for a formula. That does no harm, but it shows an error in place of the id.
+LIKE_FORMULA = r"(?s)^([\s\pZ]*([=@]|[+-].*[^\d.])|[\t\r])"
+_GROUP_ROWS = 1 << 20
 _PARQUET_TYPES = {"rank": pa.int32(), "score": pa.float32()}
 
 
@@ -34,37 +38,42 @@ def write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> int:
     schema = pa.schema({name: _PARQUET_TYPES.get(name, pa.string()) for name in first.column_names})
     repeating = [name for name in schema.names if name != "score"]
     with pq.ParquetWriter(file, schema, use_dictionary=repeating, store_schema=False) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table.cast(schema))
-            rows += len(table)
-    return rows
+        group = first.cast(schema)
+        for table in tables:
+            if len(group) + len(table) > _GROUP_ROWS:  # each write starts a row group
+                writer.write_table(group)
+                rows, group = rows + len(group), schema.empty_table()
+            group = pa.concat_tables([group, table.cast(schema)])
+        writer.write_table(group)
+    return rows + len(group)
 
 
-def write_csv(tables: Iterable[pa.Table], file: IO[str], *, spreadsheet_safe: bool = False) -> int:
-    rows, formulas = 0, list[str]()
+def write_csv(tables: Iterable[pa.Table], file: IO[str], escaped: str | None = FORMULA) -> int:
+    """A text that matches `escaped` gets a `'` before it, so that a spreadsheet shows it and does not compute it."""
+    rows, example = 0, None
 
     def escape(column: pa.Array) -> pa.Array:
+        nonlocal example
         if pa.types.is_dictionary(column.type):
             return escape(column.dictionary).take(column.indices)
-        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        if escaped is None or pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
             return column
         text = column.cast(pa.string())
-        risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
-        formulas.extend([] if formulas else text.filter(risky)[:1].to_pylist())
-        return (
-            pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text) if spreadsheet_safe else text
-        )
+        if not pc.any(matches := pc.match_substring_regex(text, escaped)).as_py():
+            return text
+        example = example or text.filter(matches)[0].as_py()
+        return pc.if_else(matches, pc.binary_join_element_wise("'", text, ""), text)
 
     for number, table in enumerate(tables):
         cells = pa.table([escape(column.combine_chunks()) for column in table.columns], table.column_names)
-        pyarrow.csv.write_csv(
-            cells, text := io.BytesIO(), pyarrow.csv.WriteOptions(include_header=not number)
-        )
-        file.write(text.getvalue().decode())
+        options = pyarrow.csv.WriteOptions(include_header=not number)
+        pyarrow.csv.write_csv(cells, lines := io.BytesIO(), options)
+        file.write(lines.getvalue().decode())
         rows += len(table)
-    if formulas and not spreadsheet_safe:
+    if example and escaped == FORMULA:
         warn(
-            f"A spreadsheet would run cells such as {formulas[0]!r} as formulas. For one, add --spreadsheet-safe."
+            f"Cells such as {example!r} were written with a ' before them, since a spreadsheet would compute them. "
+            "To write all cells exactly, add --no-escape-formulas."
         )
     return rows
 

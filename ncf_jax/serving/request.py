@@ -16,7 +16,15 @@ from ncf_jax.ranking.model import Model
 from ncf_jax.serving.caps import Caps
 from ncf_jax.serving.history import GivenHistory, with_user
 from ncf_jax.serving.ids import Ids, as_text
-from ncf_jax.serving.rules import Listed, Rules, RulesReader, Titles, require_trained_with, with_features
+from ncf_jax.serving.rules import (
+    Listed,
+    Rules,
+    RulesReader,
+    Titles,
+    require_items,
+    require_trained_with,
+    with_features,
+)
 from ncf_jax.shapes import Bool
 
 
@@ -94,7 +102,10 @@ class Request:
             given = GivenHistory.read(history, model, reading, reader.run.read)
             ids = list(given.users) if ids is None else ids
         excluded = GivenHistory.of_exclusions(exclude, model, encoding)
-        return cls.of(rules, config, ids, given, excluded, retriever)
+        request = cls.of(rules, config, ids, given, excluded, retriever)
+        if config.where:
+            require_items(request.eligible, "--where")
+        return request
 
     @classmethod
     def of(

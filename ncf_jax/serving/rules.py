@@ -12,7 +12,7 @@ from ncf_jax.config.data import SOURCES
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
-from ncf_jax.errors import ConfigError, warn
+from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.ranking.model import Model
 from ncf_jax.readers import item_files
 from ncf_jax.readers.features.reading import further
@@ -95,6 +95,11 @@ def require_trained_with(model: Model, sources: Mapping[str, Any]) -> None:
         )
 
 
+def require_items(eligible: Bool[np.ndarray, "items"], rule: str) -> None:
+    if not eligible.any():
+        raise DataError(f"{rule} leaves no item to recommend. Check that it is complete and rightly spelt.")
+
+
 def _titles(given: Titles | None, encoding: str | None, items: Vocabulary) -> Mapping[str, str] | None:
     if given is None:
         return None
@@ -119,4 +124,5 @@ def _eligible(items: Vocabulary, allow: Listed, block: Listed) -> Bool[np.ndarra
             texts = item_files.read_ids(Path(ids)) if isinstance(ids, PathLike) else as_text(ids, name)
             rows = rows_of(items, texts, f"item of the {name} list", skip_unknown=True)
             eligible[rows[rows != UNKNOWN]] = name == "allow"
+            require_items(eligible, f"--{name}")
     return eligible

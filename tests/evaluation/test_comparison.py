@@ -105,7 +105,10 @@ def evaluations(log):
 
 def test_names_stay_text_in_every_format(evaluations, tmp_path):
     name = "=a|b_c & <i>\\input 5%\n"
-    table = ncf.compare({name: evaluations[:2], "[other]": evaluations[2]}, out=tmp_path / "table.csv")
+    with pytest.warns(ncf.NcfWarning, match="--no-escape-formulas"):
+        table = ncf.compare({name: evaluations[:2], "[other]": evaluations[2]}, out=tmp_path / "table.csv")
+    table.save(tmp_path / "exact.csv", escape_formulas=False)
+    assert f'\n"{name}",' in (tmp_path / "exact.csv").read_text()
     mean = f"{(evaluations[0]['hr@5'] + evaluations[1]['hr@5']) / 2:.4f}"
     with (tmp_path / "table.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))

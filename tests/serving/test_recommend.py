@@ -79,7 +79,25 @@ def test_allowed_blocked_and_seen_items(model, log):
     with pytest.warns(ncf.NcfWarning, match="1 item of the allow list"):
         short = model.recommend("u3", allow=[*unseen[:3], *seen, "nothing"], block=unseen[0])
     assert set(short["item"]) == set(unseen[1:3])
-    assert len(model.recommend("u3", allow=[])) == len(model.recommend([])) == 0
+    assert len(model.recommend([])) == 0
+
+
+@pytest.mark.filterwarnings("ignore:No item has")
+def test_rules_that_leave_no_item_are_an_error_and_the_file_stays(model, tmp_path):
+    model.recommend_to(path := tmp_path / "lists.csv", "u1")
+    before, catalogue = path.read_bytes(), pd.DataFrame({"item": list(model.items), "brand": ["a", "b"] * 60})
+    (tmp_path / "stock").touch()
+    for flag, rules in [
+        ("allow", {"allow": tmp_path / "stock"}),
+        ("block", {"allow": ["i1"], "block": ["i1"]}),
+        ("where", {"where": {"brand": "c"}, "item_features": catalogue}),
+        ("where", {"where": {"brand": "b"}, "item_features": catalogue, "allow": model.items[0]}),
+    ]:
+        with pytest.raises(ncf.DataError, match=f"--{flag} leaves no item"):
+            model.recommend_to(path, overwrite=True, **rules)
+    with pytest.raises(ncf.DataError, match="--allow leaves no item"):
+        model.similar_items_to(path, overwrite=True, allow=[])
+    assert (path.read_bytes(), len(list(tmp_path.iterdir()))) == (before, 2)
 
 
 def test_any_number_of_users_needs_no_new_program(model, compilations):
@@ -317,27 +335,26 @@ def awkward(small):
     return ncf.train(pd.DataFrame({"user": AWKWARD, "item": AWKWARD}), split="none", **small)
 
 
-@pytest.mark.filterwarnings("ignore:A spreadsheet would run")
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
 def test_files_keep_ids_exactly(awkward, tmp_path, suffix):
     path, titles = tmp_path / f"it's [1]{suffix}", {item: f"Title\r{item}" for item in AWKWARD}
     for _ in range(2):
-        assert awkward.recommend_to(path, titles=titles) == 9 * 8
+        assert awkward.recommend_to(path, titles=titles, escape_formulas=False) == 9 * 8
     with path.open(newline="", encoding="utf-8") as file:
         readers = {".csv": csv.DictReader, ".jsonl": lambda file: map(json.loads, file)}
         found = pd.DataFrame(readers[suffix](file)) if suffix in readers else pd.read_parquet(path)
     expected = awkward.recommend(titles=titles).to_pandas()
     pd.testing.assert_frame_equal(found.astype({"rank": "int64", "score": float}), expected, atol=1e-6)
     assert list(tmp_path.iterdir()) == [path]
-    assert awkward.recommend_to(path, []) == 0
+    assert awkward.recommend_to(path, [], overwrite=True) == 0
 
 
-def test_formulas_are_reported_or_defused(awkward, tmp_path):
-    with pytest.warns(ncf.NcfWarning, match="--spreadsheet-safe"):
-        awkward.recommend_to(tmp_path / "exact.csv")
-    awkward.recommend_to(tmp_path / "safe.csv", spreadsheet_safe=True)
-    cells = set(pd.read_csv(tmp_path / "safe.csv", dtype=str, keep_default_na=False).item)
-    assert cells == set(AWKWARD) - {"=1+1", "@x"} | {"'=1+1", "'@x"}
+def test_the_command_escapes_formulas_unless_told_not_to(awkward, command, tmp_path):
+    awkward.save(tmp_path / "run")
+    for flags, first in (([], "'=1+1"), (["--no-escape-formulas"], "=1+1")):
+        _, text, error = command("recommend", tmp_path / "run", "--devices", 1, *flags)
+        assert {row["item"] for row in csv.DictReader(io.StringIO(text))} == {first, *AWKWARD[1:]}
+        assert ("--no-escape-formulas" in error) == (not flags)
     assert "&lt;b&gt;" in awkward.recommend("7")._repr_html_()
 
 
