@@ -1,33 +1,22 @@
-"""Compressed files and zip archives, recognised by content. Python's own modules verify their checksums."""
+"""Compressed files and zip archives, recognised by content. Their checksums are verified."""
 
-import bz2
-import gzip
-import lzma
-import re
+import os
 import stat
-import struct
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.table import File
 from ncf_jax.readers.workspace import Workspace
 
-_OPENERS: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
-_FAULTS = (
-    *(OSError, EOFError, ValueError, OverflowError, RuntimeError, struct.error),
-    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
-)
+_DAMAGE = (OSError, EOFError, ValueError, OverflowError, zipfile.BadZipFile)
+# By name, since the decompressors that xopen uses differ between platforms, and share no base class.
+_DECOMPRESSOR_ERRORS = ("error", "IsalError", "LZMAError", "ZstdError")
 
 
 def start_of(file: File) -> bytes:
@@ -41,6 +30,8 @@ def is_zip(file: File) -> bool:
 
 def unpack(file: File, workspace: Workspace) -> File:
     """A plain file that can be read many times: the same, or a copy from a pipe or a compressed file."""
+    from xopen import xopen
+
     with readable(file.name):
         mode = file.path.stat().st_mode
         pipe = file.path.open("rb") if stat.S_ISFIFO(mode) else None
@@ -51,11 +42,11 @@ def unpack(file: File, workspace: Workspace) -> File:
         raise DataError(f"{file.name} is not a file or a pipe. Check the path.")
     packed_bytes = file.path.stat().st_size
     for _ in range(limits.PACKING_DEPTH + 1):
-        start = start_of(file)
-        opener = next((opener for magic, opener in _OPENERS.items() if re.match(magic, start)), None)
-        if opener is None:
-            return file
-        with opener(file.path) as stream:
+        with readable(file.name):
+            descriptor = os.open(file.path, os.O_RDONLY)  # which has no name for xopen to trust
+        with os.fdopen(descriptor, "rb") as packed, xopen(packed, "rb", threads=0) as stream:
+            if stream is packed:
+                return file
             file = replace(file, path=_copy(file.name, stream, packed_bytes, workspace))
     raise DataError(
         f"{file.name} is compressed more than {limits.PACKING_DEPTH} times over. Unpack it first."
@@ -74,8 +65,6 @@ def extract(file: File, names: Iterable[str], workspace: Workspace) -> Iterator[
         archive = zipfile.ZipFile(file.path)  # only once, since it parses the list of all members
     with archive:
         for name in names:
-            if archive.getinfo(name).flag_bits & 1:
-                raise DataError(f"{file.name} needs a password. Unpack it first.")
             with unpacking(file.name):
                 stream = archive.open(name)
             with stream:
@@ -89,7 +78,11 @@ def unpacking(name: str) -> Iterator[None]:
         yield
     except DataError:
         raise
-    except _FAULTS as error:
+    except RuntimeError as error:  # which is how zipfile refuses both
+        raise DataError(f"{name} needs a password or an unusual decompressor. Unpack it first.") from error
+    except Exception as error:
+        if not isinstance(error, _DAMAGE) and type(error).__name__ not in _DECOMPRESSOR_ERRORS:
+            raise
         raise DataError(f"{name} is truncated or damaged ({error}). Copy or download it again.") from error
 
 

@@ -2,8 +2,9 @@
 
 import os
 import ssl
-from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 from ncf_jax import console, files
 from ncf_jax.errors import DataError
@@ -20,52 +21,44 @@ LICENCE = (
     "MovieLens is by GroupLens, and its licence is for research: cite Harper and Konstan (2015), and ask "
     "before any commercial use or redistribution. The README in the archive has the terms"
 )
-LARGEST_BYTES = 1_000_000_000
-TIMEOUT_SECONDS = 30
 
 
 def archive(name: str) -> Path:
-    path = files.cache_folder() / f"{name}.zip"
-    with files.writing(path):
-        if path.is_file() and files.checksum(path) == CHECKSUMS[name]:
-            return path
-    address = f"{(os.environ.get('NCF_MOVIELENS_URL') or ADDRESS).rstrip('/')}/{name}.zip"
+    import pooch
+    import requests
+
+    pooch.get_logger().setLevel("WARNING")  # its notes would ignore --quiet
+    folder, file_name = files.cache_folder(), f"{name}.zip"
+    address = f"{(os.environ.get('NCF_MOVIELENS_URL') or ADDRESS).rstrip('/')}/{file_name}"
     by_hand = f"get {address} in another way, and give the path of that file in place of {name}"
-    console.note(
-        f"{LICENCE}.\nDownloading {address} to {path}{', which is damaged' if path.exists() else ''}"
-    )
-    with files.atomic(path) as partial:
-        with partial.open("wb") as file:
-            file.writelines(_download(name, address, by_hand))
-        if files.checksum(partial) != CHECKSUMS[name]:
+    with files.writing(folder / file_name):
+        try:
+            return Path(pooch.retrieve(address, CHECKSUMS[name], file_name, folder, downloader=_download))
+        except requests.RequestException as error:
+            remedy = "Try again when online"
+            if isinstance(error, requests.exceptions.SSLError):
+                remedy = "Set SSL_CERT_FILE to a bundle that has the server's certificate"
+            raise DataError(
+                f"Cannot download {name} ({error}). {remedy}; or {by_hand}; or leave out the data to train on "
+                "the demo set."
+            ) from error
+        except ValueError as error:
             raise DataError(
                 f"The download of {name} does not have the expected checksum. Try again; or {by_hand}."
-            )
-    return path
+            ) from error
 
 
-def _download(name: str, address: str, by_hand: str) -> Iterator[bytes]:
-    """The caller writes the blocks, so that a fault of the disk is not taken for the network's."""
-    from http.client import HTTPException
-    from urllib.request import urlopen
+def _download(address: str, partial: str, *_: Any) -> None:
+    import pooch
 
-    try:
-        with urlopen(address, timeout=TIMEOUT_SECONDS) as response:
-            size, done = int(response.headers.get("Content-Length") or 0), 0
-            with console.progress("Downloading", size or LARGEST_BYTES) as advance:
-                while block := response.read(1 << 18):
-                    advance(done := done + len(block), f"{done / 1e6:.0f} MB")
-                    if max(size, done) > LARGEST_BYTES:
-                        raise ValueError("it is far larger than any MovieLens archive")
-                    yield block
-        if done < size:
-            raise ConnectionError(f"the connection broke after {done:,} of {size:,} bytes")
-    except (OSError, HTTPException, ValueError) as error:
-        remedy = "Try again when online"
-        if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
-            remedy = (
-                "Python does not trust the server's certificate. Set SSL_CERT_FILE to a bundle that has it"
-            )
-        raise DataError(
-            f"Cannot download {name} ({error}). {remedy}; or {by_hand}; or leave out the data to train on the demo set."
-        ) from error
+    console.note(f"{LICENCE}.\nDownloading {address} to {Path(partial).parent}")
+    with console.progress("Downloading", 1) as advance:
+
+        def update(size: int) -> None:
+            bar.done += size
+            advance(bar.done / max(bar.done, bar.total, 1), "")
+
+        bar = SimpleNamespace(done=0, update=update, reset=lambda: None, close=lambda: None)
+        # The system's certificates, which a company's proxy needs, and not the ones that come with requests.
+        trusted = ssl.get_default_verify_paths().cafile or True
+        pooch.HTTPDownloader(progressbar=bar, chunk_size=1 << 18, verify=trusted)(address, partial, None)

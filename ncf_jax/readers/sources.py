@@ -89,7 +89,6 @@ def _visible(where: str, names: list[str], depth: int, report: Report) -> list[s
         visible = [name for name in names if "_temporary" not in folders[name]]
     if skipped := sorted(set(names) - set(visible)):
         report.notes.append(f"skipped in folders whose names start with . or _: {_listed(skipped)}")
-        report.correct("files in hidden folders are skipped")
     return visible
 
 
@@ -201,7 +200,7 @@ def _main_file(names: list[str]) -> list[str]:
 
 
 def _kind(name: str) -> str:
-    suffix = PurePosixPath(re.sub(r"\.(gz|bz2|xz|zip)$", "", name.lower())).suffix
+    suffix = PurePosixPath(re.sub(r"\.(gz|bz2|xz|zst|zip)$", "", name.lower())).suffix
     return "" if suffix[1:].isdigit() else suffix
 
 

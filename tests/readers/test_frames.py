@@ -66,7 +66,7 @@ def test_gaps_do_not_change_ids(read, users):
     [
         (pd.DataFrame({"user": [BIG, None], "item": 1}), "too large to have kept"),
         (np.array([[2**24 + 1, 1]], np.float32), "too large to have kept"),
-        (pd.DataFrame({"item": [1], "user": [[1, 2]]}), "row 1: the user id .* is a list"),
+        (pd.DataFrame({"item": [1], "user": [[1, 2]]}), "the user id .* is a list"),
         (pa.table({"item": [1], "user": [[1, 2]]}), "is a list"),
         (pl.DataFrame({"user": [1], "item": TIMES[:1]}), "is a date"),
         (pd.DataFrame({"user": [1, 2], "item": 1, "rating": ["3", "x"]}), "row 2: the value 'x'"),

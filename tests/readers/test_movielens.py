@@ -2,13 +2,12 @@
 
 import hashlib
 import io
-import ssl
 import threading
-import urllib.error
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import requests
 
 from ncf_jax import files
 from ncf_jax.config.data import ReadConfig
@@ -61,8 +60,7 @@ def test_one_download_serves_until_the_cache_is_damaged(server, capsys):
     ("change", "message"),
     [
         ({"status": 404}, "404"),
-        ({"length": 10_000}, "connection broke"),
-        ({"length": 10**12}, "far larger"),
+        ({"length": 10_000}, "Connection broken"),
         ({"body": b"Sign in", "length": 7}, "checksum"),
     ],
 )
@@ -82,9 +80,9 @@ def test_offline(server):
 
 def test_an_untrusted_certificate_is_not_called_offline(monkeypatch):
     def refuse(*arguments, **options):
-        raise urllib.error.URLError(ssl.SSLCertVerificationError("certificate verify failed"))
+        raise requests.exceptions.SSLError("certificate verify failed")
 
-    monkeypatch.setattr("urllib.request.urlopen", refuse)
+    monkeypatch.setattr("requests.get", refuse)
     with pytest.raises(DataError, match="SSL_CERT_FILE") as caught:
         read("ml-1m", ReadConfig())
     assert "online" not in str(caught.value)

@@ -1,14 +1,13 @@
 """Tables whose columns have types: Parquet, and the frames and arrays of other libraries.
 
-Each library is recognised by its objects, and none is imported.
+Each library is recognised by its objects, and only PyArrow is imported.
 """
 
 import dataclasses
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from decimal import Decimal
-from types import SimpleNamespace
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ from ncf_jax.readers.table import (
     EmptyError,
     File,
     Format,
-    NoId,
     ReadRequest,
     Row,
     Scan,
@@ -40,7 +38,6 @@ from ncf_jax.readers.workspace import QueryError, Workspace, parquet
 
 # A floating-point id is exact only below these.
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
-_WHOLE_DECIMALS = "whole DECIMAL numbers have no decimal places"
 
 
 def parquet_table(file: File, request: ReadRequest) -> Table:
@@ -55,23 +52,22 @@ def is_frame(source: Any) -> bool:
 
 
 def frame_table(source: Any, request: ReadRequest) -> Table:
-    workspace = request.workspace
     libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "pandas" in libraries and hasattr(source, "columns"):
-        return _pandas(source, workspace)
+        return _pandas(source, request)
     if "scipy" in libraries and hasattr(source, "tocoo") and source.ndim == 2:
-        return _sparse(source, workspace)
+        return _sparse(source, request)
     if "polars" in libraries and hasattr(source, "collect"):
         source = source.collect()
     if hasattr(source, "__arrow_c_stream__") and "pandas" not in libraries:
         return _arrow("Polars DataFrame" if "polars" in libraries else "Arrow table", source, request)
     if isinstance(source, np.ndarray):
-        return _numpy(source, workspace)
+        return _numpy(source, request)
     if isinstance(source, Mapping):
-        return _columns("dictionary of columns", list(map(str, source)), list(source.values()), workspace)
+        return _columns("dictionary of columns", list(map(str, source)), list(source.values()), request)
     if isinstance(source, list | tuple):
         if isinstance(source, tuple) and {getattr(column, "ndim", None) for column in source} == {1}:
-            return _columns("tuple of columns", None, source, workspace)
+            return _columns("tuple of columns", None, source, request)
         return json_records.of_records("list of rows", "row", lambda: enumerate(source, 1))
     raise DataError(
         f"Cannot read a {type(source).__name__}. Give a path, a pandas, Polars or Arrow table, "
@@ -79,56 +75,56 @@ def frame_table(source: Any, request: ReadRequest) -> Table:
     )
 
 
-def _pandas(frame: Any, workspace: Workspace) -> Table:
+def _pandas(frame: Any, request: ReadRequest) -> Table:
     named = {name: level for level, name in enumerate(frame.index.names) if name is not None}
     levels = {name: frame.index.get_level_values(level) for name, level in named.items() if name not in frame}
     columns = [*levels.values(), *(frame.iloc[:, column] for column in range(frame.shape[1]))]
     names = [*levels, *frame.columns]
     header = None if names == list(range(len(names))) else list(map(str, names))
-    return _columns("pandas DataFrame", header, columns, workspace)
+    return _columns("pandas DataFrame", header, columns, request)
 
 
-def _sparse(matrix: Any, workspace: Workspace) -> Table:
+def _sparse(matrix: Any, request: ReadRequest) -> Table:
     matrix = matrix.tocoo(copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     known = ~np.isnan(matrix.data)
     columns = [matrix.row[known], matrix.col[known], matrix.data[known]]
-    table = _columns("SciPy sparse matrix", ["user", "item", "value"], columns, workspace)
+    table = _columns("SciPy sparse matrix", ["user", "item", "value"], columns, request)
     if known.all():
         return table
     note = f"left out {counted(int(np.count_nonzero(~known)), 'cell')} with NaN, which is no interaction"
-    return dataclasses.replace(table, notes=(note,), corrections={None: "NaN in a matrix is no interaction"})
+    return dataclasses.replace(table, notes=(note,))
 
 
-def _numpy(array: NDArray[Any], workspace: Workspace) -> Table:
+def _numpy(array: NDArray[Any], request: ReadRequest) -> Table:
     if array.dtype.names and array.ndim == 1:
         columns = [array[name] for name in array.dtype.names]
-        return _columns("NumPy array", list(array.dtype.names), columns, workspace)
+        return _columns("NumPy array", list(array.dtype.names), columns, request)
     if array.ndim != 2 or not 2 <= array.shape[1] <= 4:
         raise DataError(
             f"A NumPy array needs 2 to 4 columns (user, item, value, time), not the shape {array.shape}. "
             "For a matrix of users by items, pass scipy.sparse.csr_array(matrix)."
         )
-    return _columns("NumPy array", None, [array[:, column] for column in range(array.shape[1])], workspace)
+    return _columns("NumPy array", None, [array[:, column] for column in range(array.shape[1])], request)
 
 
 def _arrow(name: str, source: Any, request: ReadRequest) -> Table:
-    workspace = request.workspace
+    import pyarrow as pa
+
     try:
-        # With the standard Arrow interface alone, Polars does not need PyArrow.
-        stream = workspace.register(SimpleNamespace(__arrow_c_stream__=source.__arrow_c_stream__))
-        copy = f"copy_of_{stream}"  # a stream may be good for one reading only
-        with workspace.ordered():
-            workspace.query(f"CREATE TABLE {copy} AS FROM {stream}")
-        return _relation(name, Format.MEMORY, copy, request)
-    except QueryError as error:
+        table = pa.table(source)
+        relation = request.workspace.register(table.rename_columns([f"c{n}" for n in range(table.shape[1])]))
+        return _relation(name, Format.MEMORY, relation, request, table.column_names)
+    except (QueryError, pa.ArrowException) as error:
         raise DataError(
             f"The {name} cannot be read ({error}). Pass only the columns that are needed."
         ) from error
 
 
-def _columns(name: str, header: list[str] | None, columns: Sequence[Any], workspace: Workspace) -> Table:
+def _columns(name: str, header: list[str] | None, columns: Sequence[Any], request: ReadRequest) -> Table:
+    import pyarrow as pa
+
     lengths = {
         len(cells) if isinstance(cells, Sized) and not isinstance(cells, str) else -1 for cells in columns
     }
@@ -138,46 +134,29 @@ def _columns(name: str, header: list[str] | None, columns: Sequence[Any], worksp
         )
     if not any(lengths):
         raise EmptyError(f"The {name}")
-    limits.check_rows(f"The {name}", *lengths)
-    starts = [getattr(column, "iloc", column)[:SAMPLE_ROWS] for column in columns]
-    sample = [list(map(cell_text, row)) for row in zip(*starts, strict=True)]
-
-    def rows(_: Counter[str]) -> Iterator[Row]:
-        for number, row in enumerate(zip(*map(_plain, columns), strict=True), 1):
-            yield number, list(map(cell_text, row))
-
-    def scan(chosen: Columns) -> Scan:
-        wanted = {f"c{column}": _plain(columns[column]) for found in chosen.values() for column in found}
-        ids = [wanted[f"c{chosen[role][0]}"] for role in ("user", "item")]
-        if any(isinstance(cell, NoId) for cells in ids if cells.dtype == object for cell in cells):
-            raise QueryError("a cell is no id")  # reading the rows one by one says which
-        relation = workspace.register(wanted)
-        return _scan(name, relation, workspace.types(relation), chosen, workspace)
-
-    decimals = [n for n, cells in enumerate(starts) if any(isinstance(cell, Decimal) for cell in cells)]
-    fixed: dict[int | None, str] = dict.fromkeys(decimals, _WHOLE_DECIMALS)
-    return Table(name=name, header=header, sample=sample, rows=rows, scan=scan, corrections=fixed)
+    try:
+        table = _arrow(name, pa.table(list(map(_to_arrow, columns)), header or [""] * len(columns)), request)
+    except UnicodeEncodeError as error:
+        raise DataError(f"The {name}: {shown(error.object)} holds half of a Unicode character.") from None
+    return table if header else dataclasses.replace(table, header=None)
 
 
-def _plain(column: Any) -> NDArray[Any]:
-    """Numbers and times as they are, and all else as text, so that DuckDB has no type to guess."""
-    dtype = getattr(column, "dtype", None)
-    if getattr(dtype, "tz", None):
-        column = getattr(column, "dt", column).tz_convert(None)
-        dtype = column.dtype
-    if isinstance(dtype, np.dtype) and dtype.kind in "biufM" and not np.ma.isMaskedArray(column):
-        if dtype.kind == "M":
-            return np.ascontiguousarray(column, "datetime64[us]")
-        return np.ascontiguousarray(column, np.float32 if dtype == np.float16 else dtype.newbyteorder("="))
-    cells = column.astype(object) if hasattr(column, "iloc") else column
-    return np.array(list(map(cell_text, cells.tolist() if hasattr(cells, "tolist") else cells)), object)
+def _to_arrow(column: Any) -> Any:
+    """A column with its own type or, if it mixes types or has one that DuckDB would misread, as text."""
+    import pyarrow as pa
+
+    with suppress(pa.ArrowException, OverflowError, TypeError):
+        array = pa.array(column, from_pandas=True)
+        if not isinstance(array.type, pa.BaseExtensionType | pa.StructType) and array.type != pa.float16():
+            return array
+    return pa.array(map(cell_text, column), pa.large_string())
 
 
-def _relation(name: str, kind: Format, source: str, request: ReadRequest) -> Table:
-    """A table over anything that can stand after FROM."""
+def _relation(name: str, kind: Format, source: str, request: ReadRequest, names: Sequence[str] = ()) -> Table:
+    """A table over anything that can stand after FROM, with its own names for the columns or with `names`."""
     workspace = request.workspace
     named = workspace.types(source)
-    header, types = list(named), {f"c{column}": each for column, each in enumerate(named.values())}
+    header, types = list(names or named), {f"c{column}": each for column, each in enumerate(named.values())}
     relation = f"{source} AS source({', '.join(types)})"
     # The fields of structs follow the other columns as `outer.inner`, and may be structs themselves.
     while structs := [column for column, each in types.items() if re.fullmatch(r"(?s)STRUCT\(.*\)", each)]:
@@ -201,7 +180,6 @@ def _relation(name: str, kind: Format, source: str, request: ReadRequest) -> Tab
         for number, row in enumerate(found, 1):
             yield number, [cell or "" for cell in row]
 
-    decimals = [column for column, each in enumerate(types.values()) if each.startswith("DECIMAL")]
     return Table(
         name=name,
         format=kind,
@@ -211,7 +189,6 @@ def _relation(name: str, kind: Format, source: str, request: ReadRequest) -> Tab
         scan=lambda chosen: _scan(name, relation, types, chosen, workspace),
         is_small=size <= SMALL_ROWS,
         nested=len(header) - len(named),
-        corrections=dict.fromkeys(decimals, _WHOLE_DECIMALS),
         description="Parquet" if kind is Format.PARQUET else "",
     )
 

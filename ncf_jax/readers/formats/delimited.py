@@ -20,7 +20,7 @@ from ncf_jax.readers.table import (
     shown,
 )
 from ncf_jax.readers.tolerant import fields
-from ncf_jax.readers.tolerant.fields import SPACE, Splitter
+from ncf_jax.readers.tolerant.fields import SPACE
 from ncf_jax.readers.tolerant.header import TOTAL, Layout, find_layout, first_rows_of
 from ncf_jax.readers.workspace import Workspace, csv_relation
 
@@ -87,8 +87,8 @@ def _pairs(text: TextFile, kind: str, rows: Callable[[Counter[str]], Iterator[Ro
     return Table(name=text.name, format=Format.LISTS, rows=rows, description=text.describe(kind), unit="line")
 
 
-def _records(text: TextFile, separator: str) -> Splitter:
-    return Splitter(text.name, text.numbered_lines(), separator)
+def _records(text: TextFile, separator: str) -> Iterator[Row]:
+    return fields.split_records(text.name, text.numbered_lines(), separator)
 
 
 def _ends_in_totals(path: Path, separator: str) -> bool:
@@ -99,7 +99,7 @@ def _ends_in_totals(path: Path, separator: str) -> bool:
 
 
 def _scan(text: TextFile, separator: str, layout: Layout, workspace: Workspace) -> Scan:
-    number, cells = next(iter(_records(text, separator)))
+    number, cells = next(_records(text, separator))
     has_header = (number, len(cells), layout.start) == (1, layout.width, 2)
     if layout.start == 1 or has_header:
         path = workspace.link(text.path)

@@ -13,7 +13,7 @@ _EXPORT = "Export the data as CSV, JSON Lines, Parquet or xlsx."
 _UNREAD = {
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV.",
     rb"(?s).{257}ustar[\0 ]": "a tar archive. Unpack it first.",
-    rb"\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a": "compressed in a way that is not read here. Unpack it first.",
+    rb"7z\xbc\xaf|Rar!\x1a": "compressed in a way that is not read here. Unpack it first.",
     rb"ARROW1\0|\x93NUMPY|\x80[\x02-\x05]": "a saved Python object. Load it and pass it to `ncf.read`.",
     rb"%%MatrixMarket": "a Matrix Market file. Load it with `scipy.io.mmread` and pass that to `ncf.read`.",
     rb"SQLite format 3|%PDF-": f"a database or a document. {_EXPORT}",

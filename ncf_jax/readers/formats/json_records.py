@@ -140,7 +140,10 @@ def _unwrap(document: Any) -> list[Any] | None:
 
 
 def _values(text: TextFile) -> Iterator[tuple[int, Any]]:
-    """Each value at the top of the file or of its outer array, with its line, holding few at a time."""
+    """Each value at the top of the file or of its outer array, with its line, holding few at a time.
+
+    ijson would refuse the NaN that Python writes for a gap, respell an id such as 1e3, and give no lines.
+    """
     with text.path.open(encoding="utf-8") as file:
         buffer, position, line = "", 0, 1
         in_array, ended, limit = False, False, limits.JSON_OBJECT_BYTES

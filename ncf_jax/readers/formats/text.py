@@ -13,12 +13,7 @@ from ncf_jax.readers import limits
 from ncf_jax.readers.table import File, ReadRequest, shown
 
 BLOCK_BYTES = 1 << 20
-# The byte-order mark of UTF-32 LE begins with that of UTF-16 LE, so it comes first.
-_BOMS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
+_WIDE_ENCODINGS = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 
 
 @dataclass(frozen=True)
@@ -41,15 +36,15 @@ class TextFile:
 
 
 def as_text(file: File, request: ReadRequest) -> TextFile:
-    encoding, workspace = request.config.encoding, request.workspace
-    start = next(_blocks(file.path), b"")[:4096]
-    encoding = _codec_name(encoding) if encoding else _unicode_encoding(file.name, start)
+    given = request.config.encoding
+    encoding = _codec_name(given) if given else _detect_encoding(file)
     with suppress(UnicodeDecodeError):
-        if encoding in (None, "utf-8"):
-            return _check(file.name, file.path, "utf-8")
-    encoding = encoding or ("cp1252" if _is_cp1252(file.path) else "utf-8")
-    text = _check(file.name, _transcode(file, encoding, workspace.new_path()), encoding)
-    if encoding == "cp1252" and not request.config.encoding:
+        if encoding == "utf-8":
+            return _check(file.name, file.path, encoding)
+    if encoding == "utf-8" and not given and _is_cp1252(file.path):
+        encoding = "cp1252"
+    text = _check(file.name, _transcode(file, encoding, request.workspace.new_path()), encoding)
+    if encoding == "cp1252" and not given:
         line = next(line for _, line in text.numbered_lines() if not line.isascii())
         sample = re.findall(r".{0,20}[^\0-\x7f].{0,20}", line[: 1 << 16]) or [line]
         request.warn_once(
@@ -71,20 +66,19 @@ def _codec_name(encoding: str) -> str:
         ) from None
 
 
-def _unicode_encoding(name: str, start: bytes) -> str | None:
-    for encoding, marks in _BOMS.items():
-        if start.startswith(marks):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 5 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    controls = len(re.findall(rb"[\x02-\x08\x0e-\x19]|\x00+", start))
-    if controls > 4 + len(start) / 25 or start.count(0) > len(start) / 2:
+def _detect_encoding(file: File) -> str:
+    """UTF-16, UTF-32 or else UTF-8. Left to choose a code page, chardet misreads many Western European logs."""
+    import chardet
+
+    # Hive's separators and padding with NUL would make text look binary.
+    start = re.sub(rb"[\x01\x1f]|\0{8,}", b"\t", next(_blocks(file.path), b"")[:4096])
+    found = chardet.detect(start, include_encodings=[*_WIDE_ENCODINGS, "utf-8", "cp1252"], compat_names=False)
+    if found["encoding"] is None:
         raise DataError(
-            f"{name} is not text, or is damaged. Export the data as CSV, JSON Lines, Parquet or xlsx; "
+            f"{file.name} is not text, or is damaged. Export the data as CSV, JSON Lines, Parquet or xlsx; "
             "or if it is text, name its --encoding."
         )
-    return None
+    return found["encoding"] if found["encoding"] in _WIDE_ENCODINGS else "utf-8"
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -1,10 +1,11 @@
 """Finds the separator of delimited text and cuts lines into fields, allowing for sloppy quotes."""
 
+import csv
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice, tee
 
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import limits
@@ -22,77 +23,57 @@ _SPELLINGS = {"tab": "\t", "\\t": "\t", "space": SPACE, "comma": ",", "semicolon
 Lines = list[tuple[int, str]]
 
 
-class Splitter:
-    """Iterates over the records of numbered lines. A quoted field may hold separators and line breaks."""
-
-    def __init__(self, name: str, lines: Iterable[tuple[int, str]], separator: str) -> None:
-        self._name, self._lines, self._separator = name, iter(lines), separator
-        self._returned: deque[tuple[int, str]] = deque()
-        between = r"[ \t]+" if separator == SPACE else re.escape(separator)
-        end = rf"(?:{between}|\Z)" if separator == SPACE else rf" *(?:{between}|\Z)"
-        self._between = re.compile(between)
-        self._opening = re.compile(r'[ \ufeff]*"')
-        self._doubled = re.compile(rf'((?:[^"]++|"")*+)"({end})')
-        self._backslashed = re.compile(rf'((?:[^"\\]++|\\.)*+)"({end})')
-        self._unclosed = re.compile(r'(?:[^"]++|"")*+\Z')
-
-    def __iter__(self) -> Iterator[Row]:
-        while numbered := self._next_line():
-            number, line = numbered
-            if self._separator == SPACE:
-                line = line.strip(" \t")
-            if line:
-                yield number, self._with_quotes(number, line) if '"' in line else self._plain(line)
-
-    def _next_line(self) -> tuple[int, str] | None:
-        return self._returned.popleft() if self._returned else next(self._lines, None)
-
-    def _plain(self, line: str) -> list[str]:
-        return self._between.split(line) if self._separator == SPACE else line.split(self._separator)
-
-    def _with_quotes(self, number: int, line: str) -> list[str]:
-        cells, position = [], 0
-        while True:
-            opening = self._opening.match(line, position)
-            if opening and self._unclosed.match(line, opening.end()):
-                line = self._join_quoted_lines(number, line, opening.end())
-            if opening and (quoted := self._doubled.match(line, opening.end())):
-                cells.append(quoted[1].replace('""', '"'))
-            elif opening and (quoted := self._backslashed.match(line, opening.end())):
-                cells.append(re.sub(r'\\(["\\])', r"\1", quoted[1]))
-            elif between := self._between.search(line, position):
-                cells.append(line[position : between.start()])
-                position = between.end()
-                continue
+def split_records(name: str, lines: Iterable[tuple[int, str]], separator: str) -> Iterator[Row]:
+    """The records of numbered lines. A quoted field may hold separators and line breaks."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_BYTES))
+    rest = iter(lines)
+    while numbered := next(rest, None):
+        number, line = numbered
+        if '"' not in line:
+            if line.strip(" \t" * (separator == SPACE)):
+                yield number, _split(line, separator)
+            continue
+        cells, taken = _parse([line, ""], separator)
+        cells = cells or _parse([line], separator, escape="\\")[0]
+        if not cells and taken > 1:
+            rest, ahead = tee(rest)
+            cells, taken = _parse(chain([line], (text for _, text in ahead)), separator)
+            rest, ahead = tee(rest)
+            # Two stray quotes look like one long field, but the lines between them are as wide as the first.
+            widths = {len(_split(text, separator)) for _, text in islice(ahead, taken - 1) if text}
+            if cells and (widths == {1} or widths != {len(_split(line, separator))}):
+                rest = ahead
+            elif separator in ",;":
+                raise DataError(
+                    f"{name}, line {number}: a quote opens here and does not close within its row. "
+                    'Close it or remove it. Inside a quoted field, write a quote as "".'
+                )
             else:
-                return [*cells, line[position:]]
-            if not self._between.search(quoted[2]):
-                return cells
-            position = quoted.end()
+                cells = []
+            del ahead  # which would keep every later line in memory
+        # Otherwise a quote that does not enclose a whole field is only a character.
+        yield number, cells or [re.sub(r'^ *"([^"]*)" *$', r"\1", cell) for cell in _split(line, separator)]
 
-    def _join_quoted_lines(self, number: int, line: str, inside: int) -> str:
-        """The line with those that its open quote runs on to, or alone if the quote is only a character."""
-        if self._backslashed.match(line, inside):
-            return line
-        more, size = [], len(line)
-        while size < limits.LINE_BYTES and (numbered := self._next_line()):
-            more.append(numbered)
-            size += len(numbered[1]) + 1
-            if not self._unclosed.match(numbered[1]):
-                break
-        whole = "\n".join([line, *(text for _, text in more)])
-        # Two stray quotes look like one long field, but the lines between them are as wide as the first.
-        width = len(self._plain(line))
-        holds_rows = width > 1 and all(len(self._plain(text)) == width for _, text in more if text)
-        if self._doubled.match(whole, inside) and not holds_rows:
-            return whole
-        if self._separator in ",;":
-            raise DataError(
-                f"{self._name}, line {number}: a quote opens here and does not close within its row. "
-                'Close it or remove it. Inside a quoted field, write a quote as "".'
-            )
-        self._returned.extendleft(reversed(more))
-        return line
+
+def _split(line: str, separator: str) -> list[str]:
+    return re.split(r"[ \t]+", line.strip(" \t")) if separator == SPACE else line.split(separator)
+
+
+def _parse(lines: Iterable[str], separator: str, escape: str | None = None) -> tuple[list[str], int]:
+    """The fields of the first record, or none if it is not valid CSV, and how many lines were read."""
+    delimiter = separator if len(separator) == 1 else "\x1f"  # csv takes a single character
+    if separator == SPACE:
+        lines = (line.replace("\t", SPACE).strip(SPACE) for line in lines)
+    texts = (line.lstrip("\ufeff").replace(separator, delimiter) + "\n" for line in lines)
+    # csv allows blanks before a quoted field, and not after it.
+    texts = (
+        re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text) if '" ' in text else text for text in texts
+    )
+    reader = csv.reader(texts, delimiter=delimiter, escapechar=escape, skipinitialspace=True, strict=True)
+    try:
+        return [cell.replace(delimiter, separator) for cell in next(reader)], reader.line_num
+    except csv.Error:
+        return [], reader.line_num
 
 
 def separator_of(name: str, lines: Lines, request: ReadRequest) -> str:
@@ -159,7 +140,7 @@ def given_separator(separator: str) -> str:
 def _cut(lines: Lines, separator: str) -> list[list[str]]:
     rows: list[list[str]] = []
     with suppress(DataError):
-        rows.extend(cells for _, cells in Splitter("", lines, separator))
+        rows.extend(cells for _, cells in split_records("", lines, separator))
     return rows if len(rows) > 1 else [line.split(separator) for _, line in lines]
 
 
