@@ -11,3 +11,14 @@ def reranker(manifest: Manifest) -> Manifest:
         signals = {"model": 100, "history": 120, "covisits": 50, "demand": 50, "items": 0, "similarity": 0}
         manifest = manifest | {"format": 2, "signals": signals}
     return manifest
+
+
+def store(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A `store.json`. Format 2 added the events and 3 the negative events, whose arrays any store may lack."""
+    return manifest | {"read_config": {"time_region": None} | manifest["read_config"]}
+
+
+def split(manifest: dict[str, Any]) -> dict[str, Any]:
+    """A `split.json`. Format 2 added the features, 3 the task and the events, and 4 the negative events."""
+    task = {"horizon": None, "targets": [], "by_events": False, "repeats": "max", "repeat_time": "first"}
+    return {"seed": 0, "features": {}, "task": task} | manifest

@@ -10,7 +10,7 @@ from ncf_jax.errors import ConfigError
 
 K_CORE = ("min_per_user", "min_per_item")  # which make sense only for a whole log
 MEANING = ("min_value", "events", "repeats", "repeat_time")
-COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "time_format")
+COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "time_format", "time_region")
 KINDS = ("category", "tags", "number", "date", "vector", "id")  # of a column of features
 # The argument that names the features of each side. Like the data, it may be a frame, and is no setting.
 SOURCES = {"items": "item_features", "users": "user_features"}
@@ -41,14 +41,22 @@ class ReadConfig(Settings):
     min_per_item: int = setting(1, "leave out items with fewer users (k-core)", least=1, metavar="N")
     time_format: str | None = setting(
         None,
-        "day-first, month-first, seconds, milliseconds, microseconds, nanoseconds, or a strptime pattern",
+        "day-first, month-first, year-first, seconds, milliseconds, microseconds, nanoseconds, ticks, or a "
+        "strptime pattern",
         metavar="FORMAT",
+    )
+    time_region: str | None = setting(
+        None,
+        "the regions whose abbreviations of zones the times use, such as Asia/Shanghai for CST",
+        metavar="NAMES",
     )
     layout: Literal["auto", "header", "no-header", "lists"] = setting(
         "auto", "whether the first row names the columns; lists: a user and then their items on each line"
     )
     separator: str | None = setting(None, "what stands between the fields, or tab or space", metavar="TEXT")
-    decimal: Literal["auto", "point", "comma"] = setting("auto", "the decimal mark of the values")
+    decimal: Literal["auto", "point", "comma"] = setting(
+        "auto", "the decimal mark of the values, and of features that leave it open"
+    )
     encoding: str | None = setting(None, "the encoding of a text file, such as cp1251", metavar="NAME")
     sheet: str | None = setting(None, "the sheet of a workbook, by name", metavar="NAME")
 

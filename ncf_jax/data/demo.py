@@ -47,7 +47,7 @@ def demo(
     report = Report(len(times), merged=len(times) - len(pairs), synthetic=True)
     report.first_time, report.last_time = iso_time(times.min()), iso_time(times.max())
     ids = _numbered("u", users), _numbered("i", items)
-    return Interactions(*ids, pairs, "demo (synthetic)", ReadConfig(), report, _events=events)
+    return Interactions(*ids, pairs, "demo (synthetic)", ReadConfig(), report, kept_events=events)
 
 
 def _with_repeats(random: np.random.Generator, pairs: Pairs, items: int, count: int) -> Events:

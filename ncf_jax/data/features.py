@@ -44,6 +44,7 @@ class Column:
     mean: tuple[float, ...] = ()
     spread: float = 1.0
     date_order: str = ""  # where its dates showed one, such as "day-first"
+    decimal: str = ""  # the mark that --decimal settled
 
 
 @dataclass(frozen=True, eq=False)

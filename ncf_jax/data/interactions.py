@@ -34,11 +34,9 @@ class Report:
     last_time: str | None = None
     parts: dict[str, int] | None = None
     synthetic: bool = False
-    corrections: list[str] = field(default_factory=list)
 
     def correct(self, what: str) -> None:
-        if what not in self.corrections:
-            self.corrections.append(what)
+        """Goes with its last caller."""
 
     def leave_out(self, reason: str, rows: int) -> None:
         if rows:
@@ -66,11 +64,11 @@ class Interactions:
     pairs: Pairs
     source: str
     read_config: ReadConfig
-    _report: Report
+    report: Report
     parts: NDArray[np.uint8] | None = None
     candidates: Pairs | None = None
     _stored: Stored | None = None
-    _events: Events | None = None  # where they say more than the pairs
+    kept_events: Events | None = None  # where they say more than the pairs
     event_types: Vocabulary = NO_IDS
 
     def __len__(self) -> int:
@@ -80,17 +78,17 @@ class Interactions:
         return f"<Interactions from {self.source}: {self._sizes()}>"
 
     @property
-    def corrections(self) -> tuple[str, ...]:
-        """Each way in which an earlier release may have read the same source differently."""
-        return tuple(self._report.corrections)
+    def entries(self) -> Any:
+        """Its events or, where each pair is one, its pairs."""
+        return self.pairs if self.kept_events is None else self.kept_events
 
     def events(self) -> Events:
         """Each user's events, oldest first, with repeats. Their `types` are rows of `event_types`."""
-        return Events.of(self.pairs, self.parts) if self._events is None else self._events
+        return Events.of(self.pairs, self.parts) if self.kept_events is None else self.kept_events
 
     def summary(self) -> dict[str, Any]:
         """What was read and how, as plain values."""
-        report = self._report
+        report = self.report
         return {
             "source": self.source,
             "users": len(self.users),
@@ -111,7 +109,7 @@ class Interactions:
 
     def describe(self) -> str:
         """The summary in a few lines, for people."""
-        report = self._report
+        report = self.report
         columns = [
             f"{role} = {f'column {name}' if isinstance(name, int) else repr(name)}"
             for role, name in report.columns.items()
@@ -125,7 +123,7 @@ class Interactions:
             "ready split": ", ".join(parts + ["given candidates"] * (self.candidates is not None)),
             "merged": report.merged
             and f"{counted(report.merged, 'row')} repeating a pair"
-            + ", and kept as events" * bool(self._events),
+            + ", and kept as events" * bool(self.kept_events),
             "left out": ", ".join(f"{counted(rows, 'row')} ({why})" for why, rows in report.left_out.items()),
         }
         lines = [f"{label}: {text}" for label, text in details.items() if text]
@@ -135,6 +133,10 @@ class Interactions:
     def fingerprint(self) -> str:
         """A hash of the ids and the pairs alone, whatever format, path or order of rows they came in."""
         return self._fingerprint(of_events=False)
+
+    def events_fingerprint(self) -> str:
+        """A hash of what the events say beyond the pairs."""
+        return self._fingerprint(of_events=True)
 
     def _fingerprint(self, *, of_events: bool) -> str:
         def wanted(named: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,7 +172,7 @@ def iso_time(microseconds: int) -> str:
 
 def flat(data: Interactions) -> arrays.Arrays:
     members = {name: getattr(data, name) for name in ("users", "items", "pairs", "parts", "candidates")}
-    return arrays.flatten(**members, events=data._events, types=data.event_types or None)
+    return arrays.flatten(**members, events=data.kept_events, types=data.event_types or None)
 
 
 def assemble(

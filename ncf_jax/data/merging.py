@@ -60,7 +60,7 @@ def merged(old: Split, day: Interactions, scratch: Path) -> Interactions:
     if old.candidates is not None:
         candidates = old.candidates.renumbered(users.rows(old.users), items.rows(old.items), len(users))
         named |= arrays.flatten(candidates=candidates)
-    return assemble(named, day.source, day.read_config, day._report)
+    return assemble(named, day.source, day.read_config, day.report)
 
 
 def _pieces(
@@ -69,9 +69,9 @@ def _pieces(
     config, is_ready = day.read_config, old.method == "ready"
     rows = {log: (users.rows(log.users), items.rows(log.items), log.event_types) for log in (old, day)}
     sources = [(old.entries(name), part, *rows[old]) for part, name in enumerate(PARTS)]
-    sources.append((day.pairs if day._events is None else day._events, TRAIN, *rows[day]))
+    sources.append((day.entries, TRAIN, *rows[day]))
     repeats = found_in(old, PARTS, day.pairs, old.users.rows(day.users), old.items.rows(day.items)).pair.any()
-    keeps_events = bool(old.part_events or day._events or repeats)
+    keeps_events = bool(old.part_events or day.kept_events or repeats)
     counts, ends = np.zeros(len(users) + 1, np.int64), dict.fromkeys(["pairs", *["events"] * keeps_events], 0)
     for log, _, user_rows, *_ in sources:
         counts[user_rows + 1] += log.counts()

@@ -75,7 +75,7 @@ def split(
         config = replace(config, split="auto", test_share=0.0)
     method, rule = _choose(data, config, is_ready=data.parts is not None and not is_served)
     task = task._replace(by_events=task.by_events or rule.is_cut)
-    events = data._events
+    events = data.kept_events
     log: Any = data.pairs
     if events is not None and (rule.is_cut or task.targets):
         log = events if rule.is_cut else task.pairs(events.where(task.is_target(events, data.event_types)))
@@ -255,8 +255,8 @@ def _last_baskets(held_out: list[int]) -> _Rule:
 
 def _periods(data: Interactions, horizon: str, held_out: list[int]) -> _Rule:
     """The last period is the first part's, and the one before it the next part's."""
-    log: Any = data.pairs if data._events is None else data._events
-    parts = data.parts if data._events is None else log.parts
+    log = data.entries
+    parts = data.parts if data.kept_events is None else log.parts
     times = log.times if parts is None or TEST in held_out else log.times[parts == TRAIN]
     if not are_dates(times):
         raise DataError(
@@ -279,7 +279,7 @@ def _periods(data: Interactions, horizon: str, held_out: list[int]) -> _Rule:
 
 
 def _time(data: Interactions, config: SplitConfig) -> _Rule:
-    times: Any = (data.pairs if data._events is None else data._events).times
+    times = data.entries.times
     shares = np.array([config.test_share + config.validation_share, config.test_share])
     positions = np.maximum(len(times) - 1 - np.round(shares * len(times)).astype(np.int64), 0)
     train_end, validation_end = np.partition(times, positions)[positions].tolist()

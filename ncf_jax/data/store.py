@@ -1,7 +1,4 @@
-"""Interactions and splits on disk: a folder of `.npy` files and a sealed manifest.
-
-What this module has ever written must open for ever: add a format, and never change one.
-"""
+"""Interactions and splits on disk: a folder of `.npy` files and a sealed manifest."""
 
 import dataclasses
 import hashlib
@@ -14,7 +11,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax import files
+from ncf_jax import files, migrations
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.features import Column, Features, Schema
@@ -22,9 +19,7 @@ from ncf_jax.data.interactions import EVENT_ARRAYS, PARTS, REMAKE, Interactions,
 from ncf_jax.data.splits import Split, Task
 from ncf_jax.errors import StorageError
 
-# Each is written only where the one before it would lose something.
-FORMAT, STORE_WITH_EVENTS = 1, 2
-SPLIT_WITH_FEATURES, SPLIT_WITH_EVENTS = 2, 3
+STORE_FORMAT, SPLIT_FORMAT = 3, 4
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
 _FEATURES, _COUNTS = "features.", "counts."
@@ -58,23 +53,20 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
 def save_store(pieces: arrays.Pieces, folder: Path, source: str, config: ReadConfig, report: Report) -> None:
     """Writes a store, in place of any that is there. `report` is read after the last piece has come."""
     with files.replacing(folder) as partial:
-        content = write_arrays(pieces, partial)
-        content["format"] = STORE_WITH_EVENTS if "events.items" in content["arrays"] else FORMAT
-        content |= {"source": source, "read_config": vars(config), "report": dataclasses.asdict(report)}
-        # Earlier releases refuse an unknown key in the report, and ignore one beside it.
-        content["corrections"] = content["report"].pop("corrections")
+        content = write_arrays(pieces, partial) | {"format": STORE_FORMAT, "source": source}
+        content |= {"read_config": vars(config), "report": dataclasses.asdict(report)}
         files.write_sealed(partial / STORE_MANIFEST, content)
 
 
 def open_store(folder: Path) -> Interactions:
     """Maps a store into memory without reading it. `Interactions.verify` checks the checksums."""
     try:
-        manifest = files.read_sealed(folder / STORE_MANIFEST, newest_format=STORE_WITH_EVENTS)
+        manifest = migrations.store(files.read_sealed(folder / STORE_MANIFEST, newest_format=STORE_FORMAT))
         named = map_arrays(folder, manifest["arrays"])
     except files.DamagedError as error:
         raise files.DamagedError(f"{error}. {REMAKE}") from error
     config = ReadConfig.pick(manifest["read_config"])
-    report = Report(**manifest["report"], corrections=manifest.get("corrections", []))
+    report = Report(**manifest["report"])
     return assemble(named, str(folder), config, report, Stored(folder.absolute(), manifest["checksums"]))
 
 
@@ -90,13 +82,10 @@ def save_split(split: Split, folder: Path) -> None:
         named |= {_COUNTS + part: split.item_counts(part) for part in PARTS}
         for side, features in split.features.items():
             named |= {f"{_FEATURES}{side}.{name}": array for name, array in features.arrays().items()}
-        content = write_arrays(named.items(), partial)
-        if split.features or split.new is not None:
-            described = {side: _described(features) for side, features in split.features.items()}
-            content |= {"format": SPLIT_WITH_FEATURES, "features": described}
-        if split.part_events or split.task != Task():
-            content |= {"format": SPLIT_WITH_EVENTS, "task": split.task._asdict()}
-        content |= {
+        content = write_arrays(named.items(), partial) | {
+            "format": SPLIT_FORMAT,
+            "features": {side: _describe(features) for side, features in split.features.items()},
+            "task": split.task._asdict(),
             "method": split.method,
             "description": split.description,
             "short_users": split.short_users,
@@ -110,13 +99,13 @@ def open_split(folder: Path, *, in_memory: bool = False, lazily: bool = False) -
 
     `in_memory` copies the arrays and checks the copies, so that nothing depends on the files afterwards.
     """
-    manifest = files.read_sealed(folder / SPLIT_MANIFEST, newest_format=SPLIT_WITH_EVENTS)
+    manifest = migrations.split(files.read_sealed(folder / SPLIT_MANIFEST, newest_format=SPLIT_FORMAT))
     if in_memory or lazily:
-        named = _read_arrays(folder, manifest)
+        named = read_arrays(folder, manifest)
     else:
         files.verify(folder, manifest["checksums"])
         named = map_arrays(folder, manifest["arrays"])
-    task = Task(**manifest.get("task", {}))
+    task = Task(**manifest["task"])
     split = Split(
         users=arrays.vocabulary_in(named, "users"),
         items=arrays.vocabulary_in(named, "items"),
@@ -127,8 +116,8 @@ def open_split(folder: Path, *, in_memory: bool = False, lazily: bool = False) -
         method=manifest["method"],
         description=manifest["description"],
         short_users=manifest["short_users"],
-        seed=manifest.get("seed", 0),
-        features={side: _features(side, each, named) for side, each in manifest.get("features", {}).items()},
+        seed=manifest["seed"],
+        features={side: _features(side, stored, named) for side, stored in manifest["features"].items()},
         new=arrays.pairs_in(named, "new") if "new.items" in named else None,
         event_types=arrays.vocabulary_in(named, "types"),
         part_events={
@@ -140,24 +129,24 @@ def open_split(folder: Path, *, in_memory: bool = False, lazily: bool = False) -
     )
     # These are outside the fingerprint, so that a run with them can be compared with one without.
     extras = (_FEATURES, _COUNTS, "new.", *EVENT_ARRAYS)
-    own = {name: each for name, each in manifest["checksums"].items() if not name.startswith(extras)}
+    own = {name: digest for name, digest in manifest["checksums"].items() if not name.startswith(extras)}
     object.__setattr__(split, "_checksums", own)
     counts = {part: named[_COUNTS + part] for part in PARTS if _COUNTS + part in named}
     object.__setattr__(split, "_counts", counts)
     return split
 
 
-def _described(features: Features) -> dict[str, Any]:
+def _describe(features: Features) -> dict[str, Any]:
     columns = list(map(vars, features.schema.columns))
     return {"id_column": features.schema.id_column, "columns": columns, "report": features.report}
 
 
 def _features(side: str, described: Mapping[str, Any], named: arrays.Arrays) -> Features:
     named = {name.removeprefix(f"{_FEATURES}{side}."): array for name, array in named.items()}
-    columns = tuple(Column(**each | {"mean": tuple(each["mean"])}) for each in described["columns"])
+    columns = tuple(Column(**stored | {"mean": tuple(stored["mean"])}) for stored in described["columns"])
     schema = Schema(described["id_column"], columns, arrays.vocabulary_in(named, "values"), named["idf"])
     ids, entries = arrays.vocabulary_in(named, "ids"), arrays.pairs_in(named, "entries")
-    numbers = named["numbers"].reshape(len(ids), sum(len(each.mean) for each in columns))
+    numbers = named["numbers"].reshape(len(ids), sum(len(column.mean) for column in columns))
     return Features(side, ids, entries, numbers, schema, described["report"])
 
 
@@ -177,10 +166,11 @@ def write_arrays(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
         for name, file in opened.items():
             file.seek(0)
             file.write(arrays.npy_header(np.dtype(shapes[name]["dtype"]), shapes[name]["length"]))
-    return {"format": FORMAT, "arrays": shapes, "checksums": files.checksums(folder)}
+    return {"arrays": shapes, "checksums": files.checksums(folder)}
 
 
-def _read_arrays(folder: Path, manifest: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+def read_arrays(folder: Path, manifest: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    """Copies the arrays into memory, and checks the very bytes that it keeps."""
     named = {}
     for name, shape in manifest["arrays"].items():
         path = folder / f"{name}.npy"

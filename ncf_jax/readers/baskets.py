@@ -15,7 +15,6 @@ from ncf_jax.readers.features import cells
 from ncf_jax.readers.table import BLANKS, Columns, NoId, Row, Table, cell_text, shown
 from ncf_jax.readers.tolerant.names import named_for, plain, positions
 
-CORRECTION = "each item of a list is a row"
 _HISTORY = re.compile(r"(item|product)(id)?s?(list|seq|sequence|history)|history|hist(ory)?(item|product)\w*")
 
 
@@ -61,7 +60,7 @@ def _item_columns(names: list[str], config: ReadConfig) -> list[int]:
     given = positions(str(config.item_col), names) if config.item_col else []
     if given or (config.item_col and not config.is_inherited("item_col")):
         return given
-    return named_for("item", names) or named_for("item", names, further=True)
+    return named_for("item", names)
 
 
 def _field_name(field: str, outer: str, table: Table, config: ReadConfig) -> str:
@@ -111,4 +110,4 @@ def _with_a_row_for_each(table: Table, column: int, fields: list[Any], names: li
     header = table.header and ["" if fields and n == column else old for n, old in enumerate(table.header)]
     sample = list(chain(*map(expand, table.sample)))
     flat = replace(table, header=header and header + names, sample=sample, rows=rows, scan=None, nested=0)
-    return replace(flat, notes=(*table.notes, CORRECTION), corrections={None: CORRECTION})
+    return replace(flat, notes=(*table.notes, "each item of a list is a row"))

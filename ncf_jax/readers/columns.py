@@ -9,13 +9,10 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
 from ncf_jax.readers.table import MISSING, Columns, Format, Table, listed, shown
 from ncf_jax.readers.tolerant.literals import is_date, is_number, is_unix_time
-from ncf_jax.readers.tolerant.names import EVENT, EVENT_TYPE, ROLES, named_for, plain, positions
+from ncf_jax.readers.tolerant.names import EVENT, EVENT_TYPE, ROLES, VAGUE, named_for, plain, positions
 
 _SHOWN = 12  # columns in a message
 _WIDEST_NUMERIC_LOG = 6
-_DAY_OR_MONTH = re.compile(r"(0?\d|1[0-2])[-/.](0?\d|1[0-2])[-/.]")
-# How a spreadsheet counts the days from 1982 to 2064.
-_DAY_NUMBER = re.compile(r"[3-5]\d{4}(\.\d+)?")
 _UNPIVOT = "Give each interaction a row of its own, or pass a SciPy sparse matrix to `ncf.read`."
 
 
@@ -49,7 +46,7 @@ def choose(table: Table, config: ReadConfig) -> Columns:
     for role in ROLES:
         if role not in columns:
             columns[role] = _find(
-                table, role, [each for each in range(len(table.names)) if each not in taken], columns, config
+                table, role, [each for each in range(len(table.names)) if each not in taken], columns
             )
             taken += columns[role]
     if flagged["item"] is None and _holds_lists(table, columns["item"][0]):
@@ -110,17 +107,6 @@ def by_position(table: Table, columns: Columns, config: ReadConfig) -> str | Non
     )
 
 
-def corrections(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
-    """How this choice of columns may differ from that of the first release."""
-    taken = [None, *(column for found in columns.values() for column in found)]
-    yield from (what for column, what in table.corrections.items() if column in taken)
-    for role, (column, *_) in columns.items():
-        if _is_added(table, role, column) and getattr(config, f"{role}_col") is None:
-            yield f"the {role} is read from {shown(table.names[column])}"
-    if not table.header and "value" not in columns and config.value_col is None and _zeros(table, columns):
-        yield "a column of zeros is not read as labels"
-
-
 def notes(table: Table, columns: Columns, config: ReadConfig) -> Iterator[str]:
     taken = {column for found in columns.values() for column in found}
     if unused := [each for each in range(len(table.names)) if each not in taken and table.cells(each)]:
@@ -138,7 +124,7 @@ def fuller_column(table: Table, columns: Columns, role: str) -> str | None:
     """The name of another column that could hold the role's ids, and has more of them."""
     filled = len(table.cells(columns[role][0]))
     fuller = [column for column in range(len(table.header or ())) if len(table.cells(column)) > filled]
-    found = _named(table, role, fuller) or _named(table, role, fuller, further=True)
+    found = _named(table, role, fuller)
     return table.names[found[0]] if found else None
 
 
@@ -161,45 +147,34 @@ def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...
     )
 
 
-def _find(table: Table, role: str, free: list[int], chosen: Columns, config: ReadConfig) -> tuple[int, ...]:
-    """The table's own columns come first. Further names, struct fields and the path only fill a gap."""
+def _find(table: Table, role: str, free: list[int], chosen: Columns) -> tuple[int, ...]:
+    """The table's own columns come first. Fields of structs and the path only fill a gap."""
     own = [column for column in free if column < table.width - table.nested]
-    added = _named(table, role, free[len(own) :]) or _named(table, role, free, further=True)
+    added = free[len(own) :]
     if role in ("user", "item"):
-        if not table.header and not added:
+        found = _named(table, role, own) or _named(table, role, added)
+        if not table.header and not found:
             return _by_position(table, role, own)
-        found = _named(table, role, own) or added
         if len(found) != 1:
             raise _ambiguous(table, role, found) if found else _unnamed(table, role, own)
         return tuple(found)
 
-    if role == "value" and not table.header:
-        own = [column for column in own if column not in _zeros(table, chosen)]
-    if usual := _by_name(table, role, own) if table.header else _by_position(table, role, own):
-        return usual
-    if len(added) != 1:
-        return ()
-    cells = [cell for cell in table.cells(added[0]) if cell.lower() not in MISSING]
-    if role == "time":
-        is_clear = config.time_format or not all(map(_DAY_OR_MONTH.match, cells))
-        fits = is_clear and (all(map(_is_time, cells)) or all(map(_DAY_NUMBER.fullmatch, cells)))
+    def fits(column: int) -> bool:
+        if column in own and plain(table.names[column]) not in VAGUE:
+            return True
+        cells = [cell for cell in table.cells(column) if cell.lower() not in MISSING]
+        return all(map(_is_time if role == "time" else _is_value, cells))
+
+    if table.header:
+        usual = _by_name(table, role, list(filter(fits, own)))
     else:
-        # A value changes which rows count, so it is new only to a file whose ids were not found before.
-        ids = {each: chosen[each][0] for each in ("user", "item") if getattr(config, f"{each}_col") is None}
-        is_new = any(_is_added(table, each, column) or not table.header for each, column in ids.items())
-        fits = all(map(_is_value, cells)) and (is_new or added[0] >= table.width)
-    is_null_partition = not cells and added[0] >= table.width
-    return tuple(added) if fits or is_null_partition else ()
+        zeros = _zeros(table, chosen) if role == "value" else []
+        usual = _by_position(table, role, [column for column in own if column not in zeros])
+    return usual or _by_name(table, role, list(filter(fits, added)))
 
 
-def _is_added(table: Table, role: str, column: int) -> bool:
-    """Whether the first release could not have found the column."""
-    return column >= table.width - table.nested or bool(_named(table, role, [column], further=True))
-
-
-def _named(table: Table, role: str, among: list[int], further: bool = False) -> list[int]:
-    names = table.names
-    return [among[each] for each in named_for(role, [names[column] for column in among], further)]
+def _named(table: Table, role: str, among: list[int]) -> list[int]:
+    return [among[place] for place in named_for(role, [table.names[column] for column in among])]
 
 
 def _by_name(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
@@ -214,7 +189,7 @@ def _by_name(table: Table, role: str, free: list[int]) -> tuple[int, ...]:
 
 
 def _unnamed(table: Table, role: str, free: list[int]) -> DataError:
-    has_item = any(named_for("item", table.names, further) for further in (False, True))
+    has_item = named_for("item", table.names)
     flags = "--user-col and --item-col" if role == "user" and not has_item else f"--{role}-col"
     is_matrix = role == "item" or not table.names[0]
     is_matrix = is_matrix and len(free) > 2 and all(_all(table, each, is_number) for each in free[1:])

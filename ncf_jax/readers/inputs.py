@@ -107,9 +107,6 @@ def with_columns(
         ):
             problem = f"{table.name} has no column of event types for --events"
             raise DataError(f"{problem}. {columns.listing(table)} Name one with --event-col.")
-        if table.format is not Format.LISTS:
-            for what in columns.corrections(table, chosen, config):
-                report.correct(what)
         yield Input(part or TRAIN, table, chosen | event)
 
 

@@ -63,7 +63,7 @@ def prepare(source: Any, out: Path, config: ReadConfig, *, overwrite: bool = Fal
     store.check_destination(out, overwrite=overwrite)
     if (data := _already_read(source, config)) is not None:
         data.verify()
-        store.save_store(flat(data).items(), out, data.source, data.read_config, data._report)
+        store.save_store(flat(data).items(), out, data.source, data.read_config, data.report)
     else:
         with _parsed(source, config, beside=out) as (name, pieces, report):
             store.save_store(pieces, out, name, config, report)

@@ -5,7 +5,6 @@ No name from outside reaches a query: files are linked into the folder, and colu
 
 import glob
 import itertools
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -34,9 +33,7 @@ class Workspace:
         self._numbers = itertools.count()
         self._connection: duckdb.DuckDBPyConnection | None = None
 
-    def new_path(
-        self,
-    ) -> Path:
+    def new_path(self) -> Path:
         return self.folder / str(next(self._numbers))
 
     def link(self, path: Path) -> Path:
@@ -104,18 +101,18 @@ class Workspace:
         if not self._connection:
             import duckdb
 
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             settings: dict[str, Any] = {
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
                 "preserve_insertion_order": False,
                 "memory_limit": MEMORY_LIMIT,
-                "threads": min(cores, MOST_THREADS),
                 "temp_directory": str(self.folder / "spill"),
             }
             self._connection = duckdb.connect(config=settings)
             self._connection.execute("SET TimeZone = 'UTC'")
+            # Its own default respects the limits of a container or a job.
+            self._connection.execute(f"SET threads = least(current_setting('threads'), {MOST_THREADS})")
             # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses even to turn it off.
             if self._connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
                 self._connection.execute("SET enable_progress_bar = false")
@@ -133,6 +130,8 @@ class Workspace:
                 raise KeyboardInterrupt from None
             if "Could not write" in cause or "max_temp_directory_size" in str(error):
                 raise _no_room(self.folder, cause) from error
+            if isinstance(error, duckdb.OutOfMemoryException):
+                raise StorageError(f"Reading ran out of memory ({cause}).") from error
             raise QueryError(cause) from error
 
 
@@ -148,7 +147,11 @@ def open_workspace(beside: Path | None = None) -> Iterator[Workspace]:
         with closing(Workspace(folder)) as workspace:
             yield workspace
     except OSError as error:
-        raise _no_room(folder, str(error)) from error
+        if error.errno in files.NO_ROOM:
+            raise _no_room(folder, str(error)) from error
+        raise StorageError(
+            f"Reading failed ({error}). Check the disk and your rights, and try again."
+        ) from error
     finally:
         files.remove(folder)
 

@@ -46,7 +46,9 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     if old.split.train.values is not None and day.pairs.values is None:  # all are 1, and looked like labels
         day = replace(day, pairs=replace(day.pairs, values=np.ones(len(day), np.float32)))
         day = replace(
-            day, _events=day._events and replace(day._events, values=np.ones(len(day._events), np.float32))
+            day,
+            kept_events=day.kept_events
+            and replace(day.kept_events, values=np.ones(len(day.kept_events), np.float32)),
         )
     users, items = old.split.users.rows(day.users), old.split.items.rows(day.items)
     if (items < 0).all():
@@ -62,7 +64,9 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ncf-") as scratch:
         whole = merging.merged(old.split, day, Path(scratch) / "merged")
     had = sum(len(old.split.entries(part)) for part in PARTS)
-    if day.read_config.repeats == "max" and (len(whole._events) == had if whole._events else same.all()):
+    if day.read_config.repeats == "max" and (
+        len(whole.kept_events) == had if whole.kept_events else same.all()
+    ):
         raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
     repeats = int(np.count_nonzero(found))
     console.note(
@@ -85,7 +89,7 @@ def _without_latest(day: Interactions, share: float) -> Interactions:
         kept, which = events.where(is_kept[events.users()]), "some users'"
     console.note(f"Held out for the gate: {which} {counted(len(events) - len(kept), 'row')} of {day.source}")
     pairs = kept.merged(day.read_config.repeats, day.read_config.repeat_time)
-    return replace(day, pairs=pairs, _events=day._events and kept)
+    return replace(day, pairs=pairs, kept_events=day.kept_events and kept)
 
 
 def with_new_pairs(split: Split, old: Source) -> Split:

@@ -13,7 +13,6 @@ from ncf_jax.data.interactions import Interactions, counted
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.files import DamagedError
-from ncf_jax.readers import baskets
 from ncf_jax.readers.features import reading
 from ncf_jax.runs.folder import Run, facts_of
 from ncf_jax.runs.warm_start import FILTERS, WarmStart
@@ -32,21 +31,14 @@ def require_same_data(run: Run, data: Interactions) -> None:
     names = ["fingerprint", *["events"] * bool(run.config.split.horizon or run.config.split.target)]
     if all(facts[name] == run.data[name] for name in names):
         return
-    # An earlier release may have started the run on a misreading of this very source. Each knew more corrections.
-    since = (data.corrections, {baskets.CORRECTION} & {*data.corrections}, ())[run.data.get("corrected", 0)]
-    if since and facts["source"] == run.data["source"]:
-        warn(
-            f"{data.source} now reads differently than when this run started ({'; '.join(since)}). The "
-            "run goes on with the data that it stored. To train on the corrected reading, start a new run."
-        )
-        return
     differences = "".join(
         f"\n  {name}: the run has {run.data[name]}, not {value}"
         for name, value in facts.items()
-        if name not in ("synthetic", "corrected") and value != run.data.get(name, value)
+        if name != "synthetic" and value != run.data.get(name, value)
     )
     raise DataError(
         f"This run was trained on other data:{differences}\n{START_ANEW} "
+        f"To resume it on the data that it stored, leave out DATA. "
         f"To go on from it with new data, use --init-from {run.path} and another --out."
     )
 

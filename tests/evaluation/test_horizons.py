@@ -218,7 +218,7 @@ def test_events_are_the_same_from_any_ranges_in_a_store_and_after_an_append(tmp_
         np.testing.assert_equal(vars(data.events()), vars(whole.events()))
     plain = ncf.read(log.drop(columns="event"))  # whose first ranges have no repeats
     assert rows_of(ncf.split(plain, split="none")) == sorted(map(tuple, log.iloc[:, :3].to_numpy().tolist()))
-    assert ncf.read(log.drop_duplicates(["user", "item"]).drop(columns="event"))._events is None
+    assert ncf.read(log.drop_duplicates(["user", "item"]).drop(columns="event")).kept_events is None
 
     ncf.train(
         log[log.time < START + 50 * DAY], tmp_path / "old", horizon="7d", target="buy", rerank=False, **QUICK

@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 
 from ncf_jax.errors import DataError, NcfWarning
-from ncf_jax.readers import baskets
 
 DAY = 1704153600
 
@@ -25,7 +24,7 @@ def test_a_list_of_ids(read, write, content):
         data = read(source)
         assert set(content(data)) == {("a", "x"), ("a", "y, z"), ("b", "x")}
         assert data.summary()["left_out"] == {"no item id": 1}
-        assert baskets.CORRECTION in data.corrections
+        assert "each item of a list is a row" in data.describe()
 
 
 @pytest.mark.parametrize(

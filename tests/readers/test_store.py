@@ -119,12 +119,12 @@ def test_a_newer_format_is_refused(prepare, read):
     prepare()
     manifest = json.loads((prepare.out / "store.json").read_text())
     del manifest["checksum"]
-    files.write_sealed(prepare.out / "store.json", manifest | {"format": store.STORE_WITH_EVENTS + 1})
+    files.write_sealed(prepare.out / "store.json", manifest | {"format": store.STORE_FORMAT + 1})
     with pytest.raises(StorageError, match="Upgrade"):
         read(prepare.out)
 
 
-def test_format_1_as_documented_opens_and_is_what_is_written(prepare, read, content, tmp_path):
+def test_format_1_opens_with_the_arrays_that_are_still_written(prepare, read, content, tmp_path):
     named = {
         "users.text": np.frombuffer("bZoë".encode(), "u1"),
         "users.offsets": np.array([0, 1, 5], "<i8"),

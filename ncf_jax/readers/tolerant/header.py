@@ -127,10 +127,7 @@ def find_layout(name: str, unit: str, first_rows: list[Row], request: ReadReques
         at = top = _end_of_titles(rows, usual)
         has_header = config.layout == "header"
         if config.layout == "auto":
-            has_further_name = any(named_for(role, rows[at][1], further=True) for role in ("user", "item"))
             verdict = _is_header(rows[at:], any(scores[at : at + 1]))
-            if verdict is None and has_further_name:
-                verdict = True
             if verdict is None and not request.key:
                 raise DataError(
                     f"{name}, {unit} {rows[at][0]}: {', '.join(map(shown, rows[at][1][:4]))} could be the names "

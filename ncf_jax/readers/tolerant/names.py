@@ -17,7 +17,24 @@ _ITEMS = (
     "item product movie article artist track song book video film game anime news business venue place poi "
     "recipe content app course post ad listing sku"
 )
-_VALUES = "rating ratings label overall stars starrating click clicked isclick liked"
+_CHINESE_ITEMS = "商品 物品 产品 电影 视频 图书 歌曲"
+_VALUES = "rating ratings label overall stars starrating click clicked isclick liked 评分 評分 打分 标签"
+QUANTITIES = {
+    *[
+        "count",
+        "counts",
+        "plays",
+        "playcount",
+        "listencount",
+        "quantity",
+        "qty",
+        "clicks",
+        "views",
+        "数量",
+        "购买数量",
+        "次数",
+    ]
+}
 _EVENTS = (
     "event order purchase invoice review rating rated transaction click visit view interaction created "
     "creation log action play played watched viewed purchased ordered clicked checkin"
@@ -35,51 +52,38 @@ def _ids(stems: str) -> set[str]:
 # For each role, names from the surest to the least sure. Two columns in the best rank present are ambiguous.
 _RANKS: dict[str, list[set[str]]] = {
     "user": [
-        _ids(f"{_USERS} cust person") | {"uid"},
-        {*_USERS.split(), "users", "customers", "userpseudoid"},
-        _joined(_USERS, "name") | {"u"},
+        _ids(f"{_USERS} cust person") | {"uid"} | _joined("用户 客户 会员 买家 用戶", "id 编号 編號"),
+        {*_USERS.split(), "users", "customers", "userpseudoid", "用户", "客户", "会员", "买家", "用戶"},
+        _ids("household subscriber consumer guest student") | {"household"},
+        _joined(_USERS, "name") | {"u", "用户名"},
         _ids("session playlist") | {"session"},
     ],
     "item": [
-        _ids(_ITEMS) | {"iid", "asin", "isbn", "sku", "stockcode"},
-        {*_ITEMS.split(), "items", "products", "parentasin"},
-        _joined(_ITEMS, "name title description") | {"title", "i"},
+        _ids(_ITEMS)
+        | {"iid", "asin", "isbn", "sku", "stockcode"}
+        | _joined(_CHINESE_ITEMS, "id 编号 編號 编码"),
+        {*_ITEMS.split(), "items", "products", "parentasin", *_CHINESE_ITEMS.split()},
+        _ids("goods good commodity") | {"goods", "aid"},
+        _joined(_ITEMS, "name title description") | {"title", "i", "商品名称"},
+        _ids("album"),
     ],
     "time": [
-        {"timestamp", "ts", "unixtime", "unixtimestamp", "unixreviewtime", "epoch", "datetime"}
+        {"timestamp", "ts", "unixtime", "unixtimestamp", "unixreviewtime", "epoch", "datetime", "时间戳"}
         | _joined("timestamp time ts epoch", "ms s utc"),
-        {"time", "date", "tdat"} | _joined(_EVENTS, "timestamp ts time date datetime at on"),
+        {"time", "date", "tdat", "时间", "時間", "日期"}
+        | _joined(_EVENTS, "timestamp ts time date datetime at on"),
+        _joined("create add pay buy trans behavior behaviour", "timestamp ts time date datetime at")
+        | _joined("创建 下单 购买 交易 行为 评分 评论", "时间 日期"),
+        {"dt", "ds", "day"},
     ],
     "value": [
         {*_VALUES.split()} | _joined("user book movie item product review", "rating"),
         {"score", "value", "weight", "target", "relevance", "preference", "purchased", "like"},
-        {"count", "counts", "plays", "playcount", "listencount", "quantity", "qty", "clicks", "views"},
+        QUANTITIES,
     ],
 }
-
-
-# Names that the first release did not know. They count only where none of those above is present, so that a
-# file that was read before keeps its columns. Add any new name here.
-_FURTHER_RANKS: dict[str, list[set[str]]] = {
-    "user": [
-        _ids("household subscriber consumer guest student")
-        | _joined("用户 客户 会员 买家 用戶", "id 编号 編號"),
-        {"household", "用户", "客户", "会员", "买家", "用戶", "用户名"},
-    ],
-    "item": [
-        _ids("goods good commodity album")
-        | {"aid"}
-        | _joined("商品 物品 产品 电影 视频 图书 歌曲", "id 编号 編號 编码"),
-        {"goods", "商品", "物品", "产品", "电影", "视频", "图书", "歌曲", "商品名称"},
-    ],
-    "time": [
-        _joined("create add pay buy trans behavior behaviour", "timestamp ts time date datetime at")
-        | {"时间", "時間", "时间戳", "日期"}
-        | _joined("创建 下单 购买 交易 行为 评分 评论", "时间 日期"),
-        {"dt", "ds", "day"},
-    ],
-    "value": [{"评分", "評分", "打分", "标签"}, {"数量", "购买数量", "次数"}],
-}
+# These often mean something else, such as a weekday or tags, so their cells must fit the role too.
+VAGUE = {"dt", "ds", "day", "标签"}
 
 
 @functools.lru_cache(4096)
@@ -88,10 +92,10 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", re.sub(r":(token|float)(_seq)?\s*$", "", name).casefold())
 
 
-def named_for(role: str, header: Sequence[str], further: bool = False) -> list[int]:
-    """The columns with the surest names for a role."""
+def named_for(role: str, header: Sequence[str], ranks: int | None = None) -> list[int]:
+    """The columns with the surest names for a role, in its first so many `ranks`."""
     names = [plain(name) for name in header]
-    for rank in (_FURTHER_RANKS if further else _RANKS)[role]:
+    for rank in _RANKS[role][:ranks]:
         if found := [column for column, name in enumerate(names) if name in rank]:
             return found
     return []
@@ -100,13 +104,13 @@ def named_for(role: str, header: Sequence[str], further: bool = False) -> list[i
 def id_columns(role: str, header: Sequence[str]) -> list[int]:
     """The columns that could hold the ids in a table with one row for each item, or for each user."""
     others = ["" if TITLE.fullmatch(plain(name)) else name for name in header]
-    return named_for(role, others) or called("id", others) or named_for(role, others, further=True)
+    return named_for(role, others, ranks=2) or called("id", others) or named_for(role, others)
 
 
 def called(name: str, header: Sequence[str]) -> list[int]:
     """The columns with exactly that name or, failing that, with nearly that name."""
-    exact = [column for column, each in enumerate(header) if each == name]
-    return exact or [column for column, each in enumerate(header) if plain(each) == plain(name) != ""]
+    exact = [column for column, text in enumerate(header) if text == name]
+    return exact or [column for column, text in enumerate(header) if plain(text) == plain(name) != ""]
 
 
 def positions(given: str, header: Sequence[str]) -> list[int]:

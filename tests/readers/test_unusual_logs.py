@@ -1,6 +1,5 @@
-"""What the first release missed or misread, and how a reading says that it differs from that release's."""
+"""Less usual places and names of columns, and less usual sources."""
 
-import json
 from decimal import Decimal
 
 import numpy as np
@@ -12,7 +11,7 @@ import scipy.sparse
 from ncf_jax.config.data import ReadConfig, SplitConfig
 from ncf_jax.data.splitting import split
 from ncf_jax.errors import DataError
-from ncf_jax.readers import reading, staging, workspace
+from ncf_jax.readers import staging, workspace
 from ncf_jax.readers.item_files import keyed_table
 
 DAY = 1704153600
@@ -25,7 +24,6 @@ def test_columns_in_the_path(read, write, content, tmp_path, source, date):
         write(f"user,item\na,{item}\n", f"label=7/log/{date}/{folder}/part-0.csv")
     data = read(tmp_path / source)
     assert content(data) == {("a", "y"): (DAY, None)}
-    assert "the value is read from 'label'" in data.corrections
 
 
 def test_ids_in_the_path_and_own_columns_first(read, write, content, tmp_path):
@@ -36,30 +34,30 @@ def test_ids_in_the_path_and_own_columns_first(read, write, content, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected", "is_corrected"),
+    ("text", "expected"),
     [
-        (
-            f"household_id,goods_id,transaction_timestamp\n1,2,{DAY}",
-            ("household_id", "goods_id", "transaction_timestamp", None),
-            True,
-        ),
-        ("用户ID,商品ID,评分\nu1,i1,5", ("用户ID", "商品ID", None, "评分"), True),
-        ("用户,商品\n张三,茶\n李四,米", ("用户", "商品", None, None), True),
-        (f"user,item,create_time\n1,2,{DAY}", ("user", "item", "create_time", None), True),
-        (
-            f"session,household_id,title,goods_id,date,create_time,评分\n1,2,3,4,{DAY},{DAY},0",
-            ("session", "title", "date", None),
-            False,
-        ),
-        ("user,item,create_time\n1,2,45322.5", ("user", "item", "create_time", None), True),
-        ("user,item,create_time\n1,2,soon", ("user", "item", None, None), False),
-        ("user,item,create_time\n1,2,01/02/2024", ("user", "item", None, None), False),
+        (f"household_id,goods_id,create_time\n1,2,{DAY}", ("household_id", "goods_id", "create_time", None)),
+        ("用户ID,商品ID,评分\nu1,i1,5", ("用户ID", "商品ID", None, "评分")),
+        ("用户,商品\n张三,茶\n李四,米", ("用户", "商品", None, None)),
+        ("user_id,goods_id,title\n1,2,Tea", ("user_id", "goods_id", None, None)),
+        ("session,household_id,item,评分\n1,2,3,4", ("household_id", "item", None, "评分")),
+        ("Sales,of,March\nhousehold_id,goods_id\n1,2\n3,4", ("household_id", "goods_id", None, None)),
+        ("user,item,day,标签\n1,2,Monday,喜剧", ("user", "item", None, None)),
+        ("user,item,day\n1,2,2024-01-02", ("user", "item", "day", None)),
     ],
 )
-def test_further_names_only_fill_gaps(read, text, expected, is_corrected):
-    data = read(text)
-    assert tuple(data.summary()["columns"].values()) == expected
-    assert bool(data.corrections) == is_corrected
+def test_each_role_has_one_ranking_of_names(read, text, expected):
+    assert tuple(read(text).summary()["columns"].values()) == expected
+
+
+def test_labels_under_a_chinese_name(read):
+    assert list(read("user,item,标签\na,x,1\na,y,0\na,z,1\n").items) == ["x", "z"]
+
+
+@pytest.mark.parametrize("name", ["created_at", "create_time"])
+def test_an_ambiguous_date_is_refused_under_any_name(read, name):
+    with pytest.raises(DataError, match="--time-format"):
+        read(f"user,item,{name}\n1,2,01/02/2024")
 
 
 @pytest.mark.parametrize("time", ["2024-01-02 14", "2024-01-02T14Z", "2024-01-02T15+01:00"])
@@ -76,13 +74,11 @@ def test_structs(read, content):
 def test_whole_decimals(read, frame):
     data = read(frame({"user": [Decimal("10.0000"), Decimal("1.5000")], "item": [1, 1]}))
     assert list(data.users) == ["10", "1.5000"]
-    assert data.corrections
 
 
 def test_nan_in_a_matrix(read, content):
     data = read(scipy.sparse.csr_array(np.array([[np.nan, 3], [2, np.nan]])))
     assert set(content(data)) == {("0", "1"), ("1", "0")}
-    assert data.corrections
 
 
 def test_a_list_of_frames_is_one_log(read, content):
@@ -104,13 +100,6 @@ def test_small_parts_share_one_query(read, write, content, tmp_path, monkeypatch
     monkeypatch.setattr(workspace.Workspace, "write", lambda *given: writes.append(1) or real(*given))
     assert set(content(read(tmp_path / "log"))) == {(f"u{n}", f"i{n}") for n in range(20)}
     assert len(writes) < 5
-
-
-def test_corrections_survive_a_store_outside_its_report(write, tmp_path):
-    source = write(f"user,item,create_time\n1,2,{DAY}")
-    stored = reading.prepare(source, tmp_path / "store", ReadConfig())
-    assert stored.corrections == ("the time is read from 'create_time'",)
-    assert "corrections" not in json.loads((tmp_path / "store/store.json").read_text())["report"]
 
 
 def test_a_user_who_is_only_in_the_test_file(read, write, tmp_path):
