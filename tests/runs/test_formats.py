@@ -1,4 +1,4 @@
-"""What a release has written opens for ever. A new format adds a folder here, and none is ever changed."""
+"""What a release has written opens for ever. tests/formats/README.md says how an example is added."""
 
 import json
 import shutil
@@ -9,7 +9,80 @@ import pytest
 
 import ncf_jax as ncf
 
-FORMATS = sorted((Path(__file__).parents[1] / "formats").glob("[0-9]*"))
+KEPT = Path(__file__).parents[1] / "formats"
+FORMATS = sorted(KEPT.glob("[0-9]"))
+EXAMPLES = [
+    (path.stem, name, expected)
+    for path in sorted(KEPT.glob("*.json"))
+    for name, expected in json.loads(path.read_text()).items()
+]
+KNOWN = {
+    ("a636db0", "stopped-init-from", "resumed"): pytest.mark.xfail(
+        reason="a636db0 starts the refit from its source's rows as they are, and later releases shrink them",
+        strict=True,
+    )
+}
+pytestmark = pytest.mark.filterwarnings("ignore:The lists have collapsed")
+
+
+def examples_that_were(action):
+    return [
+        pytest.param(
+            release, name, expected, id=f"{release}-{name}", marks=KNOWN.get((release, name, action), ())
+        )
+        for release, name, expected in EXAMPLES
+        if action in expected
+    ]
+
+
+@pytest.fixture
+def unpacked(release, tmp_path, monkeypatch):
+    shutil.unpack_archive(KEPT / f"{release}.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def losses(model):
+    return [line.get("loss") for line in model.history]
+
+
+def assert_lists(model, expected, tolerance):
+    lists = model.recommend([f"u{number}" for number in range(5)], k=3)
+    assert lists["item"] == expected["item"]
+    assert lists["score"] == pytest.approx(expected["score"], rel=tolerance, abs=tolerance)
+
+
+@pytest.mark.filterwarnings("ignore:.*(is not finished|is fitted when training ends)")
+@pytest.mark.parametrize(("release", "name", "expected"), examples_that_were("opened"))
+def test_what_a_release_stored_gives_its_lists_and_stays_as_it_is(unpacked, name, expected):
+    before, model = contents("."), ncf.load(name, devices=1)
+    assert_lists(model, expected["opened"], 1e-5)
+    assert losses(model) == expected["opened"]["loss"]
+    assert contents(".") == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "name", "expected"), examples_that_were("resumed"))
+def test_a_run_that_a_release_stopped_resumes_to_its_losses(unpacked, name, expected):
+    source = contents("refit")
+    model = ncf.train(expected["data"], name, **expected["settings"], devices=1, quiet=True)
+    assert losses(model) == pytest.approx(expected["resumed"]["loss"], rel=1e-4)
+    assert contents("refit") == source
+    if expected["settings"].get("rerank"):  # it is fitted only now, to today's inputs
+        assert "reranker" in model.export("export")
+    else:
+        assert_lists(model, expected["resumed"], 1e-3)
+
+
+@pytest.mark.parametrize("release", sorted({release for release, _, _ in EXAMPLES}))
+def test_the_command_of_a_finished_refit_trains_nothing(unpacked):
+    before, epochs = ncf.load("refit", devices=1), []
+    after = ncf.train("log.csv", "refit", on_epoch=epochs.append, devices=1, quiet=True)
+    assert (epochs, after.history) == ([], before.history)
+    assert after.recommend()["item"] == before.recommend()["item"]
 
 
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
@@ -27,7 +100,7 @@ def test_an_old_run_recommends_the_same_and_trains_on_from_its_old_store(folder,
 
 
 def test_an_old_run_reads_new_items_as_it_did():
-    folder = FORMATS[0].with_name("2")
+    folder = KEPT / "2"
     arrivals = json.loads((folder / "expected.json").read_text())["arrivals"]
     model = ncf.load(folder / "run", devices=1).with_features(arrivals["features"])
     scores = model.score(arrivals["user"], arrivals["features"]["item"])
@@ -36,8 +109,8 @@ def test_an_old_run_reads_new_items_as_it_did():
 
 def test_an_old_reranker_is_exported_as_it_was(tmp_path):
     """The example lacks the compiled functions, whose bytes change with JAX."""
-    kept = FORMATS[0].with_name("exports") / "reranker"
-    manifest = ncf.load(FORMATS[0].with_name("3") / "run", devices=1).export(tmp_path)
+    kept = KEPT / "exports/reranker"
+    manifest = ncf.load(KEPT / "3/run", devices=1).export(tmp_path)
     assert manifest["reranker"] == json.loads((kept / "export.json").read_text())["reranker"]
     with np.load(tmp_path / "item_counts.npz") as new, np.load(kept / "item_counts.npz") as old:
         np.testing.assert_equal(dict(new), dict(old))
