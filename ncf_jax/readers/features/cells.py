@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from ncf_jax.data.features import Column
 from ncf_jax.readers.table import BLANKS, MISSING
-from ncf_jax.readers.tolerant.literals import YEAR_FIRST, Day, is_date, parse_date, parse_number
+from ncf_jax.readers.tolerant.dates import YEAR_FIRST, Day, parse_date
+from ncf_jax.readers.tolerant.literals import is_date, parse_number
 
 _MISSING = frozenset([*MISSING, "[]", "{}", "()", "#value!", "#div/0!", "#ref!"])
 # A list as Python, NumPy, JSON, DuckDB and PostgreSQL write one.
@@ -56,16 +57,16 @@ def canonical(value: str) -> str:
     return "" if is_missing(value) else re.sub(r"^(-?\d+)\.0+$", r"\1", value)
 
 
-def day(cell: str) -> Day | None:
+def day(cell: str) -> Day:
     """The date without its clock."""
-    return parse_date(re.split(r"[ T]\d\d?:", cell)[0], "") if is_date(cell) else None
+    return parse_date(re.split(r"[ T]\d\d?:", cell)[0]) if is_date(cell) else {}
 
 
 def numbers(cell: str, column: Column, mark: str) -> list[float]:
     """Those of a vector, or a date as days since 1970, or one number. A cell of another kind has none."""
     if column.kind == "date":
         found, order = day(cell), column.date_order or YEAR_FIRST
-        return [found.midnights[order] / 86400] if found and order in found.midnights else []
+        return [found[order] / 86400] if order in found else []
     if column.kind == "number":
         return [] if (number := parse_number(cell, mark)) is None else [number]
     try:

@@ -20,7 +20,8 @@ from ncf_jax.readers.features.encoding import Collector, Discrete, Numeric
 from ncf_jax.readers.features.rows import Rows
 from ncf_jax.readers.item_files import keyed_table
 from ncf_jax.readers.table import Table, shown
-from ncf_jax.readers.tolerant.literals import date_orders, decimal_mark
+from ncf_jax.readers.tolerant.dates import date_orders, depends_on
+from ncf_jax.readers.tolerant.literals import decimal_mark
 from ncf_jax.readers.tolerant.names import positions
 
 FEW_MATCHED = 0.5  # of the log's ids, before that looks like a mistake
@@ -233,10 +234,10 @@ def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> 
     if column.kind == "date":
         orders = date_orders(days := list(filter(None, map(cells.day, seen))))
         orders = [column.date_order] if column.date_order in orders else orders
-        if any(day.depends_on(orders) for day in days):
+        if any(depends_on(day, orders) for day in days):
             raise DataError(
-                f"{table.name}: the dates in {shown(column.name)} do not show which number is the month. Write them "
-                "as in 2024-12-31, or train with --feature-kinds NAME:category."
+                f"{table.name}: the dates in {shown(column.name)} do not show the order of day, month and year. "
+                "Write them as in 2024-12-31, or train with --feature-kinds NAME:category."
             )
         return Numeric(dataclasses.replace(column, date_order=orders[0] if len(orders) == 1 else ""), 1, ".")
     mark, unclear = decimal_mark(seen, table.separator == ";")
