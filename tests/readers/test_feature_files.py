@@ -85,6 +85,24 @@ def test_a_further_file_has_the_first_ones_order_of_dates_unless_it_shows_anothe
         assert reading.further({"item": ["z"], "added": [text]}, first, None).numbers == first.numbers[row]
 
 
+@pytest.mark.parametrize(
+    ("separator", "prices", "decimal"),
+    [
+        ("\t", ["$950", "$1,200", "$12,500"], "auto"),
+        (";", ["950", "1.200", "12.500"], "auto"),
+        ("\t", ["1,951", "1,201", "12,501"], "point"),
+        (";", ["1.951", "1.201", "12.501"], "comma"),
+    ],
+)
+def test_other_cells_or_a_flag_settle_the_mark_between_thousands(write, separator, prices, decimal):
+    rows = zip(["item_id", *"abe"], ["price", *prices], strict=True)
+    path = write("\n".join(map(separator.join, rows)))
+    features = reading.for_log({"items": path}, ncf.read(LOG, decimal=decimal), FeatureConfig())["items"]
+    amounts = [int("".join(filter(str.isdigit, price))) for price in prices]
+    assert features.schema.columns[0].mean == pytest.approx([np.mean(amounts)])
+    assert reading.further(path, features, None).fingerprint() == features.fingerprint()
+
+
 def test_kinds_that_are_easily_mistaken():
     columns = {
         "title": [f"Tea {n}" + " | Acme" * (n < 3) for n in range(40)],

@@ -35,7 +35,8 @@ def for_log(
     for side, source in sources.items():
         name = data.summary()["columns"][side.removesuffix("s")]
         earlier = like[side].schema if side in like else None
-        features[side], named = read(source, side, config, data.read_config.encoding, name, earlier)
+        settings = data.read_config
+        features[side], named = read(source, side, config, settings.encoding, name, earlier, settings.decimal)
         features[side] = _match(features[side], getattr(data, side), data.source)
         found |= named
     for name in () if like else ("feature_cols", "feature_kinds"):
@@ -108,6 +109,7 @@ def read(
     text_encoding: str | None = None,
     id_name: str | int | None = None,
     like: Schema | None = None,
+    decimal: str = "auto",
 ) -> tuple[Features, set[str]]:
     """The features in a file or frame, and the entries of `--feature-cols` and `-kinds` that name a column of it.
 
@@ -124,7 +126,7 @@ def read(
         else:
             columns = _choose(rows, chosen, seen, lines, uses)
         collectors = {
-            place: _collector(table, column, index, seen[place])
+            place: _collector(table, column, index, seen[place], decimal)
             for index, (place, column) in enumerate(columns.items())
         }
         ids, left_out = _collect(rows, collectors)
@@ -221,7 +223,7 @@ def _collect(rows: Rows, collectors: Mapping[int, Collector]) -> tuple[Vocabular
     return ids, skipped
 
 
-def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> Collector:
+def _collector(table: Table, column: Column, index: int, seen: Counter[str], decimal: str) -> Collector:
     if column.kind in DISCRETE:
         return Discrete(column, index)
     if column.kind == "vector":
@@ -240,13 +242,14 @@ def _collector(table: Table, column: Column, index: int, seen: Counter[str]) -> 
                 "Write them as in 2024-12-31, or train with --feature-kinds NAME:category."
             )
         return Numeric(dataclasses.replace(column, date_order=orders[0] if len(orders) == 1 else ""), 1, ".")
-    mark, unclear = decimal_mark(seen, table.separator == ";")
+    given = {"point": ".", "comma": ","}.get(decimal, column.decimal)
+    mark, unclear = decimal_mark(seen, table.separator == ";", given)
     if unclear:
         raise DataError(
             f"{table.name}: {shown(unclear)} in {shown(column.name)} could have a decimal mark or a mark between "
-            "thousands. Write the column without marks between thousands, and with two or four decimal places."
+            "thousands. Train with --decimal point or --decimal comma, or write the column without such marks."
         )
-    return Numeric(column, 1, mark)
+    return Numeric(dataclasses.replace(column, decimal=given), 1, mark)
 
 
 def _match(features: Features, ids: Vocabulary, log: str) -> Features:

@@ -28,14 +28,20 @@ def parse_number(cell: str, mark: str) -> float | None:
     return float(bare.replace("," if mark == "." else ".", "").replace(",", "."))
 
 
-def decimal_mark(cells: Collection[str], semicolons: bool) -> tuple[str, str | None]:
-    """The mark under which more cells are numbers and, if they leave it open, a cell such as `1,234`."""
+def decimal_mark(cells: Collection[str], semicolons: bool, given: str = "") -> tuple[str, str | None]:
+    """The mark under which more cells are numbers. If they leave it open, `given`, or a cell such as `1,234`."""
     readings = [(cell, parse_number(cell, "."), parse_number(cell, ",")) for cell in cells]
     if lead := sum((point is not None) - (comma is not None) for _, point, comma in readings):
         return "." if lead > 0 else ",", None
     # Where commas are decimal marks, semicolons separate the fields.
-    unclear = (cell for cell, point, comma in readings if point != comma and (semicolons or "," in cell))
-    return ".", next(unclear, None)
+    unclear = [cell for cell, point, comma in readings if point != comma and (semicolons or "," in cell)]
+    if given or not unclear:
+        return given if unclear else ".", None
+    # A program that pads decimals with zeros pads them all, so `1,200` beside `950` is above a thousand.
+    padded = re.search(r"([.,])\d\d0(?!\d)", " ".join(unclear))
+    if padded and any(point and point == comma for _, point, comma in readings):
+        return "," if padded[1] == "." else ".", None
+    return ".", unclear[0]
 
 
 def is_number(cell: str) -> bool:
