@@ -35,9 +35,6 @@ class Report:
     parts: dict[str, int] | None = None
     synthetic: bool = False
 
-    def correct(self, what: str) -> None:
-        """Goes with its last caller."""
-
     def leave_out(self, reason: str, rows: int) -> None:
         if rows:
             self.left_out[reason] = self.left_out.get(reason, 0) + int(rows)

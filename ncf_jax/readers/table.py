@@ -96,8 +96,6 @@ class Table:
     nested: int = 0
     # Constant columns from the path. They are numbered after the table's own.
     partitions: Mapping[str, str] = field(default_factory=dict)
-    # What an earlier release read differently, in every column (None) or in one.
-    corrections: Mapping[int | None, str] = field(default_factory=dict)
     # The rest is only shown to the user.
     description: str = ""
     unit: str = "row"
