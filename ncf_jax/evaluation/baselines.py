@@ -10,7 +10,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.evaluation.scoring import Scores, Scoring
-from ncf_jax.ranking.counts import Clock, demand
+from ncf_jax.ranking.counts import Clock, EventLog
 from ncf_jax.ranking.lists import Lists, Popularity
 from ncf_jax.ranking.users import Users
 
@@ -62,8 +62,8 @@ class Decays:
         split, evaluator = validation.split, validation.sample(USERS_THAT_CHOOSE)
         if split.train.times is None:
             return cls(np.inf, np.inf)
-        clock = Clock.of(split, evaluator.history)
-        popular = [Popularity(counts) for counts in demand(split, evaluator.history, clock, HALF_LIVES)]
+        log = EventLog(split, evaluator.history)
+        clock, popular = log.clock, [Popularity(counts) for counts in log.demand(HALF_LIVES)]
         best = int(np.argmax(evaluator.ndcgs(*popular)))
         if not (with_own and evaluator.ranks_own_items):
             return cls(HALF_LIVES[best])
@@ -79,13 +79,10 @@ class Decays:
         self, split: Split, parts: tuple[str, ...], with_own: bool
     ) -> dict[str, tuple[Scoring, str]]:
         """Each by name, with its decay in words. They count the events of those parts."""
-        clock = Clock.of(split, parts)
+        log = EventLog(split, parts)
         recent, own = (self.recent, self.own) if split.train.times is not None else (np.inf, np.inf)
-        popular, timer = (
-            Popularity(demand(split, parts, clock, [recent])[0]),
-            Clock() if self.own_by_baskets else clock,
-        )
-        found: dict[str, tuple[Scoring, str]] = {"recent_popularity": (popular, clock.describe(recent))}
+        popular, timer = Popularity(log.demand([recent])[0]), Clock() if self.own_by_baskets else log.clock
+        found: dict[str, tuple[Scoring, str]] = {"recent_popularity": (popular, log.clock.describe(recent))}
         return found | (
             {"own_history": (OwnHistory(popular, timer, own), timer.describe(own))} if with_own else {}
         )

@@ -283,7 +283,7 @@ def _eligible(split: Split, part: Part, items: str) -> NDArray[np.bool_] | None:
     """This follows from the split alone, so that every model meets the same items, refit or not."""
     if items == "all":
         return None
-    earlier = (getattr(split, each) for each in HISTORY[part])
+    earlier = (getattr(split, name) for name in HISTORY[part])
     return (Popularity.of(len(split.items), *earlier).counts > 0) == (items == "warm")
 
 
@@ -296,7 +296,7 @@ def cutoffs_of(k: int | Iterable[int]) -> list[int]:
     given = list(k) if isinstance(k, Iterable) and not isinstance(k, str) else [k]
     if not given:
         raise ConfigError("k= is empty. Give one length of list or more, such as k=[5, 10].")
-    return list(dict.fromkeys(EvaluationConfig.pick({"k": each}).k for each in given))
+    return list(dict.fromkeys(EvaluationConfig.pick({"k": length}).k for length in given))
 
 
 def resolve_candidates(split: Split, part: Part, config: EvaluationConfig) -> str | int:

@@ -67,7 +67,7 @@ class Baselines:
         if len(split.validation) or split.train.times is None:
             return split
         data = Interactions(split.users, split.items, split.train, "", ReadConfig(), Report())
-        data = replace(data, _events=split.part_events.get("train"), event_types=split.event_types)
+        data = replace(data, kept_events=split.part_events.get("train"), event_types=split.event_types)
         return splitting.split(
             data, SplitConfig(horizon=task.horizon or "next", target=task.targets or None, test_share=0)
         )

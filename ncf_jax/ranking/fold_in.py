@@ -106,7 +106,7 @@ class FoldIn:
 def fit(
     net: NeuMF,
     loss_name: str,
-    each: int,
+    per_positive: int,
     steps: int,
     network: Params,
     prior: Prior,
@@ -119,17 +119,17 @@ def fit(
     """Minimises the run's loss and the prior's penalty by Gauss-Newton steps with a line search.
 
     A cosine model's vector gets its length only at the end, since the prior's most likely ones are shorter.
-    A positive meets `each` negatives at a time, and `strength` weighs the prior.
+    A positive meets `per_positive` negatives at a time, and `strength` weighs the prior.
     """
     count, l2 = len(weights), l2 * weights.sum() * (not net.temperature)
-    rounds = -(-(len(items) - count) // (count * each))  # in which the positives meet all negatives
+    rounds = -(-(len(items) - count) // (count * per_positive))  # in which the positives meet all negatives
 
     def score(user: Array, item: Array) -> Array:
         return net.score(network, user[None], item[None])[0, 0]
 
     def loss(scores: Array) -> Array:
         positives, negatives = jnp.split(scores - log_q, [count])
-        negatives = jnp.resize(negatives, (count, rounds, each))
+        negatives = jnp.resize(negatives, (count, rounds, per_positive))
         losses = jax.vmap(jax.vmap(LOSSES[loss_name], (None, 0)))(positives, negatives)
         return weights @ losses.mean(1)
 

@@ -18,7 +18,7 @@ from ncf_jax.models.towers import ENCODER, USERS, Inputs
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.ranking.lists import LOWEST, Lists, Rows
 from ncf_jax.ranking.ranker import Ranker
-from ncf_jax.ranking.vectors import lookups, pack, vectors_of
+from ncf_jax.ranking.towers import lookups, pack, vectors_of
 from ncf_jax.shapes import PADDING, Bool, Float
 
 ITEMS_PER_CALL = 512
@@ -48,34 +48,33 @@ class Live:
     ) -> None:
         def shards(array: Array) -> list[Array]:
             count = 1 if placement.tables.axis is None else placement.devices.count
-            return [each.data for each in sorted(array.addressable_shards, key=lambda each: each.index)][
-                :count
-            ]
+            in_order = sorted(array.addressable_shards, key=lambda shard: shard.index)
+            return [shard.data for shard in in_order[:count]]
 
         def on(shard: Array, weights: Params) -> Params:
             copied: Params = jax.device_put(jax.device_get(weights), shard.sharding)
             return copied
 
-        self._net, self._programs = net, programs
-        self._tables = {name: shards(each) for name, each in tables.items() if isinstance(each, Array)}
-        self._items = [(on(each, tables["network"]), each) for each in shards(items)]
+        self._net, self._programs, self._hardware = net, programs, placement.devices.hardware
+        self._tables = {name: shards(table) for name, table in tables.items() if isinstance(table, Array)}
+        self._items = [(on(shard, tables["network"]), shard) for shard in shards(items)]
         self._encoder = on(self._items[0][1], tables.get(ENCODER, {}))
 
     def stored_vector(self, user: Rows) -> Float[np.ndarray, "1 width"]:
-        row = _rows(self._tables[USERS], user.astype(np.int32))
+        row = self._rows(self._tables[USERS], user.astype(np.int32))
         return np.array(self._programs.scale(row) if self._net.temperature else row)
 
     def encoded_vector(self, history: Events, user: Rows) -> Float[np.ndarray, "1 width"]:
         sequence, end = pack(history, user, self._net.max_history)
         inputs = Inputs(sequence.users.ravel(), histories=sequence)
         rows = {
-            name: _rows(self._tables[name], np.asarray(ids))
+            name: self._rows(self._tables[name], np.asarray(ids))
             for name, ids in self._programs.lookups(inputs).items()
         }
         return np.asarray(self._programs.vectors(rows | {ENCODER: self._encoder}, inputs))[end]
 
     def item_vectors(self, items: Rows) -> Float[np.ndarray, "items width"]:
-        return _rows([shard for _, shard in self._items], items.astype(np.int32))
+        return self._rows([shard for _, shard in self._items], items.astype(np.int32))
 
     def scores(
         self, user: Float[np.ndarray, "width"], items: NDArray[np.int32]
@@ -96,7 +95,7 @@ class Live:
         """As `Ranker.top_k`: equal scores go to the lower row, and NaN comes last."""
         parts = [self._programs.scores(network, user, items) for network, items in self._items]
         scores = np.fmax(
-            np.stack([np.asarray(each)[0] for each in parts], 1).ravel()[: self._net.num_items], LOWEST
+            np.stack([np.asarray(part)[0] for part in parts], 1).ravel()[: self._net.num_items], LOWEST
         )
         scores[excluded] = -np.inf
         if eligible is not None:
@@ -107,21 +106,19 @@ class Live:
         lists.items[0, : len(best)], lists.scores[0, : len(best)] = best, scores[best]
         return lists
 
+    def _rows(self, shards: list[Array], rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
+        """A row that the table lacks is zero."""
+        if len(shards) == 1:
+            return self._take(shards[0], rows)
+        places, owners = np.divmod(rows, len(shards))
+        parts = [self._take(shard, np.where(owners == n, places, PADDING)) for n, shard in enumerate(shards)]
+        return np.sum(parts, axis=0)
 
-def _rows(shards: list[Array], rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
-    """A row that the table lacks is zero."""
-    if len(shards) == 1:
-        return _taken(shards[0], rows)
-    places, owners = np.divmod(rows, len(shards))
-    wanted = (np.where(owners == number, places, PADDING) for number in range(len(shards)))
-    return np.sum([_taken(*pair).reshape(len(rows), -1) for pair in zip(shards, wanted, strict=True)], axis=0)
-
-
-def _taken(shard: Array, rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
-    """NumPy reads a CPU's table in place, in a tenth of the time that it takes to call a program."""
-    if jax.default_backend() != "cpu":
-        return np.asarray(take(shard, rows))
-    table = np.asarray(shard).reshape(-1, shard.shape[-1])
-    taken: NDArray[np.float32] = table.take(rows, 0, mode="clip")
-    taken[rows >= len(table)] = 0
-    return taken
+    def _take(self, shard: Array, rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
+        """NumPy reads a table in the host's memory in place, in a tenth of the time that a program's call takes."""
+        if not self._hardware.shares_host:
+            return np.asarray(take(shard, rows))
+        table = np.asarray(shard).reshape(-1, shard.shape[-1])
+        taken: NDArray[np.float32] = table.take(rows, 0, mode="clip")
+        taken[rows >= len(table)] = 0
+        return taken

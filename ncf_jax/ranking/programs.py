@@ -1,7 +1,8 @@
 """The compiled programs of a model, which models of the same shape share."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
+from typing import Any, Generic, TypeVar
 
 import jax
 
@@ -12,10 +13,25 @@ from ncf_jax.models.towers import OWN_TABLES
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.ranking import fold_in
 from ncf_jax.ranking.live import LivePrograms
-from ncf_jax.ranking.ranker import Ranker
-from ncf_jax.ranking.vectors import TowerProgram
+from ncf_jax.ranking.ranker import DEVICES, Ranker
+from ncf_jax.ranking.towers import TowerProgram
 
+T = TypeVar("T")
 MOST_KEPT = 4
+
+
+class once(Generic[T]):
+    """A `cached_property` that is computed under `DEVICES`. The lock of Python 3.11's own could deadlock with that."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, owner: Any, _: Any = None) -> T:
+        with DEVICES:
+            if (name := self._compute.__name__) not in vars(owner):
+                vars(owner)[name] = self._compute(owner)
+        value: T = vars(owner)[name]
+        return value
 
 
 class Programs:

@@ -211,7 +211,7 @@ class Ranker:
             def exclude(start: Array | int, size: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 """Takes those of `size` excluded pairs that lie in this tile out of its scores."""
                 scores, of_excluded = carry
-                user, item = (lax.dynamic_slice_in_dim(each, start, size) for each in excluded[1:])
+                user, item = (lax.dynamic_slice_in_dim(array, start, size) for array in excluded[1:])
                 row, place = user - top, tables.place(item)
                 end = jnp.minimum(left + width, first + length)
                 here = (row >= 0) & (row < height) & (place >= wanted) & (place < end)

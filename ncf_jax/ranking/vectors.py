@@ -1,119 +1,144 @@
-"""Runs a tower over many ids, on all devices: to add their features to their rows, or to encode their histories."""
+"""The vectors of a model's users and items."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
-from ncf_jax.data.events import Events
-from ncf_jax.data.features import Features
-from ncf_jax.models.encoders import History
+from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.splits import Split
+from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.models.modules import Params
-from ncf_jax.models.towers import DENSE, ITEMS, FeatureRows, Inputs, Tower
-from ncf_jax.parallel.devices import all_gather, local_slice
-from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.ranking.lists import Rows
-from ncf_jax.shapes import PADDING, Bool, Float, Int
+from ncf_jax.models.network import NeuMF
+from ncf_jax.models.towers import ITEMS, OWN_TABLES, USERS
+from ncf_jax.parallel.placement import Placement
+from ncf_jax.ranking.fold_in import FoldIn
+from ncf_jax.ranking.lists import Popularity, Rows, UserVectors
+from ncf_jax.ranking.live import Live
+from ncf_jax.ranking.programs import Programs, once
+from ncf_jax.ranking.ranker import DEVICES
+from ncf_jax.ranking.users import Users
+from ncf_jax.shapes import PADDING, Bool, Float
 
-# Few sizes of call, so that few programs are compiled: one sequence a device, or this many events or ids.
-IDS_PER_DEVICE = 1 << 12
-IDS_AT_ONCE, MOST_SLOTS = 1 << 16, 8
-
-
-def lookups(tower: Tower, inputs: Inputs) -> dict[str, Array]:
-    """The rows that `vectors_of` needs: the tower's, and the vectors of the items in the histories."""
-    return tower.lookups(inputs) | ({ITEMS: inputs.histories.items.ravel()} if inputs.histories else {})
+ROWS_SAMPLED = 4096
 
 
-@jax.default_matmul_precision("highest")
-def vectors_of(tower: Tower, params: Params, inputs: Inputs) -> Float[Array, "ids width"]:
-    """`params` holds the rows that `lookups` asked for. An encoded history is scaled too."""
-    for name, ids in lookups(tower, inputs).items():
-        params = params | {name: jnp.where(ids[:, None] == PADDING, 0, params[name])}
-    if inputs.histories is None:
-        return tower.vectors(params, inputs)[0]
-    histories = inputs.histories._replace(vectors=params[ITEMS].reshape(*inputs.histories.items.shape, -1))
-    return tower.scale(tower.vectors(params, inputs._replace(histories=histories))[0])
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """The fields are those of `Model`. With `fits_held_out`, a user who has only held-out events is fitted to those."""
 
+    net: NeuMF
+    params: Params
+    placement: Placement
+    split: Split
+    config: TrainConfig
+    trained_on: tuple[str, ...]
+    fits_held_out: bool
 
-class TowerProgram:
-    """The weights come with each call, as training changes them."""
+    def sources(self, users: Users) -> NDArray[np.str_]:
+        """Where each user's vector comes from: "model", "history", or "popular" for one who has none."""
+        is_encoded, rows = self.net.user_encoder is not None, np.maximum(users.rows, 0)
+        is_stored = users.rows != UNKNOWN
+        # The row of a user without training pairs is random, but any history will do for an encoder.
+        has_pairs = is_stored & self.split.has_pairs(rows, users.parts if is_encoded else self.trained_on)
+        # Features alone give a vector too, but a history says more.
+        is_known = has_pairs | is_stored & self._described[rows]
+        is_fitted = users.has_given & (is_encoded | users.refit | ~has_pairs)
+        if self.fits_held_out:
+            is_fitted |= is_stored & ~has_pairs & self.split.has_pairs(rows, users.parts)
+        return np.where(is_fitted, "history", np.where(is_known, "model", "popular"))
 
-    def __init__(self, tower: Tower, placement: Placement) -> None:
-        self._tower, self._placement, devices = tower, placement, placement.devices
-        self.size = devices.count * (IDS_PER_DEVICE * devices.hardware.serving_scale)
-        self.program = devices.pmap(self._on_device, (None, placement.tables.axis, None), None)
-
-    def with_features(self, params: Params, features: Features, has_row: Bool[np.ndarray, "ids"]) -> Array:
-        """A table of each id's row plus all its features. An id with many values takes several lines of slots."""
-        count, slots = len(features.ids), min(max(features.shape().longest, 1), MOST_SLOTS)
-        table = self._placement.zeros(count, self._tower.width)
-        for first in range(0, count, IDS_AT_ONCE):
-            ids = np.arange(first, min(first + IDS_AT_ONCE, count), dtype=np.int32)
-            entries = features.entries.of_users(ids)
-            lines = np.maximum(-(-entries.counts() // slots), 1)
-            owners, starts = ids.repeat(lines), np.cumsum(lines) - lines
-            cells = np.arange(len(entries)) + (starts * slots - entries.offsets[:-1])[entries.users()]
-            values, weights = (
-                np.full((len(owners), slots), PADDING, np.int32),
-                np.zeros((len(owners), slots), "f"),
-            )
-            values.flat[cells], weights.flat[cells] = entries.items, entries.values if len(entries) else []
-            is_first = np.diff(owners, prepend=-1) > 0
-            numbers = features.numbers[owners] * is_first[:, None] if features.numbers.size else None
-            inputs = Inputs(owners, FeatureRows(is_first & has_row[owners], values, weights, numbers))
-            vectors = np.concatenate(
-                [self._run(params, _piece(inputs, at, self.size)) for at in range(0, len(owners), self.size)]
-            )
-            table = self._placement.write(table, ids, np.add.reduceat(vectors[: len(owners)], starts))
-        return table
-
-    def encode(
-        self, params: Params, histories: Events, users: Rows, length: int
-    ) -> Float[np.ndarray, "users _"]:
-        """The vector after each user's last `length` items. The row of a new user is PADDING."""
-        packed, ends = pack(histories, users, length)
-        count = self._placement.devices.count
-        size = count * (1 if len(packed.items) <= count else -(-self.size // count // length))
-        vectors = np.empty((len(users), self._tower.width), np.float32)
-        for first in range(0, len(packed.items), size):
-            piece = _piece(packed, first, size)
-            here = np.flatnonzero(ends // (size * length) == first // size)
-            encoded = self._run(params, Inputs(piece.users.ravel(), histories=piece))
-            vectors[here] = encoded[ends[here] - first * length]
+    def of_users(self, users: Users) -> UserVectors:
+        """That of a user whose source is "popular" means nothing."""
+        if self.net.user_encoder is not None:
+            rows, sequences = np.where(users.rows == UNKNOWN, PADDING, users.rows), users.sequences()
+            if _is_live(users):
+                return self.live.encoded_vector(sequences, rows)
+            with DEVICES:
+                return self.programs.histories.encode(self.tables, sequences, rows, self.net.max_history)
+        vectors = self._read_users(np.maximum(users.rows, 0))
+        may_be_fitted = users.given or self.fits_held_out
+        if may_be_fitted and (fitted := np.flatnonzero(self.sources(users) == "history")).size:
+            vectors[fitted] = self._fold_in(users.take(fitted).pairs())
         return vectors
 
-    def _run(self, params: Params, inputs: Inputs) -> Float[np.ndarray, "ids width"]:
-        dense = {name: weights for name, weights in params.items() if name in DENSE}
-        tables = {name: table for name, table in params.items() if name not in DENSE}
-        return np.asarray(self.program(dense, tables, inputs))
+    def of_items(self, rows: Rows) -> Float[np.ndarray, "items width"]:
+        if _is_live(rows):
+            return self.live.item_vectors(rows)
+        with DEVICES:
+            return self.placement.read(self.items, rows)
 
-    def _on_device(self, dense: Params, tables: Params, inputs: Inputs) -> Array:
-        inputs, gather = jax.tree.map(local_slice, inputs), self._placement.tables.gather
-        rows = {name: gather(tables[name], ids) for name, ids in lookups(self._tower, inputs).items()}
-        return all_gather(vectors_of(self._tower, dense | rows, inputs))
+    @once
+    def programs(self) -> Programs:
+        return Programs.of(self.net, self.placement)
+
+    @once
+    def popularity(self) -> Popularity:
+        return Popularity(np.sum([self.split.item_counts(part) for part in self.trained_on], 0, float))
+
+    @once
+    def tables(self) -> Params:
+        """The weights as `Tower.precomputed` reads them. The row of an id that was not trained is left out."""
+        tables = dict(self.params)
+        for side, features in self.split.features.items():
+            rows = np.arange(len(features.ids))
+            trained = (
+                self.split.has_pairs(rows, self.trained_on) if side == "users" else self.popularity.counts > 0
+            )
+            tables[OWN_TABLES[side]] = self.programs.features[side].with_features(
+                self.params, features, trained
+            )
+        return tables
+
+    @once
+    def items(self) -> Array:
+        """The vectors of all items, on the devices as `placement` says."""
+        return self.net.tower("items").scale(self.tables[ITEMS])
+
+    @once
+    def directions(self) -> Float[np.ndarray, "items width"]:
+        """The items' factors, or without any their whole vectors, at length 1 and on the host."""
+        vectors = self.of_items(np.arange(self.net.num_items))[:, : self.net.factors or None]
+        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+    @once
+    def sample(self) -> tuple[UserVectors, Pairs]:
+        """The vectors and the stored items of some trained users, in random order."""
+        users = Users(self.split, sample_rows(self.split.train.counts() > 0))
+        return self.of_users(users), users.stored.bare()
+
+    @once
+    def live(self) -> Live:
+        return Live(self.net, self.tables, self.items, self.placement, self.programs.live)
+
+    @once
+    def _described(self) -> Bool[np.ndarray, "users"]:
+        features = self.split.features.get("users")
+        return features.present() if features else np.zeros(len(self.split.users), bool)
+
+    @once
+    def _fold_in(self) -> Callable[[Pairs], UserVectors]:
+        """From users' histories to their vectors."""
+        trained = self._read_users(sample_rows(self.split.train.counts() > 0))
+        read_items = self.live.item_vectors if jax.process_count() == 1 else self.of_items
+        network, counts = self.params["network"], self.popularity.counts
+        return FoldIn(self.programs.fold_in, network, self.config, trained, counts, read_items)
+
+    def _read_users(self, rows: Rows) -> UserVectors:
+        if _is_live(rows):
+            return self.live.stored_vector(rows)
+        with DEVICES:
+            return np.array(self.net.tower("users").scale(self.placement.read(self.tables[USERS], rows)))
 
 
-def _piece(tree: Any, first: int, size: int) -> Any:
-    return jax.tree.map(lambda array: padded(array[first : first + size], size), tree)
+def sample_rows(among: Bool[np.ndarray, "rows"]) -> Rows:
+    rows = np.flatnonzero(among)
+    return np.random.default_rng(0).choice(rows, min(len(rows), ROWS_SAMPLED), replace=False)
 
 
-def pack(histories: Events, users: Rows, length: int) -> tuple[Any, Int[np.ndarray, "users"]]:
-    """A `History` of sequences, and where in it each user's last event is. An empty history takes one of padding."""
-    counts = np.minimum(histories.counts(), length)
-    sizes, starts, sequences = np.maximum(counts, 1), np.zeros(len(counts), np.int64), 0
-    for size in np.unique(sizes).tolist():  # histories of equal length share a sequence
-        members = np.flatnonzero(sizes == size)
-        sequence, place = np.divmod(np.arange(len(members)), length // size)
-        starts[members] = (sequences + sequence) * length + place * size
-        sequences += int(sequence[-1]) + 1
-
-    owners = np.repeat(np.arange(len(counts)), counts)
-    positions = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
-    latest = histories.items[(histories.offsets[1:] - counts)[owners] + positions]
-    packed = np.full((3, sequences * length), [[PADDING], [PADDING], [0]], np.int32)
-    packed[0, starts] = users
-    packed[:, starts[owners] + positions] = users[owners], latest, positions
-    return History(*packed.reshape(3, sequences, length)), starts + sizes - 1
+def _is_live(rows: Users | Rows) -> bool:
+    return len(rows) == 1 and jax.process_count() == 1

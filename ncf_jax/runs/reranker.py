@@ -8,36 +8,41 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from ncf_jax import console, files
-from ncf_jax.data import arrays, store
+from ncf_jax import console, files, migrations
+from ncf_jax.data import store
 from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.errors import ConfigError
+from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.evaluation.baselines import Decays
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models import modules, rerankers
 from ncf_jax.models.rerankers import Examples, Reranker, Scaling
-from ncf_jax.ranking.counts import Clock, ItemCounts
+from ncf_jax.ranking import signals
+from ncf_jax.ranking.counts import Clock, EventLog, ItemCounts
 from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import MOST_CANDIDATES, USERS_AT_ONCE, Candidates, Context, FittedReranker
+from ncf_jax.ranking.reranking import USERS_AT_ONCE, FittedReranker
+from ncf_jax.ranking.search import Context
+from ncf_jax.ranking.signals.contract import Batch
 
-FORMAT, MANIFEST = 1, "reranker.json"
+FORMAT, MANIFEST = 2, "reranker.json"
 MOST_USERS, FEWEST_USERS = 20_000, 10
 
 
 def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> FittedReranker | None:
     """None if too few users have a held-out item among their candidates."""
     module, queries = module or Reranker(), validation.sample(MOST_USERS).queries
-    half_life = Decays.choose(validation, with_own=False).recent
-    counts, pieces = ItemCounts.of(model.split, validation.history, half_life), []
+    half_life, chosen = Decays.choose(validation, with_own=False).recent, signals.defaults()
+    counts, pieces = signals.count(chosen, EventLog(model.split, validation.history), half_life), []
     with console.progress("Finding candidates for the re-ranker", len(queries)) as advance:
         for first in range(0, len(queries), USERS_AT_ONCE):
             some = queries.take(np.arange(first, min(first + USERS_AT_ONCE, len(queries))))
             users = some.users(model.split, "validation", keep_seen=True)
-            candidates = Candidates.of(model, counts, Context.of(users, model), users.hidden)
+            batch = Batch(model.search, counts, Context.of(users, model.search), users.hidden)
+            candidates = signals.Candidates(chosen, batch)
             columns = candidates.columns(pairs := candidates.pairs())
             marks = (among.contains(pairs.users(), pairs.items) for among in (users.seen, some.targets))
-            pieces.append(_examples(pairs, np.stack(list(columns.values()), dtype=np.float16).T, *marks))
+            inputs = np.stack(list(columns.values()), dtype=np.float16).T
+            pieces.append(_examples(pairs, sum(chosen.values()), inputs, *marks))
             advance(first, "")
     examples = Examples(*map(np.concatenate, zip(*pieces, strict=True)))
     if len(examples.inputs) < FEWEST_USERS:
@@ -45,11 +50,13 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
     console.note(f"Fitting the re-ranker to {counted(len(examples.inputs), 'validation user')}")
     scaling = Scaling.of(examples)
     params = rerankers.fit(module, scaling, examples, model.config.seed)
-    return FittedReranker(module, params, tuple(columns), scaling, half_life)
+    return FittedReranker(module, params, chosen, tuple(columns), scaling, half_life)
 
 
-def _examples(pairs: Pairs, inputs: np.ndarray, is_seen: np.ndarray, is_target: np.ndarray) -> Examples:
-    """Of the users who have a target among their candidates."""
+def _examples(
+    pairs: Pairs, most: int, inputs: np.ndarray, is_seen: np.ndarray, is_target: np.ndarray
+) -> Examples:
+    """Of the users who have a target among their candidates, of which none has more than `most`."""
     owners = pairs.users()
     is_useful, places = (
         np.bincount(owners, is_target, pairs.num_users) > 0,
@@ -57,7 +64,7 @@ def _examples(pairs: Pairs, inputs: np.ndarray, is_seen: np.ndarray, is_target: 
     )
 
     def by_user(values: np.ndarray) -> np.ndarray:
-        table = np.zeros((pairs.num_users, MOST_CANDIDATES, *values.shape[1:]), values.dtype)
+        table = np.zeros((pairs.num_users, most, *values.shape[1:]), values.dtype)
         table[owners, places] = values
         return table[is_useful]
 
@@ -68,15 +75,12 @@ def save(folder: Path, reranker: FittedReranker, counts: ItemCounts, origin: str
     """With the counts of all events, so that serving need not read them. `origin` names what it was fitted to."""
     weights = traverse_util.flatten_dict(reranker.params, sep=".")
     named = {f"weights.{name}": np.ravel(array) for name, array in weights.items()}
-    named |= arrays.flatten(scaling=np.ravel(reranker.scaling))
-    named |= arrays.flatten(
-        columns=counts.columns.ravel(), recent=counts.recent, neighbours=counts.neighbours
-    )
+    named |= {"scaling": np.ravel(reranker.scaling), "columns": counts.columns.ravel(), **counts.arrays}
     with files.replacing(folder) as partial:
         content = store.write_arrays(named.items(), partial) | {"format": FORMAT, "origin": origin}
         content |= {"inputs": reranker.names, "half_life": str(reranker.half_life), "probe": _probe(reranker)}
         content |= {"module": modules.name_of(reranker.module), "clock": counts.clock, "counts": counts.names}
-        files.write_sealed(partial / MANIFEST, content)
+        files.write_sealed(partial / MANIFEST, content | {"signals": reranker.signals})
 
 
 def origin(folder: Path) -> str | None:
@@ -95,31 +99,26 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
         raise files.DamagedError(
             f"{error}. Run the same `ncf train` command to fit the re-ranker again."
         ) from error
-    named, module, names = (
-        store.map_arrays(folder, manifest["arrays"]),
-        module or Reranker(),
-        tuple(manifest["inputs"]),
-    )
-    example = np.zeros((3, len(names)), np.float32)
-    outline = jax.eval_shape(lambda: modules.initial(module, "re-ranker", jax.random.key(0), (3,), example))
-    shapes = {
-        f"weights.{name}": leaf.shape for name, leaf in traverse_util.flatten_dict(outline, sep=".").items()
-    }
-    sizes = {name: len(array) for name, array in named.items() if name.startswith("weights.")}
-    if sizes == {name: np.prod(shape) for name, shape in shapes.items()}:
-        weights = {name: np.array(named[name]).reshape(shape) for name, shape in shapes.items()}
-        params = traverse_util.unflatten_dict(weights, sep=".").get("weights", {})
-        reranker = FittedReranker(
-            module, params, names, Scaling(*named["scaling"].reshape(4, 1, -1)), float(manifest["half_life"])
+    module, chosen, names = module or Reranker(), manifest["signals"], tuple(manifest["inputs"])
+    if unknown := signals.unknown(chosen, names):
+        raise StorageError(
+            f"The re-ranker in {folder} needs {unknown[0]!r}, which is no signal or input of this release. "
+            "Upgrade ncf_jax, or train the run again."
         )
+    named, example = store.map_arrays(folder, manifest["arrays"]), np.zeros((3, len(names)), np.float32)
+    weights = {name: named.pop(name) for name in list(named) if name.startswith("weights.")}
+    scaling, columns = Scaling(*named.pop("scaling").reshape(4, 1, -1)), named.pop("columns")
+    outline = jax.eval_shape(lambda: modules.initial(module, "re-ranker", jax.random.key(0), (3,), example))
+    leaves = traverse_util.flatten_dict({"weights": outline}, sep=".")
+    if {name: array.size for name, array in weights.items()} == {
+        name: leaf.size for name, leaf in leaves.items()
+    }:
+        weights = {name: np.array(weights[name]).reshape(leaf.shape) for name, leaf in leaves.items()}
+        params = traverse_util.unflatten_dict(weights, sep=".").get("weights", {})
+        reranker = FittedReranker(module, params, chosen, names, scaling, float(manifest["half_life"]))
         if np.allclose(_probe(reranker), manifest["probe"], rtol=1e-2, atol=1e-3):
-            columns, neighbours = (
-                named["columns"].reshape(len(named["recent"]), -1),
-                arrays.pairs_in(named, "neighbours"),
-            )
-            return reranker, ItemCounts(
-                Clock(*manifest["clock"]), tuple(manifest["counts"]), columns, named["recent"], neighbours
-            )
+            clock, by_item = Clock(*manifest["clock"]), tuple(manifest["counts"])
+            return reranker, ItemCounts(clock, by_item, columns.reshape(-1, len(by_item)), named)
     raise ConfigError(
         f"This run was trained with another re-ranker ({manifest['module']}), and code is never loaded from a run. "
         "In Python, pass the same one again as reranker=."
@@ -127,7 +126,7 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
-    manifest = files.read_sealed(folder / MANIFEST, newest_format=FORMAT)
+    manifest = migrations.reranker(files.read_sealed(folder / MANIFEST, newest_format=FORMAT))
     files.verify(folder, manifest["checksums"])
     return manifest
 

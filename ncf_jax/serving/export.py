@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ncf_jax import files
-from ncf_jax.data import arrays
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.models.encoders import History
 from ncf_jax.models.towers import ENCODER, Inputs
-from ncf_jax.ranking import live, vectors
+from ncf_jax.ranking import live, towers
 from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import TwoStages
+from ncf_jax.ranking.reranking import SecondStage
 from ncf_jax.ranking.retrieval import estimates
 from ncf_jax.ranking.users import Users
 from ncf_jax.serving.scores import warn_of_untrained
@@ -60,7 +59,7 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
     with files.replacing(folder) as partial:
         partial.mkdir()
         user_width = _write_side(partial, "user", split.users, user_vectors, as_json)
-        item_width = _write_side(partial, "item", split.items, model.item_vectors, as_json)
+        item_width = _write_side(partial, "item", split.items, model.vectors.of_items, as_json)
         (partial / SCORER).write_bytes(_scorer(model, user_width, item_width))
         manifest = {
             "format": 2 if as_json else 1,
@@ -72,13 +71,15 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
         }
         if (factors := model.programs.fast_paths.factors) and model.net.factors and not is_inner_product:
             manifest["search_vectors"] = True
-            queries, keys = (estimates(side, model.network, model.sample[0]) for side in factors)
+            queries, keys = (estimates(side, model.network, model.vectors.sample[0]) for side in factors)
             _write_rows(partial / USER_SEARCH, len(split.users), lambda rows: queries(user_vectors(rows)))
-            _write_rows(partial / ITEM_SEARCH, len(split.items), lambda rows: keys(model.item_vectors(rows)))
+            _write_rows(
+                partial / ITEM_SEARCH, len(split.items), lambda rows: keys(model.vectors.of_items(rows))
+            )
         if model.net.user_encoder is not None:
             _write_encoder(model, partial)
             manifest["max_history"] = model.net.max_history
-        if stages := TwoStages.of(model):
+        if stages := model.second_stage:
             manifest["reranker"] = _write_reranker(stages, partial)
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
@@ -163,28 +164,28 @@ def _write_encoder(model: Model, folder: Path) -> None:
 
     def encode(tables: dict[str, jax.Array], items: jax.Array, user: jax.Array) -> jax.Array:
         inputs = inputs_of(items, user)
-        rows = {name: live.take(tables[name], ids) for name, ids in vectors.lookups(tower, inputs).items()}
-        last = vectors.vectors_of(tower, rows | {ENCODER: encoder}, inputs)[
+        rows = {name: live.take(tables[name], ids) for name, ids in towers.lookups(tower, inputs).items()}
+        last = towers.vectors_of(tower, rows | {ENCODER: encoder}, inputs)[
             jnp.maximum((items >= 0).sum() - 1, 0)
         ]
         return _queries(model, last[None])[0][0]
 
     sizes = net.tables() | tower.tables()
     tables = {
-        name: model.placement.read(model.tables[name], np.arange(sizes[name].rows))
-        for name in vectors.lookups(tower, inputs_of(*example))  # type: ignore[arg-type]
+        name: model.placement.read(model.vectors.tables[name], np.arange(sizes[name].rows))
+        for name in towers.lookups(tower, inputs_of(*example))  # type: ignore[arg-type]
     }
     np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]
     (folder / ENCODER_PROGRAM).write_bytes(_serialized(encode, tables, *example))
 
 
-def _write_reranker(stages: TwoStages, folder: Path) -> dict[str, Any]:
+def _write_reranker(stages: SecondStage, folder: Path) -> dict[str, Any]:
     """StableHLO from the inputs `[n, inputs]` to the scores, and the counts of the items. Gives what names them."""
     reranker, counts = stages.reranker, stages.counts(PARTS)
     shape = (*jax.export.symbolic_shape("n"), len(reranker.names))
     (folder / RERANKER).write_bytes(_serialized(reranker.function, jax.ShapeDtypeStruct(shape, np.float32)))
     columns = dict(zip(counts.names, counts.columns.T, strict=True))
-    np.savez(folder / COUNTS, **columns, **arrays.flatten(recent=counts.recent, neighbours=counts.neighbours))  # type: ignore[arg-type]
+    np.savez(folder / COUNTS, **columns, **counts.arrays)  # type: ignore[arg-type]
     return {"inputs": list(reranker.names), **counts.clock._asdict()}
 
 

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.lists import NO_ITEM, Lists
 from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import Context, TwoStages, similarities
+from ncf_jax.ranking.reranking import SecondStage
+from ncf_jax.ranking.search import Context
+from ncf_jax.ranking.signals.similarity import similarities
 from ncf_jax.shapes import Int
 
 REASONS = ("bought before", "in demand now", "goes with", "viewed before")
@@ -27,13 +29,13 @@ def explain(model: Model, context: Context, lists: Lists, is_cold: NDArray[np.bo
     """
     pairs, users = lists.pairs(), context.users
     owners, latest = pairs.users(), users.events.bare().last_of_each_item().latest(MOST_ITEMS)
-    places = similarities(model, latest, pairs, MOST_ITEMS, absent=-2).argmax(1)
+    places = similarities(model.vectors, latest, pairs, MOST_ITEMS, absent=-2).argmax(1)
     has_history = (latest.counts() > 0)[owners] & ~is_cold[owners]
     nearest = np.append(latest.items, NO_ITEM)[
         np.where(has_history, latest.offsets[1:][owners] - 1 - places, -1)
     ]
     codes = np.where(has_history, GOES_WITH, IN_DEMAND)
-    if (stages := TwoStages.of(model)) and len(pairs):
+    if (stages := model.second_stage) and len(pairs):
         codes[_demand_counts_most(stages, context, pairs)] = IN_DEMAND
     codes[users.events.bare().merged().contains(owners, pairs.items)] = VIEWED
     codes[users.seen.contains(owners, pairs.items)] = BOUGHT
@@ -42,7 +44,7 @@ def explain(model: Model, context: Context, lists: Lists, is_cold: NDArray[np.bo
     return Reasons(codes.astype(np.int8), np.where(codes == GOES_WITH, nearest, NO_ITEM))
 
 
-def _demand_counts_most(stages: TwoStages, context: Context, pairs: Pairs) -> NDArray[np.bool_]:
+def _demand_counts_most(stages: SecondStage, context: Context, pairs: Pairs) -> NDArray[np.bool_]:
     """Whether a score falls further with an average candidate's demand than with its personal inputs."""
     reranker, inputs = stages.reranker, stages.pair_inputs(context, pairs)
 

@@ -13,7 +13,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
 from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
 from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import Context, TwoStages
+from ncf_jax.ranking.search import Context
 from ncf_jax.ranking.users import Users
 from ncf_jax.serving.blocks import COLUMNS, SIMILAR_COLUMNS, Block
 from ncf_jax.serving.history import usable_weights
@@ -73,7 +73,7 @@ def similar(
     with console.progress("Finding similar items", max(len(rows), 1)) as advance:
         for first in range(0, max(len(rows), 1), size):
             started, some = time.monotonic(), rows[first : first + size]
-            lists = model.similar_items(some, k, eligible)
+            lists = model.search.similar_items(some, k, eligible)
             if first == size:
                 _forecast(model, (time.monotonic() - started) * (len(rows) - 2 * size) / size, similar=True)
             yield Block(SIMILAR_COLUMNS, items.ids(some), lists, items, titles)
@@ -104,7 +104,8 @@ def _sources(request: Request, users: Users) -> NDArray[np.str_]:
 
 
 def _context(request: Request, users: Users, ids: list[str]) -> Context:
-    context = Context.of(users, request.model, request.retriever, request.config.retrieve)
+    retriever = request.retriever.search if request.retriever else None
+    context = Context.of(users, request.model.search, retriever, request.config.retrieve)
     if (failed := np.flatnonzero(users.has_given & ~np.isfinite(context.vectors).all(1))).size:
         raise DataError(
             f"No vector can be fitted to the history of {ids[failed[0]]!r}. Check its values, or leave them out "
@@ -136,13 +137,13 @@ def _ranked(
     eligible: Bool[np.ndarray, "items"],
 ) -> Lists:
     model, depth = request.model, _depth(request)
-    stages = TwoStages.of(model)
+    stages = model.second_stage
     if is_cold.all():
         lists = Lists.empty(len(is_cold), depth)
     elif stages:
         lists = stages.top_k(context, excluded, depth, eligible)
     else:
-        lists = context.first_stage(model, excluded, depth, eligible)
+        lists = context.first_stage(model.search, excluded, depth, eligible)
     if (cold := np.flatnonzero(is_cold)).size:
         popularity = stages.counts(PARTS).popular if stages else model.popularity
         lists.items[cold], lists.scores[cold] = (

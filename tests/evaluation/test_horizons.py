@@ -12,7 +12,8 @@ import ncf_jax as ncf
 from ncf_jax.data import pairs
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.evaluation.queries import Queries
-from ncf_jax.ranking.counts import ItemCounts
+from ncf_jax.ranking import signals
+from ncf_jax.ranking.counts import EventLog
 
 START, DAY = 1_700_000_000, 86_400
 QUICK = {"model": "mf", "factors": 8, "epochs": 2, "batch_size": 500, "devices": 1, "quiet": True}
@@ -171,9 +172,9 @@ def test_nothing_from_a_cut_on_reaches_training_a_history_or_a_count(seed, rule,
 
         def used(split, part=part, known=known):
             users = Queries.of(split, part).users(split, part, keep_seen=False)
-            counts = ItemCounts.of(split, known, 1.0)
-            found = split.joined(*known), users.events, users.sequences(), users.seen, counts.neighbours
-            return [*map(vars, found), counts.columns, counts.recent]
+            counts = signals.count(signals.defaults(), EventLog(split, known), 1.0)
+            found = split.joined(*known), users.events, users.sequences(), users.seen
+            return [*map(vars, found), counts.columns, counts.arrays]
 
         np.testing.assert_equal(used(split), used(other))
 
@@ -330,4 +331,4 @@ def test_a_few_impossible_dates_move_neither_the_cut_nor_the_clock():
     with pytest.warns(ncf.NcfWarning, match="apart from 1 row far later"):
         split = ncf.split(dirty, horizon="7d")
     assert split.description == ncf.split(log, horizon="7d").description
-    assert ItemCounts.of(split, PARTS, 1.0).clock.now == log.time.max() * 10**6
+    assert EventLog(split, PARTS).clock.now == log.time.max() * 10**6

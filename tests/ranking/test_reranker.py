@@ -12,7 +12,6 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.reranking import TwoStages
 from ncf_jax.ranking.users import Users
 
 SETTINGS = {
@@ -134,7 +133,7 @@ def test_it_is_fitted_again_after_a_kill_and_survives_saving_and_appending(run, 
 
 def test_the_export_holds_the_reranker_and_the_counts(model, tmp_path):
     names, listed = model.export(tmp_path)["reranker"]["inputs"], model.recommend("u1")
-    stages, rows = TwoStages.of(model._model), model.items.rows(listed["item"])
+    stages, rows = model._model.second_stage, model.items.rows(listed["item"])
     context = stages.user_vectors(Users(model.split, model.users.rows(["u1"])))
     inputs = stages.pair_inputs(context, Pairs(np.array([0, 10]), rows))
     reranker = jax.export.deserialize(bytearray((tmp_path / "reranker.jaxexport").read_bytes()))
@@ -169,7 +168,7 @@ def test_only_target_events_count_as_seen():
     log = pd.concat([views, carts, carts[:600].assign(event="buy")])
     model = ncf.train(log, target="buy", **SETTINGS | {"horizon": None})
     found = model.evaluate(2)
-    assert found["hr@2"] > 1.2 * found.baselines["own_history"]["hr@2"] or found["hr@2"] > 0.8
+    assert found["hr@2"] > 1.2 * found.baselines["own_history"]["hr@2"], "only it tells carts from views"
     history = [
         {"item": "1", "event": "buy"},
         {"item": "2"},

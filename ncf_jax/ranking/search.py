@@ -1,0 +1,106 @@
+"""The first stage: the best items for users' vectors, and each item's nearest others."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.ranking.approximate import Index
+from ncf_jax.ranking.lists import Eligible, Lists, Rows, UserVectors
+from ncf_jax.ranking.live import Live
+from ncf_jax.ranking.programs import once
+from ncf_jax.ranking.ranker import DEVICES
+from ncf_jax.ranking.retrieval import Retrieval
+from ncf_jax.ranking.users import Users
+from ncf_jax.ranking.vectors import Vectors, sample_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """Lists keep about this `share` of the exact ones, or all. User `n` of any pairs is the one with vector `n`."""
+
+    vectors: Vectors
+    share: float | None = None
+
+    def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
+        """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
+        return self._for_users.top_k(users, excluded, k, eligible)
+
+    def competitors(
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None
+    ) -> tuple[Lists, NDArray[np.float32]]:
+        """For evaluation: the best `k` items outside `excluded`, NaN first, and the excluded pairs' scores."""
+        exact = self._exact
+        with DEVICES:
+            return exact.ranker.top_k(
+                exact.network, exact.items, users, excluded, k, eligible=eligible, evaluating=True
+            )
+
+    def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
+        return self._exact.pair_scores(users, pairs)
+
+    def similar_items(self, rows: Rows, k: int, eligible: Eligible) -> Lists:
+        """Each item's nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
+        return self._for_items.top_k(*self._as_users(rows), k, eligible)
+
+    @once
+    def _exact(self) -> Retrieval:
+        """Bounds are of use only where the MLP is the smaller part, and a GPU needs none for an inner product."""
+        vectors, net = self.vectors, self.vectors.net
+        paths, fits_cache = vectors.programs.fast_paths, vectors.placement.devices.hardware.fits_cache
+        pays = fits_cache if paths.is_inner_product else net.factors >= net.hidden_units()
+        live, uses_bounds = vectors.live if jax.process_count() == 1 else None, bool(paths.factors) and pays
+        ranker, network = vectors.programs.ranker, vectors.params["network"]
+        return Retrieval(ranker, network, vectors.items, live, uses_bounds, paths.is_inner_product)
+
+    @once
+    def _for_users(self) -> Retrieval | Index:
+        return Index(self._exact, *self.vectors.sample, self.share) if self.share else self._exact
+
+    @once
+    def _for_items(self) -> Retrieval | Index:
+        vectors, programs = self.vectors, self.vectors.programs
+        live = Live(vectors.net, vectors.tables, vectors.items, vectors.placement, programs.live_cosines)
+        one, fits_cache = (
+            live if jax.process_count() == 1 else None,
+            vectors.placement.devices.hardware.fits_cache,
+        )
+        exact = Retrieval(programs.cosines, {}, vectors.items, one, uses_bounds=fits_cache, is_product=True)
+        if not self.share:
+            return exact
+        return Index(exact, *self._as_users(sample_rows(np.ones(vectors.net.num_items, bool))), self.share)
+
+    def _as_users(self, items: Rows) -> tuple[UserVectors, Pairs]:
+        """An item looks for others with its own vector, and leaves out itself."""
+        return self.vectors.of_items(items), Pairs.of(np.arange(len(items)), items, len(items))
+
+
+class Context(NamedTuple):
+    """Some users with their vectors in the model, and in any `retriever` that proposes items in its place."""
+
+    users: Users
+    vectors: UserVectors
+    retriever: Search | None = None
+    retrieving: Any = None
+    retrieve: int = 0
+
+    @classmethod
+    def of(
+        cls, users: Users, search: Search, retriever: Search | None = None, retrieve: int = 0
+    ) -> "Context":
+        retrieving = retriever and retriever.vectors.of_users(users.within(retriever.vectors.split))
+        return cls(users, search.vectors.of_users(users), retriever, retrieving, retrieve)
+
+    def take(self, which: Rows) -> "Context":
+        retrieving = self.retriever and self.retrieving[which]
+        return self._replace(users=self.users.take(which), vectors=self.vectors[which], retrieving=retrieving)
+
+    def first_stage(self, search: Search, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
+        """The model's best `k`, among at least `retrieve` that any retriever finds."""
+        if self.retriever is None:
+            return search.top_k(self.vectors, excluded, k, eligible)
+        found = self.retriever.top_k(self.retrieving, excluded, max(self.retrieve, k), eligible).pairs()
+        return Lists.best_of(found, search.pair_scores(self.vectors, found), k)

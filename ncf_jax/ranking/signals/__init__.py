@@ -1,0 +1,58 @@
+"""The re-ranker's candidates and inputs. A run stores its signals by name, each with its least number of candidates."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.ranking.counts import EventLog, Inputs, ItemCounts
+from ncf_jax.ranking.signals import covisits, demand, history, items, model, similarity
+from ncf_jax.ranking.signals.contract import Batch, Signal
+
+SIGNALS: dict[str, type[Signal]] = {
+    "model": model.ModelScore,
+    "history": history.OwnEvents,
+    "covisits": covisits.Covisits,
+    "demand": demand.Demand,
+    "items": items.ItemStatistics,
+    "similarity": similarity.Similarity,
+}
+
+
+def defaults() -> dict[str, int]:
+    """Those of a new re-ranker."""
+    return {name: kind.candidates for name, kind in SIGNALS.items()}
+
+
+def unknown(signals: Mapping[str, int], inputs: Sequence[str]) -> list[str]:
+    """The signals that this release lacks, or else the inputs that none of them gives."""
+    if lacking := [name for name in signals if name not in SIGNALS]:
+        return lacking
+    patterns = [pattern for name in signals for pattern in SIGNALS[name].inputs]
+    return [name for name in inputs if not any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def count(signals: Mapping[str, int], log: EventLog, half_life: float) -> ItemCounts:
+    fitted = [SIGNALS[name].fit(log, half_life) for name in signals]
+    columns = {name: column for part in fitted for name, column in part.item_columns.items()}
+    arrays = {name: array for part in fitted for name, array in part.arrays.items()}
+    return ItemCounts(
+        log.clock, tuple(columns), np.stack(list(columns.values()), 1, dtype=np.float32), arrays
+    )
+
+
+class Candidates:
+    """What all the signals propose to a batch of users, and the inputs of any of those users' pairs."""
+
+    def __init__(self, signals: Mapping[str, int], batch: Batch) -> None:
+        self._counts = batch.counts
+        self._signals = [SIGNALS[name](batch, least) for name, least in signals.items()]
+
+    def pairs(self) -> Pairs:
+        first, *others = (signal.propose() for signal in self._signals if signal.least)
+        return first.union(*others)
+
+    def columns(self, pairs: Pairs) -> Inputs:
+        columns = {name: column for signal in self._signals for name, column in signal.columns(pairs).items()}
+        return columns | dict(zip(self._counts.names, self._counts.columns[pairs.items].T, strict=True))

@@ -1,0 +1,95 @@
+"""What a signal is given, and what it gives."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.data.arrays import Arrays
+from ncf_jax.data.events import Events
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.ranking.counts import EventLog, Inputs, ItemCounts
+from ncf_jax.ranking.lists import Eligible, Lists
+from ncf_jax.ranking.search import Context, Search
+
+LATEST_ITEMS = 8
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The inputs that depend on the item alone, and any other flat arrays. All are stored with the run by name."""
+
+    item_columns: Inputs = field(default_factory=dict)
+    arrays: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some users who are to get lists of length `k`, of items that are `eligible` and not `excluded`."""
+
+    search: Search
+    counts: ItemCounts
+    context: Context
+    excluded: Pairs
+    k: int = 1
+    eligible: Eligible = None
+
+    @cached_property
+    def not_new(self) -> Pairs:
+        return self.excluded.union(self.context.users.seen)
+
+    @cached_property
+    def latest(self) -> Events:
+        """Each user's last few distinct items."""
+        return (
+            self.context.users.events.bare().latest(4 * LATEST_ITEMS).last_of_each_item().latest(LATEST_ITEMS)
+        )
+
+
+@dataclass(eq=False)
+class Signal:
+    """A source of inputs, and perhaps of candidates. One is made for each batch, so it may cache work on its users.
+
+    What it gives for a user must not depend on the others in the batch.
+
+    Attributes:
+        inputs: The names of all that it can give, where `*` stands for a type of event.
+        candidates: The `least` that it proposes in a new re-ranker. One with none needs no `propose`.
+    """
+
+    inputs: ClassVar[tuple[str, ...]] = ()
+    candidates: ClassVar[int] = 0
+
+    batch: Batch
+    least: int
+
+    @staticmethod
+    def fit(log: EventLog, half_life: float) -> Fitted:
+        """Counts all users' events. `half_life` is that of recent popularity, which validation chose."""
+        return Fitted()
+
+    def propose(self) -> Pairs:
+        """At most `depth` items for each user, among those that the batch may list."""
+        raise NotImplementedError
+
+    def columns(self, pairs: Pairs) -> Inputs:
+        """The inputs that depend on the user, for any pairs."""
+        return {}
+
+    @property
+    def depth(self) -> int:
+        return max(self.least, 2 * self.batch.k)
+
+    def best(self, pairs: Pairs, scores: NDArray[Any], left_out: Pairs) -> Pairs:
+        """A proposal from scored pairs. The rules apply before it is cut."""
+        keep = ~left_out.contains(pairs.users(), pairs.items)
+        keep &= True if self.batch.eligible is None else self.batch.eligible[pairs.items]
+        return Lists.best_of(pairs.where(keep), scores[keep], self.depth).pairs()
+
+
+def look_up(columns: Inputs, among: Pairs, pairs: Pairs) -> Inputs:
+    """Columns that run beside `among`, at the given pairs. A pair that is not among those gets 0."""
+    places = among.find(pairs.users(), pairs.items)
+    return {name: np.append(column.astype("f"), np.float32(0))[places] for name, column in columns.items()}
