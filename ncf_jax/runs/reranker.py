@@ -86,7 +86,7 @@ def save(folder: Path, reranker: FittedReranker, counts: ItemCounts, origin: str
 def origin(folder: Path) -> str | None:
     """None where there is no sound re-ranker."""
     try:
-        return str(_manifest(folder)["origin"])
+        return str(_read(folder)[0]["origin"])
     except files.DamagedError:
         return None
 
@@ -94,7 +94,7 @@ def origin(folder: Path) -> str | None:
 def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCounts]:
     """A module of the user's own must be given again, and must score as it did."""
     try:
-        manifest = _manifest(folder)
+        manifest, named = _read(folder)
     except files.DamagedError as error:
         raise files.DamagedError(
             f"{error}. Run the same `ncf train` command to fit the re-ranker again."
@@ -105,7 +105,7 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
             f"The re-ranker in {folder} needs {unknown[0]!r}, which is no signal or input of this release. "
             "Upgrade ncf_jax, or train the run again."
         )
-    named, example = store.map_arrays(folder, manifest["arrays"]), np.zeros((3, len(names)), np.float32)
+    example = np.zeros((3, len(names)), np.float32)
     weights = {name: named.pop(name) for name in list(named) if name.startswith("weights.")}
     scaling, columns = Scaling(*named.pop("scaling").reshape(4, 1, -1)), named.pop("columns")
     outline = jax.eval_shape(lambda: modules.initial(module, "re-ranker", jax.random.key(0), (3,), example))
@@ -125,10 +125,10 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
     )
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def _read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The manifest and checked copies of the arrays, so that nothing depends on the files afterwards."""
     manifest = migrations.reranker(files.read_sealed(folder / MANIFEST, newest_format=FORMAT))
-    files.verify(folder, manifest["checksums"])
-    return manifest
+    return manifest, store.read_arrays(folder, manifest)
 
 
 def _probe(reranker: FittedReranker) -> list[float]:
