@@ -85,7 +85,7 @@ class Program:
 
 def _evict(function: Callable[..., Any]) -> None:
     """`pmap` keeps every function and its executables for ever, and JAX's public remedy clears all caches."""
-    with suppress(AttributeError):
+    with suppress(AttributeError, KeyError):  # a private function, which may move
         cache = sys.modules["jax._src.pmap"]._cached_shard_map
         (getattr(cache, "evict_weakref", None) or cache.evict_function)(function)  # the name since JAX 0.12
 

@@ -16,13 +16,9 @@ from jax.experimental import multihost_utils
 from ncf_jax import console, errors
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.errors import ConfigError, NcfError
-from ncf_jax.parallel import launchers, watchdog
+from ncf_jax.parallel import launchers
 from ncf_jax.parallel.devices import Devices, request_virtual
 from ncf_jax.parallel.rendezvous import rendezvous
-
-# JAX's own time-outs abort with a stack dump, so they are set to expire later than the watchdog's. It counts
-# from its last heartbeat, which can be half a time-out old.
-_SECONDS_AFTER_WATCHDOG = 10
 
 
 def start(config: DeviceConfig) -> Devices:
@@ -105,7 +101,6 @@ def _join(config: DeviceConfig) -> None:
     assert rank is not None
     gpus = launchers.VisibleGpus.find()
     group = rendezvous(address, processes, rank, config.peer_timeout, gpus.label)
-    watchdog.start(group.connections, config.peer_timeout)
     chosen = os.getenv("JAX_LOCAL_DEVICE_IDS") or jax.config.values["jax_cuda_visible_devices"] != "all"
     # That service would swallow SIGTERM wherever nobody polls it.
     jax.config.update("jax_enable_preemption_service", False)
@@ -117,8 +112,8 @@ def _join(config: DeviceConfig) -> None:
             local_device_ids=None if chosen else gpus.share(group.labels, rank),
             cluster_detection_method="deactivate",
             coordinator_bind_address=group.bind_address,
-            initialization_timeout=config.peer_timeout + _SECONDS_AFTER_WATCHDOG,
-            heartbeat_timeout_seconds=2 * config.peer_timeout + _SECONDS_AFTER_WATCHDOG,
+            initialization_timeout=config.peer_timeout,
+            heartbeat_timeout_seconds=config.peer_timeout,
             shutdown_timeout_seconds=config.peer_timeout,
         )
     except RuntimeError as error:

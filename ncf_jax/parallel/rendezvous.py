@@ -23,7 +23,6 @@ class Group:
     """The processes that have met, as one of them sees it."""
 
     labels: list[str]  # what each process said of itself, by rank
-    connections: dict[int, socket.socket]  # to all the others in process 0, and to process 0 elsewhere
     bind_address: str | None = None  # where process 0 is to run JAX's coordinator
 
 
@@ -58,7 +57,7 @@ def _accept(address: str, processes: int, label: str, deadline: float) -> Group:
         backlog=processes,
         dualstack_ipv6=host == "::",
     )
-    labels, connections = {0: label}, {}
+    labels, peers = {0: label}, []
     with ExitStack() as cleanup:
         with server:
             while len(labels) < processes and time.monotonic() < deadline:
@@ -70,33 +69,29 @@ def _accept(address: str, processes: int, label: str, deadline: float) -> Group:
                     match _receive(peer):
                         case {"rank": int(rank), "processes": count, "label": str(text)}:
                             if count == processes and 0 < rank < processes and rank not in labels:
-                                labels[rank], connections[rank] = text, peer
+                                labels[rank] = text
+                                peers.append(peer)
                                 cleanup.push(attempt.pop_all())
         everyone = [labels.get(rank) for rank in range(processes)]
-        for peer in connections.values():
+        for peer in peers:
             with suppress(OSError):
                 _send(peer, {"labels": everyone})
-        complete = _require_all(everyone)
-        cleanup.pop_all()
-    if widened and not all(_is_loopback(peer.getsockname()[0]) for peer in connections.values()):
-        bind_address = f"0.0.0.0:{port}"
-    return Group(complete, connections, bind_address)
+        if widened and not all(_is_loopback(peer.getsockname()[0]) for peer in peers):
+            bind_address = f"0.0.0.0:{port}"
+    return Group(_require_all(everyone), bind_address)
 
 
 def _connect(address: str, greeting: dict[str, Any], deadline: float) -> Group:
     while time.monotonic() < deadline:
-        with ExitStack() as cleanup:
-            try:
-                peer = socket.create_connection(_host_and_port(address), _left(deadline))
-                _send(cleanup.enter_context(peer), greeting)
+        try:
+            with socket.create_connection(_host_and_port(address), _left(deadline)) as peer:
+                _send(peer, greeting)
                 answer = _receive(peer)
-            except (OSError, ValueError):  # a host that is still starting may have no name or no route yet
-                answer = None
-            match answer:
-                case {"labels": list(labels)}:
-                    group = Group(_require_all(labels), {0: peer})
-                    cleanup.pop_all()
-                    return group
+        except (OSError, ValueError):  # a host that is still starting may have no name or no route yet
+            answer = None
+        match answer:
+            case {"labels": list(labels)}:
+                return Group(_require_all(labels))
         time.sleep(0.2)
     raise TimeoutError("Process 0 did not answer, or is still waiting for another")
 
@@ -112,8 +107,7 @@ def _send(peer: socket.socket, message: dict[str, Any]) -> None:
 
 
 def _receive(peer: socket.socket) -> Any:
-    # Unbuffered, so that the heartbeats that follow stay in the socket.
-    with peer.makefile("rb", buffering=0) as stream:
+    with peer.makefile("rb") as stream:
         return json.loads(stream.readline(_LONGEST_MESSAGE))
 
 

@@ -174,14 +174,13 @@ def test_a_failure_to_write_in_one_ends_both(store, launch, tmp_path):
     assert [(status, "Cannot write" in errors) for status, _, errors in results(processes)] == [(2, True)] * 2
 
 
-def test_a_frozen_peer_is_named_without_a_stack_dump(launch):
+def test_a_frozen_peer_ends_the_others(launch):
     command = ["profile", "--peer-timeout", 5]
     first, second = launch(command, command, script=EXCHANGE_FOR_EVER)
     assert "joined\n" in second.stdout
     second.send_signal(signal.SIGSTOP)
     ((status, _, errors),) = results([first])
-    assert (status, errors.count("\n")) == (1, 1), errors
-    assert errors.startswith("error: Lost another process (process 1 has not responded for 5 s")
+    assert (status != 0, "heartbeat" in errors) == (True, True), errors
 
 
 def test_processes_from_a_launcher_recommend_what_one_does(launch, trained, tmp_path):
@@ -240,11 +239,7 @@ def meet(*addresses):
             pool.submit(rendezvous, address, len(addresses), rank, 30, f"label {rank}")
             for rank, address in enumerate(addresses)
         ]
-        groups = [call.result() for call in calls]
-    for group in groups:
-        for connection in group.connections.values():
-            connection.close()
-    return groups
+        return [call.result() for call in calls]
 
 
 def test_the_coordinator_listens_at_the_bind_address(port, monkeypatch):
@@ -317,7 +312,7 @@ def test_a_gpu_task_takes_its_own_gpu_and_no_compilation_cache(visible, monkeypa
     labels, told = [visible("ab").label] * 2, {}
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "1")
-    monkeypatch.setattr(joining, "rendezvous", lambda *_: Group(labels, {}))
+    monkeypatch.setattr(joining, "rendezvous", lambda *_: Group(labels))
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: told.update(options))
     monkeypatch.setattr(jax.config, "update", told.__setitem__)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
