@@ -14,8 +14,12 @@ import pandas
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.cli import parser
 
 ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "\nncf " in page.read_text()
+]
 
 
 def blocks(language, page="README.md"):
@@ -53,6 +57,13 @@ def test_the_readmes_commands_and_python(orders, command):
         exec(block, names)
     assert len(names["model"].history) > 0
     assert names["state"].step == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_commands_have_flags_that_exist(page):
+    for block in blocks("(?:sh|console)", page):
+        for line in re.findall(r"^(?:\$ |srun )?ncf (.*)", block.replace("\\\n", " "), re.MULTILINE):
+            parser.build().parse_args(shlex.split(line.removesuffix("[flags]"), comments=True))
 
 
 def test_the_reference_is_what_the_docstrings_say(capsys):

@@ -1,40 +1,40 @@
-"""Every released name, signature and flag, as `tests/interface.json` records them, must keep working.
+"""The names, signatures and flags that the user docs have shown, as `tests/interface.json` records them.
 
-`python tests/test_interface.py` prints today's interface, for the record of a new release.
+`python tests/test_interface.py` prints the record with what today's docs add to it, for a new release.
 """
 
 import argparse
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 
 import ncf_jax as ncf
 from ncf_jax.cli import parser
 
 RECORD = Path(__file__).with_name("interface.json")
+REFERENCE = Path(__file__).parents[1] / "docs/reference.md"
 MADE_BY_THE_LIBRARY = ("Evaluation", "Interactions", "Recommender", "Split", "TrainState")
-# Public in spelling alone: the manual never named them.
-UNDOCUMENTED = {
-    "NeuMF": set(vars(ncf.NeuMF)) - {field.name for field in dataclasses.fields(ncf.NeuMF)},
-    "TrainState": {"axes", "on", "placement", "slots"},
-}
 
 
 def parameters(function):
     found = inspect.signature(function).parameters.values()
     return [
-        f"{each.kind.name.lower()} {each.name}"
-        + ("" if each.default is each.empty else f"={getattr(each.default, '__name__', each.default)!r}")
-        for each in found
-        if each.name not in ("parent", "name") or each.default is each.empty
+        f"{parameter.kind.name.lower()} {parameter.name}"
+        + (
+            ""
+            if parameter.default is parameter.empty
+            else f"={getattr(parameter.default, '__name__', parameter.default)!r}"
+        )
+        for parameter in found
+        if parameter.name not in ("parent", "name") or parameter.default is parameter.empty
     ]
 
 
 def members(cls):
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    hidden = UNDOCUMENTED.get(cls.__name__, set()) | {"name", "parent", "scope"}
-    names = [name for name in {*vars(cls), *fields} - hidden if not name.startswith("_")]
+    names = [name for name in {*vars(cls), *fields} if not name.startswith("_")]
     values = {name: getattr(cls, name, None) for name in sorted(names)}
     return {name: parameters(value) if callable(value) else [] for name, value in values.items()}
 
@@ -48,17 +48,30 @@ def python_interface():
             continue
         found[name] = parameters(value) if callable(value) and name not in MADE_BY_THE_LIBRARY else []
         if inspect.isclass(value):
-            found |= {f"{name}.{member}": each for member, each in members(value).items()}
+            found |= {f"{name}.{member}": taken for member, taken in members(value).items()}
     return found
+
+
+def is_documented(name):
+    """A member has a heading in the reference, or its class's own section quotes it or takes it as an argument."""
+    owner, _, member = name.partition(".")
+    section = REFERENCE.read_text().partition(f"\n## {owner}\n")[2].partition("\n## ")[0]
+    introduction = section.partition("\n### ")[0]
+    is_named = re.search(rf"`{member}`|[( ]{member}=", introduction) or re.search(rf"`{name}[`(]", section)
+    return not member or bool(is_named)
 
 
 def flags():
     """For each command, the least number of values that each of its flags and arguments takes."""
-    (commands,) = (each for each in parser.build()._actions if isinstance(each, argparse._SubParsersAction))
+    (commands,) = (
+        action for action in parser.build()._actions if isinstance(action, argparse._SubParsersAction)
+    )
     least = {None: 1, "+": 1, "?": 0, "*": 0, 0: 0}
     return {
         name: {
-            flag: least[each.nargs] for each in sub._actions for flag in each.option_strings or [each.dest]
+            flag: least[action.nargs]
+            for action in sub._actions
+            for flag in action.option_strings or [action.dest]
         }
         for name, sub in commands.choices.items()
     }
@@ -72,10 +85,10 @@ def test_released_names_take_the_same_arguments():
     today = python_interface()
     for name, before in released("python"):
         assert name in today
-        assert [each for each in today[name] if each in before] == before, name
+        assert [parameter for parameter in today[name] if parameter in before] == before, name
         for added in set(today[name]) - set(before):
             assert "=" in added or added.startswith("var_"), f"{name} has a new required {added}"
-        positional = [each for each in before if each.startswith("positional")]
+        positional = [parameter for parameter in before if parameter.startswith("positional")]
         assert today[name][: len(positional)] == positional, name
 
 
@@ -86,4 +99,8 @@ def test_released_flags_remain():
 
 
 if __name__ == "__main__":
-    print(json.dumps({"python": python_interface(), "flags": flags()}, indent=1))
+    pinned = dict(released("python"))
+    shown = {
+        name: taken for name, taken in python_interface().items() if name in pinned or is_documented(name)
+    }
+    print(json.dumps({"python": shown, "flags": flags()}, indent=1))
