@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ncf_jax.evaluation.comparison import Comparison
     from ncf_jax.evaluation.result import Evaluation
     from ncf_jax.recommender import Recommender
-    from ncf_jax.runs.fit import Job
+    from ncf_jax.runs.job import Job
     from ncf_jax.runs.profiling import Profile
 
 
@@ -98,9 +98,11 @@ def train(
             `optimizer` an optax optimizer and `loss` a function. `item_features` and `user_features` also take
             frames, and `events` a dict of weights.
     """
+    from ncf_jax.runs.driver import Driver
+
     with _job(data, out, settings, overwrite, quiet) as job:
         try:
-            job.train(on_epoch or (lambda epoch: None))
+            Driver(job, on_epoch or (lambda epoch: None)).train()
         except (KeyboardInterrupt, SystemExit):
             again = "Run the same command again to go on" + ", but without --overwrite" * overwrite
             console.note("Without out=, nothing is kept." if out is None else f"{again}.")
@@ -154,15 +156,17 @@ def _job(
 def load(
     run: str | PathLike[str],
     *,
+    checkpoint: str | None = None,
     model: "nn.Module | None" = None,
     user_encoder: "nn.Module | None" = None,
     reranker: "nn.Module | None" = None,
     **settings: Any,
 ) -> "Recommender":
-    """The model of a run, which may still be training.
+    """The model of a finished run.
 
     Args:
         run: The folder that `train` or `Recommender.save` wrote.
+        checkpoint: Take this one instead, such as "checkpoints/step-0000000120", also of an unfinished or damaged run.
         model: A scorer of your own, if the run was trained with one. It is checked against the run.
         user_encoder: The same for an encoder, and `reranker` for a re-ranker.
         **settings: The device flags, such as `devices=2`.
@@ -178,7 +182,7 @@ def load(
     devices = processes.start(DeviceConfig(**settings))
     with memory.explained():
         custom = Custom.take_from({"model": model, "user_encoder": user_encoder, "reranker": reranker})
-        return Recommender(*loading.load(files.run_path(run), custom, devices))
+        return Recommender(*loading.load(files.run_path(run), custom, devices, checkpoint))
 
 
 def evaluate(
@@ -235,6 +239,7 @@ def compare(
     out: str | PathLike[str] | None = None,
     plot: str | PathLike[str] | None = None,
     overwrite: bool = False,
+    escape_formulas: bool = True,
     **settings: Any,
 ) -> "Comparison":
     """One table of several runs and the baselines, in which each row is tested against the first.
@@ -251,10 +256,11 @@ def compare(
         out: A .md, .csv or .tex file for the table.
         plot: A .png, .svg or .pdf file for the learning curves.
         overwrite: Replace those files if they exist.
+        escape_formulas: Put `'` before the cells of a CSV table that a spreadsheet would compute.
         **settings: The device settings, as for `load`, and those of `read` for `data`.
     """
     from ncf_jax.evaluation import comparison, curves, evaluator, result
-    from ncf_jax.recommender import Recommender
+    from ncf_jax.recommender import Recommender, unwrap
     from ncf_jax.runs.folder import Run
     from ncf_jax.runs.protocol import Protocol
 
@@ -276,7 +282,7 @@ def compare(
 
     # On a later log all models are needed at once, since they decide together what is evaluated.
     models = [] if data is None else [model_of(run) for _, _, run in named]
-    evaluations = protocol.evaluate([(model._model, model._run) for model in models])
+    evaluations = protocol.evaluate([unwrap(model) for model in models])
     by_seed = group_seeds and not isinstance(runs, Mapping) and gate == GateConfig()
     entries: list[comparison.Entry] = []
     for number, (row, name, run) in enumerate(named):
@@ -284,8 +290,8 @@ def compare(
             entries.append(comparison.Entry(row, name, run))
         else:
             model = models[number] if models else model_of(run)
-            evaluation = evaluations[number] if models else protocol.evaluate([(model._model, model._run)])[0]
-            entry = comparison.Entry(row, name, evaluation, model.history, model._run.settings())
+            evaluation = evaluations[number] if models else protocol.evaluate([unwrap(model)])[0]
+            entry = comparison.Entry(row, name, evaluation, model.history, unwrap(model)[1].settings())
             if by_seed and isinstance(run, str | PathLike):
                 stored = Run.open(files.run_path(run))
                 own = {"custom": stored.custom, "features": stored.data.get("features", {})}
@@ -298,7 +304,7 @@ def compare(
     groups = comparison.grouped(entries)
     table = comparison.Comparison(groups, gate)
     if table_path and console.is_primary():
-        table.save(table_path, overwrite=overwrite)
+        table.save(table_path, overwrite=overwrite, escape_formulas=escape_formulas)
     if plot_path and console.is_primary():
         curves.plot({row: [each.history for each in group] for row, group in groups.items()}, plot_path)
     return table

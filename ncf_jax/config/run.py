@@ -26,7 +26,7 @@ class Config:
     train: TrainConfig
     evaluation: EvaluationConfig
     features: FeatureConfig
-    origins: Mapping[str, Origin] = field(compare=False)  # by setting; runs before format 3 have none
+    origins: Mapping[str, Origin] = field(compare=False)  # by setting, where the run has kept them
 
     @classmethod
     def of(cls, values: Mapping[str, Any], origins: Mapping[str, Origin] = {}) -> "Config":

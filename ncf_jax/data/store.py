@@ -94,13 +94,13 @@ def save_split(split: Split, folder: Path) -> None:
         files.write_sealed(partial / SPLIT_MANIFEST, content)
 
 
-def open_split(folder: Path, *, in_memory: bool = False, lazily: bool = False) -> Split:
+def open_split(folder: Path, *, in_memory: bool = False) -> Split:
     """Maps a saved split into memory, after checking every file against its checksum.
 
     `in_memory` copies the arrays and checks the copies, so that nothing depends on the files afterwards.
     """
     manifest = migrations.split(files.read_sealed(folder / SPLIT_MANIFEST, newest_format=SPLIT_FORMAT))
-    if in_memory or lazily:
+    if in_memory:
         named = read_arrays(folder, manifest)
     else:
         files.verify(folder, manifest["checksums"])

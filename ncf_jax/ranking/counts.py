@@ -121,14 +121,6 @@ class ItemCounts:
     def popular(self) -> Popularity:
         return Popularity(self.arrays["recent"])
 
-    @staticmethod
-    def of(
-        split: Split, parts: tuple[str, ...], half_life: float
-    ) -> "ItemCounts":  # UNTIL runs/ calls `count`
-        from ncf_jax.ranking import signals
-
-        return signals.count(signals.defaults(), EventLog(split, parts), half_life)
-
 
 def by_type(split: Split, events: Events) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """An event without a type counts as the first target type."""

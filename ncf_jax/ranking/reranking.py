@@ -131,11 +131,5 @@ class SecondStage:
         return signals.Candidates(self.reranker.signals, batch)
 
 
-class TwoStages(SecondStage):  # UNTIL runs/ reads `model.second_stage`
-    @staticmethod
-    def of(model: Any) -> Any:
-        return model.second_stage
-
-
 def _batches(users: int) -> list[NDArray[np.int64]]:
     return np.split(np.arange(users), range(USERS_AT_ONCE, users, USERS_AT_ONCE))

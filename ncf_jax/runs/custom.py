@@ -126,7 +126,6 @@ class Custom:
                 )
             if name not in given:
                 continue
-            # Runs before format 3 have only the first probe.
             if name not in stored or not all(
                 _alike(given[name][key], stored[name][key]) for key in probes if key in stored[name]
             ):

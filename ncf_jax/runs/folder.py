@@ -14,8 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ncf_jax import files
-from ncf_jax.config.derived import HIGHEST_APPEND_RATE
+from ncf_jax import files, migrations
 from ncf_jax.config.run import Config
 from ncf_jax.data import store
 from ncf_jax.data.interactions import Interactions
@@ -28,19 +27,12 @@ from ncf_jax.runs.progress import Epoch
 from ncf_jax.serving import export
 from ncf_jax.version import __version__
 
-FORMAT = 3
+FORMAT = 4
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD, EXPORT, RERANKER = "tensorboard", "export", "reranker"
 NO_RERANKER = "no-reranker"  # an empty file, which tells a run that could fit none from one that has lost it
-_CLEARED = (RERANKER, NO_RERANKER, REFIT, CHECKPOINTS, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
-
-
-@dataclass(frozen=True)
-class Saved:
-    """Why these weights were chosen, and the parts of the split that they were fitted to."""
-
-    reason: str
-    trained_on: tuple[str, ...]
+_PHASES = (REFIT, CHECKPOINTS)  # the folders of those with checkpoints
+_CLEARED = (RERANKER, NO_RERANKER, *_PHASES, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class Run:
         data: Where the interactions came from, their sizes, and the fingerprints of them and of their split.
         plan: What was decided automatically, once.
         custom: The signatures of the user's own scorer, encoder, optimizer and loss.
-        saved: Set where `Recommender.save` wrote the folder, which then holds one model and cannot resume.
+        saved: Where the weights are from, if `Recommender.save` wrote the folder, which then cannot resume.
     """
 
     path: Path
@@ -62,7 +54,7 @@ class Run:
     plan: Plan
     lineage: Lineage
     custom: dict[str, Any]
-    saved: Saved | None = None
+    saved: str | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Run":
@@ -71,22 +63,21 @@ class Run:
             what = "is not a run folder" if os.path.lexists(path) else "does not exist"
             raise StorageError(f"{path} {what}. Name the folder that `ncf train --out` wrote.")
         try:
-            stored = files.read_sealed(path / CONFIG, newest_format=FORMAT)
+            stored = migrations.run(files.read_sealed(path / CONFIG, newest_format=FORMAT))
         except files.DamagedError as error:
             raise files.DamagedError(
                 f"{error}. Put it back from a copy, or train anew: into another folder, or with --overwrite."
             ) from error
-        config = Config.of(stored["settings"], stored.get("origins", {}))
+        config = Config.of(stored["settings"], stored["origins"])
         if unknown := stored["settings"].keys() - config.flat().keys():
             raise StorageError(
                 f"{path} was written by ncf_jax {stored['ncf_jax']}, with a setting that this release lacks "
                 f"({min(unknown)}). Upgrade ncf_jax."
             )
-        if stored["format"] < 3:
-            _upgrade(stored, config)
-        saved = stored.get("saved") and Saved(stored["saved"]["reason"], tuple(stored["saved"]["trained_on"]))
         plan, lineage = Plan.from_json(stored["plan"]), Lineage(**stored["lineage"])
-        return cls(path, stored["id"], config, stored["data"], plan, lineage, stored["custom"], saved)
+        return cls(
+            path, stored["id"], config, stored["data"], plan, lineage, stored["custom"], stored["saved"]
+        )
 
     def save(self) -> None:
         content = {
@@ -99,17 +90,17 @@ class Run:
             "plan": asdict(self.plan),
             "lineage": asdict(self.lineage),
             "custom": self.custom,
-            "saved": self.saved and asdict(self.saved),
+            "saved": self.saved,
         }
         files.write_sealed(self.path / CONFIG, content)
 
-    def checkpoints(self, *, refit: bool = False) -> Checkpoints:
-        return Checkpoints(self.path / (REFIT if refit else CHECKPOINTS), self.id + "-refit" * refit)
+    def checkpoints(self, phase: str = CHECKPOINTS) -> Checkpoints:
+        return Checkpoints(self.path / phase, self.id + f"-{phase}" * (phase != CHECKPOINTS))
 
-    def split(self, *, lazily: bool = False) -> Split:
+    def split(self, *, in_memory: bool = False) -> Split:
         files.refresh(self.path / DATA)
         try:
-            split = store.open_split(self.path / DATA, lazily=lazily)
+            split = store.open_split(self.path / DATA, in_memory=in_memory)
             if not self.has(split):
                 raise files.DamagedError(f"{self.path / DATA} belongs to another run")
         except files.DamagedError as error:
@@ -142,25 +133,12 @@ class Run:
             partial.write_text("".join(json.dumps(epoch) + "\n" for epoch in history))
 
 
-def _upgrade(stored: dict[str, Any], config: Config) -> None:
-    """Rearranges the `config.json` of format 1 or 2."""
-    plan, data, train = stored["plan"], stored["data"], config.train
-    for phase in filter(None, [plan.get("refit"), plan["search"]]):
-        plan["schedule_epochs"] = phase.pop("schedule_epochs")
-    # Those formats kept no record of the rate that an append had lowered.
-    is_lowered = train.append and config.model.temperature and train.learning_rate == HIGHEST_APPEND_RATE
-    logs = [*data.pop("earlier", []), *filter(None, [data.get("fingerprint")])]
-    stored["lineage"] = asdict(
-        Lineage(plan.pop("sources"), logs, None if is_lowered else train.learning_rate)
-    )
-
-
 def facts_of(data: Interactions) -> dict[str, Any]:
     """What `Run.data` says of a log."""
     summary = data.summary()
     names = ("source", "synthetic", "users", "items", "interactions", "first_time", "last_time")
-    hashes = {"fingerprint": data.fingerprint(), "events": data._fingerprint(of_events=True)}
-    return {name: summary[name] for name in names} | hashes | {"corrected": 2}
+    hashes = {"fingerprint": data.fingerprint(), "events": data.events_fingerprint()}
+    return {name: summary[name] for name in names} | hashes
 
 
 def fingerprints(split: Split) -> dict[str, Any]:
@@ -212,16 +190,12 @@ def claim(path: Path) -> Iterator[None]:
         descriptor = os.open(path, os.O_RDONLY)
     try:
         _lock(descriptor, path)
-        leftovers = [
-            entry for name in ("", CHECKPOINTS, REFIT) for entry in (path / name).glob(f"{files.PARTIAL}*")
-        ]
+        leftovers = [entry for name in ("", *_PHASES) for entry in (path / name).glob(f"{files.PARTIAL}*")]
         if not is_run(path) and any(entry not in leftovers for entry in path.iterdir()):
             raise StorageError(f"{path} holds files and is not a run. Name a new or empty folder with --out.")
         for leftover in leftovers:
             # A list of recommendations may be on its way into the folder.
-            if leftover.parent != path or leftover.name.endswith(
-                (CONFIG, METRICS, DATA, CHECKPOINTS, REFIT, RERANKER)
-            ):
+            if leftover.parent != path or leftover.name.endswith((CONFIG, METRICS, DATA, *_PHASES, RERANKER)):
                 files.remove(leftover)
         try:
             yield

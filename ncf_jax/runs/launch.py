@@ -24,8 +24,9 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
 from ncf_jax.runs import folder, resuming
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.fit import Job
+from ncf_jax.runs.driver import Driver
 from ncf_jax.runs.folder import Run
+from ncf_jax.runs.job import Job
 from ncf_jax.runs.plan import ValidationCaps
 from ncf_jax.runs.planning import Machine, Planner
 from ncf_jax.runs.warm_start import WarmStart
@@ -72,6 +73,8 @@ def job(
             if overwrite and folder.is_run(path):
                 _require_other_data(path, source)
             job, is_stored = (_define(arguments), False) if is_new else _reopen(arguments)
+            estimates = [Driver(job).phase(phase).estimate() for phase in job.run.plan.phases]
+            console.note(f"Memory: {max(filter(None, estimates), key=lambda needs: needs.total)}")
         facts = {flag(name): value for name, value in (job.run.config.flat() | vars(job.resources)).items()}
         facts |= {"data": job.run.data["fingerprint"], "features": job.run.data.get("features")}
         processes.require_same(facts | {"own code": sorted(job.run.custom), "new": is_new})

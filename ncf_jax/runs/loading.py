@@ -8,30 +8,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from ncf_jax import files
 from ncf_jax.config.run import Config
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, StorageError, warn
-from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import TwoStages
 from ncf_jax.runs import folder, item_bias, reranker
 from ncf_jax.runs.checkpoints import state
-from ncf_jax.runs.checkpoints.choice import Choice, final_model, load_model
+from ncf_jax.runs.checkpoints.choice import model_of
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import Run, Saved
-from ncf_jax.runs.plan import Lineage, Plan
+from ncf_jax.runs.folder import Run
+from ncf_jax.runs.phases.contract import Weights
+from ncf_jax.runs.plan import Lineage, PhasePlan, Plan
 from ncf_jax.runs.progress import Epoch, Progress
-from ncf_jax.training.batching import Batching
 from ncf_jax.training.state import TrainState
 
 
@@ -63,20 +60,19 @@ class RunInfo:
         return self.config.flat() | {name: signature["name"] for name, signature in self.custom.items()}
 
 
-def load(path: Path, custom: Custom, devices: Devices, *, to_serve: bool = False) -> tuple[Model, RunInfo]:
-    """A run that is loaded `to_serve` must be finished and whole, and its interactions are read only as needed."""
+def load(
+    path: Path, custom: Custom, devices: Devices, checkpoint: str | None = None, *, to_serve: bool = False
+) -> tuple[Model, RunInfo]:
+    """A run must be finished and whole, unless a `checkpoint` is named. `to_serve` keeps no file mapped."""
     with processes.together():
         run = Run.open(path)
-        split = run.split(lazily=to_serve)
+        split = run.split(in_memory=to_serve)
         net = custom.net(run.config.model, split)
         custom.require_same(run.custom, net)
         # Ranking divides the items among the devices anyway, so none needs a whole table.
         placement = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"])
-
-        def weights(choice: Choice) -> tuple[Choice, Params]:
-            return choice, state.load_params(choice.checkpoint, net, placement)
-
-        choice, params = weights(final_model(run)) if to_serve else load_model(run, weights)
+        choice = model_of(run, checkpoint)
+        params = state.load_params(choice.checkpoint, net, placement)
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
     if run.plan.popularity_weight:
@@ -85,14 +81,13 @@ def load(path: Path, custom: Custom, devices: Devices, *, to_serve: bool = False
     if (run.path / folder.RERANKER).exists():
         fitted, counts = reranker.load(run.path / folder.RERANKER, custom.reranker)
         model = replace(model, reranker=fitted, counts={PARTS: counts})
-    elif run.config.train.rerank and to_serve and not (run.saved or (run.path / folder.NO_RERANKER).exists()):
-        raise StorageError(f"{run.path} lacks its re-ranker. Run its `ncf train` command again.")
     elif run.config.train.rerank:
-        is_final = run.saved or (run.path / folder.NO_RERANKER).exists()
+        if not (checkpoint or run.saved or (run.path / folder.NO_RERANKER).exists()):
+            raise StorageError(f"{run.path} lacks its re-ranker. Run its `ncf train` command again.")
         why = (
-            "It had too little validation data to fit one."
-            if is_final
-            else "One is fitted when training ends."
+            "One is fitted when training ends."
+            if checkpoint
+            else "It had too little validation data to fit one."
         )
         warn(f"{run.path} has no re-ranker, so its lists are the model's own. {why}")
     return model, RunInfo(
@@ -141,9 +136,9 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
         raise ConfigError("Save from a single process, or train with out=.")
     path, split = files.run_path(path), model.split
     data = {"source": info.source, "synthetic": False} | folder.fingerprints(split)
-    plan = Plan(False, 0, Batching.of(split.train.counts(), info.config.train))
+    plan = Plan((PhasePlan("saved", folder.CHECKPOINTS, model.trained_on),))
     lineage = info.lineage or Lineage(learning_rate=info.config.train.learning_rate)
-    saved = Saved(info.checkpoint or "", model.trained_on)
+    saved = info.checkpoint or "a saved model"
     with folder.claim(path):
         if folder.is_run(path) and not (Run.open(path).saved and overwrite):
             remedy = "add overwrite=True" if Run.open(path).saved else "remove that run yourself"
@@ -156,15 +151,12 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
             run = Run(partial, uuid.uuid4().hex, info.config, data, plan, lineage, info.custom, saved)
             run.save()
             run.save_split(split)
-            if stages := TwoStages.of(model):
+            if stages := model.second_stage:
                 reranker.save(partial / folder.RERANKER, stages.reranker, stages.counts(PARTS), run.id)
             run.rewrite_log(info.history, with_tensorboard=False)
-            weights = TrainState(
-                jnp.int32(1), model.params, (), jnp.uint32(0), {}, optax.identity(), model.placement
-            )
-            with closing(Saver(run.checkpoints(), model.net, keep=1, saved_step=0)) as saver:
+            with closing(Saver(run.checkpoints(), model.net, model.placement, keep=1)) as saver:
                 try:
-                    saver.save(weights, Progress(1, history=info.history, finished=True))
+                    saver.save(Weights(model.params), Progress(history=info.history))
                 except NotFiniteError:
                     raise StorageError("The model's weights are not finite, so it was not saved.") from None
                 saver.wait()

@@ -22,7 +22,7 @@ from ncf_jax.training.state import table_of
 GB = 1e9
 # The share of what the model leaves free that training data may take by default.
 DATA_SHARE = 0.5
-SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 

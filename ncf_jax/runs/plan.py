@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ncf_jax.training.batching import Batching
-
 FEWEST_TO_CHOOSE = 50
 
 
@@ -26,35 +24,60 @@ class ValidationCaps:
 
 
 @dataclass(frozen=True)
+class PhasePlan:
+    """One phase of a run, as plain data.
+
+    Attributes:
+        kind: A key of `phases.KINDS`, and the `phase` of its lines in the log.
+        name: Its folder in the run, if it stores anything.
+        parts: The parts of the split that it learns.
+        length: Its most epochs. It ends sooner once `patience` of them have brought no gain, unless that is 0.
+        after: The phase whose result it starts from. By default that is the best result so far.
+        refits: The phase that it repeats on more parts. It is not validated, and without a `length` of its own it
+            takes as many epochs as validation chose there.
+        options: What only its kind understands.
+    """
+
+    kind: str
+    name: str
+    parts: tuple[str, ...] = ("train",)
+    length: int = 0
+    patience: int = 0
+    after: str | None = None
+    refits: str | None = None
+    has_checkpoints: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Plan:
     """The `plan` of `config.json`.
 
     Attributes:
         touched_only: Whether a step updates only the rows in its batch, or every row.
-        schedule_epochs: The length of the learning rate's schedule, whatever `--epochs` becomes later.
-        search: The batching of the training that validation chooses from, and `refit` that of the refit.
         data_memory: The flag as it was first given.
-        learning_rates: The peak rate that "search" and "refit" use, unless the optimizer is the user's own.
         encoder_rate: What the updates of the encoder's matrices are multiplied by.
-        popularity_weight: Of the log popularity that is added to the scores. It is chosen when the search ends.
+        popularity_weight: Of the log popularity that is added to the scores.
     """
 
-    touched_only: bool
-    schedule_epochs: int
-    search: Batching
-    refit: Batching | None = None
+    phases: tuple[PhasePlan, ...]
+    touched_only: bool = False
     data_memory: float | None = None
     validation: ValidationCaps | None = None
-    learning_rates: dict[str, float] = field(default_factory=dict)
     encoder_rate: float = 1.0
     popularity_weight: float = 0.0
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        kinds = {"search": Batching, "refit": Batching, "validation": ValidationCaps}
-        return cls(
-            **stored | {name: kind(**stored[name]) for name, kind in kinds.items() if stored.get(name)}
+        phases = (
+            PhasePlan(**phase | {"parts": tuple(phase.get("parts", PhasePlan.parts))})
+            for phase in stored["phases"]
         )
+        validation = stored.get("validation") and ValidationCaps(**stored["validation"])
+        return cls(**stored | {"phases": tuple(phases), "validation": validation})
+
+    def phase(self, name: str | None) -> PhasePlan | None:
+        return next((phase for phase in self.phases if phase.name == name), None)
 
 
 @dataclass(frozen=True)

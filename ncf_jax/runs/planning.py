@@ -1,6 +1,6 @@
 """Fits a run to this machine: its update rule, its windows, its devices and the place of its tables."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,8 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.runs import memory
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.plan import Plan
+from ncf_jax.runs.folder import CHECKPOINTS, REFIT, RERANKER
+from ncf_jax.runs.plan import PhasePlan, Plan
 from ncf_jax.training import optimizers
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import bytes_held
@@ -63,31 +64,47 @@ class Planner:
     def plan(self, stored: Plan | None) -> tuple[Plan, Placement, memory.Estimate]:
         """Decides what a `stored` plan leaves open, or for a new run everything but validation."""
         config, split, machine = self.config, self.split, self.machine
-        plan = stored or self._preloaded()
+        plan = stored or Plan((), self._touches_few_rows(), machine.resources.data_memory)
         placement = self._place_tables(plan, machine.devices)
-        needs = self._estimate(plan, placement, machine.free)
-        held, built = bytes_per_pair(split.train, config, bool(plan.search.length), "items" in split.features)
-        fitting = needs.pairs_that_fit(plan.data_memory, held, built)
+        needs = self._estimate(placement, machine.free)
+        held, built = bytes_per_pair(split.train, config, bool(self._length), "items" in split.features)
+        plan = replace(plan, phases=self._phases(plan, needs.pairs_that_fit(plan.data_memory, held, built)))
 
-        phases: dict[str, tuple[str, ...]] = {"search": ("train",)}
-        if any(len(getattr(split, part)) for part in config.refit_parts[1:]):
-            phases["refit"] = config.refit_parts
-        batchings: dict[str, Any] = {}
-        rates = dict(plan.learning_rates)
-        for phase, parts in phases.items():
-            batchings[phase] = (stored and getattr(stored, phase)) or self._batching(plan, parts, fitting)
-            if not self.custom.optimizer:
-                # The fewer pairs an epoch has, the less its gradients say of all the others.
-                share = batchings[phase].share_of(sum(len(getattr(split, part)) for part in parts))
-                rates.setdefault(phase, config.learning_rate * share**0.5)
-        plan = replace(plan, **batchings, learning_rates=rates)
-        data = held * max(batching.pairs_held(len(split.train)) for batching in batchings.values())
+        batchings = [Batching(**phase.options["batching"]) for phase in plan.phases if phase.kind == "sgd"]
+        data = held * max(batching.pairs_held(len(split.train)) for batching in batchings)
         building = built * max(
-            len(split.train) if batching.holds_whole else batching.capacity for batching in batchings.values()
+            len(split.train) if batching.holds_whole else batching.capacity for batching in batchings
         )
         placement, needs = self._spread(plan, placement, needs.with_data(data, building))
         self._warn_of_waste(plan, placement)
         return plan, placement, needs
+
+    def _phases(self, stored: Plan, fitting: float) -> tuple[PhasePlan, ...]:
+        """They follow from the settings, but keep the options that they have been given before."""
+        config = self.config
+        search = self._sgd(stored, CHECKPOINTS, ("train",), fitting, config.epochs)
+        phases = [
+            _start(stored, "start"),
+            replace(search, after="start", length=config.epochs, patience=config.patience),
+        ]
+        if config.rerank:
+            phases.append(PhasePlan("re-ranker", RERANKER, has_checkpoints=False))
+        if any(len(getattr(self.split, part)) for part in config.refit_parts[1:]):
+            refit = self._sgd(stored, REFIT, config.refit_parts, fitting, search.options["schedule_epochs"])
+            phases += [_start(stored, "refit-start"), replace(refit, after="refit-start", refits=search.name)]
+        return tuple(phases)
+
+    def _sgd(self, stored: Plan, name: str, parts: tuple[str, ...], fitting: float, epochs: int) -> PhasePlan:
+        """`epochs` is the length of its schedule."""
+        if earlier := stored.phase(name):
+            return earlier
+        batching, rate = self._batching(parts, fitting), None
+        if not self.custom.optimizer:
+            # The fewer pairs an epoch has, the less its gradients say of all the others.
+            share = batching.share_of(sum(len(getattr(self.split, part)) for part in parts))
+            rate = self.config.learning_rate * share**0.5
+        options = {"batching": asdict(batching), "learning_rate": rate, "schedule_epochs": epochs}
+        return PhasePlan("sgd", name, parts, options=options)
 
     def _spread(
         self, plan: Plan, alone: Placement, needs: memory.Estimate
@@ -99,7 +116,7 @@ class Planner:
             data, room = needs.parts["data"], (needs.total + needs.free - needs.building) / 2
             for count in range(most, 1, -1):
                 placement = Placement(Devices.take(count), tables)
-                share = self._estimate(plan, placement, needs.free / count)
+                share = self._estimate(placement, needs.free / count)
                 if count * (share.total + data) <= room:
                     return placement, share.with_data(data, needs.building)
         return alone, needs
@@ -108,21 +125,27 @@ class Planner:
     def _optimizer(self) -> optax.GradientTransformation:
         return self.custom.optimizer_for(self.config)
 
-    def _preloaded(self) -> Plan:
-        """The plan with memory to spare. Its update rule must not depend on the hardware."""
-        config, net = self.config, self.net
-        length = 0 if net.user_encoder is None else net.max_history
-        batching = Batching.of(self.split.train.counts(), config, length=length)
-        if config.tables == "auto":
-            rows = sum(count for count, _ in net.shapes().values())
-            is_large = rows > ROWS_SWEPT_PER_ID * batching.positives * (2 + config.negatives)
-            touched_only = is_large and optimizers.fits(self._optimizer, KINDS["sparse"], net)
-        else:
-            touched_only = KINDS[config.tables].touched_only
-        return Plan(touched_only, config.epochs, batching, data_memory=self.machine.resources.data_memory)
+    @property
+    def _length(self) -> int:
+        """Of the sequences that a batch consists of, if it does."""
+        return 0 if self.net.user_encoder is None else self.net.max_history
 
-    def _batching(self, plan: Plan, parts: tuple[str, ...], fitting: float) -> Batching:
-        config, split, length = self.config, self.split, plan.search.length
+    @cached_property
+    def _preloaded(self) -> Batching:
+        """With memory to spare."""
+        return Batching.of(self.split.train.counts(), self.config, length=self._length)
+
+    def _touches_few_rows(self) -> bool:
+        """The update rule, which must not depend on the hardware."""
+        config, net = self.config, self.net
+        if config.tables != "auto":
+            return KINDS[config.tables].touched_only
+        rows = sum(count for count, _ in net.shapes().values())
+        is_large = rows > ROWS_SWEPT_PER_ID * self._preloaded.positives * (2 + config.negatives)
+        return is_large and optimizers.fits(self._optimizer, KINDS["sparse"], net)
+
+    def _batching(self, parts: tuple[str, ...], fitting: float) -> Batching:
+        config, split, length = self.config, self.split, self._length
         logs = [split.joined(*parts)] if split.task.by_events else [getattr(split, part) for part in parts]
         counts = np.sum([pairs.counts() for pairs in logs], axis=0)
         if split.new is not None:
@@ -145,21 +168,21 @@ class Planner:
         tables = ShardedTables(self.config.exchange_precision) if wanted == "sharded" else KINDS[wanted]
         return Placement(devices, tables)
 
-    def _estimate(self, plan: Plan, placement: Placement, free: float) -> memory.Estimate:
+    def _estimate(self, placement: Placement, free: float) -> memory.Estimate:
         sizes = free, self.machine.host_free, bytes_held(self.split.features)
-        return memory.Estimate.of(self.net, self._optimizer, self.config, plan.search, placement, *sizes)
+        return memory.Estimate.of(self.net, self._optimizer, self.config, self._preloaded, placement, *sizes)
 
     def _paying_devices(self, plan: Plan) -> float:
         """With more than this, each spends less time on its share of the batch than on the exchange."""
         numbers = sum(rows * width for rows, width in self.net.shapes().values())
         collective = self.machine.devices.hardware.work_per_collective
         overhead = 3 * collective if plan.touched_only else collective + numbers / DENSE_NUMBERS_PER_SAMPLE
-        return plan.search.work(self.net, self.config) / overhead
+        return self._preloaded.work(self.net, self.config) / overhead
 
     def _warn_of_waste(self, plan: Plan, placement: Placement) -> None:
         devices, paying = placement.devices, self._paying_devices(plan)
         if devices.count > max(paying, 1):
-            size = plan.search.positives * (1 + self.config.negatives)
+            size = self._preloaded.positives * (1 + self.config.negatives)
             enough = 1 << int(size * devices.count / paying).bit_length()
             warn(
                 f"A batch of {size:,} samples is too small for {devices}, which will spend most of a step exchanging "
@@ -168,3 +191,7 @@ class Planner:
         is_exchanged = placement.tables.name == "sharded" and devices.count > 1
         if self.config.exchange_precision != "float32" and not is_exchanged:
             warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")
+
+
+def _start(stored: Plan, name: str) -> PhasePlan:
+    return stored.phase(name) or PhasePlan("start", name, has_checkpoints=False, options={"shrinks": True})

@@ -15,9 +15,10 @@ from ncf_jax.frame import Frame
 from ncf_jax.parallel import processes, traffic
 from ncf_jax.runs.checkpoints.saver import Saver
 from ncf_jax.runs.checkpoints.state import parts
-from ncf_jax.runs.fit import Job
-from ncf_jax.runs.progress import Progress
-from ncf_jax.training.state import TrainState
+from ncf_jax.runs.job import Job
+from ncf_jax.runs.phases.sgd import Sgd
+from ncf_jax.runs.progress import Progress, Results
+from ncf_jax.training.state import TrainState, first_params
 
 SECONDS_FOR_STEPS, SECONDS_FOR_A_PART = 3.0, 0.5
 ADVICE = {
@@ -83,9 +84,11 @@ class Profile:
 
 
 def measure(job: Job, trace: Path | None) -> Profile:
-    phase, devices = job.search(), job.placement.devices
-    batching, (train, state, loader) = phase.batching, job.start(phase)
-    with closing(loader):
+    plan = next(phase for phase in job.run.plan.phases if phase.kind == "sgd")
+    phase, devices = Sgd(job, plan, Results()), job.placement.devices
+    batching, train, loader = phase.batching, phase.train_step, phase.loader
+    with closing(phase):
+        state = phase.begin(first_params(job.placement, job.net, job.run.config.train.seed), 0)
         loading, window = _timed(lambda: loader.load(0))
         batches = loader.batches(0)
         sampling = _median_seconds(lambda: loader.batches(0), SECONDS_FOR_A_PART)
@@ -135,18 +138,18 @@ def measure(job: Job, trace: Path | None) -> Profile:
 
 
 def _validation(job: Job, state: TrainState) -> float:
-    if not (validate := job.validator()):
+    if not job.run.plan.validation:
         return 0.0
-    validate(state.params)
-    return _timed(lambda: validate(state.params))[0]
+    job.validate(state.params)
+    return _timed(lambda: job.validate(state.params))[0]
 
 
 def _saving(job: Job, state: TrainState, step: int, training: float) -> float:
     """How long training is held up: for the copy, and for writing that outlasts the next epoch."""
     checkpoints = job.run.checkpoints()
     # The first part of a process pays for compiling, and for importing Orbax.
-    checkpoints.write_part(0, jax.process_index(), next(parts(state, job.net)))
-    with closing(Saver(checkpoints, job.net, job.resources.keep_checkpoints, 0)) as saver:
+    checkpoints.write_part(0, jax.process_index(), next(parts(state, job.net, job.placement)))
+    with closing(Saver(checkpoints, job.net, job.placement, job.resources.keep_checkpoints)) as saver:
         copying, _ = _timed(lambda: saver.save(state, Progress(step)))
         return copying + max(_timed(saver.wait)[0] - training, 0.0)
 

@@ -1,34 +1,80 @@
-"""How far training has come. Each checkpoint holds this beside the weights."""
+"""How far each phase has come, and which of their results validation chose."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ncf_jax import console
+from ncf_jax.runs.plan import PhasePlan
 
 Epoch = dict[str, Any]  # a line of metrics.jsonl
 
 
 @dataclass
 class Progress:
-    """`loss_sum` and `seconds` are those of the unfinished epoch. Early stopping follows from `history`."""
+    """Of one phase, as each of its checkpoints holds it. `loss_sum` and `seconds` are those of the unfinished epoch."""
 
     step: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
     history: list[Epoch] = field(default_factory=list)
-    finished: bool = False
-
-    def ranked(self) -> list[Epoch]:
-        """The validated epochs from best to worst, the earlier of equals first."""
-        validated = (epoch for epoch in self.history if "validation" in epoch and epoch.get("chooses", True))
-        return sorted(validated, key=lambda epoch: -criterion(epoch)[1])
 
     def best(self) -> Epoch | None:
-        return next(iter(self.ranked()), None)
+        """The validated epoch with the best figure, the earlier of equals."""
+        validated = (epoch for epoch in self.history if "validation" in epoch and epoch.get("chooses", True))
+        return max(validated, key=lambda epoch: criterion(epoch)[1], default=None)
 
-    def out_of_patience(self, patience: int) -> bool:
-        best = self.best()
-        return bool(patience and best and len(self.history) - best["epoch"] >= patience)
+    def is_over(self, length: int, patience: int) -> bool:
+        best, done = self.best(), len(self.history)
+        return done >= length or bool(patience and best and done - best["epoch"] >= patience)
+
+
+class Result(NamedTuple):
+    """A checkpoint of a phase. `line` is the one by which validation chose it."""
+
+    phase: PhasePlan
+    step: int
+    epochs: int
+    line: Epoch | None = None
+
+
+class Results:
+    """Those of the phases that have checkpoints, which are added in the order of the run."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[PhasePlan, Progress]] = {}
+
+    def add(self, phase: PhasePlan, progress: Progress) -> None:
+        self._found[phase.name] = phase, progress
+
+    def history(self) -> list[Epoch]:
+        return [epoch for _, progress in self._found.values() for epoch in progress.history]
+
+    def of(self, name: str) -> Result:
+        """A phase's best checkpoint, or its last one where validation chose none."""
+        phase, progress = self._found[name]
+        if best := progress.best():
+            return Result(phase, best["step"], best["epoch"], best)
+        return Result(phase, progress.step, len(progress.history))
+
+    def best(self) -> Result:
+        """Of all phases before any refit, so that one which harms loses to its start."""
+        results = [self.of(name) for name, (phase, _) in self._found.items() if not phase.refits]
+        figures = {criterion(result.line)[1]: result for result in reversed(results) if result.line}
+        return figures[max(figures)] if figures else results[-1]
+
+    def final(self) -> Result:
+        """The model of the run."""
+        last = self.of(list(self._found)[-1])
+        return last if last.phase.refits else self.best()
+
+    def length(self, phase: PhasePlan) -> int:
+        if phase.length or not phase.refits:
+            return phase.length
+        return self.best().epochs if self.best().phase.name == phase.refits else 0
+
+    def skips(self, phase: PhasePlan) -> bool:
+        """Whether a phase would only store again the result that it starts from."""
+        return not self.length(phase) and phase.after in self._found
 
 
 def criterion(epoch: Epoch) -> tuple[str, float]:

@@ -15,7 +15,6 @@ from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
 from ncf_jax.evaluation.reports import Baselines, report
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import TwoStages
 from ncf_jax.readers import reading
 from ncf_jax.runs.loading import RunInfo
 
@@ -67,7 +66,7 @@ class Protocol:
         )
         baselines = Baselines(model.split, evaluator.history, model.popularity)
         origin = {"data": info.source, "checkpoint": info.checkpoint}
-        return report(self._fitted(evaluator), TwoStages.of(model) or model, baselines, **origin)
+        return report(self._fitted(evaluator), model.second_stage or model, baselines, **origin)
 
     def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
         stored = runs[0][1].config
@@ -81,7 +80,7 @@ class Protocol:
         for (model, info), translation in zip(runs, translations, strict=True):
             translate = partial(later.Translated, translation=translation)
             baselines = Baselines(model.split, translation.parts, model.popularity, translate)
-            scoring = translate(TwoStages.of(model) or model, is_personal=True)
+            scoring = translate(model.second_stage or model, is_personal=True)
             evaluations.append(
                 report(evaluator, scoring, baselines, data=log.source, checkpoint=info.checkpoint)
             )

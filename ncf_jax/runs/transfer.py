@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from ncf_jax import console
-from ncf_jax.config.run import Config
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.errors import DataError, warn
@@ -17,13 +16,12 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.models.scorers import gmf_weights
 from ncf_jax.models.towers import feature_table
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.runs.checkpoints.choice import Choice, load_model
+from ncf_jax.runs.checkpoints.choice import Choice, model_of
 from ncf_jax.runs.checkpoints.state import leaf_name
 from ncf_jax.runs.folder import Run
 from ncf_jax.training.state import TrainState, table_of
 
 MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
-PASSES_PER_HALVING = 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Source:
     @classmethod
     def open(cls, path: Path) -> "Source":
         run = Run.open(path)
-        return cls(run, run.split(), load_model(run, lambda choice: choice))
+        return cls(run, run.split(), model_of(run))
 
     def identity(self) -> dict[str, str]:
         checkpoint = "/".join(self.choice.checkpoint.path.parts[-2:])
@@ -77,7 +75,7 @@ class Transfer:
         leaves = {leaf_name(path): leaf for path, leaf in paths}
         tables = {leaf_name(path): table_of(path, leaf) for path, leaf in paths}
         for first, part in self._source.choice.checkpoint.parts(group):
-            for name, values in part.get(group, {}).items():
+            for name, values in part.items():
                 if table := tables.get(name):
                     rows = self._places[table][first : first + len(values)]
                     kept = rows != UNKNOWN
@@ -88,14 +86,11 @@ class Transfer:
                     leaves[name] = self._placement.devices.put(np.asarray(values))
         return jax.tree.unflatten(structure, leaves.values())
 
-    def go_on(self, state: TrainState, run: Run, epochs: int, share: float, replays: bool) -> TrainState:
-        """The state before `epochs` epochs that each take a `share` of the data."""
+    def with_moments(self, state: TrainState, run: Run) -> TrainState:
+        """A fresh state with the old optimizer's moments, where both runs have the same built-in one."""
         old = self._source.run
-        state = replace(
-            state, params=self.copy(state.params, scale=_shrinking(old.config, run.config, epochs, share))
-        )
         is_own = "optimizer" in old.custom or "optimizer" in run.custom
-        if not replays or is_own or old.saved or old.config.train.optimizer != run.config.train.optimizer:
+        if is_own or old.config.train.optimizer != run.config.train.optimizer:
             return state
         # Adam starts with steps of full length however small the gradient, which would be noise in rows that fit
         # already. The first member of the optax chain has the moments, and a later one the schedule's step.
@@ -113,16 +108,3 @@ class Transfer:
             "bias": np.add(bias, network["bias"]) / 2,
         }
         return params | {"network": network | self._placement.devices.put(joined)}
-
-
-def _shrinking(old: Config, new: Config, epochs: int, share: float) -> float:
-    """What the old rows are multiplied by.
-
-    Each further pass fits the old pairs more closely, and a chain of runs would end as overfitted as one very long
-    run. Shrinking the rows by about what training will add undoes that. Where scores are cosines it only makes the
-    steps longer, which a short run cannot bear.
-    """
-    if new.model.temperature and share < 1:
-        return 1.0
-    rate = min(new.train.learning_rate / old.train.learning_rate, 1.0)
-    return float(0.5 ** min(epochs * share * rate / PASSES_PER_HALVING, 1.0))

@@ -76,7 +76,7 @@ class WarmStart:
         old = self.sources.get("init_from")
         if not old or old.run.config.train.init_from:
             return 0
-        return sum("refit" not in epoch for epoch in old.choice.history)
+        return sum(epoch["phase"] == "sgd" and "refit" not in epoch for epoch in old.choice.history)
 
     def inherited(self, given: dict[str, Any], filters: bool) -> dict[str, Any]:
         """The settings that are handed down as defaults. `filters` says whether the data is yet to be read."""

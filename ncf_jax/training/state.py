@@ -50,30 +50,50 @@ class TrainState:
             raise ConfigError(f"tables must be one of {', '.join(KINDS)}, not {tables!r}.")
         with jax.core.eval_context():  # the probe needs numbers, even where only shapes are asked for
             require_fit(optimizer, KINDS[tables], net)
-        return cls.on(Placement(Devices.take(devices), KINDS[tables]), net, optimizer, seed)
+        placement = Placement(Devices.take(devices), KINDS[tables])
+        return cls.of(first_params(placement, net, seed), placement, net, optimizer, seed)
 
     @classmethod
-    def on(
-        cls, placement: Placement, net: NeuMF, optimizer: optax.GradientTransformation, seed: int
+    def of(
+        cls,
+        params: Params,
+        placement: Placement,
+        net: NeuMF,
+        optimizer: optax.GradientTransformation,
+        seed: int,
+        step: int = 0,
     ) -> "TrainState":
-        kind, place = placement.tables, placement.devices
+        # Not public: a state with these weights and a fresh optimizer.
+        def scratch(params: Params) -> tuple[optax.OptState, dict[str, Array]]:
+            sizes = {name: len(params[name]) * placement.tables.touched_only or 1 for name in net.tables()}
+            return optimizer.init(params), {name: jnp.zeros(size, jnp.int32) for name, size in sizes.items()}
 
-        def initial(seed: Array, held: Callable[[int], Array] = kind.held) -> TrainState:
-            params = net.init_params(jax.random.key(seed), held)
-            slots = {
-                name: jnp.zeros(len(params[name]) * kind.touched_only or 1, jnp.int32)
-                for name in net.tables()
-            }
-            return cls(jnp.int32(0), params, optimizer.init(params), seed, slots, optimizer, placement)
-
-        outline = jax.eval_shape(lambda: initial(jnp.uint32(0), jnp.arange))
-        return place.pmap(initial, (None,), outline.axes())(place.put(jnp.uint32(seed)))
+        axes = axes_of(jax.eval_shape(scratch, net.outline()), placement)
+        opt_state, slots = placement.devices.pmap(scratch, (axes_of(params, placement),), axes)(params)
+        count, key = placement.devices.put((jnp.int32(step), jnp.uint32(seed)))
+        return cls(count, params, opt_state, key, slots, optimizer, placement)
 
     def axes(self) -> Any:
         # Not public: the `in_axes` of this state in `pmap`.
-        if (axis := self.placement.tables.axis) is None:
-            return None
-        return jax.tree.map_with_path(lambda path, leaf: axis if table_of(path, leaf) else None, self)
+        return axes_of(self, self.placement)
+
+
+def first_params(placement: Placement, net: NeuMF, seed: int) -> Params:
+    """Random weights on the devices, which do not depend on the kind of table or the number of devices."""
+    make = placement.devices.pmap(
+        lambda seed: net.init_params(jax.random.key(seed), placement.tables.held),
+        (None,),
+        axes_of(net.outline(), placement),
+    )
+    params: Params = make(placement.devices.put(jnp.uint32(seed)))
+    return params
+
+
+def axes_of(tree: Any, placement: Placement) -> Any:
+    """The `in_axes` in `pmap` of weights, or of a state that holds some."""
+    if (axis := placement.tables.axis) is None:
+        return None
+    return jax.tree.map_with_path(lambda path, leaf: axis if table_of(path, leaf) else None, tree)
 
 
 def table_of(path: tuple[Any, ...], leaf: Any) -> str | None:

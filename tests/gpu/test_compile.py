@@ -27,7 +27,7 @@ from ncf_jax.training.feature_slots import FeatureArrays
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler
-from ncf_jax.training.state import TrainState
+from ncf_jax.training.state import TrainState, first_params
 
 pytestmark = pytest.mark.gpu_compile
 
@@ -72,7 +72,8 @@ class Case:
             optimizers.named(config.train, 1000),
             Placement(Devices.take(self.devices), placement.tables),
         )
-        return jax.eval_shape(lambda: TrainState.on(on_cpu, net, optimizer, 0)).replace(placement=placement)
+        state = jax.eval_shape(lambda: TrainState.of(first_params(on_cpu, net, 0), on_cpu, net, optimizer, 0))
+        return state.replace(placement=placement)
 
     def window(self, config, capacity):
         """The shapes of a real window, at this case's size."""

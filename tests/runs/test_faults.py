@@ -31,28 +31,33 @@ def truncate(path):
 
 
 @pytest.mark.parametrize("damage", [flip, truncate, Path.unlink])
-def test_damage_to_any_file_gives_the_right_result_a_named_fallback_or_a_clear_error(
-    trained, tmp_path, damage
-):
-    expected, outcomes = ncf.load(trained(), devices=1).score("u1", "i1"), set()
+def test_damage_to_any_file_gives_the_right_result_or_an_error_that_names_it(trained, tmp_path, damage):
+    expected, refused = ncf.load(trained(), devices=1).score("u1", "i1"), {}
     for name in files.checksums(trained()):
         run = shutil.copytree(trained(), tmp_path / "run")
         damage(run / name)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                score, message = (
-                    ncf.load(run, devices=1).score("u1", "i1"),
-                    "".join(str(each.message) for each in caught),
-                )
-                outcome = "right" if score == expected else "fallback"
-            except ncf.StorageError as error:
-                outcome, message = "error", str(error)
-        assert outcome == "right" or str(run / name) in message
-        assert outcome != "error" or not name.startswith("checkpoints")
-        outcomes.add(outcome)
+        try:
+            assert ncf.load(run, devices=1).score("u1", "i1") == expected
+        except ncf.StorageError as error:
+            refused[name] = str(error)
         shutil.rmtree(run)
-    assert outcomes == {"right", "fallback", "error"}
+    assert all(str(run / name) in message for name, message in refused.items())
+    assert {name.split("/")[0] for name in refused} == {"config.json", "data", "checkpoints"}
+
+
+def test_a_run_that_has_lost_its_last_or_its_best_checkpoint_gives_no_lists_until_it_is_mended(
+    log, small, tmp_path
+):
+    settings = small | {"epochs": 40, "patience": 3, "learning_rate": 0.1, "l2": 0}
+    expected = ncf.train(log, tmp_path, **settings).score("u1", "i1")
+    for pick in (max, min):
+        shutil.rmtree(pick((tmp_path / "checkpoints").glob("step-*")))
+        with pytest.raises(ncf.StorageError, match="`ncf train` command again"):
+            ncf.load(tmp_path, devices=1)
+        with pytest.raises(ncf.StorageError, match="`ncf train` command again"):
+            ncf.train(log, init_from=tmp_path, devices=1)
+        with warnings.catch_warnings(action="ignore"):
+            assert ncf.train(log, tmp_path, **settings).score("u1", "i1") == expected
 
 
 @pytest.mark.parametrize(
@@ -78,13 +83,13 @@ def test_training_again_mends_a_damaged_run(trained, log, small, stored, tmp_pat
     ]
 
 
-def test_an_empty_step_and_another_runs_step_are_passed_over(trained, tmp_path):
+def test_an_empty_step_and_another_runs_step_are_passed_over_in_resuming(trained, tmp_path):
     run = shutil.copytree(trained(), tmp_path / "run")
     (run / "checkpoints/step-0000009999").mkdir()
     shutil.rmtree(run / "checkpoints/step-0000000144")
     shutil.copytree(trained(seed=1) / "checkpoints/step-0000000144", run / "checkpoints/step-0000000144")
     with pytest.warns(ncf.NcfWarning) as caught:
-        assert len(ncf.load(run, devices=1).history) == 3
+        assert len(ncf.train(out=run, devices=1, quiet=True).history) == 4
     assert ["9999" in str(caught[0].message), "another run" in str(caught[1].message)] == [True, True]
 
 

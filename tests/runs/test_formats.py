@@ -16,20 +16,12 @@ EXAMPLES = [
     for path in sorted(KEPT.glob("*.json"))
     for name, expected in json.loads(path.read_text()).items()
 ]
-KNOWN = {
-    ("a636db0", "stopped-init-from", "resumed"): pytest.mark.xfail(
-        reason="a636db0 starts the refit from its source's rows as they are, and later releases shrink them",
-        strict=True,
-    )
-}
 pytestmark = pytest.mark.filterwarnings("ignore:The lists have collapsed")
 
 
 def examples_that_were(action):
     return [
-        pytest.param(
-            release, name, expected, id=f"{release}-{name}", marks=KNOWN.get((release, name, action), ())
-        )
+        pytest.param(release, name, expected, id=f"{release}-{name}")
         for release, name, expected in EXAMPLES
         if action in expected
     ]
@@ -55,12 +47,22 @@ def assert_lists(model, expected, tolerance):
     assert lists["score"] == pytest.approx(expected["score"], rel=tolerance, abs=tolerance)
 
 
-@pytest.mark.filterwarnings("ignore:.*(is not finished|is fitted when training ends)")
+@pytest.mark.filterwarnings("ignore:.*is fitted when training ends")
 @pytest.mark.parametrize(("release", "name", "expected"), examples_that_were("opened"))
 def test_what_a_release_stored_gives_its_lists_and_stays_as_it_is(unpacked, name, expected):
-    before, model = contents("."), ncf.load(name, devices=1)
+    before, checkpoint = contents("."), None
+    if "resumed" in expected:  # the release listed from its best checkpoint, which must now be named
+        with pytest.raises(ncf.StorageError, match="not finished|lacks its re-ranker"):
+            ncf.load(name)
+        manifest = max(Path(name).glob("checkpoints/step-*")) / "checkpoint.json"
+        progress = json.loads(manifest.read_text())["progress"]
+        validated = [line for line in progress["history"] if "validation" in line]
+        best = max(validated, key=lambda line: line["validation"]["ndcg@10"], default=progress)
+        checkpoint = f"checkpoints/step-{best['step']:010d}"
+    model = ncf.load(name, checkpoint=checkpoint, devices=1)
     assert_lists(model, expected["opened"], 1e-5)
-    assert losses(model) == expected["opened"]["loss"]
+    assert losses(model) == expected["opened"]["loss"][: len(model.history) if checkpoint else None]
+    assert {line["phase"] for line in model.history} <= {"sgd", "least-squares"}
     assert contents(".") == before
 
 

@@ -80,10 +80,10 @@ def test_a_gpus_host_bounds_its_windows_and_the_limit_is_named(log, monkeypatch)
     def plan(free, host, **settings):
         monkeypatch.setattr(memory, "free_bytes", lambda _: (free, host))
         with api._job(log, None, {"devices": 1, "batch_size": 500} | settings, False, True) as job:
-            return job.run.plan
+            return job.run.plan.phase("checkpoints").options["batching"]
 
     monkeypatch.setattr(devices.Devices, "on_cpu", False)
-    assert plan(1e9, 1e9).search.windows == 1 < plan(1e9, 1e5).search.windows
+    assert plan(1e9, 1e9)["windows"] == 1 < plan(1e9, 1e5)["windows"]
     with pytest.raises(ncf.TrainingError, match="on the host.*lower --data-memory"):
         plan(1e9, 4e4, data_memory=1)
     with pytest.raises(ncf.TrainingError, match="JAX's share of the card.*XLA_PYTHON_CLIENT_MEM_FRACTION"):

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 
 import numpy as np
 import pytest
@@ -100,7 +99,7 @@ def test_stopped_on_four_devices_and_finished_on_others(
             tables="sharded",
             on_epoch=stop_after(2, signal.SIGTERM),
         )
-    assert len(ncf.load(tmp_path, devices=1).history) == 2
+    assert len(lines_of(tmp_path)) == 2
     ncf.train(out=tmp_path, devices=devices, tables=tables, quiet=True)
     assert [line["devices"] for line in lines_of(tmp_path)] == [4, 4, devices, devices]
     for name, values in stored(tmp_path).items():
@@ -161,7 +160,10 @@ def test_overwrite_starts_anew_and_spares_the_users_own_files(finished, log, sma
 def test_a_refit_is_planned_from_the_runs_own_data_memory(trained, tmp_path):
     run = shutil.copytree(trained(learning_rate=0.03, data_memory=1e-5), tmp_path / "run")
     ncf.train(out=run, refit=True, devices=1, quiet=True)
-    assert json.loads((run / "config.json").read_text())["plan"]["refit"]["windows"] > 1
+    assert (
+        json.loads((run / "config.json").read_text())["plan"]["phases"][-1]["options"]["batching"]["windows"]
+        > 1
+    )
 
 
 @pytest.mark.parametrize("out", ["gs://bucket/run", "a\\b"])
@@ -184,50 +186,19 @@ def test_a_folder_that_is_not_a_run_is_never_written_into(log, tmp_path, overwri
     assert files.checksums(tmp_path) == before
 
 
-def test_while_a_run_trains_it_can_be_read_but_not_written(log, small, tmp_path):
+def test_while_a_run_trains_it_gives_lists_only_from_a_named_checkpoint_and_cannot_be_written(
+    log, small, tmp_path
+):
     lists = []
 
     def visit(line):
         with pytest.raises(ncf.StorageError, match="Another process"):
             ncf.train(log, tmp_path, overwrite=True, **small)
-        if line["epoch"] > 1:
-            lists.append(ncf.load(tmp_path, devices=1).recommend("u1"))
+        if line["epoch"] in (2, 3):
+            name = f"checkpoints/step-{line['step'] - 36:010d}"
+            with pytest.raises(ncf.StorageError, match=f"not finished.*--checkpoint.*{name}"):
+                ncf.load(tmp_path, devices=1)
+            lists.append(ncf.load(tmp_path, checkpoint=name, devices=1).recommend("u1"))
 
     ncf.train(log, tmp_path, on_epoch=visit, **small)
-    assert [len(each) for each in lists] == [10, 10, 10]
-
-
-def test_a_reader_chooses_again_when_its_checkpoint_is_pruned(finished, monkeypatch):
-    load, seen = checkpoint_state.load_params, []
-
-    def pruned_first(checkpoint, *arguments):
-        seen.append(checkpoint.path)
-        if len(seen) == 1:
-            shutil.rmtree(checkpoint.path)
-        return load(checkpoint, *arguments)
-
-    monkeypatch.setattr(checkpoint_state, "load_params", pruned_first)
-    with pytest.warns(ncf.NcfWarning, match="is gone"):
-        assert len(ncf.load(finished, devices=1).recommend("u1")) == 10
-    assert len(set(seen)) == 2
-
-
-@pytest.mark.parametrize("is_old", [True, False])
-def test_only_a_run_from_before_a_correction_resumes_on_a_source_that_reads_differently(
-    small, tmp_path, is_old
-):
-    rows = "".join(f"u{user},i{user * item % 11}\n" for user in range(1, 9) for item in range(6))
-    (tmp_path / "log/part").mkdir(parents=True)
-    (tmp_path / "log/part/0.csv").write_text("user,item\n" + rows)
-    run, settings = tmp_path / "run", small | {"epochs": 1}
-    ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings)
-    (tmp_path / "log/part").rename(tmp_path / "log/date=2024-01-02")  # which the first release did not read
-    if not is_old:
-        with pytest.raises(ncf.DataError, match="other data"):
-            ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings)
-        return
-    config = files.read_sealed(run / "config.json", newest_format=sys.maxsize)
-    del config["data"]["corrected"]
-    files.write_sealed(run / "config.json", config)
-    with pytest.warns(ncf.NcfWarning, match="now reads differently.*date"):
-        assert ncf.train(str(tmp_path / "log/*/*.csv"), run, **settings).split.train.times is None
+    assert [len(each) for each in lists] == [10, 10]

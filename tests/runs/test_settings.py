@@ -94,7 +94,9 @@ def test_a_chain_of_appends_hands_down_its_rate_and_stores_the_one_in_use(
         old, stored = tmp_path / str(number), stored_config(tmp_path / str(number))
         share = model.history[0]["samples"] / 5 / len(model.split.train)
         assert model.config["learning_rate"] == appended
-        assert stored["plan"]["learning_rates"]["search"] == pytest.approx(appended * np.sqrt(share))
+        assert stored["plan"]["phases"][1]["options"]["learning_rate"] == pytest.approx(
+            appended * np.sqrt(share)
+        )
     assert ncf.train(log, init_from=old, **ONE).config["learning_rate"] == settings["learning_rate"]
 
 

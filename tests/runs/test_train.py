@@ -61,7 +61,7 @@ def test_dropout_and_the_seed_change_the_weights(trained, stored):
 
 def test_the_log_has_a_line_for_each_epoch(trained):
     lines = [json.loads(line) for line in (trained() / "metrics.jsonl").read_text().splitlines()]
-    assert [line["epoch"] for line in lines] == [1, 2, 3, 4]
+    assert [(line["phase"], line["epoch"]) for line in lines] == [("sgd", n) for n in (1, 2, 3, 4)]
     assert {(line["samples"], line["devices"], line["tables"]) for line in lines} == {(3600 * 5, 1, "dense")}
     assert lines[-1]["loss"] < lines[0]["loss"] < np.log(2)
     assert lines == ncf.load(trained(), devices=1).history
@@ -110,7 +110,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(log, small,
     optimizer = optax.sgd(optax.piecewise_constant_schedule(0.1, {80: 1e30}))
     with pytest.raises(ncf.TrainingError, match="epoch 3.*--learning-rate"):
         ncf.train(log, tmp_path, optimizer=optimizer, **small)
-    model = ncf.load(tmp_path, devices=1)
+    model = ncf.load(tmp_path, checkpoint="checkpoints/step-0000000072", devices=1)
     assert len(model.history) == 2
     assert np.isfinite(model.score("u1", "i1"))
 
@@ -147,7 +147,7 @@ def test_exhausted_memory_is_explained(log, small, tmp_path):
             on_epoch=lambda _: nn.zeros_init()(None, (2**23, 2**23)).block_until_ready(),
             **small,
         )
-    assert len(ncf.load(tmp_path, devices=1).history) == 1
+    assert len(ncf.load(tmp_path, checkpoint="checkpoints/step-0000000036", devices=1).history) == 1
 
 
 @pytest.mark.parametrize(("refit", "samples"), [(True, 3800 * 5), ("all", 4000 * 5)])

@@ -1,19 +1,15 @@
-"""Which checkpoint to resume from, and which is the model of a run. A damaged one is named and passed over."""
+"""Which checkpoint a phase resumes from, and which is the model of a run. Only resuming passes over a damaged one."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
 
-from ncf_jax.errors import StorageError, warn
+from ncf_jax.errors import ConfigError, StorageError, warn
 from ncf_jax.files import DamagedError
 from ncf_jax.parallel import processes
 from ncf_jax.runs.checkpoints.storage import Checkpoint, Checkpoints
 from ncf_jax.runs.folder import Run
-from ncf_jax.runs.progress import Epoch, Progress, criterion
-
-T = TypeVar("T")
-
-_ATTEMPTS = 20
+from ncf_jax.runs.progress import Epoch, Result, Results, criterion
 
 
 @dataclass(frozen=True)
@@ -38,83 +34,86 @@ def to_resume(checkpoints: Checkpoints) -> Checkpoint | None:
 
 
 def _newest_sound(checkpoints: Checkpoints) -> Checkpoint | None:
+    """One whose best epoch is lost will not do either, since training must pass that epoch again."""
     for step in checkpoints.steps():
         try:
-            return checkpoints.open(step)
+            checkpoint = checkpoints.open(step)
+            if (best := checkpoint.progress.best()) and best["step"] != step:
+                checkpoints.open(best["step"])
+            return checkpoint
         except DamagedError as error:
             warn(f"{error}. Going back to the checkpoint before it, or to the start if there is none.")
             checkpoints.set_aside(step)
     return None
 
 
-def load_model(run: Run, load: Callable[[Choice], T]) -> T:
-    """Calls `load` on the run's model. A writer may prune that meanwhile, and then this chooses again."""
-    for attempts_left in reversed(range(_ATTEMPTS)):
-        before, faults = _listing(run), list[str]()
-        try:
-            result = load(_choose(run, faults))
-        except StorageError:
-            if attempts_left and _listing(run) != before:
-                continue
-            raise
-        if not faults or not attempts_left or _listing(run) == before:
+def model_of(run: Run, name: str | None = None) -> Choice:
+    """The model that training ended with and no other in its place, or else the checkpoint with that name."""
+    if name is not None:
+        return _named(run, name)
+    try:
+        if run.saved:  # whose history is that of another folder
+            checkpoint = run.checkpoints().open(max(run.checkpoints().steps(), default=0))
+            return Choice(checkpoint, run.saved, run.plan.phases[0].parts, checkpoint.progress.history)
+        results = _results(run)
+        result = results.final()
+        checkpoint = run.checkpoints(result.phase.name).open(result.step)
+    except DamagedError as error:
+        raise DamagedError(f"{error}. Run its `ncf train` command again to mend it.{_offer(run)}") from error
+    return Choice(checkpoint, _reason(result, results), result.phase.parts, results.history())
+
+
+def _results(run: Run) -> Results:
+    results = Results()
+    for phase in run.plan.phases:
+        if not phase.has_checkpoints or results.skips(phase):
+            continue
+        checkpoints = run.checkpoints(phase.name)
+        progress = checkpoints.progress(steps[0]) if (steps := checkpoints.steps()) else None
+        if not progress or not progress.is_over(results.length(phase), phase.patience):
+            raise StorageError(
+                f"The training of {run.path} is not finished. Wait for it, or run its `ncf train` command again."
+                + _offer(run)
+            )
+        results.add(phase, progress)
+    return results
+
+
+def _reason(result: Result, results: Results) -> str:
+    if result.phase.refits:
+        return f"refit on {' + '.join(result.phase.parts)} from {_reason(results.best(), results)}"
+    which = f"epoch {result.epochs}" if result.phase.kind == "sgd" else result.phase.kind.replace("-", " ")
+    if result.line:
+        return f"{which}, the best by validation {criterion(result.line)[0]}"
+    return f"{which}, the last checkpoint"
+
+
+def _names(run: Run) -> dict[str, tuple[str, int]]:
+    """Each checkpoint's folder within the run, with its phase and its step. The newest is the last."""
+    phases = {phase.name: run.checkpoints(phase.name) for phase in run.plan.phases if phase.has_checkpoints}
+    return {
+        f"{name}/{checkpoints.path(step).name}": (name, step)
+        for name, checkpoints in phases.items()
+        for step in checkpoints.steps()[::-1]
+    }
+
+
+def _offer(run: Run) -> str:
+    names = ", ".join(_names(run))
+    return f" To use one of its checkpoints as it is, name it with --checkpoint: {names}" * bool(names)
+
+
+def _named(run: Run, name: str) -> Choice:
+    if not (found := _names(run).get(name := "/".join(Path(name).parts[-2:]))):
+        raise ConfigError(
+            f"{run.path} has no checkpoint {name}. It has {', '.join(_names(run)) or 'none yet'}."
+        )
+    history: list[Epoch] = []
+    for phase in run.plan.phases:
+        checkpoints = run.checkpoints(phase.name)
+        if phase.name == found[0]:
             break
-    for fault in dict.fromkeys(faults):
-        warn(fault)
-    return result
-
-
-def final_model(run: Run) -> Choice:
-    """The model that training ended with, and no earlier one in its place."""
-    faults: list[str] = []
-    choice, search = _choose(run, faults), run.checkpoints()
-    if faults:
-        raise StorageError(faults[0].removesuffix(" Using the next best checkpoint."))
-    if not (choice.checkpoint.progress.finished or search.progress(search.steps()[0]).finished):
-        raise StorageError(f"The training of {run.path} is not finished.")
-    return choice
-
-
-def _listing(run: Run) -> list[list[int]]:
-    return [run.checkpoints(refit=refit).steps() for refit in (False, True)]
-
-
-def _choose(run: Run, faults: list[str]) -> Choice:
-    def sound(read: Callable[[int], T], step: int) -> T | None:
-        try:
-            return read(step)
-        except DamagedError as error:
-            faults.append(f"{error}. Using the next best checkpoint.")
-            return None
-
-    search, refit = run.checkpoints(), run.checkpoints(refit=True)
-    steps = search.steps()
-    newest = next(filter(None, (sound(search.progress, step) for step in steps)), Progress())
-
-    if run.saved:
-        return Choice(search.open(1), run.saved.reason, run.saved.trained_on, newest.history)
-    for step in refit.steps()[:1]:
-        if (checkpoint := sound(refit.open, step)) and checkpoint.progress.finished:
-            parts = run.config.train.refit_parts
-            reason = f"refit on {' + '.join(parts)} for {len(checkpoint.progress.history)} epochs"
-            return Choice(checkpoint, reason, parts, newest.history + checkpoint.progress.history)
-    if run.plan.refit:
-        faults.append(f"The refit of {run.path} is not finished, so this is the model from before it.")
-
-    reasons = {}
-    for place, epoch in enumerate(newest.ranked()):
-        if epoch["step"] in steps:
-            best = "the best" if place == 0 else "the best that is left"
-            reasons[epoch["step"]] = f"epoch {epoch['epoch']}, {best} by validation {criterion(epoch)[0]}"
-        elif place == 0:
-            faults.append(f"The best checkpoint, {search.path(epoch['step'])}, is gone. Using the next best.")
-    for step in steps:
-        reasons.setdefault(step, f"the last checkpoint, at step {step:,}")
-    for step, reason in reasons.items():
-        if checkpoint := sound(search.open, step):
-            return Choice(checkpoint, reason, ("train",), newest.history)
-
-    causes = "".join(
-        f" {fault.removesuffix(' Using the next best checkpoint.')}" for fault in dict.fromkeys(faults)
-    )
-    raise StorageError(f"{run.path} has no usable checkpoint yet.{causes} Run its `ncf train` command again.")
+        with suppress(DamagedError, IndexError):
+            history += checkpoints.progress(checkpoints.steps()[0]).history
+    checkpoint = checkpoints.open(found[1])
+    return Choice(checkpoint, f"{name}, as asked", phase.parts, history + checkpoint.progress.history)

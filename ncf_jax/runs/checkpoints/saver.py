@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,10 +13,10 @@ import numpy as np
 from ncf_jax.errors import StorageError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
+from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs.checkpoints import state as stored
-from ncf_jax.runs.checkpoints.storage import Checkpoints, size_of
+from ncf_jax.runs.checkpoints.storage import Checkpoint, Checkpoints, size_of
 from ncf_jax.runs.progress import Progress
-from ncf_jax.training.state import TrainState
 
 # A model larger than this holds training up until all but so much of it is written.
 MOST_BYTES_WAITING = 1 << 27
@@ -31,8 +32,16 @@ class NotFiniteError(Exception):
 class Saver:
     """The processes take turns at the parts, and the primary process completes the checkpoint."""
 
-    def __init__(self, checkpoints: Checkpoints, net: NeuMF, keep: int, saved_step: int) -> None:
-        self._checkpoints, self._net, self._keep, self._saved_step = checkpoints, net, keep, saved_step
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        net: NeuMF,
+        placement: Placement,
+        keep: int,
+        last: Checkpoint | None = None,
+    ) -> None:
+        self._checkpoints, self._net, self._placement, self._keep = checkpoints, net, placement, keep
+        self._saved_step = last.progress.step if last else None
         self._writers = ThreadPoolExecutor(WRITERS, "ncf-saver")
         self._tasks: list[Future[None]] = []
         self._abandoned, self._saved_at = threading.Event(), time.monotonic()
@@ -46,13 +55,13 @@ class Saver:
         """Whether enough training is at stake. A state that is written wholly in the background always is."""
         return self._cost <= SHARE_OF_TIME * self.age()
 
-    def save(self, state: TrainState, progress: Progress) -> None:
+    def save(self, state: Any, progress: Progress) -> None:
         """Returns once the state is copied to the host. A failure to write shows at the next `wait`."""
         self.wait()
         if progress.step == self._saved_step:
             return
         started, size = time.monotonic(), 0
-        for index, part in enumerate(stored.parts(state, self._net)):
+        for index, part in enumerate(stored.parts(state, self._net, self._placement)):
             if not all(np.isfinite(values).all() for values in part["params"].values()):
                 raise NotFiniteError
             size += size_of(part)

@@ -13,7 +13,7 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs.checkpoints.storage import Checkpoint, Part
-from ncf_jax.training.state import TrainState, table_of
+from ncf_jax.training.state import table_of
 
 PART_ROWS = 1 << 17
 
@@ -22,7 +22,7 @@ def part_count(net: NeuMF) -> int:
     return -(-max(rows for rows, _ in net.shapes().values()) // PART_ROWS)
 
 
-def parts(state: TrainState, net: NeuMF) -> Iterator[Part]:
+def parts(state: Any, net: NeuMF, placement: Placement) -> Iterator[Part]:
     """Host copies, made one at a time. Whatever is not a table's goes into the first."""
     shapes = net.shapes()
     for first in range(0, part_count(net) * PART_ROWS, PART_ROWS):
@@ -31,34 +31,34 @@ def parts(state: TrainState, net: NeuMF) -> Iterator[Part]:
             for name, table, leaf in _leaves(tree):
                 if table and first < shapes[table][0]:
                     rows = np.arange(first, min(first + PART_ROWS, shapes[table][0]))
-                    part.setdefault(group, {})[name] = state.placement.read(leaf, rows)
+                    part.setdefault(group, {})[name] = placement.read(leaf, rows)
                 elif not table and not first and leaf.size:
                     part.setdefault(group, {})[name] = np.array(_plain(leaf))
         yield part
 
 
-def restore(state: TrainState, checkpoint: Checkpoint, net: NeuMF) -> TrainState:
-    """Consumes a fresh state."""
-    trees = {"params": state.params, "optimizer": state.opt_state}
-    params, opt_state = _fill(trees, checkpoint, net, state.placement)
-    step = state.placement.devices.put(np.int32(checkpoint.progress.step))
-    return dataclasses.replace(state, step=step, params=params, opt_state=opt_state)
+def with_optimizer(state: Any, checkpoint: Checkpoint, net: NeuMF, placement: Placement) -> Any:
+    """Consumes a state whose optimizer is fresh."""
+    return dataclasses.replace(
+        state, opt_state=_fill("optimizer", state.opt_state, checkpoint, net, placement)
+    )
 
 
 def load_params(checkpoint: Checkpoint, net: NeuMF, placement: Placement) -> Params:
     tables = {name: placement.zeros(*shape) for name, shape in net.shapes().items()}
-    return _fill({"params": net.outline() | tables}, checkpoint, net, placement)[0]
+    params: Params = _fill("params", net.outline() | tables, checkpoint, net, placement)
+    return params
 
 
-def _fill(trees: dict[str, Any], checkpoint: Checkpoint, net: NeuMF, placement: Placement) -> list[Any]:
-    leaves = {(group, name): (table, leaf) for group in trees for name, table, leaf in _leaves(trees[group])}
-    stored = {(group, name) for group in trees for name in checkpoint.contents[0].get(group, ())}
-    if odd := stored ^ {key for key, (_, leaf) in leaves.items() if leaf.size}:
-        raise _misfit(checkpoint, "{} {}".format(*min(odd)))
+def _fill(group: str, tree: Any, checkpoint: Checkpoint, net: NeuMF, placement: Placement) -> Any:
+    leaves = {name: (table, leaf) for name, table, leaf in _leaves(tree)}
+    stored = set(checkpoint.contents[0].get(group, ()))
+    if odd := stored ^ {name for name, (_, leaf) in leaves.items() if leaf.size}:
+        raise _misfit(checkpoint, f"{group} {min(odd)}")
 
-    for first, part in checkpoint.parts(*trees):
-        for group, name in [(each, name) for each in part for name in part[each]]:
-            (table, leaf), values = leaves[group, name], np.asarray(part[group][name])
+    for first, part in checkpoint.parts(group):
+        for name, values in part.items():
+            (table, leaf), values = leaves[name], np.asarray(values)
             shape, dtype = _plain(leaf).shape, _plain(leaf).dtype
             if table:
                 rows = np.arange(first, min(first + checkpoint.part_rows, net.shapes()[table][0]))
@@ -66,15 +66,10 @@ def _fill(trees: dict[str, Any], checkpoint: Checkpoint, net: NeuMF, placement: 
             if (values.shape, values.dtype) != (shape, dtype):
                 raise _misfit(checkpoint, f"{name} is {values.dtype}{values.shape}, not {dtype}{shape}")
             if table:
-                leaves[group, name] = table, placement.write(leaf, rows, values)
+                leaves[name] = table, placement.write(leaf, rows, values)
             else:
-                leaves[group, name] = table, placement.devices.put(_like(leaf, values))
-    return [
-        jax.tree.unflatten(
-            jax.tree.structure(tree), [leaf for key, (_, leaf) in leaves.items() if key[0] == group]
-        )
-        for group, tree in trees.items()
-    ]
+                leaves[name] = table, placement.devices.put(_like(leaf, values))
+    return jax.tree.unflatten(jax.tree.structure(tree), [leaf for _, leaf in leaves.values()])
 
 
 def _leaves(tree: Any) -> Iterator[tuple[str, str | None, Array]]:

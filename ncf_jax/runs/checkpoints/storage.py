@@ -22,11 +22,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ncf_jax import files
+from ncf_jax import files, migrations
 from ncf_jax.errors import StorageError
 from ncf_jax.runs.progress import Progress
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "checkpoint.json"
 SECONDS_FOR_OTHER_PROCESSES = 900
 _STEP = re.compile(r"step-(\d+)")
@@ -44,10 +44,12 @@ class Checkpoint:
     part_rows: int
     contents: list[dict[str, list[str]]]  # the names in each group of each part
 
-    def parts(self, *groups: str) -> Iterator[tuple[int, Part]]:
-        """Each part's first row, and its arrays in the given groups."""
+    def parts(self, group: str) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        """Each part's first row, and its arrays in that group."""
         for index, content in enumerate(self.contents):
-            wanted = {group: dict.fromkeys(content[group], 0) for group in groups if group in content}
+            if group not in content:
+                continue
+            wanted = {group: dict.fromkeys(content[group], 0)}
             path = _part_path(self.path, index)
             try:
                 with _orbax() as (orbax, checkpointer):
@@ -55,7 +57,7 @@ class Checkpoint:
                     part = checkpointer.restore(path.absolute(), request)
             except (OSError, ValueError, KeyError) as error:
                 raise files.DamagedError(f"{path} cannot be read ({_first_line(error)})") from error
-            yield index * self.part_rows, part
+            yield index * self.part_rows, part[group]
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,7 @@ class Checkpoints:
         return self.folder / f"{files.PARTIAL}{self.path(step).name}"
 
     def _manifest(self, step: int) -> dict[str, Any]:
-        manifest = files.read_sealed(self.path(step) / MANIFEST, newest_format=FORMAT)
+        manifest = migrations.checkpoint(files.read_sealed(self.path(step) / MANIFEST, newest_format=FORMAT))
         if (manifest["run"], manifest["progress"]["step"]) != (self.run, step):
             raise files.DamagedError(f"{self.path(step)} belongs to another run or step")
         return manifest
