@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data.events import Events
+from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
 
@@ -21,12 +22,14 @@ Pieces = Iterable[tuple[str, NDArray[Any]]]
 HEADER_BYTES = 128
 
 
-def flatten(**members: Vocabulary | Ragged | NDArray[Any] | None) -> dict[str, NDArray[Any]]:
+def flatten(**members: Vocabulary | Ragged | NegativeEvents | NDArray[Any] | None) -> dict[str, NDArray[Any]]:
     """Names each array `member.field`, and leaves out what is None."""
     arrays: dict[str, Any] = {}
     for name, member in members.items():
         if isinstance(member, Vocabulary | Ragged):
             arrays |= {f"{name}.{field.name}": getattr(member, field.name) for field in fields(member)}
+        elif isinstance(member, NegativeEvents):
+            arrays |= flatten(**{f"{name}.{field}": value for field, value in member._asdict().items()})
         else:
             arrays[name] = member
     return {name: array for name, array in arrays.items() if array is not None}
@@ -46,6 +49,12 @@ def pairs_in(arrays: Arrays, name: str) -> Pairs:
 def events_in(arrays: Arrays, name: str = "events") -> Events | None:
     columns = {field.name: arrays.get(f"{name}.{field.name}") for field in fields(Events)}
     return Events(**columns) if f"{name}.items" in arrays else None  # type: ignore[arg-type]
+
+
+def negatives_in(arrays: Arrays) -> NegativeEvents | None:
+    users, items = (vocabulary_in(arrays, f"negatives.{name}") for name in ("users", "items"))
+    events = events_in(arrays, "negatives.events")
+    return None if events is None else NegativeEvents(users, items, events)
 
 
 def candidates_in(arrays: Arrays) -> Pairs | None:

@@ -1,6 +1,6 @@
 """What each user did, in order. Unlike a set of pairs, it keeps the repeats."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -75,6 +75,13 @@ class Events(Ragged):
         types = rows[np.full(len(self), NO_TYPE) if self.types is None else self.types]
         return replace(self, types=types)
 
+    def with_kinds(self) -> "Events":
+        """With `kinds` and `amounts`. Events that lack them are positive, and their values are their quantities."""
+        amounts = np.ones(len(self), np.float32) if self.values is None else self.values
+        return Events(
+            self.offsets, **{"kinds": np.zeros(len(self), np.int8), "amounts": amounts} | self.columns()
+        )
+
     def latest(self, count: int) -> "Events":
         """Each user's last so many."""
         return self.where(self.places_from_end() < count)
@@ -114,6 +121,34 @@ class Events(Ragged):
             for name in merges.keys() & self.columns()
         }
         return Pairs(starts.searchsorted(self.offsets), self.items[order[starts]], **columns)
+
+
+def copies(
+    keys: NDArray[np.int64], columns: Mapping[str, NDArray[Any]], logs: NDArray[np.integer]
+) -> NDArray[np.bool_]:
+    """Marks the events that an earlier one of several logs has too. Equal events within one log are no copies.
+
+    `keys` name the pairs, and `columns` are those of `Events`. An order that one log has as cancelled is that.
+    """
+    is_copy = np.zeros(len(keys), bool)
+    if "times" not in columns:
+        return is_copy
+    hashes = keys * 0x5851F42D4C957F2D + columns["times"]
+    ordered = np.sort(hashes)
+    suspects = np.flatnonzero(np.isin(hashes, ordered[~starts_of_runs(ordered)]))
+    kinds = columns["kinds"][suspects] if "kinds" in columns else np.zeros(len(suspects), np.int8)
+    stands, logs = kinds != Kind.CANCELLED, logs[suspects]
+    same = [columns[name][suspects] for name in ("values", "types", "parts", "times") if name in columns]
+    same += [kinds * stands, keys[suspects]]
+    order = np.lexsort((stands, logs, *same))
+    starts = np.any([starts_of_runs(column[order]) for column in same], axis=0)
+    # The nth of some equal events in one log is the nth in another.
+    places = np.arange(len(order))
+    nth = places - np.maximum.accumulate(places * (starts | starts_of_runs(logs[order])))
+    events = np.cumsum(starts) << 32 | nth
+    preferred = np.lexsort((stands[order], events))
+    is_copy[suspects[order[preferred]]] = ~starts_of_runs(events[preferred])
+    return is_copy
 
 
 def usual_range(*times: NDArray[np.int64]) -> tuple[int, int]:

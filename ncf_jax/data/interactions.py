@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,17 @@ from numpy.typing import NDArray
 from ncf_jax import files
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
-from ncf_jax.data.events import Events
+from ncf_jax.data.events import Events, are_dates, usual_range
+from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
 
 PARTS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(len(PARTS))
 EVENT_ARRAYS = ("events.", "types.")
+# These do not change what is learnt.
+_OUTSIDE_FINGERPRINTS = ("negatives.", "events.amounts")
+COPY = "also in another file"
 
 
 @dataclass
@@ -67,6 +72,7 @@ class Interactions:
     _stored: Stored | None = None
     kept_events: Events | None = None  # where they say more than the pairs
     event_types: Vocabulary = NO_IDS
+    negative_events: NegativeEvents | None = None
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -82,6 +88,14 @@ class Interactions:
     def events(self) -> Events:
         """Each user's events, oldest first, with repeats. Their `types` are rows of `event_types`."""
         return Events.of(self.pairs, self.parts) if self.kept_events is None else self.kept_events
+
+    @cached_property
+    def _notes(self) -> list[str]:
+        return [*self.report.notes, *filter(None, [strays(self.entries.times)])]
+
+    @property
+    def _negatives(self) -> int:
+        return int(np.count_nonzero(self.negative_events.events.kinds)) if self.negative_events else 0
 
     def summary(self) -> dict[str, Any]:
         """What was read and how, as plain values."""
@@ -99,9 +113,10 @@ class Interactions:
             "rows": report.rows,
             "merged": report.merged,
             "left_out": dict(report.left_out),
+            "negative_events": self._negatives,
             "parts": report.parts and dict(report.parts),
             "given_candidates": self.candidates is not None,
-            "notes": list(report.notes),
+            "notes": list(self._notes),
         }
 
     def describe(self) -> str:
@@ -122,9 +137,11 @@ class Interactions:
             and f"{counted(report.merged, 'row')} repeating a pair"
             + ", and kept as events" * bool(self.kept_events),
             "left out": ", ".join(f"{counted(rows, 'row')} ({why})" for why, rows in report.left_out.items()),
+            "negative events": self._negatives
+            and f"{self._negatives:,} of those rows, kept to be left out of lists",
         }
         lines = [f"{label}: {text}" for label, text in details.items() if text]
-        lines += [f"note: {note}" for note in report.notes]
+        lines += [f"note: {note}" for note in self._notes]
         return "\n  ".join([f"{self.source}: {self._sizes()}", *lines])
 
     def fingerprint(self) -> str:
@@ -137,7 +154,8 @@ class Interactions:
 
     def _fingerprint(self, *, of_events: bool) -> str:
         def wanted(named: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: named[name] for name in named if name.startswith(EVENT_ARRAYS) == of_events}
+            names = [name for name in named if not name.startswith(_OUTSIDE_FINGERPRINTS)]
+            return {name: named[name] for name in names if name.startswith(EVENT_ARRAYS) == of_events}
 
         return arrays.fingerprint(
             wanted(self._stored.checksums) if self._stored else arrays.checksums(wanted(flat(self)))
@@ -167,9 +185,21 @@ def iso_time(microseconds: int) -> str:
     return f"{np.datetime64(int(microseconds) // 1_000_000, 's')}Z"
 
 
+def strays(times: NDArray[np.int64] | None) -> str | None:
+    """A remark on the few rows that are dated far after all others."""
+    if times is None or not are_dates(times) or (last := usual_range(times)[1]) == times.max():
+        return None
+    return (
+        f"the log ends at {iso_time(last)}, apart from {counted(int((times > last).sum()), 'row')} far later, up "
+        f"to {iso_time(times.max())}, which will move no cut and no clock"
+    )
+
+
 def flat(data: Interactions) -> arrays.Arrays:
     members = {name: getattr(data, name) for name in ("users", "items", "pairs", "parts", "candidates")}
-    return arrays.flatten(**members, events=data.kept_events, types=data.event_types or None)
+    return arrays.flatten(
+        **members, events=data.kept_events, types=data.event_types or None, negatives=data.negative_events
+    )
 
 
 def assemble(
@@ -179,5 +209,15 @@ def assemble(
     users, items, types = (arrays.vocabulary_in(named, name) for name in ("users", "items", "types"))
     pairs, ready = arrays.pairs_in(named, "pairs"), (named.get("parts"), arrays.candidates_in(named))
     return Interactions(
-        users, items, pairs, source, config, report, *ready, stored, arrays.events_in(named), types
+        users,
+        items,
+        pairs,
+        source,
+        config,
+        report,
+        *ready,
+        stored,
+        arrays.events_in(named),
+        types,
+        arrays.negatives_in(named),
     )

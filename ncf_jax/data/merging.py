@@ -1,20 +1,21 @@
 """Adds a day's events to those of a stored split, a range of users at a time."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.data import arrays, store
-from ncf_jax.data.events import Events
-from ncf_jax.data.hashing import mix
-from ncf_jax.data.interactions import PARTS, TRAIN, Interactions, assemble
+from ncf_jax.data import arrays, negatives, store
+from ncf_jax.data.events import Events, Kind, copies
+from ncf_jax.data.interactions import COPY, PARTS, TRAIN, Interactions, Report, assemble
+from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs, Ragged, user_ranges
 from ncf_jax.data.splits import Split
-from ncf_jax.data.vocabulary import Vocabulary
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.shapes import Bool
 
 
@@ -47,73 +48,113 @@ def found_in(
     return found
 
 
-def merged(old: Split, day: Interactions, scratch: Path) -> Interactions:
-    """What reading both logs together gives, mapped from files in `scratch`.
+class _Ids(NamedTuple):
+    users: Vocabulary
+    items: Vocabulary
 
-    The day must have the times and values that the split has. Of a ready split, the held-out pairs stay held
-    out unless the day repeats them.
+    def union(self, other: Any) -> "_Ids":
+        return _Ids(self.users.union(other.users), self.items.union(other.items))
+
+    def rows(self, other: Any) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        return self.users.rows(other.users), self.items.rows(other.items)
+
+
+def merged(old: Split, day: Interactions, scratch: Path) -> Interactions:
+    """What reading both logs together gives, mapped from files in `scratch`. Its report counts the day's rows.
+
+    The day must have times if the split has. Of a ready split, the held-out pairs stay held out unless the day
+    repeats them. An id of the split stays even if a return takes back its only purchase.
     """
-    users, items = old.users.union(day.users), old.items.union(day.items)
-    types = old.event_types.union(day.event_types)
-    named = dict(store.spilled(_pieces(old, day, users, items, types), scratch))
-    named |= arrays.flatten(users=users, items=items, types=types or None)
+    ids, types = _Ids(old.users, old.items).union(day), old.event_types.union(day.event_types)
+    all_ids, report = (
+        reduce(_Ids.union, filter(None, [old.negative_events, day.negative_events]), ids),
+        Report(),
+    )
+    named = dict(store.spilled(_pieces(old, day, ids, all_ids, types, report), scratch))
+    negative = NegativeEvents.of(*all_ids, arrays.events_in(named, "negatives"))
+    named |= arrays.flatten(**ids._asdict(), types=types or None, negatives=negative)
     if old.candidates is not None:
-        candidates = old.candidates.renumbered(users.rows(old.users), items.rows(old.items), len(users))
-        named |= arrays.flatten(candidates=candidates)
-    return assemble(named, day.source, day.read_config, day.report)
+        named |= arrays.flatten(candidates=old.candidates.renumbered(*ids.rows(old), len(ids.users)))
+    return assemble(named, day.source, day.read_config, report)
 
 
 def _pieces(
-    old: Split, day: Interactions, users: Vocabulary, items: Vocabulary, types: Vocabulary
+    old: Split, day: Interactions, ids: _Ids, all_ids: _Ids, types: Vocabulary, report: Report
 ) -> arrays.Pieces:
     config, is_ready = day.read_config, old.method == "ready"
-    rows = {log: (users.rows(log.users), items.rows(log.items), log.event_types) for log in (old, day)}
-    sources = [(old.entries(name), part, *rows[old]) for part, name in enumerate(PARTS)]
-    sources.append((day.entries, TRAIN, *rows[day]))
     repeats = found_in(old, PARTS, day.pairs, old.users.rows(day.users), old.items.rows(day.items)).pair.any()
-    keeps_events = bool(old.part_events or day.kept_events or repeats)
-    counts, ends = np.zeros(len(users) + 1, np.int64), dict.fromkeys(["pairs", *["events"] * keeps_events], 0)
-    for log, _, user_rows, *_ in sources:
-        counts[user_rows + 1] += log.counts()
+    has_negatives = bool(old.negative_events or day.negative_events)
+    stored = {"items", "times", "values", "types", *["parts"] * is_ready}
+    amounts = {"amounts"} & {*old.entries("train").columns(), *day.entries.columns()}
+    ends = dict.fromkeys(["pairs", *["events"] * bool(old.part_events or day.kept_events or repeats)], 0)
+    ends |= {"negatives": 0} if has_negatives else {}
+    user_rows, item_rows = ids.rows(all_ids)
 
     yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ends)
-    for first, stop in user_ranges(np.cumsum(counts)):
-        pieces = []
-        for log, part, user_rows, item_rows, names in sources:
-            members = np.arange(*user_rows.searchsorted([first, stop]))
-            some = log.of_users(members).renumbered(user_rows[members] - first, item_rows, stop - first)
-            columns = some.columns() | {"parts": np.full(len(some), part, np.uint8)}
-            pieces.append(Events(some.offsets, **columns).retyped(names, types))
-        events = pieces[0].followed_by(pieces[1]).followed_by(pieces[2])
-        events = events.followed_by(_unsent(pieces[3], events) if config.repeats == "max" else pieces[3])
-        pairs = events.merged(config.repeats, config.repeat_time)
-        logs: dict[str, Ragged] = {"pairs": pairs}
+    for first, events in _ranges(old, day, all_ids, types, report):
+        logs: dict[str, Ragged] = {}
+        if has_negatives:
+            negative = events.where(negatives.of_same_pairs(events, events.kinds != Kind.POSITIVE))
+            logs["negatives"] = _with_only(negative, stored | {"kinds", "amounts"})
+            events, users = (
+                negatives.net(events, types, config.repeats),
+                user_rows[first:][: events.num_users],
+            )
+            events = replace(events, items=item_rows[events.items])
+            events = events.where((events.kinds == Kind.POSITIVE) & (events.items != UNKNOWN))
+            events = events.of_users(np.flatnonzero(users != UNKNOWN))
+        logs["pairs"] = pairs = events.merged(config.repeats, config.repeat_time)
+        logs["events"] = _with_only(events, stored | amounts)
         if is_ready:
             parts = np.full(len(pairs), len(PARTS), np.uint8)
             np.minimum.at(parts, pairs.find(events.users(), events.items), events.parts)  # type: ignore[arg-type]
             yield "parts", parts
-        if keeps_events:
-            logs["events"] = replace(events, parts=events.parts if is_ready else None).by_time()
-        for name, log in logs.items():
-            yield f"{name}.offsets", ends[name] + log.offsets[1:]
-            yield from ((f"{name}.{column}", array) for column, array in log.columns().items())
-            ends[name] += len(log)
+        for name in ends:
+            yield f"{name}.offsets", ends[name] + logs[name].offsets[1:]
+            yield from ((f"{name}.{column}", array) for column, array in logs[name].columns().items())
+            ends[name] += len(logs[name])
 
 
-def _unsent(day: Events, old: Events) -> Events:
-    """Without the events that are there already, with the same time and type, as where two exports overlap."""
-    if day.times is None or old.times is None:
-        return day
+def _ranges(
+    old: Split, day: Interactions, ids: _Ids, types: Vocabulary, report: Report
+) -> Iterator[tuple[int, Events]]:
+    """The first user of each range, and the rows of both logs as they were read, with each event once."""
+    positives = {old: [old.entries(part) for part in PARTS], day: [day.entries]}
+    rows = {log: ids.rows(log) for log in positives}
+    negative = {log: (found.events, ids.rows(found)) for log in positives if (found := log.negative_events)}
+    counts = np.zeros(len(ids.users) + 1, np.int64)
+    for entries, (users, _) in [
+        *negative.values(),
+        *((part, rows[log]) for log in rows for part in positives[log]),
+    ]:
+        counts[users + 1] += entries.counts()
 
-    def hashes(events: Events) -> NDArray[np.uint64]:
-        columns = [
-            events.keys(),
-            *(getattr(events, name) for name in ("times", "types", "values") if name in old.columns()),
-        ]
-        return reduce(
-            lambda state, column: mix(state ^ column.view(f"u{column.itemsize}")),
-            columns,
-            np.zeros(1, np.uint64),
-        )
+    def take(entries: Ragged, rows: Any, names: Vocabulary, part: int, first: int, stop: int) -> Events:
+        members = np.arange(*rows[0].searchsorted([first, stop]))
+        some = entries.of_users(members).renumbered(rows[0][members] - first, rows[1], stop - first)
+        columns: dict[str, Any] = {"parts": np.full(len(some), part, np.uint8)}
+        if old.train.values is not None:  # a day whose values are all 1 has none, since they look like labels
+            columns["values"] = np.ones(len(some), np.float32)
+        return Events(some.offsets, **columns | some.columns()).retyped(names, types)
 
-    return day.where(~np.isin(hashes(day), hashes(old.where(old.times >= day.times.min(initial=2**62)))))
+    def as_read(log: Split | Interactions, *span: int) -> Events:
+        parts = (take(part, rows[log], log.event_types, n, *span) for n, part in enumerate(positives[log]))
+        events = reduce(Events.followed_by, parts).with_kinds()
+        if log not in negative:
+            return events
+        return negatives.as_read(events, take(*negative[log], log.event_types, TRAIN, *span))
+
+    for first, stop in user_ranges(np.cumsum(counts)):
+        earlier, later = as_read(old, first, stop), as_read(day, first, stop)
+        events = earlier.followed_by(later)
+        is_new = events.places_from_end() < later.counts()[events.users()]
+        is_copy = copies(events.keys(), replace(events, parts=None).columns(), is_new.view(np.int8))
+        report.rows += len(later)
+        report.leave_out(COPY, np.count_nonzero(is_copy & is_new))
+        yield first, events.where(~is_copy).by_time()
+
+
+def _with_only(events: Events, names: set[str]) -> Events:
+    return Events(
+        events.offsets, **{name: array for name, array in events.columns().items() if name in names}
+    )

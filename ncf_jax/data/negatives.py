@@ -1,6 +1,7 @@
 """Negative events: what a return takes back, and what a user does not want to be shown."""
 
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +27,54 @@ class NegativeEvents(NamedTuple):
     items: Vocabulary
     events: Events
 
+    @classmethod
+    def of(cls, users: Vocabulary, items: Vocabulary, events: Events | None) -> "NegativeEvents | None":
+        """Without the users who have none."""
+        if not events:
+            return None
+        has_any = events.counts() > 0
+        return cls(
+            users.where(has_any), items, replace(events, offsets=events.offsets[np.append(True, has_any)])
+        )
+
 
 def of_same_pairs(events: Events, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Marks all events of the pairs that have a marked one."""
     return events.bare().where(marked).merged().contains(events.users(), events.items)
 
 
-def shares_kept(events: Events, types: Vocabulary) -> NDArray[np.float64]:
+def as_read(positives: Events, negative: Events) -> Events:
+    """A log before its returns were applied, from its events and its negative events over the same ids."""
+    is_there = negative.bare().merged().contains(positives.users(), positives.items)
+    return positives.where(~is_there).with_kinds().followed_by(negative).by_time()
+
+
+def net(events: Events, types: Vocabulary, repeats: str) -> Events:
+    """The same events after the returns. A purchase has what is left of its quantity, or is `LEFT_OUT`."""
+    shares, is_positive = _shares_kept(events, types), events.kinds == Kind.POSITIVE
+    scaled = events.columns().keys() & ({"amounts"} if repeats == "count" else {"amounts", "values"})
+    changes = {name: (getattr(events, name) * shares).astype(np.float32) for name in scaled}
+    kinds = np.where(is_positive & (shares == 0), Kind.LEFT_OUT, np.asarray(events.kinds)).astype(np.int8)
+    return Events(events.offsets, **events.columns() | changes | {"kinds": kinds})
+
+
+def rejected(events: Events, types: Vocabulary) -> Pairs:
+    """The pairs whose purchases were all returned or cancelled, or with no positive event since a dislike."""
+    stands, kinds = _shares_kept(events, types) > 0, events.kinds
+    pairs = events.bare().merged()
+    owners = pairs.find(events.users(), events.items)
+
+    def last(marked: Any) -> NDArray[np.int64]:
+        places = np.full(len(pairs), -1)
+        np.maximum.at(places, owners[marked], np.flatnonzero(marked))
+        return places
+
+    is_given_back = last((kinds == Kind.RETURN) | (kinds == Kind.CANCELLED)) >= 0
+    is_owned = last(stands & _are_purchases(events, types)) >= 0
+    return pairs.where((is_given_back & ~is_owned) | (last(kinds == Kind.DISLIKE) > last(stands)))
+
+
+def _shares_kept(events: Events, types: Vocabulary) -> NDArray[np.float64]:
     """How much of each event stays positive. A return takes back the latest purchases that stand before it.
 
     A return without a quantity takes back one whole purchase.
@@ -57,22 +99,6 @@ def shares_kept(events: Events, types: Vocabulary) -> NDArray[np.float64]:
             shares[place] = 1 - units / amount if units < amount * (1 - _ROUNDING) else 0
             units = max(units - amount, 0)
     return shares
-
-
-def rejected(events: Events, types: Vocabulary) -> Pairs:
-    """The pairs whose purchases were all returned or cancelled, or with no positive event since a dislike."""
-    stands, kinds = shares_kept(events, types) > 0, events.kinds
-    pairs = events.bare().merged()
-    owners = pairs.find(events.users(), events.items)
-
-    def last(marked: Any) -> NDArray[np.int64]:
-        places = np.full(len(pairs), -1)
-        np.maximum.at(places, owners[marked], np.flatnonzero(marked))
-        return places
-
-    is_given_back = last((kinds == Kind.RETURN) | (kinds == Kind.CANCELLED)) >= 0
-    is_owned = last(stands & _are_purchases(events, types)) >= 0
-    return pairs.where((is_given_back & ~is_owned) | (last(kinds == Kind.DISLIKE) > last(stands)))
 
 
 def _are_purchases(events: Events, types: Vocabulary) -> NDArray[np.bool_]:

@@ -14,7 +14,7 @@ from ncf_jax.data.events import Events, are_dates, usual_range
 from ncf_jax.data.interactions import PARTS, TEST, TRAIN, VALIDATION, Interactions, counted, iso_time
 from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.splits import Split, Task
-from ncf_jax.errors import DataError, warn
+from ncf_jax.errors import DataError
 
 Parts = NDArray[np.uint8]
 # Marks the entries that an earlier run has learnt, which must not be held out. The flag says whether they are events.
@@ -117,6 +117,7 @@ def split(
         event_types=data.event_types,
         part_events=by_part,
         task=task if by_part or task.horizon else Task(),
+        negative_events=data.negative_events,
     )
 
 
@@ -264,11 +265,6 @@ def _periods(data: Interactions, horizon: str, held_out: list[int]) -> _Rule:
             "next, or say what they count with --time-format."
         )
     first, last = usual_range(times)
-    if last < times.max():
-        warn(
-            f"{data.source} ends at {iso_time(last)}, apart from {counted(int((times > last).sum()), 'row')} far "
-            f"later, up to {iso_time(times.max())}. Those count as part of the last period. Check their times."
-        )
     ends = {part: last - number * microseconds(horizon) for number, part in enumerate(held_out, 1)}
     if first > min(ends.values(), default=last):
         raise DataError(

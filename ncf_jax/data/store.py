@@ -23,7 +23,7 @@ STORE_FORMAT, SPLIT_FORMAT = 3, 4
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
 _FEATURES, _COUNTS = "features.", "counts."
-_STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates", "events", "types")
+_STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates", "events", "types", "negatives")
 
 
 def is_store(path: Path) -> bool:
@@ -78,6 +78,7 @@ def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
 def save_split(split: Split, folder: Path) -> None:
     with files.atomic(folder) as partial:
         named = dict(split.arrays()) | arrays.flatten(new=split.new, types=split.event_types or None)
+        named |= arrays.flatten(negatives=split.negative_events)
         named |= arrays.flatten(**{f"events.{part}": events for part, events in split.part_events.items()})
         named |= {_COUNTS + part: split.item_counts(part) for part in PARTS}
         for side, features in split.features.items():
@@ -126,9 +127,10 @@ def open_split(folder: Path, *, in_memory: bool = False) -> Split:
             if (events := arrays.events_in(named, f"events.{part}")) is not None
         },
         task=task._replace(targets=tuple(task.targets)),
+        negative_events=arrays.negatives_in(named),
     )
     # These are outside the fingerprint, so that a run with them can be compared with one without.
-    extras = (_FEATURES, _COUNTS, "new.", *EVENT_ARRAYS)
+    extras = (_FEATURES, _COUNTS, "new.", "negatives.", *EVENT_ARRAYS)
     own = {name: digest for name, digest in manifest["checksums"].items() if not name.startswith(extras)}
     object.__setattr__(split, "_checksums", own)
     counts = {part: named[_COUNTS + part] for part in PARTS if _COUNTS + part in named}

@@ -77,6 +77,12 @@ class Vocabulary:
                 rows[where] = np.where(known[found] == wanted, self._spans[length].start + found, UNKNOWN)
         return rows
 
+    def where(self, keep: NDArray[np.bool_]) -> "Vocabulary":
+        lengths = np.diff(self.offsets)
+        return Vocabulary(
+            self.text[np.repeat(keep, lengths)], np.concatenate([[0], np.cumsum(lengths[keep])])
+        )
+
     def union(self, other: "Vocabulary") -> "Vocabulary":
         """This very one, if it has all of the other's ids."""
         added = self.rows(other) == UNKNOWN

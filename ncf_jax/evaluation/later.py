@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import merging
-from ncf_jax.data.events import Events
+from ncf_jax.data.events import Events, are_dates
 from ncf_jax.data.interactions import PARTS, Interactions, counted
 from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.splits import Split
@@ -175,11 +175,17 @@ def _trained_on(translation: Translation, events: Events, keep_seen: bool) -> ND
     """The events that are rows of the model's own training data, as opposed to later repeats of those."""
     split, parts = translation.model.split, translation.model.trained_on
     found, _, not_later = merging.found_in(split, parts, events, translation.users, translation.items)
-    if events.times is not None and split.task.horizon:  # then a pair has the time of its last event
-        return not_later
-    if events.times is not None and split.train.times is not None:
-        logs = [split.entries(part) for part in parts]
-        return found & (events.times <= max(log.times.max(initial=-(2**63)) for log in logs))
+    if (
+        events.times is not None
+        and split.train.times is not None
+        and are_dates(events.times) == split.has_dates
+    ):
+        # Under a horizon a pair has the time of its last event.
+        return (
+            not_later
+            if split.task.horizon
+            else not_later | found & (events.times <= split.time_range(*parts)[1])
+        )
     if split.task.targets:  # then a pair may be there for a view alone
         seen = Users(split, translation.users, parts).seen
         found = seen.contains(events.users(), translation.items[events.items])

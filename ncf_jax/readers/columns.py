@@ -9,7 +9,18 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.errors import DataError
 from ncf_jax.readers.table import MISSING, Columns, Format, Table, listed, shown
 from ncf_jax.readers.tolerant.literals import is_date, is_number, is_unix_time
-from ncf_jax.readers.tolerant.names import EVENT, EVENT_TYPE, ROLES, VAGUE, named_for, plain, positions
+from ncf_jax.readers.tolerant.names import (
+    EVENT,
+    EVENT_TYPE,
+    ROLES,
+    STATUS,
+    UNDONE,
+    VAGUE,
+    called,
+    named_for,
+    plain,
+    positions,
+)
 
 _SHOWN = 12  # columns in a message
 _WIDEST_NUMERIC_LOG = 6
@@ -77,6 +88,18 @@ def event_column(table: Table, columns: Columns, config: ReadConfig) -> Columns:
     if len(found) > 1 and wanted:
         raise _ambiguous(table, "event", found)
     return {"event": (found[0],)} if found else {}
+
+
+def status_column(table: Table, columns: Columns, config: ReadConfig) -> Columns:
+    """The column that says whether an order was undone. It may be that of the event types too."""
+    if table.format is Format.LISTS or _flagged(table, "event", config.event_col) == ():
+        return {}
+    taken = {column for role in ROLES for column in columns.get(role, ())}
+    found = [n for n, name in enumerate(table.names) if n not in taken and STATUS.fullmatch(plain(name))]
+    undone = [
+        column for column in found if any(UNDONE.fullmatch(plain(cell)) for cell in table.cells(column))
+    ]
+    return {"status": ((undone or found)[0],)} if found else {}
 
 
 def labels(table: Table, columns: Columns) -> dict[str, str | int]:
@@ -167,10 +190,18 @@ def _find(table: Table, role: str, free: list[int], chosen: Columns) -> tuple[in
 
     if table.header:
         usual = _by_name(table, role, list(filter(fits, own)))
+        usual = usual or (_date_parts(table, own) if role == "time" else ())
     else:
         zeros = _zeros(table, chosen) if role == "value" else []
         usual = _by_position(table, role, [column for column in own if column not in zeros])
     return usual or _by_name(table, role, list(filter(fits, added)))
+
+
+def _date_parts(table: Table, free: list[int]) -> tuple[int, ...]:
+    """The columns of the year, the month and the day, if there are all three."""
+    found = [called(name, table.names) for name in ("year", "month", "day")]
+    fit = all(len(some) == 1 and some[0] in free and _all(table, some[0], str.isdigit) for some in found)
+    return tuple(some[0] for some in found) if fit else ()
 
 
 def _named(table: Table, role: str, among: list[int]) -> list[int]:

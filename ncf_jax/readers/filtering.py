@@ -1,18 +1,22 @@
-"""Reads the values, and keeps the rows that are positives. Every other row is counted with its reason."""
+"""Reads the values, and keeps the positive and the negative events. All but positives are counted with a reason."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ncf_jax.data.events import Kind
 from ncf_jax.data.interactions import counted, iso_time
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers import events, limits
 from ncf_jax.readers.columns import fuller_column
+from ncf_jax.readers.events import Rule
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Staged
 from ncf_jax.readers.table import EmptyError, shown
 from ncf_jax.readers.times import Times, parse_times
 from ncf_jax.readers.tolerant.literals import AROUND_DIGITS, NUMBER, TYPOGRAPHIC, decimal_mark
+from ncf_jax.readers.tolerant.names import JUDGEMENTS, LABELS, QUANTITIES, plain
 from ncf_jax.readers.workspace import literal, parquet
 
 _LARGEST = 3e38
@@ -25,16 +29,16 @@ _BARE = "regexp_replace(translate(value_text, {}, {}), {}, '', 'g')".format(
 
 @dataclass(frozen=True)
 class Kept:
-    """`rows` is an SQL relation of user, item, part, place, type, time, value and positive."""
+    """`rows` is an SQL relation of user, item, part, place, file, type, time, value, kind and amount."""
 
     rows: str
-    # Those of "time", "value", "positive", "place" and "type" that say anything.
-    columns: list[str]
+    columns: list[str]  # those from place on that say anything
     types: Vocabulary
+    stores_amounts: bool  # since the values do not show how much a later return leaves of a purchase
 
 
-def keep(staged: Staged, source: str, keep_negatives: bool, has_targets: bool) -> Kept:
-    """The positives or, with `keep_negatives`, all rows. The others are counted in the report."""
+def keep(staged: Staged, source: str, is_history: bool, has_targets: bool) -> Kept:
+    """A history keeps the rows that say nothing too, and the order of all."""
     workspace, report = staged.workspace, staged.report
     for fault, rows in workspace.query(
         f"SELECT fault, count(*) FROM {staged.rows} WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY ALL"
@@ -48,39 +52,38 @@ def keep(staged: Staged, source: str, keep_negatives: bool, has_targets: bool) -
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
     time = found_times or Times("NULL::BIGINT", staged.usable)
-    selected = f"user, item, part, event, place, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
+    selected = f"user, item, part, event, status, place, file, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
     parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source, has_targets)
     if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.
         workspace.write(f"FROM {parsed}", path := workspace.new_path())
         parsed = parquet(path)
 
-    wanted = f"(FROM {parsed} WHERE {types.left_out} IS NULL)"
-    negative, are_labels = _why_negative(staged, wanted, source, has_values=value is not None)
-    negative = f"coalesce({types.left_out}, {negative})"
-    reason = "NULL::VARCHAR" if keep_negatives else negative
+    wanted = f"(FROM {parsed} WHERE {_first(types.rules, 'reason')} IS NULL)"
+    returns, others, are_labels = _value_rules(staged, wanted, source, has_values=value is not None)
+    rules = [*returns, *types.rules, *others]
+    kind = f"coalesce({_first(rules, 'kind')}::TINYINT, 0::TINYINT)"
     groups = workspace.query(
-        f"SELECT {reason} AS reason, count(*), count(time), count(value), min(time), max(time), "
-        f"count_if(value <= 0) FROM {parsed} WHERE part <> {CANDIDATES} GROUP BY reason ORDER BY reason NULLS FIRST"
+        f"SELECT {_first(rules, 'reason')} AS reason, {kind} AS kind, count(*), count(time), count(value), min(time), "
+        f"max(time), count_if(value = 0) FROM {parsed} WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY ALL NULLS FIRST"
     )
-    for why, rows, *_ in groups:
-        report.leave_out(why, rows if why else 0)
-    if not groups or groups[0][0] is not None:
-        raise _nothing_left(staged, source, has_negatives=bool(groups))
+    for why, _, rows, *_ in groups:
+        report.leave_out(why, rows if why and not is_history else 0)
+    if not (groups := [group for group in groups if is_history or group[1] != Kind.LEFT_OUT]):
+        raise nothing_left(staged, source)
 
-    _warn_if_most_are_left_out(staged, source)
-    _, rows, with_time, with_value, first, last, not_positive = groups[0]
-    has_values = with_value > 0 and (keep_negatives or not are_labels)
+    why, _, rows, with_time, with_value, first, last, zeros = groups[0]  # the positives, if there are any
+    if not why:
+        _warn_if_most_are_left_out(staged, source)
+    has_values = with_value > 0 and (is_history or not are_labels)
     if with_time and time.are_dates:
         report.first_time, report.last_time = iso_time(first), iso_time(last)
     if 0 < with_time < rows:
         report.notes.append(f"{counted(rows - with_time, 'row')} without a time, taken as the oldest")
     if has_values and with_value < rows:
         report.notes.append(f"{counted(rows - with_value, 'row')} without a value, taken as 1")
-    if not_positive and not are_labels and staged.config.min_value is None:
-        report.notes.append(
-            f"{counted(not_positive, 'row')} with a value of 0 or less, kept as positive (see --min-value)"
-        )
+    if zeros and not why and staged.config.min_value is None:
+        report.notes.append(f"{counted(zeros, 'row')} with a value of 0, kept as positive (see --min-value)")
     config, weighted = staged.config, "coalesce(value, 1)"
     if config.repeats == "sum" and value is None and not (config.events or config.is_inherited("repeats")):
         raise DataError(
@@ -89,38 +92,72 @@ def keep(staged: Staged, source: str, keep_negatives: bool, has_targets: bool) -
         )
     if config.implied():
         has_values, amount = True, 1 if config.repeats == "count" else weighted
-        weighted = f"CASE WHEN {negative} IS NULL THEN {types.weight} * {amount} ELSE 0 END"
+        weighted = f"CASE WHEN {kind} <> {Kind.LEFT_OUT:d} THEN {types.weight} * {amount} ELSE 0 END"
     filled = f"coalesce(time, {(first or 0) - 1}) AS time, ({weighted})::FLOAT AS value"
-    selected = f"user, item, part, place, {types.row} AS type, {filled}, {negative} IS NULL AS positive"
+    returned = "coalesce(abs(value), 0)" if returns else 0
+    quantity = (
+        f"CASE WHEN {kind} = {Kind.RETURN:d} THEN {returned} ELSE greatest(coalesce(value, 1), 0) END::FLOAT"
+    )
+    selected = (
+        f"user, item, part, place, file, {types.row} AS type, {filled}, {kind} AS kind, {quantity} AS amount"
+    )
+    has_kinds = is_history or any(group[1] for group in groups)
+    stores_amounts = bool(returns) and not are_labels and (config.repeats == "count" or bool(config.events))
+    columns = {
+        "time": with_time,
+        "value": has_values,
+        "type": types.names,
+        "place": is_history,
+        "file": with_time and len(staged.inputs) > len({file.part for file in staged.inputs}),
+        "kind": has_kinds,
+        "amount": has_kinds or stores_amounts,
+    }
     return Kept(
-        f"(SELECT {selected} FROM {parsed} WHERE {reason} IS NULL)",
-        ["time"] * bool(with_time)
-        + ["value"] * has_values
-        + ["positive", "place"] * keep_negatives
-        + ["type"] * bool(types.names),
+        f"(SELECT {selected} FROM {parsed} WHERE {is_history} OR {kind} <> {Kind.LEFT_OUT:d})",
+        [name for name, says_anything in columns.items() if says_anything],
         types.names,
+        stores_amounts,
     )
 
 
-def _why_negative(staged: Staged, parsed: str, source: str, has_values: bool) -> tuple[str, bool]:
-    """SQL for why a row is no positive, or NULL, and whether the values are only labels."""
+def _first(rules: Sequence[Rule], field: str) -> str:
+    """SQL for the kind or the reason of the first rule that a row meets, or NULL."""
+    results = [literal(rule.reason) if field == "reason" else f"{rule.kind:d}" for rule in rules]
+    cases = " ".join(
+        f"WHEN {rule.condition} THEN {result}" for rule, result in zip(rules, results, strict=True)
+    )
+    return f"(CASE {cases} END)" if rules else "NULL::VARCHAR"
+
+
+def _value_rules(
+    staged: Staged, parsed: str, source: str, has_values: bool
+) -> tuple[list[Rule], list[Rule], bool]:
+    """The rule for returns if the values are amounts, the other rules, and whether the values are only labels."""
     least = staged.config.min_value
     if not has_values:
         if least is not None and not staged.config.is_inherited("min_value"):
             raise DataError(
                 f"--min-value needs values, and {source} has none. Name their column with --value-col."
             )
-        return "NULL::VARCHAR", False
+        return [], [], False
+    valued = [file for file in staged.inputs if "value" in file.columns]
+    name = plain(valued[0].table.names[valued[0].columns["value"][0]])
     are_labels = least is None and staged.workspace.one(f"SELECT bool_and(value IN (-1, 0, 1)) FROM {parsed}")
-    if least is None and not are_labels:
-        return "NULL::VARCHAR", False
-    threshold, why = (1.0, "label is not 1") if least is None else (least, f"value below {least:g}")
-    cases = f"WHEN value < {literal(repr(threshold))}::DOUBLE THEN {literal(why)}"
+    are_amounts = name in QUANTITIES or not (are_labels or name in JUDGEMENTS)
+    returns = [Rule(f"value < {min(least or 0.0, 0.0)!r}::DOUBLE", Kind.RETURN, "return")] * are_amounts
+    if least is not None:
+        # To have little of something is no dislike.
+        kind = Kind.LEFT_OUT if name in QUANTITIES else Kind.DISLIKE
+        rules = [Rule(f"value < {literal(repr(least))}::DOUBLE", kind, f"value below {least:g}")]
+    elif are_labels or name in LABELS:
+        rules = [Rule("value <= 0", Kind.DISLIKE, "label is not 1")]
+    else:
+        rules = [Rule("value < 0", Kind.DISLIKE, "value below 0")]
     # A view has no quantity, and the held-out files of a ready split may list bare pairs.
-    if not (are_labels and staged.config.events):
-        valued = ", ".join({str(each.part) for each in staged.inputs if "value" in each.columns})
-        cases += f" WHEN value IS NULL AND part IN ({valued}) THEN 'no value'"
-    return f"CASE {cases} END", bool(are_labels)
+    if least is not None or (are_labels and not staged.config.events and name not in QUANTITIES):
+        parts = ", ".join({str(file.part) for file in valued})
+        rules.append(Rule(f"value IS NULL AND part IN ({parts})", Kind.LEFT_OUT, "no value"))
+    return returns, rules, bool(are_labels)
 
 
 def _warn_if_most_are_left_out(staged: Staged, source: str) -> None:
@@ -142,13 +179,13 @@ def _warn_if_most_are_left_out(staged: Staged, source: str) -> None:
         warn(f"{source}: {lost.total():,} of the {rows:,} rows are left out ({why}). {remedy}")
 
 
-def _nothing_left(staged: Staged, source: str, has_negatives: bool) -> DataError:
+def nothing_left(staged: Staged, source: str) -> DataError:
     left_out = staged.report.left_out
     if not left_out.keys() - {"blank"}:
         return EmptyError(source)
     reasons = ", ".join(f"{why}: {rows:,}" for why, rows in left_out.items())
-    remedy = "Check --user-col and --item-col."
-    if has_negatives:
+    remedy = "Check --user-col, --item-col and --event-col."
+    if any("value" in why or "label" in why for why in left_out):
         remedy = "Lower --min-value." if staged.config.min_value is not None else "Check --value-col."
     return DataError(f"{source} has no interactions: every row was left out ({reasons}). {remedy}")
 
@@ -179,8 +216,8 @@ def _values(staged: Staged) -> str | None:
 
 def _number(mark: str) -> str:
     """`parse_number` in SQL."""
-    plain = f"replace(replace({_BARE}, '{',' if mark == '.' else '.'}', ''), ',', '.')"
-    return f"CASE WHEN regexp_full_match({_BARE}, '{NUMBER[mark]}') THEN try_cast({plain} AS DOUBLE) END"
+    digits = f"replace(replace({_BARE}, '{',' if mark == '.' else '.'}', ''), ',', '.')"
+    return f"CASE WHEN regexp_full_match({_BARE}, '{NUMBER[mark]}') THEN try_cast({digits} AS DOUBLE) END"
 
 
 def _decimal_mark(staged: Staged, has_plain_fractions: bool) -> str:

@@ -90,24 +90,28 @@ def with_columns(
                 _refuse_flags(config, what, "layout")
         if first:
             chosen = _like_first(part or TRAIN, table, first, config, report)
-            event = first_event if chosen is first.columns else columns.event_column(table, chosen, config)
+            event = first_event if chosen is first.columns else _event_columns(table, chosen, config)
         else:
             chosen = columns.choose(table, config)
             first = Input(part or TRAIN, table, chosen)
-            event = first_event = columns.event_column(table, chosen, config)
-            _describe(table, chosen | event if config.events else chosen, config, report)
+            event = first_event = _event_columns(table, chosen, config)
+            _describe(table, chosen | event, config, report)
             guessed = _guessed_roles(table, chosen, config, is_ready=part is not None)
             if warning := guessed or baskets.warning(table, chosen, config):
                 warn(warning)
         if (
             config.events
-            and not event
+            and "event" not in event
             and (part or TRAIN) == first.part
             and not config.is_inherited("events")
         ):
             problem = f"{table.name} has no column of event types for --events"
             raise DataError(f"{problem}. {columns.listing(table)} Name one with --event-col.")
         yield Input(part or TRAIN, table, chosen | event)
+
+
+def _event_columns(table: Table, chosen: Columns, config: ReadConfig) -> Columns:
+    return columns.event_column(table, chosen, config) | columns.status_column(table, chosen, config)
 
 
 def _like_first(part: int, table: Table, first: Input, config: ReadConfig, report: Report) -> Columns:
@@ -135,11 +139,10 @@ def _like_first(part: int, table: Table, first: Input, config: ReadConfig, repor
 
 
 def _describe(table: Table, chosen: Columns, config: ReadConfig, report: Report) -> None:
-    for role, name in (("time", "time_format"), ("value", "decimal")):
-        if role not in chosen:
-            _refuse_flags(
-                config, f"{table.name}, in which no {role} column was found (see --{role}-col)", name
-            )
+    if "time" not in chosen:
+        _refuse_flags(
+            config, f"{table.name}, in which no time column was found (see --time-col)", "time_format"
+        )
     report.form = table.description
     report.notes += table.notes
     if table.format is not Format.LISTS:

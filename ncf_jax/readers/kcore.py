@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.interactions import Report, iso_time
+from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.errors import DataError
 
@@ -15,27 +16,27 @@ Mask = NDArray[np.bool_]
 
 
 def pieces(whole: arrays.Arrays, source: str, config: ReadConfig, report: Report) -> arrays.Pieces:
-    """The arrays of the core of `whole`."""
+    """The arrays of the core of `whole`. Even the 1-core drops the ids that have only negative events."""
     pairs = arrays.pairs_in(whole, "pairs")
     users, items, counts = _core(pairs, len(whole["items.offsets"]) - 1, config)
     rule = f"--min-per-user {config.min_per_user} and --min-per-item {config.min_per_item}"
-    if not users.any():
+    if len(pairs) and not users.any():
         raise DataError(f"{source} has no interactions left with {rule}. Lower them.")
     report.leave_out("below the minimum per user or item", len(pairs) - int(counts.sum()))
 
-    for name, keep in (("users", users), ("items", items)):
-        lengths = np.diff(whole[f"{name}.offsets"])
-        yield f"{name}.text", whole[f"{name}.text"][np.repeat(keep, lengths)]
-        yield f"{name}.offsets", np.concatenate([[0], np.cumsum(lengths[keep])])
-    new_rows, extremes, logs = (
-        (np.cumsum(items) - 1).astype(np.int32),
-        [],
-        {"pairs": pairs, "events": arrays.events_in(whole)},
-    )
+    logs = {"pairs": pairs, "events": arrays.events_in(whole), "candidates": arrays.candidates_in(whole)}
+    if logs["candidates"]:  # which belong to the catalogue
+        items[logs["candidates"].items] = True
+    all_users, all_items = (arrays.vocabulary_in(whole, name) for name in ("users", "items"))
+    negative = NegativeEvents.of(all_users, all_items, arrays.events_in(whole, "negatives"))
+    yield from arrays.flatten(
+        users=all_users.where(users), items=all_items.where(items), negatives=negative
+    ).items()
+    new_rows, extremes = (np.cumsum(items) - 1).astype(np.int32), []
     for name, log in logs.items():
         written = 0
         yield from [(f"{name}.offsets", np.zeros(1, np.int64))] * (log is not None)
-        for first, _, some in log.ranges() if log else ():
+        for first, _, some in log.ranges() if log is not None else ():
             wanted = users[first : first + some.num_users]
             some = some.where(wanted[some.users()] & items[some.items])
             yield f"{name}.offsets", written + some.offsets[1:][wanted]
@@ -43,16 +44,16 @@ def pieces(whole: arrays.Arrays, source: str, config: ReadConfig, report: Report
             yield from ((f"{name}.{column}", array) for column, array in columns.items())
             written += len(some)
             extremes += [some.times.min(), some.times.max()] if some.times is not None and len(some) else []
-    yield from ((name, array) for name, array in whole.items() if name.startswith("types."))
-    if report.first_time:
+    yield from ((name, array) for name, array in whole.items() if name.startswith(("types.", "parts")))
+    if report.first_time and extremes:
         report.first_time = max(report.first_time, iso_time(min(extremes)))
         report.last_time = iso_time(max(extremes))
 
 
-def within(pairs: Pairs, among: Mask, num_items: int, config: ReadConfig) -> Mask:
-    """Marks the pairs that are in the k-core of those marked in `among`."""
-    users, items, _ = _core(pairs.bare().where(among), num_items, config)
-    return among & users[pairs.users()] & items[pairs.items]
+def within(pairs: Pairs, num_items: int, config: ReadConfig) -> Pairs:
+    """The k-core of some pairs."""
+    users, items, _ = _core(pairs, num_items, config)
+    return pairs.where(users[pairs.users()] & items[pairs.items])
 
 
 def _core(pairs: Pairs, num_items: int, config: ReadConfig) -> tuple[Mask, Mask, NDArray[np.int64]]:

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.console import Advance
-from ncf_jax.data import arrays, pairs
-from ncf_jax.data.interactions import PARTS, TEST, Report, counted
+from ncf_jax.data import arrays, negatives, pairs
+from ncf_jax.data.events import Events, Kind, copies
+from ncf_jax.data.interactions import COPY, PARTS, TEST, Report, counted
 from ncf_jax.data.pairs import starts_of_runs
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
@@ -28,13 +29,20 @@ IDS_PER_PIECE = 250_000
 SAMPLED_PER_RANGE = 200
 # Near-duplicate ids come from typing and from spreadsheets, so a large log is spared the search.
 MOST_COMPARED = 100_000
-_PLACEHOLDERS = [*MISSING, "undefined", "(not set)", "#ref!", "#value!", "#div/0!", "#name?"]
+_PLACEHOLDERS = [*MISSING, "undefined"]
 _ALSO_EARLIER = "held out, but also in an earlier part"
+# The names that `Events` has for the columns of the query.
+_NAMES = {"user_row": "users", "item_row": "items"} | {
+    name: f"{name}s" for name in ("time", "value", "type", "part", "kind", "amount")
+}
+# Events stand by user, by time, and in the order given or, where that is not kept, in one that the rows decide.
+_ORDER = ("amounts", "values", "types", "parts", "kinds", "items", "place", "times", "users")
 
 Rows = dict[str, NDArray[Any]]
 
 
 def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
+    """Users and items that have only negative events are numbered too. Those events come as `negatives`."""
     workspace, report = staged.workspace, staged.report
     is_ready = report.parts is not None
     has_candidates = any(each.part == CANDIDATES for each in staged.inputs)
@@ -44,7 +52,7 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
     if has_candidates:
         _check_candidates(staged)
         # A ready split's negatives belong to the catalogue, but only those of users who have a test item.
-        test_users = f"SELECT user FROM {wanted} WHERE part = {TEST}"
+        test_users = f"SELECT user FROM {wanted} WHERE part = {TEST} AND kind = {Kind.POSITIVE:d}"
         wanted = f"(FROM {wanted} WHERE part <> {CANDIDATES} OR user IN ({test_users}))"
 
     ends: Counter[str] = Counter()
@@ -58,18 +66,19 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         ", PARTITION_BY range",
     )
     ranges = sorted(partitioned.iterdir(), key=lambda folder: int(folder.name.removeprefix("range=")))
-    placeholders, unwritten = [], []
+    placeholders: list[str] = []
+    unwritten: list[str] = []
     for done, folder in enumerate(ranges):
         advance(0.6 + 0.4 * done / len(ranges), "")
         source = parquet(folder, "/*")
         yield from _vocabulary(staged, "user", source, ends)
         placeholders += _placeholders(workspace, "user", source)
-        rows = workspace.columns(f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)")
-        # A log of plain pairs needs no events. Those of earlier ranges are caught up with at the first repeat.
-        unwritten.append(source)
-        of_events, rows = rows, {name: rows[name] for name in rows if name not in ("place", "type")}
-        user_keys = np.arange(1, rows["user_row"].max() + 2, dtype=np.int64) << 32
-        rows["key"] = rows.pop("user_row").astype(np.int64) << 32 | rows.pop("item_row")
+        query = f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)"
+        of_events, negative, users = _fetch(staged, kept, query, report)
+        if negative is not None:
+            yield from _appended("negatives", negative, ends)
+        rows = {name: of_events[name] for name in ("times", "values", "parts") if name in of_events}
+        rows["key"], user_keys = _keys(of_events), np.arange(1, users + 1, dtype=np.int64) << 32
         config = staged.config
         merged = _merged_parts(rows, config, report) if is_ready else {"pairs": _merged(rows, config, report)}
         for group in groups:
@@ -77,35 +86,77 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
             yield f"{group}.offsets", ends[group] + np.searchsorted(keys, user_keys).astype(np.int64)
             yield f"{group}.items", keys.astype(np.int32)
             ends[group] += len(keys)
-        names = {"time": "pairs.times", "value": "pairs.values", "part": "parts", "positive": "positive"}
-        yield from ((names[column], array) for column, array in merged["pairs"].items())
-        if report.merged or _ALSO_EARLIER in report.left_out or {"place", "type"} & set(kept.columns):
-            for earlier in unwritten[:-1]:
-                yield from _events(_rows_again(workspace, earlier, columns), ends)
-            yield from _events(of_events, ends)
+        yield from (
+            (name if name == "parts" else f"pairs.{name}", array) for name, array in merged["pairs"].items()
+        )
+        # A log of plain pairs needs no events. Those of earlier ranges are caught up with at the first repeat.
+        if (
+            report.merged
+            or _ALSO_EARLIER in report.left_out
+            or {"place", "types", "amounts"} & of_events.keys()
+        ):
+            for earlier in unwritten:
+                rank = "(dense_rank() OVER (ORDER BY strlen(user), user) - 1)::INTEGER"
+                again, _, count = _fetch(
+                    staged, kept, f"SELECT {rank} AS user_row, {columns} FROM {earlier}", Report()
+                )
+                yield from _appended("events", _events(again, _in_order(again), count), ends)
+            yield from _appended("events", _events(of_events, _in_order(of_events), users), ends)
             unwritten.clear()
+        else:
+            unwritten.append(source)
     yield from arrays.flatten(types=kept.types or None).items()
     report.notes += _id_notes(workspace, "user", placeholders, is_whole=len(ranges) == 1)
 
 
-def _rows_again(workspace: Workspace, source: str, columns: str) -> Rows:
-    rank = "(dense_rank() OVER (ORDER BY strlen(user), user) - 1)::INTEGER"
-    return workspace.columns(f"SELECT {rank} AS user_row, {columns} FROM {source}")
+def _fetch(staged: Staged, kept: Kept, query: str, report: Report) -> tuple[Rows, Events | None, int]:
+    """A range's positive rows after its returns, its negative events, and its number of users.
+
+    A history keeps its rows as they are, since their order counts.
+    """
+    rows = {_NAMES.get(name, name): column for name, column in staged.workspace.columns(query).items()}
+    users = int(rows["users"].max()) + 1
+    if "file" in rows and (is_copy := copies(_keys(rows), rows, rows.pop("file"))).any():
+        is_counted = rows.get("kinds", Kind.POSITIVE) == Kind.POSITIVE  # the others are counted already
+        report.leave_out(COPY, np.count_nonzero(is_copy & is_counted & (rows.get("parts", 0) != CANDIDATES)))
+        rows = _where(rows, ~is_copy)
+    if "kinds" not in rows or "place" in rows:
+        return rows, None, users
+    keys = _keys(rows)
+    places = _in_order(rows, np.isin(keys, keys[rows["kinds"] != Kind.POSITIVE], kind="sort"))
+    negative = _events(rows, places, users)
+    for name, column in negatives.net(negative, kept.types, staged.config.repeats).columns().items():
+        rows[name][places] = column
+    kinds = rows.pop("kinds")
+    report.leave_out("taken back by a return", np.count_nonzero(kinds == Kind.LEFT_OUT))
+    if not kept.stores_amounts:
+        del rows["amounts"]
+    return _where(rows, kinds == Kind.POSITIVE), negative, users
 
 
-def _events(rows: Rows, ends: Counter[str]) -> arrays.Pieces:
-    """By user, then by time, and then in the order given or, where that is not kept, in one that the rows decide."""
-    users = rows["user_row"].max() + 1
-    rows = _where(rows, rows["part"] != CANDIDATES) if "part" in rows else rows
-    order = ("value", "type", "part", "item_row", "place", "time", "user_row")
-    rows = _where(rows, np.lexsort([rows[name] for name in order if name in rows]))
-    if not ends["events"]:
-        yield "events.offsets", np.zeros(1, np.int64)
-    yield "events.offsets", ends["events"] + np.cumsum(np.bincount(rows["user_row"], minlength=users))
-    ends["events"] += len(rows["user_row"])
-    names = {"item_row": "items", "time": "times", "value": "values", "positive": "positive"}
-    names |= {"type": "types", "part": "parts"}
-    yield from ((f"events.{name}", rows[column]) for column, name in names.items() if column in rows)
+def _keys(rows: Rows) -> NDArray[np.int64]:
+    return rows["users"].astype(np.int64) << 32 | rows["items"]  # type: ignore[no-any-return]
+
+
+def _in_order(rows: Rows, wanted: NDArray[np.bool_] | None = None) -> NDArray[np.int64]:
+    """The places of all events or of the wanted ones. The given candidates of a ready split are no events."""
+    if "parts" in rows:
+        wanted = (rows["parts"] != CANDIDATES) & (True if wanted is None else wanted)
+    order = np.lexsort(
+        [rows[name] if wanted is None else rows[name][wanted] for name in _ORDER if name in rows]
+    )
+    return order if wanted is None else np.flatnonzero(wanted)[order]
+
+
+def _events(rows: Rows, places: NDArray[np.int64], users: int) -> Events:
+    columns = {name: rows[name][places] for name in _NAMES.values() if name in rows}
+    return Events(columns.pop("users").searchsorted(np.arange(users + 1)), **columns)
+
+
+def _appended(name: str, events: Events, ends: Counter[str]) -> arrays.Pieces:
+    yield f"{name}.offsets", ends[name] + events.offsets[name in ends :]
+    yield from ((f"{name}.{column}", array) for column, array in events.columns().items())
+    ends[name] += len(events)
 
 
 def _check_candidates(staged: Staged) -> None:
@@ -195,18 +246,17 @@ def _where(rows: Rows, keep: NDArray[Any]) -> Rows:
 def _merged(rows: Rows, config: ReadConfig, report: Report) -> Rows:
     """One row for each pair, with the time and the value that `config` says, whatever order they came in."""
     is_sum = config.repeats != "max"  # whose rounding depends on the order
-    rows = _where(rows, np.lexsort((rows["value"], rows["key"])) if is_sum else np.argsort(rows["key"]))
+    rows = _where(rows, np.lexsort((rows["values"], rows["key"])) if is_sum else np.argsort(rows["key"]))
     starts = np.flatnonzero(starts_of_runs(rows["key"]))
     report.merged += len(rows["key"]) - len(starts)
-    if "value" in rows:
+    if "values" in rows:
         # -0.0 equals 0.0 but has other bytes, which would show in the fingerprint.
-        rows["value"] += np.float32(0)
+        rows["values"] += np.float32(0)
     if len(starts) == len(rows["key"]):
         return rows
     merges = {
-        "value": np.add if is_sum else np.maximum,
-        "time": np.maximum if config.repeat_time == "last" else np.minimum,
-        "positive": np.maximum,
+        "values": np.add if is_sum else np.maximum,
+        "times": np.maximum if config.repeat_time == "last" else np.minimum,
     }
     return {name: merges.get(name, np.minimum).reduceat(column, starts) for name, column in rows.items()}
 
@@ -214,17 +264,17 @@ def _merged(rows: Rows, config: ReadConfig, report: Report) -> Rows:
 def _merged_parts(rows: Rows, config: ReadConfig, report: Report) -> dict[str, Rows]:
     """A pair belongs to the first part that lists it, so nothing held out is also trained on."""
     assert report.parts is not None
-    rows = _where(rows, np.lexsort((rows["part"], rows["key"])))
+    rows = _where(rows, np.lexsort((rows["parts"], rows["key"])))
     starts = starts_of_runs(rows["key"])
     run = np.cumsum(starts) - 1
-    first_part = rows["part"][starts][run]
-    is_given = rows["part"] == CANDIDATES
-    repeats_earlier = ~is_given & (rows["part"] != first_part)
+    first_part = rows["parts"][starts][run]
+    is_given = rows["parts"] == CANDIDATES
+    repeats_earlier = ~is_given & (rows["parts"] != first_part)
     report.leave_out(_ALSO_EARLIER, int(np.count_nonzero(repeats_earlier)))
 
     merged = _merged(_where(rows, ~is_given & ~repeats_earlier), config, report)
     for part, name in enumerate(PARTS):
-        report.parts[name] += int(np.count_nonzero(merged["part"] == part))
+        report.parts[name] += int(np.count_nonzero(merged["parts"] == part))
     negatives = pairs.distinct(rows["key"][is_given & (first_part != TEST)])
     return {"pairs": merged, "candidates": {"key": negatives}}
 

@@ -8,13 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ncf_jax import console
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.settings import flag
-from ncf_jax.data import arrays, store
+from ncf_jax.data import arrays, negatives, store
 from ncf_jax.data.interactions import PARTS, TRAIN, Interactions, Report, assemble, flat
 from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.readers import filtering, kcore, movielens, numbering, staging
@@ -28,34 +25,48 @@ from ncf_jax.readers.times import check_time_format
 from ncf_jax.readers.workspace import QueryError, open_workspace
 
 
-def read(source: Any, config: ReadConfig, has_targets: bool = False) -> Interactions:
+def read(
+    source: Any, config: ReadConfig, has_targets: bool = False, is_appended: bool = False
+) -> Interactions:
     """Reads a path, a glob, a folder, a store, a MovieLens name, a list of paths, or a table in memory.
 
-    `has_targets` says that its event types will be told apart later.
+    `has_targets` says that its event types will be told apart later. What `is_appended` to a run may consist of
+    negative events alone.
     """
     if (data := _already_read(source, config)) is not None:
         return data
-    with _parsed(source, config, has_targets=has_targets) as (name, pieces, report):
+    with _parsed(source, config, has_targets=has_targets, is_appended=is_appended) as (name, pieces, report):
         return assemble(arrays.joined(pieces), name, config, report)
 
 
-def read_history(
-    source: Any, config: ReadConfig, has_targets: bool = False
-) -> tuple[Interactions, NDArray[np.bool_]]:
-    """Every event of a source with its value, and a mask of the events that `read` keeps as positives.
-
-    Rows that are labelled 0 or fall below `config.min_value` stay, because the user has seen those items.
-    """
+def read_history(source: Any, config: ReadConfig, has_targets: bool = False) -> Interactions:
+    """Every row of a source as an event with its kind, in the order given. No return is applied, and no k-core."""
     if (data := _already_read(source, config)) is not None:
-        return data, np.ones(len(data.events()), bool)
+        data.verify()
+        return _as_read(data)
     unfiltered = dataclasses.replace(config, min_per_user=1, min_per_item=1)
-    with _parsed(source, unfiltered, keep_negatives=True, has_targets=has_targets) as (name, pieces, report):
-        named = arrays.joined(pieces)
-    data, positive = assemble(named, name, config, report), named["events.positive"]
-    if config != unfiltered:
-        core = data.pairs.where(kcore.within(data.pairs, named["positive"], len(data.items), config))
-        positive = positive & core.contains(data.events().users(), data.events().items)
-    return data, positive
+    with _parsed(source, unfiltered, is_history=True, has_targets=has_targets) as (name, pieces, report):
+        return assemble(arrays.joined(pieces), name, config, report)
+
+
+def _as_read(data: Interactions) -> Interactions:
+    users, items, events = data.users, data.items, data.events().with_kinds()
+    if log := data.negative_events:
+        users, items = users.union(log.users), items.union(log.items)
+        events = negatives.as_read(
+            events.renumbered(users.rows(data.users), items.rows(data.items), len(users)),
+            log.events.renumbered(users.rows(log.users), items.rows(log.items), len(users)),
+        )
+    return Interactions(
+        users,
+        items,
+        events.merged(),
+        data.source,
+        data.read_config,
+        data.report,
+        kept_events=events,
+        event_types=data.event_types,
+    )
 
 
 def prepare(source: Any, out: Path, config: ReadConfig, *, overwrite: bool = False) -> Interactions:
@@ -103,8 +114,9 @@ def _parsed(
     source: Any,
     config: ReadConfig,
     beside: Path | None = None,
-    keep_negatives: bool = False,
+    is_history: bool = False,
     has_targets: bool = False,
+    is_appended: bool = False,
 ) -> Iterator[tuple[str, arrays.Pieces, Report]]:
     """The name of a source, the arrays of its `Interactions`, and a report that is complete after the last."""
     check_time_format(config.time_format)
@@ -122,9 +134,13 @@ def _parsed(
             is_parts = isinstance(source, list) and source and all(map(columnar.is_frame, source))
             tables = [(None, open_table(each, request)) for each in (source if is_parts else [source])]
             name = tables[0][1].name
-        keep = partial(filtering.keep, source=name, keep_negatives=keep_negatives, has_targets=has_targets)
-        workspace.number_rows(keep_negatives)
-        yield name, _pieces(with_columns(tables, config, report), name, request, report, keep), report
+        keep = partial(filtering.keep, source=name, is_history=is_history, has_targets=has_targets)
+        workspace.number_rows(is_history)
+        yield (
+            name,
+            _pieces(with_columns(tables, config, report), name, request, report, keep, is_appended),
+            report,
+        )
 
 
 def _pieces(
@@ -133,18 +149,22 @@ def _pieces(
     request: ReadRequest,
     report: Report,
     keep: Callable[..., filtering.Kept],
+    is_appended: bool,
 ) -> arrays.Pieces:
     config, workspace = request.config, request.workspace
     try:
         with console.progress("Reading", 1) as advance:
             staged = staging.stage(inputs, config, workspace, report)
             advance(0.4, "")
-            whole = numbering.number(staged, keep(staged), advance)
-            if config.min_per_user == config.min_per_item == 1:
+            whole = numbering.number(staged, kept := keep(staged), advance)
+            has_negatives = "kind" in kept.columns and "place" not in kept.columns
+            if config.min_per_user == config.min_per_item == 1 and not has_negatives:
                 yield from whole
             else:
                 spilled = store.spilled(whole, workspace.new_path())
                 workspace.close()
+                if not len(spilled["pairs.items"]) and not is_appended:
+                    raise filtering.nothing_left(staged, name)
                 yield from kcore.pieces(spilled, name, config, report)
     except QueryError as error:
         raise DataError(

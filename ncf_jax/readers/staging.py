@@ -25,6 +25,10 @@ from ncf_jax.readers.workspace import QueryError, Workspace, csv_relation, liter
 
 # Also a spreadsheet's errors, and the date that MySQL has for none.
 _MISSING = literal("(?i)" + "|".join([*map(re.escape, MISSING), "#[A-Z/0]+[!?]", "0000-00-00.*"]))
+# What databases and spreadsheets write where they have no id. Unlike `NA` or `null`, none could be a name.
+NO_ID = ("NULL", "\\N", "<NA>", "(null)", "(not set)", "#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?")
+# What stands between a date and a clock, or between a year, a month and a day.
+_JOINTS = {1: "", 2: " ", 3: "-"}
 
 
 class Input(NamedTuple):
@@ -61,7 +65,7 @@ class Staged:
         holders = [each for each in self.inputs if role in each.columns]
         for each in holders:
             for number, cells in each.table.rows_with_partitions(Counter()):
-                text = " ".join([cells[column] for column in each.columns[role]]).strip(BLANKS)
+                text = _joined(cells, each.columns[role]).strip(BLANKS)
                 with suppress(ValueError):
                     if text == cell.strip(BLANKS) if isinstance(cell, str) else float(text) == cell:
                         return f"{each.table.name}, {each.table.unit} {number}"
@@ -78,34 +82,38 @@ def stage(inputs: Iterable[Input], config: ReadConfig, workspace: Workspace, rep
     spools: dict[str, tuple[Input, Path]] = {}
     for each in inputs:
         done.append(each)
-        if _scan(each, config, workspace, next(targets), is_first=len(done) == 1):
+        if _scan(each, config, workspace, next(targets), len(done)):
             continue
         alike = _staging_query("", each, config)
         _, spool = spools.setdefault(alike, (each, workspace.new_path()))
-        skipped = _spool(each.table, each.columns, spool)
+        skipped = _spool(each.table, each.columns, spool, len(done))
         if each.part != CANDIDATES:
             report.rows += skipped.total()
             for reason, rows in skipped.items():
                 report.leave_out(reason, rows)
     for each, spool in spools.values():
-        source = csv_relation(spool, each.columns, ",", '"', "header = false, new_line = '\\n'")
+        source = csv_relation(spool, [*each.columns, "file"], ",", '"', "header = false, new_line = '\\n'")
         workspace.write(_staging_query(source, each, config), next(targets))
         spool.unlink()
     return Staged(workspace, config, report, done, parquet(folder, "/*"))
 
 
-def _scan(each: Input, config: ReadConfig, workspace: Workspace, path: Path, is_first: bool) -> bool:
+def _scan(each: Input, config: ReadConfig, workspace: Workspace, path: Path, file: int) -> bool:
     """Lets DuckDB read a table by itself. Where that fails, Python reads the rows or finds the faulty line."""
     if not each.table.scan:
         return False
     constants = dict(enumerate(map(literal, each.table.partitions.values()), each.table.width))
-    selected = []
+    selected = [f"{file} AS file"]
     for role, found in each.columns.items():
         cells = ", ".join(constants.get(column, f"c{column}") for column in found)
-        selected.append(f"{cells} AS {role}" if len(found) == 1 else f"concat_ws(' ', {cells}) AS {role}")
+        selected.append(
+            f"{cells} AS {role}"
+            if len(found) == 1
+            else f"concat_ws('{_JOINTS[len(found)]}', {cells}) AS {role}"
+        )
     with suppress(QueryError):
         scan = each.table.scan(each.columns)
-        if each.table.is_small and not is_first:
+        if each.table.is_small and file > 1:
             return False
         sql = _staging_query(
             f"(SELECT {', '.join(selected)} FROM {scan.sql})", each, config, check_quotes=True
@@ -123,7 +131,10 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
         _trim(role, check_quotes) if table.trims_ids else f"nullif({role}, '')" for role in ("user", "item")
     )
     time, value = (f"trim({role})" if role in columns else "NULL::VARCHAR" for role in ("time", "value"))
-    event = f"lower(coalesce({_trim('event')}, ''))" if "event" in columns else "NULL::VARCHAR"
+    event, status = (
+        f"lower(coalesce({_trim(role)}, ''))" if role in columns else "NULL::VARCHAR"
+        for role in ("event", "status")
+    )
     if config.is_inherited("events"):  # a further row without a type is kept
         event = f"nullif({event}, '')"
     by_pattern = "%" in (config.time_format or "")
@@ -134,9 +145,11 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
         f"CASE WHEN time NOT LIKE '____-%' AND regexp_full_match(time, {literal(GROUPED_DIGITS)}) "
         "THEN regexp_replace(time, '[^0-9]', '', 'g')::DOUBLE END"
     )
+    no_id = ", ".join(map(literal, NO_ID))
     return f"""
         WITH cells AS (
-            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value, {event} AS event
+            SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value, {event} AS event,
+                {status} AS status, file::INTEGER AS file
             FROM {source}
         ), numbers AS (
             SELECT *,
@@ -152,7 +165,7 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
                 END AS instant
             FROM numbers
         )
-        SELECT user, item, event, place() AS place, {each.part}::UTINYINT AS part, instant,
+        SELECT user, item, event, status, file, place() AS place, {each.part}::UTINYINT AS part, instant,
             CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
             CASE WHEN isfinite(time_number) OR instant IS NOT NULL THEN NULL
                 ELSE {_unless_missing("time")} END AS time_text,
@@ -160,8 +173,8 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
             CASE WHEN isfinite(value_number) THEN NULL ELSE {_unless_missing("value")} END AS value_text,
             CASE WHEN user IS NULL AND item IS NULL AND trim(concat(time, value), {literal(BLANKS)}) = ''
                     THEN 'blank'
-                WHEN user IS NULL THEN 'no user id'
-                WHEN item IS NULL THEN 'no item id'
+                WHEN user IS NULL OR user IN ({no_id}) THEN 'no user id'
+                WHEN item IS NULL OR item IN ({no_id}) THEN 'no item id'
                 WHEN {_is_header(table, columns, config)} THEN 'repeated header' END AS fault
         FROM instants
     """
@@ -192,21 +205,25 @@ def _trim(cell: str, check_quotes: bool = False) -> str:
     return f"CASE WHEN {plain} THEN {cell} {check} ELSE {trimmed} END"
 
 
-def _spool(table: Table, columns: Columns, path: Path) -> Counter[str]:
+def _joined(cells: list[str], columns: tuple[int, ...]) -> str:
+    return _JOINTS[len(columns)].join([cells[column] for column in columns])
+
+
+def _spool(table: Table, columns: Columns, path: Path, file: int) -> Counter[str]:
     """Writes the chosen cells of rows that Python has read as an unambiguous CSV. Returns what was skipped."""
     skipped: Counter[str] = Counter()
     (user,), (item,), *others = columns.values()
-    with path.open("a", encoding="utf-8", newline="") as file:
-        write = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
+    with path.open("a", encoding="utf-8", newline="") as spool:
+        write = csv.writer(spool, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow
         for number, cells in table.rows_with_partitions(skipped):
             row = [cells[user], cells[item]]
             if isinstance(cell := row[0], NoId) or isinstance(cell := row[1], NoId):
                 role = "user" if cell is row[0] else "item"
                 raise table.error(number, f"the {role} id {shown(cell)} {cell.reason}")
             for found in others:
-                row.append(cells[found[0]] if len(found) == 1 else f"{cells[found[0]]} {cells[found[1]]}")
+                row.append(cells[found[0]] if len(found) == 1 else _joined(cells, found))
             try:
-                size = write(row)
+                size = write([*row, file])
             except UnicodeEncodeError:
                 raise table.error(number, "the text holds half of a Unicode character. Mend it") from None
             # The exact check of ids comes later. This one keeps a row within DuckDB's own limit.

@@ -12,12 +12,16 @@ from ncf_jax.config.data import K_CORE
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data import merging
+from ncf_jax.data.events import Events, are_dates
 from ncf_jax.data.features import Features
-from ncf_jax.data.interactions import PARTS, Interactions, counted
+from ncf_jax.data.interactions import COPY, PARTS, Interactions, counted, strays
 from ncf_jax.data.splits import Split
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.readers.features import reading
 from ncf_jax.runs.transfer import Source
+
+_COMPARED_IDS = 20_000
 
 
 def require_usable(config: Config, has_data: bool) -> None:
@@ -37,41 +41,34 @@ def require_usable(config: Config, has_data: bool) -> None:
 
 def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     _require_alike(day, old)
-    if day.fingerprint() in old.run.lineage.logs:
+    _require_same_spelling(day, old)
+    # The fingerprint does not cover negative events. With times, merging shows whether anything is new.
+    is_covered = len(day) and not (day.negative_events and day.pairs.times is not None)
+    if is_covered and day.fingerprint() in old.run.lineage.logs:
         raise DataError(
             f"{old.run.path} has the rows of {day.source} already. Append the next day's, or go on with that run "
             "as it is."
         )
     day = _without_latest(day, hold_out) if hold_out else day
-    if old.split.train.values is not None and day.pairs.values is None:  # all are 1, and looked like labels
-        day = replace(day, pairs=replace(day.pairs, values=np.ones(len(day), np.float32)))
-        day = replace(
-            day,
-            kept_events=day.kept_events
-            and replace(day.kept_events, values=np.ones(len(day.kept_events), np.float32)),
-        )
     users, items = old.split.users.rows(day.users), old.split.items.rows(day.items)
-    if (items < 0).all():
+    if len(items) and (items < 0).all():
         warn(f"{old.run.path} knows none of the items of {day.source}. Check its columns with `ncf inspect`.")
-    found, same, _ = merging.found_in(old.split, PARTS, day.pairs, users, items)
-    if old.split.train.times is not None and same.any() and day.read_config.repeats != "max":
-        warn(
-            f"{counted(int(same.sum()), 'interaction')} of {day.source} are in {old.run.path} with the same time, "
-            f"and --repeats {day.read_config.repeats} counts them twice. Append only rows that are new."
-        )
 
     # The files stay mapped after their folder is gone.
     with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ncf-") as scratch:
         whole = merging.merged(old.split, day, Path(scratch) / "merged")
-    had = sum(len(old.split.entries(part)) for part in PARTS)
-    if day.read_config.repeats == "max" and (
-        len(whole.kept_events) == had if whole.kept_events else same.all()
-    ):
+    if (known := whole.report.left_out.get(COPY, 0)) == whole.report.rows:
         raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
-    repeats = int(np.count_nonzero(found))
+    if (remark := strays(whole.entries.times)) and day.entries.times.max(
+        initial=0
+    ) == whole.entries.times.max():
+        warn(f"With {day.source}, {remark}. Check their times.")
+    repeats = int(np.count_nonzero(merging.found_in(old.split, PARTS, day.pairs, users, items).pair))
     console.note(
         f"Appended to {old.run.path}: {counted(len(day) - repeats, 'new pair')} and {counted(repeats, 'repeat')}, "
         f"which makes {len(whole):,}"
+        + f". Left out: {counted(known, 'row')} that it had already"
+        * bool(known)
     )
     return whole
 
@@ -81,15 +78,29 @@ def _without_latest(day: Interactions, share: float) -> Interactions:
     events = day.events()
     if events.times is None:
         raise DataError(f"--hold-out needs times, and {day.source} has none. Check --time-col.")
-    if (first := events.times.min()) < events.times.max():
-        cut = np.quantile(events.times, 1 - share, method="higher")
-        kept, which = events.where((events.times < cut) | (events.times == first)), "the latest"
-    else:
-        is_kept = np.random.default_rng(0).permutation(len(day.users)) >= int(share * len(day.users))
-        kept, which = events.where(is_kept[events.users()]), "some users'"
+    if not len(events):
+        return day
+    first, cut = events.times.min(), np.quantile(events.times, 1 - share, method="higher")
+    is_kept = np.random.default_rng(0).permutation(len(day.users)) >= int(share * len(day.users))
+    is_by_time = first < events.times.max()
+
+    def earlier(log: Any, users: Vocabulary) -> Events:
+        keep = (
+            (log.times < cut) | (log.times == first)
+            if is_by_time
+            else is_kept[day.users.rows(users)][log.users()]
+        )
+        return log.where(keep)  # type: ignore[no-any-return]
+
+    kept, negative = earlier(events, day.users), day.negative_events
+    which = "the latest" if is_by_time else "some users'"
     console.note(f"Held out for the gate: {which} {counted(len(events) - len(kept), 'row')} of {day.source}")
-    pairs = kept.merged(day.read_config.repeats, day.read_config.repeat_time)
-    return replace(day, pairs=pairs, kept_events=day.kept_events and kept)
+    return replace(
+        day,
+        pairs=kept.merged(day.read_config.repeats, day.read_config.repeat_time),
+        kept_events=day.kept_events and kept,
+        negative_events=negative and negative._replace(events=earlier(negative.events, negative.users)),
+    )
 
 
 def with_new_pairs(split: Split, old: Source) -> Split:
@@ -121,7 +132,14 @@ def _require_alike(day: Interactions, old: Source) -> None:
             raise DataError(
                 f"The data of {old.run.path} has {name}, and {day.source} has none. Name their column with {column}."
             )
-    if old.split.task.targets and not day.event_types:
+    times = (day.negative_events.events if day.negative_events and not len(day) else day.entries).times
+    if old.split.train.times is not None and are_dates(times) != old.split.has_dates:
+        theirs, ours = ("dates", "only an order")[:: 1 if old.split.has_dates else -1]
+        raise DataError(
+            f"The times of {old.run.path} give {theirs}, and those of {day.source} give {ours}. Check them with "
+            "`ncf inspect`, and name the right column with --time-col or its format with --time-format."
+        )
+    if old.split.task.targets and len(day) and not day.event_types:
         raise DataError(
             f"{old.run.path} predicts {' and '.join(old.split.task.targets)}, and {day.source} has no event types. "
             "Name their column with --event-col."
@@ -132,3 +150,36 @@ def _require_alike(day: Interactions, old: Source) -> None:
                 f"{old.run.path} merged repeated rows by {flag(name)} {theirs}, and {day.source} is read with "
                 f"{ours}. Read it in the same way, or train on the whole log without --append."
             )
+
+
+def _require_same_spelling(day: Interactions, old: Source) -> None:
+    """More of the day's ids must not be respelt than of the run's own, in which `7` and `007` may be two."""
+    for side in ("users", "items"):
+        known = getattr(old.split, side)
+        ours, theirs = (ids[:: len(ids) // _COMPARED_IDS + 1] for ids in (getattr(day, side), known))
+        found = _respelt(
+            [name for name, row in zip(ours, known.rows(ours), strict=True) if row == UNKNOWN], known
+        )
+        if len(found) > len(ours) / 100 and len(found) / len(ours) > 2 * len(_respelt(theirs, known)) / len(
+            theirs
+        ):
+            new, usual = min(found.items())
+            raise DataError(
+                f"{day.source} spells the ids of {side} in another way than {old.run.path}: it has {new!r} for "
+                f"{usual!r}. Export the ids as text, as the run has them. If these are different {side}, train on "
+                "the whole log without --append."
+            )
+
+
+def _respelt(ids: list[str], known: Vocabulary) -> dict[str, str]:
+    """The ids that `known` has with or without a last `.0`, leading zeros or blanks, or in another letter case."""
+    widths = np.unique(np.diff(known.offsets)[:: len(known) // _COMPARED_IDS + 1]).tolist()[:20]
+    pairs = []
+    for name in ids:
+        bare = name.strip().removesuffix(".0")
+        spellings = {bare, f"{bare}.0", bare.lower(), bare.upper()}
+        if bare.isdigit():
+            spellings |= {bare.lstrip("0").zfill(width) for width in widths}
+        pairs += [(name, spelling) for spelling in sorted(spellings - {name})]
+    rows = known.rows([spelling for _, spelling in pairs])
+    return dict(pair for pair, row in zip(pairs, rows, strict=True) if row != UNKNOWN)

@@ -328,7 +328,6 @@ def test_an_append_needs_new_events_and_their_types(tmp_path):
 def test_a_few_impossible_dates_move_neither_the_cut_nor_the_clock():
     log = events().drop(columns="event")
     dirty = pd.concat([log, log[:2].assign(time=[4_102_444_800, DAY])])
-    with pytest.warns(ncf.NcfWarning, match="apart from 1 row far later"):
-        split = ncf.split(dirty, horizon="7d")
+    split = ncf.split(dirty, horizon="7d")
     assert split.description == ncf.split(log, horizon="7d").description
     assert EventLog(split, PARTS).clock.now == log.time.max() * 10**6

@@ -7,7 +7,7 @@ import pytest
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import pairs
 from ncf_jax.errors import ConfigError, DataError
-from ncf_jax.readers.reading import read_history
+from ncf_jax.readers import histories
 
 # test_warnings.py checks these.
 pytestmark = pytest.mark.filterwarnings("ignore:.*(has no header|read as cp1252):ncf_jax.errors.NcfWarning")
@@ -167,7 +167,7 @@ def test_every_row_is_accounted_for(read, content):
 @pytest.mark.parametrize(
     ("text", "note", "silencer"),
     [
-        ("user,item,qty\na,x,2\na,y,-1\nb,x,0\n", "2 rows with a value of 0 or less", {"min_value": 0}),
+        ("user,item,qty\na,x,2\na,y,-1\nb,x,0\n", "1 row with a value of 0", {"min_value": 0}),
         ("user,item,Datum\na,x,13.01.2024\n", "'Datum', name it with --time-col", {"time_col": "none"}),
     ],
 )
@@ -191,24 +191,24 @@ def test_near_duplicates_are_kept_apart_and_noted(read, one, other):
 
 def test_placeholders_are_ids_and_are_noted_in_every_range(read, monkeypatch):
     monkeypatch.setattr(pairs, "PAIRS_PER_RANGE", 4)
-    data = read([(user, "tea") for user in ["-", *map(str, range(10, 20)), "NULL"]])
+    data = read([(user, "tea") for user in ["-", *map(str, range(10, 20)), "null"]])
     assert len(data.users) == 12
     assert data.summary()["notes"] == [
-        "kept as user ids, but perhaps meant as missing: '-' (1 row), 'NULL' (1 row)"
+        "kept as user ids, but perhaps meant as missing: '-' (1 row), 'null' (1 row)"
     ]
 
 
 @pytest.mark.parametrize(
     ("rows", "settings", "values", "positive"),
     [
-        ("a,x,1 a,y,0 a,z,0 a,z,1 b,x,", {}, [1, 0, 1, 1], [True, False, False, True, False]),
+        ("a,x,1 a,y,0 a,z,0 a,z,1 b,x,", {}, [1, 1], [True, False, False, True, False]),
         ("a,x,1 a,y,1", {}, [1, 1], [True, True]),
-        ("a,x,1 a,y,1", {"min_value": 4}, [1, 1], [False, False]),
-        ("a,x,4.1 a,y,4", {"min_value": 4.1}, [pytest.approx(4.1), 4], [True, False]),
-        ("a,x,1 a,y,1 b,x,1 b,y,0 c,x,0", {"min_per_user": 2}, [1, 1, 1, 0, 0], [True] * 2 + [False] * 3),
+        ("a,x,1 a,y,1", {"min_value": 4}, [], [False, False]),
+        ("a,x,4.1 a,y,4", {"min_value": 4.1}, [pytest.approx(4.1)], [True, False]),
+        ("a,x,1 a,y,1 b,x,1 b,y,0 c,x,0", {"min_per_user": 2}, [1, 1], [True] * 2 + [False] * 3),
     ],
 )
 def test_a_history_keeps_every_pair_and_marks_the_positive_events(write, rows, settings, values, positive):
-    data, mask = read_history(write("user,item,rating\n" + rows.replace(" ", "\n")), ReadConfig(**settings))
-    assert data.pairs.values.tolist() == values
-    assert mask.tolist() == positive
+    log = histories.read(write("user,item,rating\n" + rows.replace(" ", "\n")), settings, ReadConfig())
+    assert log.positive.tolist() == positive
+    assert log.events.values[log.positive].tolist() == values

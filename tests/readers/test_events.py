@@ -48,8 +48,7 @@ def test_frames_dicts_and_stores_give_the_same(read, write, tmp_path):
 def test_types_that_are_not_used_are_listed(read):
     with pytest.warns(ncf.NcfWarning, match=r"'view' \(2\).*'remove_from_cart' \(1\).*--events"):
         warned = read(LOG)
-    assert len(warned) == 4
-    assert warned.fingerprint() == read(LOG, event_col="none").fingerprint()
+    assert (len(warned), len(read(LOG, event_col="none"))) == (3, 4)
 
 
 def test_codes_in_a_file_without_a_header_are_not_taken_for_values(read, content):

@@ -47,16 +47,16 @@ def test_a_delta_table(read, write, tmp_path):
 
 
 def test_most_rows_left_out_names_a_fuller_column(read):
-    text = "user_id,user_pseudo_id,item_id\nc0,v0,(not set)\n,v1,p1\n,v2,p1\n"
+    text = "user_id,user_pseudo_id,item_id\nc0,v0,undefined\n,v1,p1\n,v2,p1\n"
     with pytest.warns(NcfWarning, match="2 of the 3 rows are left out.*'user_pseudo_id'.*--user-col"):
         read(text)
     data = read(text, user_col="user_pseudo_id")
     assert len(data) == 3
-    assert "perhaps meant as missing: '(not set)' (1 row)" in data.describe()
+    assert "perhaps meant as missing: 'undefined' (1 row)" in data.describe()
 
 
 def test_most_rows_left_out_as_labels_until_that_is_confirmed(read):
-    text = "user,item,quantity\na,x,1\na,y,0\na,z,\n"
+    text = "user,item,weight\na,x,1\na,y,0\na,z,\n"
     with pytest.warns(NcfWarning, match="2 of the 3 rows are left out.*--value-col none.*--min-value 1"):
         read(text)
     assert (len(read(text, min_value=1)), len(read(text, value_col="none"))) == (1, 3)

@@ -6,10 +6,23 @@ from collections.abc import Sequence
 
 ROLES = ("user", "item", "time", "value")
 TITLE = re.compile(r"(item|product|movie|book|artist|track|song|display|primary)?(title|name)|description")
-EVENT = re.compile(r"(event|action|behaviou?r|activity)(type|name|kind)?|interaction(type|kind)|行为(类型)?")
+EVENT = re.compile(
+    r"(event|action|behaviou?r|activity)(type|name|kind)?|(interaction|transaction)(type|kind)|行为(类型)?"
+)
 EVENT_TYPE = re.compile(
     r"(page|product|item|detail)?view(ed|item)?|pv|click(ed|s)?|impression|(addto|removefrom)?(carts?|basket|wishlist)"
-    r"|fav(ou?rite)?|buy|purchased?|order(ed|s)?|transaction|checkout|return(ed)?|refund(ed)?"
+    r"|fav(ou?rite)?|buy|purchased?|order(ed|s)?|transaction|checkout|sales?|return(ed)?|refund(ed)?|cancell?(ed)?"
+)
+# Event types and statuses that are no positives.
+UNDONE = re.compile(
+    r"(order|item|purchase|product)?(is|fully)?(return(s|ed)?|refund(s|ed)?|cancell?(ed|ation)?|void(ed)?|chargeback)"
+    r"(order|item|purchase)?|(交易|订单)?已?(退货|退款|取消)"
+)
+DISLIKED = re.compile(r"disliked?|thumbs?down|downvoted?|notinterested|hide|不喜欢|不感兴趣")
+WITHDRAWN = re.compile(r"remove(d?from.+)|un(like|fav(ou?rite)?|follow)d?|(payment)?(failed|declined)")
+# A column named for one of those statuses holds true and false.
+STATUS = re.compile(
+    rf"(order|payment|financial|transaction|item|line)?status|orderstate|(订单|交易)?状态|{UNDONE.pattern}"
 )
 
 _USERS = "user customer member visitor reviewer client account buyer shopper viewer listener reader player"
@@ -18,7 +31,8 @@ _ITEMS = (
     "recipe content app course post ad listing sku"
 )
 _CHINESE_ITEMS = "商品 物品 产品 电影 视频 图书 歌曲"
-_VALUES = "rating ratings label overall stars starrating click clicked isclick liked 评分 評分 打分 标签"
+LABELS = {"label", "click", "clicked", "isclick", "liked", "标签"}
+_OPINIONS = {"target", "relevance", "preference", "purchased", "like", "score"}
 QUANTITIES = {
     *[
         "count",
@@ -49,6 +63,11 @@ def _ids(stems: str) -> set[str]:
     return _joined(stems, "id ids idx index key no nr number code uuid") | _joined("id", stems)
 
 
+_RATINGS = {"rating", "ratings", "overall", "stars", "starrating", "评分", "評分", "打分"} | _joined(
+    "user book movie item product review", "rating"
+)
+# The values under these names are no amounts, so a negative one is a dislike and not a return.
+JUDGEMENTS = _RATINGS | LABELS | _OPINIONS
 # For each role, names from the surest to the least sure. Two columns in the best rank present are ambiguous.
 _RANKS: dict[str, list[set[str]]] = {
     "user": [
@@ -77,8 +96,8 @@ _RANKS: dict[str, list[set[str]]] = {
         {"dt", "ds", "day"},
     ],
     "value": [
-        {*_VALUES.split()} | _joined("user book movie item product review", "rating"),
-        {"score", "value", "weight", "target", "relevance", "preference", "purchased", "like"},
+        _RATINGS | LABELS,
+        _OPINIONS | {"value", "weight"},
         QUANTITIES,
     ],
 }
