@@ -178,6 +178,7 @@ def test_inspect_says_how_each_column_is_used(command, tmp_path):
         ("item,x\na,1\nb,2\n", {"feature_cols": ["y"]}, "names 'y'"),
         ("item,x\na,1\nb,many\n", {"feature_cols": ["x:number"]}, "line 3: 'many' in 'x' is not a number"),
         ("item,x\na,0.5|1\nb,0.5|1|2\n", {}, "line 3.*not a vector of 2 numbers"),
+        ("item,x\n,a\n,b\n", {}, "'item' has no item ids"),
         ('item,x\na,"1,234"\nb,2\n', {}, "decimal mark"),
         ("item,x\na,01/02/2024\nb,03/04/2024\n", {}, "order of day, month and year"),
         ("item,x\na,[0.1 0.2 0.3 ... 0.4 0.5 0.6]\nb,[0.2 0.2 0.3 ... 0.4 0.5 0.6]\n", {}, "cut short"),

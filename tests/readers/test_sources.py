@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import openpyxl
 import pandas as pd
 import pytest
+from xopen import xopen
 
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.data.splitting import split
@@ -97,6 +98,17 @@ def test_parts_with_other_names_are_noted_once(read):
     counts = "user,item,count\nb,2,90\n"
     data = read(zipped({"1.csv": "user,item,rating\na,1,5\n", "2.csv": counts, "3.csv": counts}))
     assert data.summary()["notes"][1:] == ["the value is 'rating' in some files and 'count' in others"]
+
+
+@pytest.mark.parametrize("kind", ["gz", "bz2", "xz", "zst"])
+def test_compression_is_told_by_content_and_its_damage_is_named(read, write, content, tmp_path, kind):
+    with xopen(packed := tmp_path / f"packed.{kind}", "wt", threads=0) as file:
+        file.write(LOG)
+    whole = packed.read_bytes()
+    assert set(content(read(whole))) == set(content(read(write(LOG, f"plain.{kind}")))) == PAIRS
+    for damaged in (whole[:-5], whole[:6] + b"\xff" * 40):
+        with pytest.raises(DataError, match="truncated or damaged"):
+            read(damaged)
 
 
 def test_a_pipe(read, content, tmp_path):

@@ -62,7 +62,7 @@ class Rows:
         """
         seen, lines = [Counter[str]() for _ in self.names], Counter[str]()
         first_owners: list[dict[str, str]] = [{} for _ in self.names]
-        for _, owner, row in self.read(Counter()):
+        for _, owner, row in self.read(skipped := Counter[str]()):
             lines[owner] += 1
             is_new = lines[owner] == 1
             for counter, first, cell in zip(seen, first_owners, row, strict=True):
@@ -70,6 +70,11 @@ class Rows:
                     counter[cell] += is_new or (counter[cell] == 1 and first[cell] != owner)
                 elif cell and len(counter) < kinds.SURVEYED:
                     counter[cell], first[cell] = 1, owner
+        if not lines and skipped[f"no {self.key} id"]:
+            raise DataError(
+                f"{self.table.name}: {shown(self.names[self.id])} has no {self.key} ids. If they are in another "
+                "column, name it with --feature-kinds NAME:id."
+            )
         if not lines:
             raise EmptyError(self.table.name)
         return seen, lines
