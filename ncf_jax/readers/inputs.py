@@ -111,7 +111,10 @@ def with_columns(
 
 
 def _event_columns(table: Table, chosen: Columns, config: ReadConfig) -> Columns:
-    return columns.event_column(table, chosen, config) | columns.status_column(table, chosen, config)
+    """Statuses are event types too only where a flag says so."""
+    event, status = columns.event_column(table, chosen, config), columns.status_column(table, chosen, config)
+    is_unasked = [*event.values()] == [*status.values()] and not config.events and config.event_col is None
+    return status if is_unasked else event | status
 
 
 def _like_first(part: int, table: Table, first: Input, config: ReadConfig, report: Report) -> Columns:
