@@ -158,7 +158,9 @@ def events(log: str, later: str, settings: Row, out: Path) -> list[Row]:
 
     def trained(weights: dict[str, int]) -> Row:
         model = ncf.train(log, events=weights, split="none", **(BEST | settings))
-        lists = model.recommend(list(bought.users), 10 + int(earlier.pairs.counts().max()), keep_seen=True)
+        lists = model.recommend(
+            list(bought.users), 10 + int(np.bincount(earlier.pairs.users()).max()), keep_seen=True
+        )
         ranks: dict[Any, Any] = {}
         for _, pairs in itertools.groupby(
             zip(lists["user"], lists["item"], strict=True), lambda pair: pair[0]

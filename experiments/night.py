@@ -7,7 +7,6 @@ the events is the next day's. Each stage is a process, and the same command goes
 Recall is the share of the next day's events that are in the first night's lists.
 """
 
-import os
 import re
 import sys
 from functools import partial
@@ -94,12 +93,9 @@ def recall(lists: Path, day: Path) -> Row:
 
 
 def measure(command: list[str], notes: Path) -> Row:
-    # Where these are set, they slow NumPy and Faiss.
-    slowing = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    environment = {name: value for name, value in os.environ.items() if name not in slowing}
     print(f"Running, with its notes in {notes}: {' '.join(command)}", file=sys.stderr)
     with notes.open("w") as file:
-        _, seconds, peak = run_measured(command, env=environment, stderr=file)
+        _, seconds, peak = run_measured(command, stderr=file)
     row: Row = {"Seconds": round(seconds), "Peak GB": peak}
     if "train" in command:
         waits = re.findall(r"waited (\d+) s for saves and (\d+) s for windows", notes.read_text())

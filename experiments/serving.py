@@ -14,9 +14,7 @@ import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
 from functools import partial
-from importlib import import_module
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -26,7 +24,7 @@ from support.common import Row, make_parser, print_rows, run_measured, seconds_o
 
 import ncf_jax as ncf
 
-K, SECONDS, USERS_CHECKED, USERS_PER_BLOCK = 100, 12, 8192, 4096
+K, SECONDS, USERS_CHECKED, USERS_WRITTEN = 100, 12, 8192, 20_000
 TRAIN = "import sys, ncf_jax as ncf; ncf.train(ncf.demo(10**6, 10**6, 10**7), sys.argv[1])"
 
 
@@ -68,38 +66,24 @@ def request(model: ncf.Recommender, folder: Path) -> Row:
 
 
 def writers(model: ncf.Recommender, folder: Path) -> Row:
-    """From arrays of items and scores to a file. The items follow the log, and are more varied than in real lists."""
-    from ncf_jax.ranking.lists import Lists
+    """The lists of unknown users are the popular items, so nearly all of their time is that of writing."""
+    users = [f"visitor-{number}" for number in range(USERS_WRITTEN)]
 
-    random, owners = np.random.default_rng(0), some_users(model, USERS_PER_BLOCK)
-    shape, columns = (len(owners), K), ["user", "item", "rank", "score"]
-    ranked = Lists(
-        random.choice(model.split.train.items, shape), -np.sort(random.normal(size=shape).astype("f"))
-    )
-    try:
-        module = import_module("ncf_jax.serving.output")
-        block = partial(import_module("ncf_jax.serving.blocks").Block, columns)
-    except ModuleNotFoundError:  # the release whose writers took frames
-        module = import_module("ncf_jax.serving.writing")
-        block = partial(import_module("ncf_jax.serving.recommendations").as_frame, "user")
+    def seconds(suffix: str) -> float:
+        return seconds_of(lambda: model.recommend_to(folder / f"popular.{suffix}", users, K, quiet=True))
 
-    def seconds(suffix: str, count: int) -> float:
-        blocks: Iterator[Any] = (block(owners, ranked, model.items, None) for _ in range(count))
-        return seconds_of(lambda: module.streamed(blocks, folder / f"rows.{suffix}", columns, False, False))
-
-    row = {}
-    for name in ("Parquet", "CSV"):
-        seconds(name.lower(), 1)
-        row[f"{name}, rows/s"] = 5 * ranked.items.size / seconds(name.lower(), 5)
-    return row
+    return {
+        f"Popular lists to {name}, rows/s": len(users) * K / min(seconds(name.lower()) for _ in range(3))
+        for name in ("Parquet", "CSV")
+    }
 
 
 def quality(model: ncf.Recommender, folder: Path) -> Row:
     """The lists leave out what was known before the test, and are judged by the test items."""
     split, users = model.split, some_users(model, USERS_CHECKED, seed=2)
     rows = split.users.rows(users)
-    known, test = split.train.of_users(rows).union(split.validation.of_users(rows)), split.test.of_users(rows)
-    exclude = {"user": split.users.ids(rows[known.users()]), "item": split.items.ids(known.items)}
+    (owners, known), test = split.matrix("train", "validation")[rows].nonzero(), split.matrix("test")[rows]
+    exclude, counts = {"user": split.users.ids(rows[owners]), "item": split.items.ids(known)}, test.getnnz(1)
 
     def listed(k: int, **options: Any) -> np.ndarray:
         frame = model.recommend(users, k, keep_seen=True, exclude=exclude, quiet=True, **options)
@@ -107,8 +91,8 @@ def quality(model: ncf.Recommender, folder: Path) -> Row:
 
     def ndcg(items: np.ndarray) -> np.ndarray:
         gains = 1 / np.log2(2 + np.arange(items.shape[1]))
-        ideal = gains.cumsum()[test.counts().clip(1, len(gains)) - 1]
-        return (test.contains(np.arange(len(users))[:, None], items) @ gains / ideal)[test.counts() > 0]
+        hits = test[np.arange(len(users))[:, None], items].toarray()
+        return (hits @ gains / gains.cumsum()[counts.clip(1, len(gains)) - 1])[counts > 0]
 
     exact, row = listed(K), {}
     for k in (K, 10):
@@ -132,15 +116,8 @@ PARTS: dict[str, Any] = {
 
 
 def in_tree(tree: Path, *arguments: object) -> tuple[str, float, float]:
-    # Where these are set, they slow NumPy and Faiss.
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    }
-    return run_measured(
-        [sys.executable, *arguments], env=kept | {"PYTHONPATH": str(tree.resolve())}, cwd=tree
-    )
+    environment = os.environ | {"PYTHONPATH": str(tree.resolve())}
+    return run_measured([sys.executable, *arguments], env=environment, cwd=tree)
 
 
 def measured(tree: Path, run: Path, parts: list[str]) -> Row:

@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,14 +78,18 @@ def ncf_command(*arguments: object) -> list[str]:
     return [sys.executable, "-m", "ncf_jax", *map(str, arguments)]
 
 
-def run_measured(command: Sequence[object], **options: Any) -> tuple[str, float, float]:
+def run_measured(
+    command: Sequence[object], env: Mapping[str, str] = os.environ, **options: Any
+) -> tuple[str, float, float]:
     """A command's output, its wall seconds and its peak resident gigabytes."""
+    slowing = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # where these are set, they slow NumPy and Faiss
     started = time.perf_counter()
     result = subprocess.run(
         [sys.executable, "-c", _WRAPPER, *map(str, command)],
         stdout=subprocess.PIPE,
         text=True,
         check=False,
+        env={name: value for name, value in env.items() if name not in slowing},
         **options,
     )
     if result.returncode:
