@@ -19,6 +19,7 @@ from ncf_jax.evaluation.metrics import PerUser
 from ncf_jax.evaluation.queries import HISTORY, Queries
 from ncf_jax.evaluation.scoring import Scoring
 from ncf_jax.ranking.lists import NO_ITEM, Lists, Popularity, Rows
+from ncf_jax.ranking.model import Model
 from ncf_jax.ranking.users import Users
 
 Part = Literal["validation", "test"]
@@ -39,6 +40,7 @@ class QueryBlock(NamedTuple):
     targets: Pairs
     scored: Pairs  # the targets with their candidates, or with the other items that the catalogue leaves out
     is_target: NDArray[np.bool_]
+    is_rejected: NDArray[np.bool_]
 
 
 class Figures(NamedTuple):
@@ -238,15 +240,20 @@ class Evaluator:
     def _rank(
         self, block: QueryBlock, scoring: Scoring, k: int
     ) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        users = scoring.user_vectors(block.users)
+        """As lists are made: a rejected item is never listed, and a user without a vector gets popular items."""
+        users, is_target = scoring.user_vectors(block.users), block.is_target
         if self.candidates == "all":
             competitors, scores = scoring.competitors(users, block.scored, k, self.eligible)
         else:
-            scores = scoring.pair_scores(users, block.scored)
-            competitors = Lists.best_of(
-                block.scored.where(~block.is_target), scores[~block.is_target], k, nan=np.inf
+            scores, competes = scoring.pair_scores(users, block.scored), ~(is_target | block.is_rejected)
+            competitors = Lists.best_of(block.scored.where(competes), scores[competes], k, nan=np.inf)
+        scores = np.where(block.is_rejected, -np.inf, scores)
+        items, hits = metrics.interleave(Lists.best_of(block.targets, scores[is_target], k), competitors)
+        if isinstance(scoring, Model) and (is_cold := scoring.sources(block.users) == "popular").any():
+            items[is_cold], hits[is_cold] = (
+                part[is_cold] for part in self._rank(block, scoring.popularity, k)
             )
-        return metrics.interleave(Lists.best_of(block.targets, scores[block.is_target], k), competitors)
+        return items, hits
 
     def _block(self, first: int, size: int) -> QueryBlock:
         """Blocks of a capped evaluator are kept, since it runs after every epoch."""
@@ -268,7 +275,8 @@ class Evaluator:
             )
         if isinstance(self.candidates, int):
             scored = targets.union(self._sampled(queries.rows, scored, self.candidates))
-        return QueryBlock(users, targets, scored, targets.contains(scored.users(), scored.items))
+        marks = (among.contains(scored.users(), scored.items) for among in (targets, users.rejected))
+        return QueryBlock(users, targets, scored, *marks)
 
     def _sampled(self, users: Rows, seen: Pairs, count: int) -> Pairs:
         if self.eligible is None:

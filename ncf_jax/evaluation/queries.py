@@ -25,12 +25,14 @@ class Queries:
         rows: The user of each query.
         targets: Its items, with the `values` 1 for one that the user has had before and 0 for a new one.
         events: In a successive evaluation, all held-out events, of which a query knows the first `before`.
+        rejections: What each user of the split has rejected, where the split itself does not say.
     """
 
     rows: Rows
     targets: Pairs
     events: Events | None = None
     before: NDArray[np.int64] | None = None
+    rejections: Pairs | None = None
 
     @classmethod
     def of(cls, split: Split, part: str, successive: int = 0) -> "Queries":
@@ -77,7 +79,7 @@ class Queries:
 
     def take(self, which: Rows) -> "Queries":
         before = None if self.before is None else self.before[which]
-        return Queries(self.rows[which], self.targets.of_users(which), self.events, before)
+        return replace(self, rows=self.rows[which], targets=self.targets.of_users(which), before=before)
 
     def where(self, keep: NDArray[np.bool_]) -> "Queries":
         """With the marked targets, and without the queries that then have none."""
@@ -92,7 +94,9 @@ class Queries:
                 self.before
             )
             given = self.events._picked(offsets, places)
-        return Users(split, self.rows, HISTORY[part], given, keep_seen=keep_seen, repeats=split.task.repeats)
+        rejections = None if self.rejections is None else self.rejections.of_users(self.rows)
+        known = split, self.rows, HISTORY[part], given
+        return Users(*known, keep_seen=keep_seen, repeats=split.task.repeats, rejections=rejections)
 
 
 def _were_seen(split: Split, part: str, rows: Rows, targets: Pairs) -> NDArray[np.float32]:

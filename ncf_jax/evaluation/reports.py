@@ -11,7 +11,7 @@ from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data import splitting
 from ncf_jax.data.interactions import Interactions, Report
 from ncf_jax.data.splits import Split
-from ncf_jax.errors import NcfError
+from ncf_jax.errors import ConfigError, DataError
 from ncf_jax.evaluation.baselines import Decays
 from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.evaluation.result import Evaluation
@@ -43,7 +43,7 @@ class Baselines:
         candidates = like.candidates if isinstance(like.candidates, int) else "all"
         config = EvaluationConfig(k=like.cutoffs[0], candidates=candidates, items=like.items)  # type: ignore[arg-type]
         for successive in (like.facts["successive"], 1):
-            with suppress(NcfError):
+            with suppress(ConfigError, DataError):
                 validated = self._validated
                 return Decays.choose(
                     Evaluator.of(

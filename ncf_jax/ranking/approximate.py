@@ -4,9 +4,10 @@ How many of its clusters are searched is chosen by comparing with the exact list
 """
 
 import math
+import os
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from ncf_jax import console
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError, require_extra
-from ncf_jax.parallel import processes
+from ncf_jax.parallel import cgroups, processes
 from ncf_jax.ranking.lists import Eligible, Lists, UserVectors
 from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.ranking.retrieval import Retrieval, estimates
@@ -43,6 +44,7 @@ class Index:
             raise ConfigError("--approximate needs a built-in scorer. For your own, use --retrieve-with.")
         self._exact, self._sample, self._seen, self._share = exact, sample, seen, share
         self._queries, keys_of = (estimates(side, exact.network, sample) for side in ranker.factors)
+        self._quotas = [] if os.getenv("OMP_NUM_THREADS") else list(cgroups.cpu_quotas())
         self._widths: dict[tuple[int, bytes | None], Width | None] = {}
 
         blocks = np.array_split(np.arange(ranker.num_items), ranker.num_items // _ITEMS_AT_ONCE + 1)
@@ -77,8 +79,7 @@ class Index:
     def _search(
         self, clusters: int, users: UserVectors, depth: int, eligible: Eligible
     ) -> tuple[Lists, NDArray[np.float32]]:
-        import faiss
-
+        faiss = self._faiss()
         bits = None if eligible is None else np.packbits(eligible, bitorder="little")
         selector = None if bits is None else faiss.IDSelectorBitmap(bits)
         options = faiss.SearchParametersIVF(nprobe=min(clusters, len(self._centroids)), sel=selector)
@@ -88,8 +89,7 @@ class Index:
 
     def _build(self, keys: NDArray[np.float32]) -> None:
         """Clusters by k-means on random items and listed ones. Those are few and far out, and need clusters too."""
-        import faiss
-
+        faiss = self._faiss()
         count, some = math.isqrt(len(keys)), np.arange(len(self._sample))[:USERS_TO_TRAIN]
         listed = self._exact.top_k(self._sample[some], self._seen.of_users(some), 100, None).pairs().items
         draw = partial(np.random.default_rng(0).choice, size=count * _POINTS_PER_CLUSTER // 2)
@@ -109,6 +109,13 @@ class Index:
         self._index.quantizer = self._coarse = faiss.IndexFlatIP(width)
         self._coarse.thisown = True  # that assignment gave it up, and the index would never free it
         self._coarse.add(self._centroids)
+
+    def _faiss(self) -> Any:
+        """OpenMP ignores a container's CPU quota, and keeps its number of threads for each calling thread."""
+        import faiss
+
+        faiss.omp_set_num_threads(min([faiss.omp_get_max_threads(), *self._quotas]))
+        return faiss
 
     def _width(self, key: tuple[int, bytes | None], eligible: Eligible) -> Width | None:
         with suppress(KeyError):

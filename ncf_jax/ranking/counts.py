@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.config.data import microseconds
 from ncf_jax.data.arrays import Arrays
-from ncf_jax.data.events import NO_TYPE, Events, usual_range
+from ncf_jax.data.events import NO_TYPE, Events
 from ncf_jax.data.pairs import Pairs, user_ranges
 from ncf_jax.data.splits import Split
 from ncf_jax.ranking.lists import Popularity
@@ -33,7 +33,7 @@ class Clock(NamedTuple):
     def of(cls, split: Split, parts: Sequence[str]) -> "Clock":
         if not split.has_dates:
             return cls()
-        first, last = usual_range(*(split.entries(part).times for part in parts))
+        first, last = split.time_range(*parts)
         is_duration = split.task.horizon not in (None, "next")
         return cls(
             last,
@@ -77,11 +77,12 @@ class EventLog:
             yield events, split.task.is_target(events, split.event_types)
 
     def demand(self, half_lives: Sequence[float]) -> Float[np.ndarray, "half_lives items"]:
-        """Each item's target events, decayed."""
+        """Each item's users, decayed by the age of their latest target event. So no single user decides it."""
         counts = np.zeros((len(half_lives), count := len(self.split.items)))
         for events, is_target in self.ranges():
-            items, ages = events.items[is_target], self.clock.ages(events)[is_target]
-            counts += [np.bincount(items, decayed(ages, half_life), count) for half_life in half_lives]
+            dated = Events(events.offsets, events.items, values=-self.clock.ages(events))
+            latest: Any = dated.where(is_target).merged("max")
+            counts += [np.bincount(latest.items, decayed(-latest.values, half), count) for half in half_lives]
         return counts
 
 

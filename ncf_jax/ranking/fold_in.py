@@ -66,7 +66,7 @@ class FoldIn:
         counts: Float[np.ndarray, "items"],
         vectors_of: Callable[[Rows], NDArray[Any]],
     ) -> None:
-        self._config, self._vectors_of = config, vectors_of
+        self._config, self._vectors_of, self._mean = config, vectors_of, trained.mean(0)
         self._weights = jax.device_put(jax.device_get((network, Prior.of(trained))))
         self._program = partial(
             program, config.loss, min(config.negatives + config.shared_negatives, MOST_NEGATIVES)
@@ -80,14 +80,14 @@ class FoldIn:
             self._fitted(np.zeros(1, np.int32), np.ones(1), size)
 
     def __call__(self, histories: Pairs) -> Float[np.ndarray, "users width"]:
-        """Each user must have an item."""
-        vectors = []
-        for user in np.arange(histories.num_users)[:, None]:
+        """A user without items gets the mean of the trained vectors."""
+        vectors = np.tile(self._mean, (histories.num_users, 1))
+        for user in np.flatnonzero(histories.counts())[:, None]:
             own = histories.of_users(user)
             weights = weights_of(own, self._config)
             weights = np.ones(len(own)) if weights is None else weights
-            vectors.append(self._fitted(own.items, weights, SHORT if len(own) <= SHORT.positives else LONG))
-        return np.stack(vectors)
+            vectors[user] = self._fitted(own.items, weights, SHORT if len(own) <= SHORT.positives else LONG)
+        return vectors
 
     def _fitted(self, items: Rows, weights: NDArray[Any], size: FitSize) -> NDArray[Any]:
         """A short history is repeated to fill its places, and a long one is thinned."""

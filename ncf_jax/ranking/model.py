@@ -26,6 +26,7 @@ from ncf_jax.ranking.search import Search
 from ncf_jax.ranking.towers import IDS_AT_ONCE
 from ncf_jax.ranking.users import Users
 from ncf_jax.ranking.vectors import Vectors
+from ncf_jax.shapes import Bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +93,7 @@ class Model:
     @once
     def vectors(self) -> Vectors:
         trained = self.net, self.params, self.placement, self.split, self.config, self.trained_on
-        return Vectors(*trained, fits_held_out=self.reranker is not None)
+        return Vectors(*trained, is_reranked=self.reranker is not None)
 
     @once
     def search(self) -> Search:
@@ -113,6 +114,14 @@ class Model:
     @property
     def popularity(self) -> Popularity:
         return self.vectors.popularity
+
+    @property
+    def trained_items(self) -> Bool[np.ndarray, "items"]:
+        return self.vectors.trained_items
+
+    def trained_users(self, rows: Rows) -> Bool[np.ndarray, "users"]:
+        """Those whose vectors mean something."""
+        return self.sources(Users(self.split, rows)) != "popular"
 
     def sources(self, users: Users) -> NDArray[np.str_]:
         return self.vectors.sources(users)

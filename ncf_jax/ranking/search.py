@@ -20,31 +20,41 @@ from ncf_jax.ranking.vectors import Vectors, sample_rows
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """Lists keep about this `share` of the exact ones, or all. User `n` of any pairs is the one with vector `n`."""
+    """Lists keep about this `share` of the exact ones, or all. User `n` of any pairs is the one with vector `n`.
+
+    An item that was not trained is never found, and its score is minus infinity.
+    """
 
     vectors: Vectors
     share: float | None = None
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
-        return self._for_users.top_k(users, excluded, k, eligible)
+        return self._for_users.top_k(users, excluded, k, self._trained(eligible))
 
     def competitors(
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None
     ) -> tuple[Lists, NDArray[np.float32]]:
         """For evaluation: the best `k` items outside `excluded`, NaN first, and the excluded pairs' scores."""
-        exact = self._exact
+        exact, eligible = self._exact, self._trained(eligible)
         with DEVICES:
-            return exact.ranker.top_k(
+            lists, scores = exact.ranker.top_k(
                 exact.network, exact.items, users, excluded, k, eligible=eligible, evaluating=True
             )
+        return lists, np.where(self.vectors.trained_items[excluded.items], scores, -np.inf)
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
-        return self._exact.pair_scores(users, pairs)
+        return np.where(
+            self.vectors.trained_items[pairs.items], self._exact.pair_scores(users, pairs), -np.inf
+        )
 
     def similar_items(self, rows: Rows, k: int, eligible: Eligible) -> Lists:
-        """Each item's nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
-        return self._for_items.top_k(*self._as_users(rows), k, eligible)
+        """Trained items' nearest others, by the cosine of their GMF or MF factors, or else of their whole vectors."""
+        return self._for_items.top_k(*self._as_users(rows), k, self._trained(eligible))
+
+    def _trained(self, eligible: Eligible) -> Eligible:
+        trained = self.vectors.trained_items
+        return eligible if trained.all() else trained if eligible is None else eligible & trained
 
     @once
     def _exact(self) -> Retrieval:
@@ -71,7 +81,7 @@ class Search:
         exact = Retrieval(programs.cosines, {}, vectors.items, one, uses_bounds=fits_cache, is_product=True)
         if not self.share:
             return exact
-        return Index(exact, *self._as_users(sample_rows(np.ones(vectors.net.num_items, bool))), self.share)
+        return Index(exact, *self._as_users(sample_rows(vectors.trained_items)), self.share)
 
     def _as_users(self, items: Rows) -> tuple[UserVectors, Pairs]:
         """An item looks for others with its own vector, and leaves out itself."""

@@ -13,7 +13,6 @@ from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.ranking.counts import OwnItems
 from ncf_jax.ranking.lists import Rows
-from ncf_jax.shapes import Bool
 
 Entries = TypeVar("Entries", Pairs, Events)
 
@@ -31,6 +30,7 @@ class Users:
         refit: Whether those change the row of a user who has one.
         repeats: How the values of an item that occurs twice in them are merged.
         keep_seen: Whether what they have had may be listed.
+        rejections: In place of `split.rejected` of the rows, for users whom those do not find.
     """
 
     split: Split
@@ -40,6 +40,7 @@ class Users:
     refit: bool = False
     repeats: str = "max"
     keep_seen: bool = False
+    rejections: Pairs | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,11 +53,9 @@ class Users:
         """`which` rises."""
         if len(which) == len(self):
             return self
-        return replace(self, rows=self.rows[which], given=self.given and self.given.of_users(which))
-
-    @cached_property
-    def has_given(self) -> Bool[np.ndarray, "users"]:
-        return self.given.counts() > 0 if self.given else np.zeros(len(self), bool)
+        given = self.given and self.given.of_users(which)
+        rejections = None if self.rejections is None else self.rejections.of_users(which)
+        return replace(self, rows=self.rows[which], given=given, rejections=rejections)
 
     @cached_property
     def stored(self) -> Pairs:
@@ -94,9 +93,20 @@ class Users:
         return self.stored.bare().union(self.given.bare().merged()) if self.given else self.stored.bare()
 
     @cached_property
+    def rejected(self) -> Pairs:
+        """What they have disliked or wholly returned, and have not taken again in the given events either."""
+        stored = self.split.rejected(self.rows, self.parts) if self.rejections is None else self.rejections
+        if not (stored and self.given):
+            return stored
+        taken = (
+            self.given.bare().where(self.split.task.is_target(self.given, self.split.event_types)).merged()
+        )
+        return stored.where(~taken.contains(stored.users(), stored.items))
+
+    @cached_property
     def hidden(self) -> Pairs:
         """What must not be listed."""
-        return Pairs.of([], [], len(self)) if self.keep_seen else self.seen
+        return self.rejected if self.keep_seen else self.seen.union(self.rejected)
 
     @cached_property
     def _stored_events(self) -> Events:

@@ -21,7 +21,7 @@ from ncf_jax.ranking.lists import Popularity, Rows, UserVectors
 from ncf_jax.ranking.live import Live
 from ncf_jax.ranking.programs import Programs, once
 from ncf_jax.ranking.ranker import DEVICES
-from ncf_jax.ranking.users import Users
+from ncf_jax.ranking.users import Entries, Users
 from ncf_jax.shapes import PADDING, Bool, Float
 
 ROWS_SAMPLED = 4096
@@ -29,7 +29,7 @@ ROWS_SAMPLED = 4096
 
 @dataclass(frozen=True, eq=False)
 class Vectors:
-    """The fields are those of `Model`. With `fits_held_out`, a user who has only held-out events is fitted to those."""
+    """The fields are those of `Model`. If it `is_reranked`, a user who has only held-out events is fitted to those."""
 
     net: NeuMF
     params: Params
@@ -37,7 +37,7 @@ class Vectors:
     split: Split
     config: TrainConfig
     trained_on: tuple[str, ...]
-    fits_held_out: bool
+    is_reranked: bool
 
     def sources(self, users: Users) -> NDArray[np.str_]:
         """Where each user's vector comes from: "model", "history", or "popular" for one who has none."""
@@ -47,23 +47,26 @@ class Vectors:
         has_pairs = is_stored & self.split.has_pairs(rows, users.parts if is_encoded else self.trained_on)
         # Features alone give a vector too, but a history says more.
         is_known = has_pairs | is_stored & self._described[rows]
-        is_fitted = users.has_given & (is_encoded | users.refit | ~has_pairs)
-        if self.fits_held_out:
+        # A re-ranker can use any event, and a vector only those with trained items.
+        given = users.given and (users.given if self.is_reranked else self._of_trained(users.given))
+        is_fitted = (given.counts() > 0 if given else False) & (is_encoded | users.refit | ~has_pairs)
+        if self.is_reranked:
             is_fitted |= is_stored & ~has_pairs & self.split.has_pairs(rows, users.parts)
         return np.where(is_fitted, "history", np.where(is_known, "model", "popular"))
 
     def of_users(self, users: Users) -> UserVectors:
         """That of a user whose source is "popular" means nothing."""
         if self.net.user_encoder is not None:
-            rows, sequences = np.where(users.rows == UNKNOWN, PADDING, users.rows), users.sequences()
+            rows = np.where(users.rows == UNKNOWN, PADDING, users.rows)
+            sequences = self._of_trained(users.sequences())
             if _is_live(users):
                 return self.live.encoded_vector(sequences, rows)
             with DEVICES:
                 return self.programs.histories.encode(self.tables, sequences, rows, self.net.max_history)
         vectors = self._read_users(np.maximum(users.rows, 0))
-        may_be_fitted = users.given or self.fits_held_out
+        may_be_fitted = users.given or self.is_reranked
         if may_be_fitted and (fitted := np.flatnonzero(self.sources(users) == "history")).size:
-            vectors[fitted] = self._fold_in(users.take(fitted).pairs())
+            vectors[fitted] = self._fold_in(self._of_trained(users.take(fitted).pairs()))
         return vectors
 
     def of_items(self, rows: Rows) -> Float[np.ndarray, "items width"]:
@@ -79,6 +82,15 @@ class Vectors:
     @once
     def popularity(self) -> Popularity:
         return Popularity(np.sum([self.split.item_counts(part) for part in self.trained_on], 0, float))
+
+    @once
+    def trained_items(self) -> Bool[np.ndarray, "items"]:
+        """Those with a training event or with features. The vectors of the others are random."""
+        trained = self.popularity.counts > 0
+        for part in self.trained_on[1:]:  # whose pairs are only those of the target events
+            trained[self.split.entries(part).items] = True
+        features = self.split.features.get("items")
+        return trained | features.present() if features else trained
 
     @once
     def tables(self) -> Params:
@@ -101,9 +113,10 @@ class Vectors:
 
     @once
     def directions(self) -> Float[np.ndarray, "items width"]:
-        """The items' factors, or without any their whole vectors, at length 1 and on the host."""
+        """The items' factors, or else their whole vectors, at length 1 and on the host. Untrained ones are 0."""
         vectors = self.of_items(np.arange(self.net.num_items))[:, : self.net.factors or None]
-        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors / lengths * self.trained_items[:, None]
 
     @once
     def sample(self) -> tuple[UserVectors, Pairs]:
@@ -122,11 +135,14 @@ class Vectors:
 
     @once
     def _fold_in(self) -> Callable[[Pairs], UserVectors]:
-        """From users' histories to their vectors."""
+        """From users' histories, which may be empty, to their vectors."""
         trained = self._read_users(sample_rows(self.split.train.counts() > 0))
         read_items = self.live.item_vectors if jax.process_count() == 1 else self.of_items
         network, counts = self.params["network"], self.popularity.counts
         return FoldIn(self.programs.fold_in, network, self.config, trained, counts, read_items)
+
+    def _of_trained(self, entries: Entries) -> Entries:
+        return entries.where(self.trained_items[entries.items])
 
     def _read_users(self, rows: Rows) -> UserVectors:
         if _is_live(rows):

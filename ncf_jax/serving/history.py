@@ -25,14 +25,15 @@ VISITOR = "(visitor)"  # the id of a user who has none
 
 @dataclass(frozen=True)
 class GivenHistory:
-    """`seen` and `positives` have a line for each of `users`, and an empty last one for everybody else.
+    """`seen`, `rejected` and `positives` have a line for each of `users`, and an empty last one for everybody else.
 
-    The positives stand in the order of their times, and then in the order given. An event that is labelled 0, is
-    below `min_value` or has a type that the run left out is only seen.
+    The positives stand in the order of their times, and then in the order given. `rejected` holds what was
+    disliked or wholly returned, and not taken again. An event of a type that the run left out is only seen.
     """
 
     users: Vocabulary
     seen: Pairs
+    rejected: Pairs
     positives: Events
     repeats: str
 
@@ -42,7 +43,8 @@ class GivenHistory:
     ) -> "GivenHistory":
         """`given` holds the reading flags of the request, which win over the run's."""
         log = histories.read(source, given, of_run, bool(model.split.task.targets))
-        rows = model.split.items.rows(log.items)[log.events.items]
+        places = model.split.items.rows(log.items)
+        rows = places[log.events.items]
         if warns and (skipped := log.events.items[log.positive & (rows == UNKNOWN)]).size:
             warn(
                 f"Skipped {counted(len(skipped), 'interaction')} of the history, with "
@@ -52,9 +54,11 @@ class GivenHistory:
         events = replace(log.events, offsets=np.append(log.events.offsets, len(rows)), items=rows, parts=None)
         events = events.retyped(log.types, model.split.event_types)
         is_target = model.split.task.is_target(events, model.split.event_types)
-        seen = events.bare().where(is_target & (rows != UNKNOWN)).merged()
+        rejected = Pairs(np.append(log.rejected.offsets, len(log.rejected)), places[log.rejected.items])
+        rejected = rejected.where(rejected.items != UNKNOWN)
+        seen = events.bare().where(is_target & (rows != UNKNOWN)).merged().union(rejected)
         repeats = given.get("repeats", of_run.repeats)
-        return cls(log.users, seen, events.where(log.positive & (rows != UNKNOWN)), repeats)
+        return cls(log.users, seen, rejected, events.where(log.positive & (rows != UNKNOWN)), repeats)
 
     @classmethod
     def of_exclusions(cls, source: Any, model: Model, encoding: str | None) -> "GivenHistory | None":

@@ -68,7 +68,13 @@ def similar(
     model: Model, rows: Rows, k: int, eligible: Bool[np.ndarray, "items"], titles: Mapping[str, str] | None
 ) -> Iterator[Block]:
     """The related-items table, in one block or more."""
-    items = model.split.items
+    items, is_trained = model.split.items, model.trained_items[rows]
+    if (untrained := rows[~is_trained]).size:
+        warn(
+            f"There are no similar items for {counted(len(untrained), 'item')} without training interactions or "
+            f"features, such as {items[int(untrained[0])]!r}."
+        )
+    rows = rows[is_trained]
     size = min(_MOST_USERS_AT_ONCE, max(_MOST_ROWS_AT_ONCE // min(k, len(items)), 1))
     with console.progress("Finding similar items", max(len(rows), 1)) as advance:
         for first in range(0, max(len(rows), 1), size):
@@ -83,7 +89,9 @@ def similar(
 def _users(request: Request) -> Users:
     model, ids, history = request.model, request.users, request.history
     rows = np.arange(len(model.split.users), dtype=np.int32) if ids is None else model.split.users.rows(ids)
-    users = Users(model.split, rows, keep_seen=request.config.keep_seen)
+    # A user who has returned everything has no row, so only the id finds them.
+    rejections = None if ids is None else model.split.rejected(ids)
+    users = Users(model.split, rows, keep_seen=request.config.keep_seen, rejections=rejections)
     if history is None or ids is None:
         return users
     given = history.positives.of_users(history.lines(ids))
@@ -106,7 +114,8 @@ def _sources(request: Request, users: Users) -> NDArray[np.str_]:
 def _context(request: Request, users: Users, ids: list[str]) -> Context:
     retriever = request.retriever.search if request.retriever else None
     context = Context.of(users, request.model.search, retriever, request.config.retrieve)
-    if (failed := np.flatnonzero(users.has_given & ~np.isfinite(context.vectors).all(1))).size:
+    has_given = users.given.counts() > 0 if users.given else False
+    if (failed := np.flatnonzero(has_given & ~np.isfinite(context.vectors).all(1))).size:
         raise DataError(
             f"No vector can be fitted to the history of {ids[failed[0]]!r}. Check its values, or leave them out "
             "with --value-col none."
@@ -115,10 +124,12 @@ def _context(request: Request, users: Users, ids: list[str]) -> Context:
 
 
 def _lists(request: Request, context: Context, ids: list[str], is_cold: Bool[np.ndarray, "users"]) -> Lists:
-    hidden = [request.excluded, None if request.config.keep_seen else request.history]
-    excluded = context.users.hidden.union(
-        *(given.seen.of_users(given.lines(ids)) for given in hidden if given)
-    )
+    excluded = context.users.hidden
+    if history := request.history:
+        hidden = history.rejected if request.config.keep_seen else history.seen
+        excluded = excluded.union(hidden.of_users(history.lines(ids)))
+    if request.excluded:
+        excluded = excluded.union(request.excluded.seen.of_users(request.excluded.lines(ids)))
     lists = _ranked(request, context, excluded, is_cold, request.eligible)
     if not request.caps:
         return lists

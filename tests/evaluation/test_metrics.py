@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import flax.linen as nn
 import numpy as np
 import pytest
@@ -53,7 +55,8 @@ def by_item(request):
         placement = Placement(Devices.take(1 if request.param == "one device" else 3), KINDS["sharded"])
         items = placement.write(placement.zeros(8, 1), np.arange(8), scores[:, None])
         params = {"network": {}, "user_table": placement.zeros(3, 1), "item_table": items}
-        return Model(NeuMF(3, 8, 1, scorer=ItemScore()), params, placement, SPLIT, TrainConfig())
+        all_trained = replace(SPLIT, train=pairs(*[range(8)] * 3))
+        return Model(NeuMF(3, 8, 1, scorer=ItemScore()), params, placement, all_trained, TrainConfig())
 
     return make
 

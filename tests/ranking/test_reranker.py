@@ -93,7 +93,8 @@ def test_a_user_without_a_history_gets_what_is_popular_now(model, shop):
     with pytest.warns(ncf.NcfWarning, match="Popular items"):
         lists = model.recommend("nobody", 5, explain=True)
     ages = (shop.time.max() - shop.time) / (21 * DAY)
-    counts = (0.5 ** (ages / model._model.reranker.half_life)).groupby(shop.item).sum()
+    weights = 0.5 ** (ages / model._model.reranker.half_life)
+    counts = weights.groupby([shop.item, shop.user]).max().groupby("item").sum()
     assert (lists["item"], set(lists["reason"])) == (list(counts.nlargest(5).index), {"in demand now"})
 
 

@@ -1,5 +1,6 @@
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import ncf_jax as ncf
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
+from ncf_jax.parallel import cgroups
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.hardware import ACCELERATOR, CPU
 from ncf_jax.parallel.placement import Placement
@@ -193,3 +195,18 @@ def test_the_exported_search_vectors_rank_nearly_as_the_model_does(model, tmp_pa
     listed = model.items.rows(model.recommend(keep_seen=True)["item"]).reshape(-1, 10)
     best = np.argsort(-users @ items.T)[:, :20]
     assert (listed[:, :, None] == best[:, None]).any(2).mean() > 0.98
+
+
+@pytest.mark.parametrize(("variable", "expected"), [("", 2), ("6", 6)])
+def test_faiss_keeps_to_the_cpu_quota_in_every_thread(trained, monkeypatch, variable, expected):
+    faiss = pytest.importorskip("faiss")
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr(cgroups, "cpu_quotas", lambda: iter([3, 2]))
+
+    def threads():
+        faiss.omp_set_num_threads(6)  # as on a host with six cores
+        ncf.load(trained(), devices=1).recommend("u1", approximate=True)
+        return faiss.omp_get_max_threads()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(threads).result() == expected

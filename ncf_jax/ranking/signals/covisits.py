@@ -1,5 +1,6 @@
 """Co-visitation: the items that often came soon after the user's latest ones. It needs times."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,18 +21,18 @@ class Covisits(Signal):
 
     @staticmethod
     def fit(log: EventLog, half_life: float) -> Fitted:
-        """For each item its neighbours, with the share of its events that they followed."""
+        """For each item its neighbours, with the share of its users for whom they followed it."""
         split, count = log.split, len(log.split.items)
         stride = 1 + sum(len(getattr(split, part)) for part in log.parts) // MOST_EVENTS
-        sample = np.arange(0, len(split.users) * (split.train.times is not None), stride)
-        events = split.events(*log.parts, users=sample)
+        sample = np.arange(0, len(split.users) if split.train.times is not None else 0, stride)
+        events = split.events(*log.parts, users=sample).bare()
         pairs, sums = _count(events, count)
-        best = Lists.best_of(pairs, sums, NEIGHBOURS).pairs()
-        totals = np.bincount(events.items, minlength=count) + 3
-        shares = sums[pairs.find(best.users(), best.items)] / totals[best.users()]
-        return Fitted(
-            arrays=arrays.flatten(neighbours=Pairs(best.offsets, best.items, values=shares.astype("f")))
+        best, users = (
+            Lists.best_of(pairs, sums, NEIGHBOURS).pairs(),
+            np.bincount(events.merged().items, None, count),
         )
+        shares = sums[pairs.find(best.users(), best.items)] / (users[best.users()] + 3)
+        return Fitted(arrays=arrays.flatten(neighbours=replace(best, values=shares.astype("f"))))
 
     def propose(self) -> Pairs:
         pairs, columns = self._found
@@ -55,16 +56,22 @@ class Covisits(Signal):
 
 
 def _count(events: Events, count: int) -> tuple[Pairs, np.ndarray]:
-    """Pairs of items with their weights. An event `d` places later counts `1 / d`, and an earlier one half as much."""
-    owners, items, keys, weights = events.users(), events.items.astype(np.int64), [], []
+    """Pairs of items with their weights. An event `d` places later counts `1 / d`, and an earlier one half as much.
+
+    A user counts once for a pair, with their highest weight.
+    """
+    owners, items, pieces = events.users(), events.items.astype(np.int64), []
     for distance in range(1, WINDOW + 1):
         before = np.flatnonzero(
             (owners[distance:] == owners[:-distance]) & (items[distance:] != items[:-distance])
         )
         first, second = items[before], items[before + distance]
-        keys += [first << 32 | second, second << 32 | first]
-        weights += [np.full(len(before), share / distance, np.float32) for share in (1, 0.5)]
-    order = (joined := np.concatenate(keys)).argsort()
-    starts = np.flatnonzero(starts_of_runs(joined[order]))
-    joined, sums = joined[order[starts]], np.add.reduceat(np.concatenate(weights)[order], starts)
-    return Pairs(joined.searchsorted(np.arange(count + 1) << 32), joined.astype(np.int32)), sums
+        for keys, share in ((first << 32 | second, 1), (second << 32 | first, 0.5)):
+            pieces.append((keys, owners[before], np.full(len(keys), share / distance, np.float32)))
+    keys, owners, weights = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.lexsort((owners, keys))
+    of_users = np.flatnonzero(starts_of_runs(keys[order]) | starts_of_runs(owners[order]))
+    keys, weights = keys[order[of_users]], np.maximum.reduceat(weights[order], of_users)
+    starts = np.flatnonzero(starts_of_runs(keys))
+    pairs = Pairs(keys[starts].searchsorted(np.arange(count + 1) << 32), keys[starts].astype(np.int32))
+    return pairs, np.add.reduceat(weights, starts)

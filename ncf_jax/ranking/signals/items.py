@@ -1,4 +1,4 @@
-"""Each item's users, repeat buyers, conversion rate and age."""
+"""Each item's users, repeat buyers, conversion rate and age. A user counts once in each."""
 
 import numpy as np
 
@@ -21,7 +21,9 @@ class ItemStatistics(Signal):
             targets, others = own.total(is_target), own.total(~is_target)
             marks = {"users": targets > 0, "repeating": targets > 1}
             marks |= {"viewing": others > 0, "converted": targets * others > 0}
-            marks |= {f"item_type_{name}": own.total(is_type) for name, is_type in by_type(log.split, events)}
+            marks |= {
+                f"item_type_{name}": own.total(is_type) > 0 for name, is_type in by_type(log.split, events)
+            }
             for name, mark in marks.items():
                 sums[name] = sums.get(name, 0) + np.bincount(own.pairs.items, mark, count)
             np.maximum.at(oldest, events.items, ages := log.clock.ages(events))
