@@ -142,9 +142,14 @@ def _in_order(rows: Rows, wanted: NDArray[np.bool_] | None = None) -> NDArray[np
     """The places of all events or of the wanted ones. The given candidates of a ready split are no events."""
     if "parts" in rows:
         wanted = (rows["parts"] != CANDIDATES) & (True if wanted is None else wanted)
-    order = np.lexsort(
-        [rows[name] if wanted is None else rows[name][wanted] for name in _ORDER if name in rows]
-    )
+    keys = [rows[name] if wanted is None else rows[name][wanted] for name in _ORDER if name in rows]
+    # `lexsort` is several times slower than these two sorts, so it only settles the ties that they leave.
+    *_, second, users = keys
+    order = second.argsort()
+    order = order[np.sort(users[order].astype(np.int64) << 32 | np.arange(len(order))) & 0xFFFFFFFF]
+    repeats = ~(starts_of_runs(users[order]) | starts_of_runs(second[order]))
+    tied = order[is_tied := repeats | np.roll(repeats, -1)]
+    order[is_tied] = tied[np.lexsort([key[tied] for key in keys])]
     return order if wanted is None else np.flatnonzero(wanted)[order]
 
 
