@@ -150,14 +150,20 @@ class Recommender:
         share of negatives that training had. A history encoder reads no held-out part that holds any of the pairs.
 
         Args:
-            users: With `items`, the pairs, as for `score`.
+            users: With `items`, the pairs, as for `score`. Those with an untrained id are left out, with a warning.
             labels: 0 or 1 for each pair.
             threshold: A pair is predicted as 1 where its probability reaches this.
         """
-        model, rows = self._model, scores.paired(self._model, users, items)
+        model, rows, labels = (
+            self._model,
+            np.array(scores.paired(self._model, users, items)),
+            np.asarray(labels),
+        )
+        if labels.shape == (is_trained := (rows >= 0).all(0)).shape:
+            rows, labels = rows[:, is_trained], labels[is_trained]
         pairs = Pairs(np.arange(len(rows[0]) + 1), rows[1])
         parts = earlier_parts(model, pairs, rows[0], np.arange(len(self.items), dtype=np.int32))
-        return metrics.of_labelled_pairs(scores.scores(model, *rows, parts), labels, threshold)
+        return metrics.of_labelled_pairs(scores.scores(model, rows[0], rows[1], parts), labels, threshold)
 
     def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
         """The `k` best items for each user, with the columns user, item, rank and score.
@@ -227,7 +233,7 @@ class Recommender:
         """The logit of each user with the item at the same position, before any re-ranker.
 
         A single user is paired with all the items, and a single item with all the users. An unknown id is an
-        error, or with `skip_unknown` gives NaN and a warning.
+        error, or with `skip_unknown` gives NaN and a warning, as an id without a trained vector always does.
         """
         return scores.scores(self._model, *scores.paired(self._model, users, items, skip_unknown))
 

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.cli import parser
 from ncf_jax.cli.main import describe_collective_failure, main
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
@@ -226,3 +228,24 @@ def test_the_default_batch_grows_with_the_run_unless_a_rate_was_chosen_for_it():
     assert (
         batch(10**6, epochs=2) == batch(10**6, learning_rate=0.01) == batch(10**6, own_optimizer=True) == 8192
     )
+
+
+def test_a_named_checkpoint_serves_where_the_last_is_damaged(command, trained, tmp_path):
+    run = shutil.copytree(trained(split="random", validation_share=0), tmp_path / "run")
+    *_, earlier, last = sorted((run / "checkpoints").glob("step-*"))
+    (last / "checkpoint.json").write_text("")
+    name = f"checkpoints/{earlier.name}"
+    for verb in ("recommend", "similar", "evaluate", "export"):
+        assert command(verb, run)[0] == 2
+        assert command(verb, run, "--checkpoint", name, "--json")[0] == 0
+    output = command("recommend", run, "--checkpoint", name, "--json", "--users", "u1", "--devices", 1)[1]
+    assert json.loads(output)["recommendations"] == list(
+        ncf.load(run, checkpoint=name, devices=1).recommend("u1")
+    )
+
+
+def test_a_repeated_flag_adds_its_names():
+    flags = parser.build().parse_args(
+        ["recommend", "run", "--where", "a=1", "b=2", "--users", "x", "--where", "c=3", "--users", "y"]
+    )
+    assert (flags.where, flags.users) == (["a=1", "b=2", "c=3"], ["x", "y"])

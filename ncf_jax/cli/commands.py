@@ -11,6 +11,7 @@ import numpy as np
 from ncf_jax import api, console
 from ncf_jax.config.data import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError
 from ncf_jax.frame import Frame
 from ncf_jax.readers.features.reading import for_log
@@ -155,7 +156,11 @@ def export(out: str | None = None, overwrite: bool = False, **flags: Any) -> Res
         else "does not rank as the model does: use the scorer"
     )
     search = " For an index, use the search vectors." * ("search_vectors" in manifest)
-    return Result({"out": out} | manifest, f"Wrote {out}. The vectors' inner product {ranks}.{search}")
+    untrained = " and ".join(
+        counted(count, side[:-1]) for side, count in manifest["untrained"].items() if count
+    )
+    wrote = f"Wrote {out}" + f", without {untrained} that had no training" * bool(untrained)
+    return Result({"out": out} | manifest, f"{wrote}. The vectors' inner product {ranks}.{search}")
 
 
 def _load(flags: dict[str, Any]) -> "Recommender":

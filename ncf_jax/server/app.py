@@ -75,7 +75,8 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, method, ready(), query)
         except NcfError as error:
-            raise HTTPException(404 if isinstance(error, UnknownIdError) else 422, str(error)) from None
+            cause = str(error).removeprefix("--")  # a request's fields have the names of the flags
+            raise HTTPException(404 if isinstance(error, UnknownIdError) else 422, cause) from None
         finally:
             pending -= 1
 

@@ -38,7 +38,7 @@ class Catalogue:
         return self._names()
 
     def caps(self, wanted: Mapping[str, int]) -> Caps:
-        limits = [(self._column(name).of_items, most) for name, most in wanted.items()]
+        limits = [(self._column(name, "--cap").of_items, most) for name, most in wanted.items()]
         if self._pooled_below - 1 > min(wanted.values()):
             warn(
                 f"The run pooled the values that fewer than {self._pooled_below} items have, and --cap does not "
@@ -48,7 +48,7 @@ class Catalogue:
 
     def having(self, name: str, values: Sequence[str]) -> Bool[np.ndarray, "items"]:
         """The items with any of these values."""
-        pairs, names = self._column(name)
+        pairs, names = self._column(name, "--where")
         rows = names.rows(map(canonical, values))
         if UNKNOWN in rows:
             hint = " The run pooled rare values, so give the item file again, as --item-features."
@@ -61,14 +61,14 @@ class Catalogue:
         found[self._holders[pairs].of_users(np.unique(rows[rows != UNKNOWN])).items] = True
         return found
 
-    def _column(self, name: str) -> Categories:
+    def _column(self, name: str, flag: str) -> Categories:
         if name not in self._columns and self._source is not None:
             self._columns[name] = self._columns[self._read(name)[0]]
         if found := called(name, names := list(self._columns)):
             return self._columns[names[found[0]]]
         if (stored := self._of_model(name)) is None:
             raise ConfigError(
-                f"A filter or a cap needs categories or tags, and there is no such item feature {name!r}. Name "
+                f"{flag} needs categories or tags, and the model has no such item feature {name!r}. Name "
                 f"{f'one of {self._names()}, or ' * bool(self._names())}a file that has it with --item-features."
             )
         return self._columns.setdefault(name, stored)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ncf_jax import files
+from ncf_jax.data import arrays
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, StorageError
 from ncf_jax.models.encoders import History
 from ncf_jax.models.towers import ENCODER, Inputs
 from ncf_jax.ranking import live, towers
+from ncf_jax.ranking.lists import Rows
 from ncf_jax.ranking.model import Model
 from ncf_jax.ranking.reranking import SecondStage
 from ncf_jax.ranking.retrieval import estimates
 from ncf_jax.ranking.users import Users
-from ncf_jax.serving.scores import warn_of_untrained
 from ncf_jax.shapes import PADDING
 
 MANIFEST, SCORER = "export.json", "scorer.jaxexport"
@@ -32,14 +34,14 @@ FILES = {MANIFEST, SCORER, ENCODER_PROGRAM, ENCODER_WEIGHTS, USER_SEARCH, ITEM_S
     f"{side}_{name}" for side in SIDES for name in ("ids.npy", "ids.json", "vectors.npy")
 }
 
-# Format 1 keeps ids in .npy files, which pad each to the longest. Format 2 keeps them in JSON, and is
-# written only where one id is both longer than this and far longer than the mean.
+FORMAT = 3
+# A .npy file pads each id to the longest. So ids go into JSON if one is longer than this, and far above the mean.
 LONG_ID_BYTES, LONG_ID_TIMES_MEAN = 256, 4
 _BYTES_AT_ONCE = 1 << 25
 
 
 def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: bool) -> dict[str, Any]:
-    """Gives the manifest, in which `origin` says where the model came from."""
+    """Leaves out untrained users and items. Gives the manifest, in which `origin` says where the model came from."""
     if jax.process_count() > 1:
         raise ConfigError("Export from a single process.")
     with files.writing(folder):
@@ -50,37 +52,38 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
             raise StorageError(f"{folder} is an export already. Add --overwrite to replace it.")
 
     split, is_inner_product = model.split, model.programs.fast_paths.is_inner_product
-    warn_of_untrained(model, np.arange(len(split.users)))
+    users = np.flatnonzero(model.trained_users(np.arange(len(split.users))))
+    items = np.flatnonzero(model.trained_items)
     as_json = any(map(_has_long_id, (split.users, split.items)))
 
-    def user_vectors(rows: np.ndarray) -> np.ndarray:
+    def user_vectors(rows: Rows) -> np.ndarray:
         return np.asarray(_queries(model, model.user_vectors(Users(split, rows)))[0])
 
     with files.replacing(folder) as partial:
         partial.mkdir()
-        user_width = _write_side(partial, "user", split.users, user_vectors, as_json)
-        item_width = _write_side(partial, "item", split.items, model.vectors.of_items, as_json)
+        user_width = _write_side(partial, "user", split.users, users, user_vectors, as_json)
+        item_width = _write_side(partial, "item", split.items, items, model.vectors.of_items, as_json)
         (partial / SCORER).write_bytes(_scorer(model, user_width, item_width))
         manifest = {
-            "format": 2 if as_json else 1,
+            "format": FORMAT,
+            "ids": "json" if as_json else "npy",
             **origin,
-            "users": len(split.users),
-            "items": len(split.items),
+            "users": len(users),
+            "items": len(items),
+            "untrained": {"users": len(split.users) - len(users), "items": len(split.items) - len(items)},
             "inner_product": is_inner_product,
             "bias": _bias(model) if is_inner_product else None,
         }
         if (factors := model.programs.fast_paths.factors) and model.net.factors and not is_inner_product:
             manifest["search_vectors"] = True
             queries, keys = (estimates(side, model.network, model.vectors.sample[0]) for side in factors)
-            _write_rows(partial / USER_SEARCH, len(split.users), lambda rows: queries(user_vectors(rows)))
-            _write_rows(
-                partial / ITEM_SEARCH, len(split.items), lambda rows: keys(model.vectors.of_items(rows))
-            )
+            _write_rows(partial / USER_SEARCH, users, lambda rows: queries(user_vectors(rows)))
+            _write_rows(partial / ITEM_SEARCH, items, lambda rows: keys(model.vectors.of_items(rows)))
         if model.net.user_encoder is not None:
-            _write_encoder(model, partial)
+            _write_encoder(model, partial, users, items)
             manifest["max_history"] = model.net.max_history
-        if stages := model.second_stage:
-            manifest["reranker"] = _write_reranker(stages, partial)
+        if stage := model.second_stage:
+            manifest["reranker"] = _write_reranker(stage, partial, items)
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     return manifest
 
@@ -103,29 +106,34 @@ def _has_long_id(vocabulary: Vocabulary) -> bool:
 
 
 def _write_side(
-    folder: Path, side: str, ids: Vocabulary, vectors_of: Callable[[np.ndarray], np.ndarray], as_json: bool
+    folder: Path,
+    side: str,
+    ids: Vocabulary,
+    kept: Rows,
+    vectors_of: Callable[[Rows], np.ndarray],
+    as_json: bool,
 ) -> int:
     """Gives the width of the vectors."""
     if as_json:
         with (folder / f"{side}_ids.json").open("w", encoding="ascii") as file:
-            json.dump(list(ids), file)
+            json.dump(ids.ids(kept), file)
     else:
         text = f"<U{np.diff(ids.offsets).max()}"
-        _write_rows(folder / f"{side}_ids.npy", len(ids), lambda rows: np.array(ids.ids(rows), text))
+        _write_rows(folder / f"{side}_ids.npy", kept, lambda rows: np.array(ids.ids(rows), text))
     path = folder / f"{side}_vectors.npy"
-    return _write_rows(path, len(ids), lambda rows: vectors_of(rows).astype("<f4"))[1]
+    return _write_rows(path, kept, lambda rows: vectors_of(rows).astype("<f4"))[1]
 
 
-def _write_rows(path: Path, count: int, block_of: Callable[[np.ndarray], np.ndarray]) -> tuple[int, ...]:
+def _write_rows(path: Path, rows: Rows, block_of: Callable[[Rows], np.ndarray]) -> tuple[int, ...]:
     """A .npy file, a block at a time. Gives its shape."""
-    example = block_of(np.arange(1))
-    shape, size = (count, *example.shape[1:]), max(_BYTES_AT_ONCE // example.nbytes, 1)
+    example = block_of(rows[:1])
+    shape, size = (len(rows), *example.shape[1:]), max(_BYTES_AT_ONCE // example.nbytes, 1)
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": example.dtype.str, "fortran_order": False, "shape": shape}
         )
-        for first in range(0, count, size):
-            file.write(block_of(np.arange(first, min(first + size, count))).tobytes())
+        for first in range(0, len(rows), size):
+            file.write(block_of(rows[first : first + size]).tobytes())
     return shape
 
 
@@ -145,7 +153,7 @@ def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
     return _serialized(score, *shapes)
 
 
-def _write_encoder(model: Model, folder: Path) -> None:
+def _write_encoder(model: Model, folder: Path, user_rows: Rows, item_rows: Rows) -> None:
     """StableHLO from the weights, a user's item rows `[max_history]` and their own row, to a vector as exported."""
     net, tower = model.net, model.net.tower("users").precomputed()
     encoder, example = (
@@ -163,7 +171,9 @@ def _write_encoder(model: Model, folder: Path) -> None:
         )
 
     def encode(tables: dict[str, jax.Array], items: jax.Array, user: jax.Array) -> jax.Array:
-        inputs = inputs_of(items, user)
+        # The tables keep the run's rows, which an encoder of the user's own may rely on.
+        items = jnp.where(items >= 0, tables["item_rows"][items], -1)
+        inputs = inputs_of(items, jnp.where(user >= 0, tables["user_rows"][user], -1))
         rows = {name: live.take(tables[name], ids) for name, ids in towers.lookups(tower, inputs).items()}
         last = towers.vectors_of(tower, rows | {ENCODER: encoder}, inputs)[
             jnp.maximum((items >= 0).sum() - 1, 0)
@@ -175,17 +185,27 @@ def _write_encoder(model: Model, folder: Path) -> None:
         name: model.placement.read(model.vectors.tables[name], np.arange(sizes[name].rows))
         for name in towers.lookups(tower, inputs_of(*example))  # type: ignore[arg-type]
     }
+    tables |= {"user_rows": user_rows.astype(np.int32), "item_rows": item_rows.astype(np.int32)}
     np.savez(folder / ENCODER_WEIGHTS, **tables)  # type: ignore[arg-type]
     (folder / ENCODER_PROGRAM).write_bytes(_serialized(encode, tables, *example))
 
 
-def _write_reranker(stages: SecondStage, folder: Path) -> dict[str, Any]:
+def _write_reranker(stage: SecondStage, folder: Path, items: Rows) -> dict[str, Any]:
     """StableHLO from the inputs `[n, inputs]` to the scores, and the counts of the items. Gives what names them."""
-    reranker, counts = stages.reranker, stages.counts(PARTS)
+    reranker, counts = stage.reranker, stage.counts(PARTS)
     shape = (*jax.export.symbolic_shape("n"), len(reranker.names))
     (folder / RERANKER).write_bytes(_serialized(reranker.function, jax.ShapeDtypeStruct(shape, np.float32)))
-    columns = dict(zip(counts.names, counts.columns.T, strict=True))
-    np.savez(folder / COUNTS, **columns, **counts.arrays)  # type: ignore[arg-type]
+    named = dict(zip(counts.names, counts.columns[items].T, strict=True))
+    for name, array in counts.arrays.items():
+        if name.endswith(".offsets"):  # each item's other items
+            others = arrays.pairs_in(counts.arrays, name := name.removesuffix(".offsets")).of_users(items)
+            others = others.where(np.isin(others.items, items))
+            named |= arrays.flatten(
+                **{name: replace(others, items=items.searchsorted(others.items).astype("i"))}
+            )
+        elif "." not in name:
+            named[name] = array[items]
+    np.savez(folder / COUNTS, **named)  # type: ignore[arg-type]
     return {"inputs": list(reranker.names), **counts.clock._asdict()}
 
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.interactions import PARTS, counted
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, warn
 from ncf_jax.ranking.lists import Rows
 from ncf_jax.ranking.model import Model
@@ -16,13 +16,17 @@ _PAIRS_AT_ONCE = 1 << 18
 
 
 def paired(model: Model, users: Ids, items: Ids, skip_unknown: bool = False) -> tuple[Rows, Rows]:
-    """Two columns of rows. A single user goes with all the items, and a single item with all the users."""
+    """Two columns of rows, UNKNOWN for an untrained id. A single user or item goes with all of the other side."""
     user_rows = rows_of(model.split.users, users, "user", skip_unknown=skip_unknown)
     item_rows = rows_of(model.split.items, items, "item", skip_unknown=skip_unknown)
     if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
         raise ConfigError(f"{len(user_rows)} users cannot be paired with {len(item_rows)} items.")
-    warn_of_untrained(model, user_rows[user_rows != UNKNOWN])
-    user_rows, item_rows = np.broadcast_arrays(user_rows, item_rows)
+    user_rows, item_rows = np.broadcast_arrays(
+        _without_untrained(
+            user_rows, model.trained_users(np.maximum(user_rows, 0)), model.split.users, "user"
+        ),
+        _without_untrained(item_rows, model.trained_items[item_rows], model.split.items, "item"),
+    )
     return user_rows, item_rows
 
 
@@ -37,10 +41,11 @@ def scores(model: Model, users: Rows, items: Rows, parts: tuple[str, ...] = PART
     return found
 
 
-def warn_of_untrained(model: Model, rows: Rows) -> None:
-    """For callers that hand out users' own vectors or scores, where popular items cannot stand in."""
-    if (untrained := np.unique(rows[model.sources(Users(model.split, rows)) == "popular"])).size:
+def _without_untrained(rows: Rows, is_trained: NDArray[np.bool_], ids: Vocabulary, noun: str) -> Rows:
+    is_untrained = (rows != UNKNOWN) & ~is_trained
+    if (untrained := np.unique(rows[is_untrained])).size:
         warn(
-            f"The vectors and scores of {counted(len(untrained), 'user')} without training interactions, such "
-            f"as {model.split.users[int(untrained[0])]!r}, mean nothing. Train with --refit all to include them."
+            f"There are no scores for {counted(len(untrained), noun)} without training interactions, such as "
+            f"{ids[int(untrained[0])]!r}. Train with --refit all to include them."
         )
+    return np.where(is_untrained, UNKNOWN, rows)

@@ -152,7 +152,8 @@ def test_filtered_lists_equal_brute_force(model, log, where):
             model, "u1", 20, banned, {"tags": 9}
         )
     with pytest.warns(ncf.NcfWarning, match="No item has 't4'"):
-        assert not model.recommend("u1", where={"tags": "t4"}, item_features=CATALOGUE)
+        both = model.recommend("u1", where={"tags": ["t2", "t4"]}, item_features=CATALOGUE)
+    assert both == model.recommend("u1", where={"tags": "t2"}, item_features=CATALOGUE)
 
 
 def test_files_are_read_once_until_they_change(model, tmp_path, monkeypatch):
@@ -236,11 +237,12 @@ def test_the_exported_encoder_adds_a_known_users_features(log, small, tmp_path):
 
 def test_an_export_with_an_encoder_keeps_its_layout(sequential, tmp_path):
     kept = Path(__file__).parents[1] / "formats/encoder-export"
-    assert sequential.export(tmp_path).keys() == json.loads((kept / "export.json").read_text()).keys()
-    ours, theirs = (dict(np.load(each / "encoder_weights.npz")) for each in (tmp_path, kept))
-    assert {name: (each.ndim, each.dtype) for name, each in ours.items()} == {
-        name: (each.ndim, each.dtype) for name, each in theirs.items()
-    }
+    assert sequential.export(tmp_path).keys() > json.loads((kept / "export.json").read_text()).keys()
+    ours, theirs = (dict(np.load(folder / "encoder_weights.npz")) for folder in (tmp_path, kept))
+    assert ours.keys() == {*theirs, "user_rows", "item_rows"}
+    assert all(
+        (ours[name].ndim, ours[name].dtype) == (table.ndim, table.dtype) for name, table in theirs.items()
+    )
 
 
 def test_a_user_known_by_features_alone_gets_the_same_list_alone_as_in_a_batch():

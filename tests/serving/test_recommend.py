@@ -248,8 +248,6 @@ def test_a_user_without_training_pairs_is_not_served_from_an_untrained_row(model
     assert [row["user"] for row in frame if row["source"] == "popular"] == ["u5"]
     history = pd.DataFrame({"user": "u5", "item": ["i1", "i2"]})
     assert partial.recommend(k=1, history=history)["source"] == ["history"]
-    with pytest.warns(ncf.NcfWarning, match="'u5', mean nothing"):
-        partial.score("u5", "i1")
 
 
 def test_a_dict_or_a_table_is_no_list_of_items(model):
@@ -302,7 +300,8 @@ def test_exports_are_written_as_their_kept_examples(tmp_path, number):
     kept, run = FORMATS / "exports" / str(number), FORMATS / "1" / "run"
     model = ncf.load(run, devices=1)
     manifest = (with_long_item_id(model) if number == 2 else model).export(tmp_path / "export")
-    assert manifest.items() >= json.loads((kept / "export.json").read_text()).items()
+    changed = {"format": 3, "ids": "json" if number == 2 else "npy"}
+    assert manifest.items() >= (json.loads((kept / "export.json").read_text()) | changed).items()
     if number == 1:
         assert (manifest["run"], manifest["run_id"]) == (
             str(run),
