@@ -1,28 +1,32 @@
-"""On a GPU machine: checks ncf_jax against the CPU, then times NVIDIA's shape beside PyTorch on that card.
+"""On a GPU machine: checks every path of ncf_jax against the CPU, and times NVIDIA's shape beside PyTorch there.
 
-    python experiments/gpu.py [--small]
+    python experiments/gpu.py [--small] [--no-peers] [--cases NAME...]
 
-The check covers training, validation, top-K and a resume. The data is generated, so a clone needs no DuckDB or
-other reader. Each part is a process of its own, since JAX keeps a card's memory. Parts that would end too late
-are left out, and named.
+The check trains by least squares and by the step, with each kind of table and encoder, in float32, TF32 and bfloat16,
+and resumes. It then makes lists, in full and by bounds, single requests, fold-in and re-ranked lists. The data is
+generated, so a clone needs no reader. Each part is a process of its own, since JAX keeps a card's memory.
+
+It fails if a result differs or any part crashes, or if the check, ncf_jax's timings or the first peer's do not end in
+time. Further peers that would end too late are left out, and named.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))
 
+from support import gpu_check  # noqa: E402
 from support.common import (  # noqa: E402
     NVIDIA_FACTORS,
     NVIDIA_LAYERS,
@@ -37,10 +41,8 @@ from support.common import (  # noqa: E402
 
 import ncf_jax as ncf  # noqa: E402
 
-SECONDS = 460
+SECONDS = 560
 USERS_TO_RANK = 16_384
-# Rounding can swap two near-equal items, which moves a metric over 200 users by 0.005.
-SCORE_TOLERANCE, METRIC_TOLERANCE = 2e-3, 0.015
 PEERS = (
     "bfloat16, fused Adam",
     "float32, fused Adam",
@@ -57,122 +59,118 @@ SHAPES: dict[bool, tuple[tuple[int, int, int], dict[str, Any]]] = {
 }
 
 
-class StoppedError(Exception):
-    """Ends the first half of a run that is to be resumed."""
-
-
-def stop(epoch: Row) -> None:
-    raise StoppedError
-
-
-def short_run(tables: str, resumed: bool) -> Row:
-    """All scores, the validation metrics and the top 10 after two epochs."""
-    data, epochs = ncf.demo(200, 120, 4000), list[Row]()
-    settings: dict[str, Any] = {"factors": 8, "batch_size": 500, "epochs": 2, "tables": tables, "quiet": True}
-    with tempfile.TemporaryDirectory() as run:
-        if resumed:
-            with suppress(StoppedError):
-                ncf.train(data, run, on_epoch=stop, **settings)
-        model = ncf.train(data, run, on_epoch=epochs.append, **settings)
-        if resumed and [epoch["epoch"] for epoch in epochs] != [2]:
-            sys.exit("The run did not resume after its first epoch.")
-        users, items, lists = list(data.users), list(data.items), model.recommend(k=10)
-        scores = model.score([user for user in users for _ in items], items * len(users))
-        return {
-            "scores": scores.reshape(len(users), -1).tolist(),
-            "validation": [
-                [epoch["validation"][name] for name in ("hr@10", "ndcg@10")] for epoch in model.history
-            ],
-            "listed pairs": [
-                data.users.rows(lists["user"]).tolist(),
-                data.items.rows(lists["item"]).tolist(),
-            ],
-            "listed scores": [float(score) for score in lists["score"]],
-        }
-
-
-def check(kinds: list[str], resumed: bool) -> Row:
+def describe_devices() -> Row:
     import jax
 
-    runs = {tables: short_run(tables, resumed) for tables in kinds}
-    return {"runs": runs, "backend": jax.default_backend(), "card": jax.devices()[0].device_kind}
+    return {"backend": jax.default_backend(), "card": jax.devices()[0].device_kind}
 
 
-def differences(found: Row, expected: Row) -> Row:
-    def largest(ours: Any, theirs: Any) -> float:
-        return float(np.abs(np.subtract(ours, theirs)).max())
-
-    # Near-equal items may change places, so each listed item is checked by the score that the CPU gives it.
-    listed = np.array(expected["scores"])[tuple(found["listed pairs"])]
-    return {
-        "Scores": largest(found["scores"], expected["scores"]),
-        "Validation": largest(found["validation"], expected["validation"]),
-        "Top 10": largest([found["listed scores"], listed], expected["listed scores"]),
-    }
-
-
-def rates(store: str, settings: dict[str, Any]) -> Row:
+def time_step(store: str, settings: Row) -> Row:
     model = ncf.train(store, preset="paper", split="none", epochs=4, devices=1, quiet=True, **settings)
     users = list(model.users)[:USERS_TO_RANK]
     seconds = min(seconds_of(lambda: model.recommend(users, k=10)) for _ in range(3))  # the first compiles
     return {"Samples/s": round(rate_of(model.history[1:])), "Top 10, users/s": round(len(users) / seconds)}
 
 
+def time_least_squares(store: str, factors: int) -> Row:
+    settings: Row = gpu_check.SOLVED | {"factors": factors, "split": "none", "rerank": False}
+    model = ncf.train(store, devices=1, quiet=True, **settings)
+    times = [line["train_seconds"] for line in model.history if line["phase"] == "least-squares"]
+    return {"Pairs/s in an iteration": round(len(model.split.train) / statistics.median(times))}
+
+
+PARTS: dict[str, Any] = {
+    part.__name__: part for part in (describe_devices, gpu_check.run_cases, time_step, time_least_squares)
+}
+
+
+@dataclass
+class Runner:
+    """Runs each part as a process that must end by the deadline, and keeps what has gone wrong."""
+
+    deadline: float
+    failures: list[str] = field(default_factory=list)
+
+    def run(self, label: str, command: list[Any], is_needed: bool = True, **environment: str) -> Any:
+        """What the part printed, or None."""
+        left, command = self.deadline - time.monotonic(), [sys.executable, *command]
+        try:
+            return json.loads(subprocess.check_output(command, timeout=left, env=os.environ | environment))
+        except subprocess.CalledProcessError as error:
+            self.failures.append(f"{label} crashed, with status {error.returncode}.")
+        except subprocess.TimeoutExpired:
+            print(f"Left out for lack of time: {label}", file=sys.stderr)
+            self.failures += [f"{label} did not end in time."] * is_needed
+
+    def part(self, label: str, name: str, request: Row, **environment: str) -> Any:
+        return self.run(label, [__file__, "--part", json.dumps([name, request])], True, **environment)
+
+
+def report_check(names: list[str], found: Row, reference: Row, card: str) -> list[str]:
+    """Gives the failures."""
+    results = [gpu_check.compare(name, found, reference) for name in names]
+    print(
+        f"Resumed runs on {card} against unbroken ones on the CPU. Scores differ by a share of their spread.\n"
+    )
+    print_rows([row for row, _ in results])
+    failures = [f"{row['Case']} differs from the CPU." for row, agrees in results if not agrees]
+    if not failures:
+        print("All of them agree with the CPU.\n", flush=True)
+    return failures
+
+
 def main() -> None:
     parser = make_parser(__doc__, ml_1m=False)
-    parser.add_argument("--small", action="store_true", help="a size that a CPU finishes in a minute")
+    parser.add_argument("--small", action="store_true", help="time a tiny size, and accept a CPU")
+    parser.add_argument("--no-peers", action="store_true", help="leave PyTorch out")
+    parser.add_argument(
+        "--cases", nargs="+", choices=gpu_check.CASES, metavar="NAME", help="check these alone"
+    )
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for everything")
     parser.add_argument("--part", type=json.loads, help=argparse.SUPPRESS)
-    arguments, deadline = parser.parse_args(), time.monotonic() + SECONDS
-    if part := arguments.part:
-        print(json.dumps(check(**part) if "kinds" in part else rates(**part)))
-        return
+    arguments = parser.parse_args()
+    if arguments.part:
+        name, request = arguments.part
+        return print(json.dumps(PARTS[name](**request)))
 
-    def run(script: str, request: Row, **environment: str) -> Any:
-        command: list[Any] = [
-            sys.executable,
-            ROOT / "experiments" / script,
-            *["--part"] * (script == "gpu.py"),
-            json.dumps(request),
-        ]
-        try:
-            left = deadline - time.monotonic()
-            return json.loads(subprocess.check_output(command, timeout=left, env=os.environ | environment))
-        except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
-            print(f"Left out: {script} {request} ({type(error).__name__})", file=sys.stderr)
-
-    kinds = ["sparse"] if arguments.small else ["dense", "sparse", "sharded"]
-    found = run("gpu.py", {"kinds": kinds, "resumed": True}, JAX_DEFAULT_MATMUL_PRECISION="highest")
-    if found and found["backend"] != "gpu" and not arguments.small:
+    runner, (sizes, shape), rows = Runner(time.monotonic() + arguments.seconds), SHAPES[arguments.small], []
+    devices = runner.part("Starting JAX", "describe_devices", {}) or sys.exit(runner.failures[0])
+    if devices["backend"] != "gpu" and not arguments.small:
         sys.exit("JAX finds no GPU. Install the extra cuda12 or cuda13, or try the script with --small.")
-    expected = run("gpu.py", {"kinds": kinds, "resumed": False}, JAX_PLATFORMS="cpu")
-    if not (found and expected):
-        sys.exit("The check against the CPU did not finish.")
-    print(
-        f"The largest differences between a resumed run on {found['card']} and an unbroken one on the CPU:\n"
-    )
-    gaps = {kind: differences(found["runs"][kind], expected["runs"][kind]) for kind in kinds}
-    print_rows(
-        [{"Tables": kind} | {name: f"{gap:.0e}" for name, gap in gaps[kind].items()} for kind in kinds]
-    )
-    for kind in kinds:
-        for name, gap in gaps[kind].items():
-            if not gap <= (METRIC_TOLERANCE if name == "Validation" else SCORE_TOLERANCE):
-                sys.exit(f"{name}: the result with {kind} tables differs from the CPU's by {gap:.0e}.")
-    print("Training, validation, top-K and resuming agree with the CPU.\n", flush=True)
+    names = arguments.cases or list(gpu_check.CASES)
+    references = list(dict.fromkeys(gpu_check.CASES[name].reference or name for name in names))
+    variants = () if arguments.no_peers else PEERS[: 1 if arguments.small else None]
 
-    sizes, shape = SHAPES[arguments.small]
-    rows, device = [], "cuda" if found["backend"] == "gpu" else "cpu"
-    with tempfile.TemporaryDirectory() as scratch:
+    def time_peer(variant: str) -> None:
+        device, label = "cuda" if devices["backend"] == "gpu" else "cpu", f"PyTorch, {variant}"
+        request = json.dumps(shape | {"pairs": pairs, "variant": variant, "device": device})
+        if rate := runner.run(
+            label, [ROOT / "experiments/support/torch_peer.py", request], variant == PEERS[0]
+        ):
+            rows.append({"Tool": label, "Samples/s": round(rate)})
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as pool:
         store, pairs = str(Path(scratch, "store")), str(Path(scratch, "pairs.npz"))
+        request = {"names": references, "folder": scratch, "is_reference": True}
+        on_cpu = pool.submit(runner.part, "The CPU's check", "run_cases", request, JAX_PLATFORMS="cpu")
         save_pairs(Path(pairs), ncf.prepare(ncf.demo(*sizes), store))
+        reference = on_cpu.result()  # nothing is timed beside it
+        for variant in variants[:1]:
+            time_peer(variant)
+        request = {"names": names, "folder": scratch, "is_reference": False}
+        if reference and (found := runner.part("The check", "run_cases", request)):
+            runner.failures += report_check(names, found, reference, devices["card"])
+
+        timings = {"least squares": ("time_least_squares", {"factors": shape["factors"]})}
         for precision in ("float32", "bfloat16")[arguments.small :]:
-            if result := run("gpu.py", {"store": store, "settings": shape | {"precision": precision}}):
-                rows.append({"Tool": f"ncf_jax, {precision}, dense Adam"} | result)
-        for variant in PEERS[: 1 if arguments.small else None]:
-            request = shape | {"pairs": pairs, "variant": variant, "device": device}
-            if result := run("support/torch_peer.py", request):
-                rows.append({"Tool": f"PyTorch, {variant}", "Samples/s": round(result)})
+            timings[f"{precision}, dense Adam"] = "time_step", {"settings": shape | {"precision": precision}}
+        for how, (part, request) in timings.items():
+            if result := runner.part(label := f"ncf_jax, {how}", part, request | {"store": store}):
+                rows.append({"Tool": label} | result)
+        for variant in variants[1:]:
+            time_peer(variant)
     print_rows(rows)
+    sys.exit("\n".join(runner.failures) or None)
 
 
 if __name__ == "__main__":
