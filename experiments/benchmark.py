@@ -3,6 +3,7 @@
     python experiments/benchmark.py ML-1M --out runs/benchmark [--rounds 5] [--only batch-256 top-10]
     python experiments/benchmark.py ML-1M --no-peers            # ncf_jax alone
     python experiments/benchmark.py ML-1M --against TREE        # this checkout of ncf_jax against another
+    python experiments/benchmark.py ML-1M --least-squares ...   # against implicit and irspack: least_squares.py
 
 Every timing is a fresh process. Sampling and shuffling count for all, and compiling for none. Each PyTorch
 variant has one trial and the best two have three; the fastest is then timed. Where its Adam follows another
@@ -215,8 +216,15 @@ def main() -> None:
     against.add_argument(
         "--against", type=Path, metavar="TREE", help="time the ncf_jax of this checkout in place of the peers"
     )
+    against.add_argument(
+        "--least-squares", nargs=argparse.REMAINDER, help="run least_squares.py on ML-1M, with what follows"
+    )
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.least_squares is not None:
+        import least_squares  # which alone needs pandas
+
+        return least_squares.main([arguments.ml_1m, *arguments.least_squares])
     if arguments.rank:
         return print(ranking_rate(arguments.ml_1m))
     if arguments.against and not (arguments.against / "ncf_jax/__init__.py").exists():

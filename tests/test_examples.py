@@ -135,10 +135,44 @@ def test_tuning_resumes_and_ends_with_a_command_that_works(orders, command):
 
 @pytest.mark.experiments
 def test_the_gpu_check_runs_small_on_a_cpu():
-    output = experiment("gpu.py", "--small")
-    assert "agree with the CPU" in output
-    assert re.search(r"\| ncf_jax, bfloat16.* \| [\d,]+ \| [\d,]+ \|", output)  # samples/s and users/s
+    cases = "least squares", "dense, bfloat16", "re-ranker"
+    output = experiment("gpu.py", "--small", *["--no-peers"] * (not find_spec("torch")), "--cases", *cases)
+    assert output.count("| yes |") == len(cases)
+    assert re.search(r"\| ncf_jax, least squares \|[ |]* [\d,]+ \|", output)
+    assert re.search(r"\| ncf_jax, bfloat16.* \| [\d,]+ \|", output)
     assert ("| PyTorch" in output) == bool(find_spec("torch"))
+
+
+@pytest.mark.experiments
+def test_the_gpu_check_fails_when_its_peer_crashes(tmp_path, monkeypatch, capfd):
+    (tmp_path / "torch.py").write_text("raise SystemExit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.raises(subprocess.CalledProcessError):
+        experiment("gpu.py", "--small", "--cases", "least squares")
+    assert "PyTorch, bfloat16, fused Adam crashed" in capfd.readouterr().err
+
+
+@pytest.mark.experiments
+@pytest.mark.skipif(
+    not (find_spec("implicit") and find_spec("irspack")), reason="needs the extra experiments"
+)
+def test_least_squares_is_timed_beside_peers_that_are_tuned_once(orders):
+    flags = "--scale", 0, "--only", "quality", "--rounds", 1, "--iterations", 4, "--tuning-iterations", 2
+    arguments = "benchmark.py", "orders.csv", "--least-squares", *flags
+
+    def best_figures():
+        rows = (line.split(" | ") for line in experiment(*arguments).splitlines() if "| factors" in line)
+        return {row[0].strip("| "): float(row[2]) for row in rows}
+
+    def cached():
+        return {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*/peers-*/*.json")}
+
+    figures, fits = best_figures(), cached()
+    assert figures.keys() == {"ncf_jax", "implicit", "irspack"}
+    assert min(figures.values()) > 0.7 * max(figures.values())
+    assert len(fits) >= 10
+    assert (best_figures(), cached()) == (figures, fits)
+    assert Path("runs/least-squares/least-squares.png").exists()
 
 
 @pytest.mark.experiments
