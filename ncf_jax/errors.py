@@ -55,10 +55,6 @@ def collected_warnings() -> Iterator[list[str]]:
         _collected.reset(token)
 
 
-def lost_process(cause: str) -> str:
-    return f"Lost another process ({cause}). Start all again: a run resumes."
-
-
 def require_extra(module: str, extra: str) -> None:
     """pip checks the versions of an extra only when it is asked for that extra."""
     if not find_spec(module):

@@ -17,7 +17,7 @@ from typing import Any
 
 from ncf_jax import console, files
 from ncf_jax.cli import compiled, parser
-from ncf_jax.errors import NcfError, NcfWarning, StorageError, lost_process
+from ncf_jax.errors import NcfError, NcfWarning, StorageError
 
 # How Gloo and NCCL word a peer that is gone, as opposed to a fault of the set-up.
 _LOST_PEER = r"(?i)connection (closed|reset)|broken pipe|remote process exited"
@@ -61,7 +61,7 @@ def describe_collective_failure(error: str) -> str | None:
         return None
     cause = " ".join(error.split())
     if re.search(_LOST_PEER, cause):
-        return lost_process(cause)
+        return f"Lost another process ({cause}). Start all again: a run resumes."
     advice = {
         "Gloo": "Check that each host's name resolves there to an address that the others can reach.",
         "NCCL": "Run again with NCCL_DEBUG=INFO to see why. Common causes are a full GPU, two processes on "

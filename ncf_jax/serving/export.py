@@ -205,7 +205,7 @@ def _write_reranker(stage: SecondStage, folder: Path, items: Rows) -> dict[str, 
             )
         elif "." not in name:
             named[name] = array[items]
-    np.savez(folder / COUNTS, **named)  # type: ignore[arg-type]
+    np.savez(folder / COUNTS, **named)
     return {"inputs": list(reranker.names), **counts.clock._asdict()}
 
 

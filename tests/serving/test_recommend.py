@@ -231,13 +231,11 @@ def test_a_history_rated_only_1_does_not_escape_the_runs_min_value(model):
     assert set(strict.recommend(history=history, min_value=1)["source"]) == {"history"}
 
 
-def test_a_value_that_cannot_be_a_weight_is_refused_and_the_advice_works(model):
+def test_a_negative_value_of_a_history_is_no_weight_and_keeps_its_item_out(model):
     weighted = variant(model, value_weights="log")
     history = pd.DataFrame({"user": "new", "item": ["i1", "i2", "i3"], "rating": [3, -1, 5]})
-    with pytest.raises(ncf.DataError, match="'new' has the value -1.*--min-value 0"):
-        weighted.recommend(history=history)
-    expected = weighted.recommend(history=history[history.rating > 0], block="i2")
-    assert weighted.recommend(history=history, min_value=0) == expected
+    expected = weighted.recommend(history=history[history.rating > 0], block="i2", k=120)
+    assert weighted.recommend(history=history, k=120) == expected
 
 
 def test_a_user_without_training_pairs_is_not_served_from_an_untrained_row(model):
