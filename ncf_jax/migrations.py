@@ -27,7 +27,8 @@ def split(manifest: dict[str, Any]) -> dict[str, Any]:
 # What a run did before each of these settings existed.
 _SETTINGS = {
     **dict.fromkeys(["event_col", "events", "horizon", "target", "temperature", "time_region"]),
-    **dict.fromkeys(["feature_cols", "feature_kinds"]),
+    **dict.fromkeys(["feature_cols", "feature_kinds", "alpha", "ridge", "epoch_size"]),
+    **{"start": "random", "iterations": 5},
     **dict.fromkeys(["item_bias", "rerank", "append"], False),
     **{"repeats": "max", "repeat_time": "first", "items": "all", "min_feature_count": 2},
     **{"user_encoder": "id", "max_history": 128, "encoder_blocks": 2, "encoder_rate": 0.2},
@@ -89,7 +90,7 @@ def _add_phases(manifest: Manifest) -> None:
     length = {"length": settings["epochs"], "patience": settings["patience"]}
     phases = trained("checkpoints", "start", search, rates.get("search"), **length)
     if settings["rerank"]:
-        phases.append({"kind": "re-ranker", "name": "reranker", "has_checkpoints": False})
+        phases.append({"kind": "re-ranker", "name": "re-ranker", "has_checkpoints": False})
     if refit:
         parts = ["train", "validation", "test"][: 3 if settings["refit"] == "all" else 2]
         phases += trained(

@@ -73,8 +73,16 @@ def log():
 
 @pytest.fixture(scope="session")
 def small():
-    """Settings under which `log` is learnt in a moment."""
-    return {"factors": 8, "layers": (16, 8, 4), "batch_size": 500, "epochs": 4, "devices": 1, "quiet": True}
+    """Settings under which gradient steps alone learn `log` in a moment."""
+    return {
+        "start": "random",
+        "factors": 8,
+        "layers": (16, 8, 4),
+        "batch_size": 500,
+        "epochs": 4,
+        "devices": 1,
+        "quiet": True,
+    }
 
 
 @pytest.fixture(scope="session")
@@ -97,12 +105,14 @@ def trained(log, small, common_folder):
 def stored():
     """`stored(run)` gives every array of a run's newest checkpoint, read with Orbax alone."""
 
-    def read(run, folder="checkpoints"):
+    def read(run, folder="checkpoints", step=None):
         import numpy as np
         import orbax.checkpoint as ocp
 
         arrays = {}
-        for path in sorted(max((Path(run) / folder).glob("step-*")).glob("part-*")):
+        for path in sorted(
+            max((Path(run) / folder).glob(f"step-{step:010d}" if step else "step-*")).glob("part-*")
+        ):
             for group, named in ocp.PyTreeCheckpointer().restore(path).items():
                 for name, values in named.items():
                     key = f"{group}/{name}"

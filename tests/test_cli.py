@@ -12,8 +12,8 @@ import pytest
 import ncf_jax as ncf
 from ncf_jax.cli import parser
 from ncf_jax.cli.main import describe_collective_failure, main
+from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import Size
-from ncf_jax.config.run import Config
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_warnings_are_lines_on_stderr(command, trained):
 
 def test_large_settings_that_can_work_are_accepted():
     given = {"k": 10**9, "split_seed": 2**63 - 1, "patience": sys.maxsize, "min_value": -1e99}
-    assert given.items() <= Config.resolve(given).flat().items()
+    assert given.items() <= resolve(given).flat().items()
 
 
 @pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="this system has no /dev/full")
@@ -198,7 +198,7 @@ def test_every_public_name_exists():
 
 
 def test_a_preset_only_sets_defaults_and_the_rate_follows_the_batch():
-    paper = Config.resolve({"preset": "paper", "factors": 16}).flat()
+    paper = resolve({"preset": "paper", "factors": 16}).flat()
     assert [paper[name] for name in ("factors", "layers", "batch_size", "learning_rate", "tables")] == [
         16,
         (64, 32, 16, 8),
@@ -206,17 +206,15 @@ def test_a_preset_only_sets_defaults_and_the_rate_follows_the_batch():
         0.001,
         "dense",
     ]
-    larger = Config.resolve({"preset": "paper", "batch_size": 1024}).train
+    larger = resolve({"preset": "paper", "batch_size": 1024}).train
     assert (larger.learning_rate, larger.warmup > 0) == (0.002, True)
-    chosen = Config.resolve({"preset": "paper", "batch_size": 1024, "learning_rate": 0.5}).train
+    chosen = resolve({"preset": "paper", "batch_size": 1024, "learning_rate": 0.5}).train
     assert (chosen.learning_rate, chosen.warmup) == (0.5, 0)
 
 
 def test_the_default_batch_grows_with_the_run_unless_a_rate_was_chosen_for_it():
     def batch(pairs, own_optimizer=False, **given):
-        return Config.resolve(
-            given, size=Size(1000, 1000, pairs), own_optimizer=own_optimizer
-        ).train.batch_size
+        return resolve(given, size=Size(1000, 1000, pairs), own_optimizer=own_optimizer).train.batch_size
 
     assert [batch(pairs) for pairs in (10**3, 10**5, 4 * 10**5, 10**6, 10**8)] == [
         8192,

@@ -1,21 +1,22 @@
-"""The settings whose defaults follow from other settings and from the data."""
+"""Resolves the settings of a new run. Some defaults follow from other settings and from the data."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
-from ncf_jax.config.presets import Size
+from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_for_cold_items
+from ncf_jax.config.run import Config, Origin
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
-
-if TYPE_CHECKING:
-    from ncf_jax.config.run import Config
 
 LIKE_ADAM = ("adam", "adamw", "rmsprop", "rowwise-adagrad")  # which the same rates suit
 HIGHEST_RATE = 0.04
 HIGHEST_APPEND_RATE = 0.003  # for cosine scores, whose usual rate needs a long run to settle
 WARMUP_PER_DOUBLING = 0.02
 FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
+# After least squares, gradient steps only fine-tune: briefly, and at a share of the preset's rate.
+WARM_ITERATIONS, FINE_TUNING_PAIRS, FINE_TUNING_RATE = 2, 500_000, 1 / 7
+MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS, RECENCY = 128, 4_000_000, 4.0
 MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARM_START_WARMUP = 0.25, 0.1
@@ -28,9 +29,99 @@ class Facts(NamedTuple):
     tuned: TrainConfig  # the preset's or the earlier run's, whose rate suits its batch
     rate_is_chosen: bool  # by --learning-rate, or by an optimizer of the user's own
     earlier_epochs: int  # of the run that this one goes on from, if that started from scratch
+    own: Collection[str]  # what the user brings: code, by the setting that it replaces, and features
 
 
-def _optimizer(config: "Config", facts: Facts) -> str | None:
+def resolve(
+    given: Mapping[str, Any],
+    inherited: Mapping[str, Any] = {},
+    size: Size = MOVIELENS_1M,
+    own: Collection[str] = (),
+    earlier_epochs: int = 0,
+) -> Config:
+    """What was given wins over what is inherited, and that over the preset. The `RULES` then derive the rest."""
+    name = TrainConfig(preset={"preset": "fast", **inherited, **given}["preset"]).preset
+    is_for_cold_items = name == "best" and given.get("items") == "cold"
+    layers: dict[Origin, Mapping[str, Any]] = {
+        "preset": Config.of({} if is_for_cold_items else PRESETS[name](size)).flat(),
+        "derived": best_for_cold_items(size) if is_for_cold_items else {},
+        "inherited": inherited,
+        "given": given,
+    }
+    defaults = {**layers["preset"], **layers["derived"], **inherited}
+    origins = {name: origin for origin, values in layers.items() for name in values}
+    config = Config.of({**defaults, **given}, origins)
+    rate_is_chosen = "optimizer" in own or "learning_rate" in given
+    facts = Facts(size, TrainConfig.pick(defaults), rate_is_chosen, earlier_epochs, own)
+    for setting, rule in RULES.items():
+        is_settled = setting in given or (setting in inherited and setting not in OVER_INHERITED)
+        if not is_settled and (value := rule(config, facts)) is not None:
+            config = config.updated({setting: value}, "derived")
+    return config
+
+
+def _start(config: Config, facts: Facts) -> str | None:
+    """Least squares solves a product of ids' factors, and nothing else. Own code is judged by what it learns itself."""
+    model, is_own = config.model, bool(set(facts.own) - {"reranker"})
+    is_product = model.model != "mlp" and model.user_encoder == "id" and not model.temperature
+    return "random" if _solves(config) and (is_own or not is_product or config.train.pretrained_gmf) else None
+
+
+def _solves(config: Config) -> bool:
+    return config.train.start == "least-squares"
+
+
+def _fine_tunes(config: Config, facts: Facts) -> bool:
+    """Whether the solved factors are a model already, as they are not under an encoder or a scorer of one's own."""
+    return (
+        _solves(config)
+        and config.model.user_encoder == "id"
+        and not {"model", "user_encoder"} & set(facts.own)
+    )
+
+
+def _factors(config: Config, facts: Facts) -> int | None:
+    """The penalty keeps wide factors from overfitting, so only a small log or the cost of a huge one limits them."""
+    users, items, *_ = facts.size
+    if not _fine_tunes(config, facts) or config.train.preset != "fast":
+        return None
+    return min(
+        MOST_FACTORS >> (users + items > ROWS_FOR_HALF_THE_FACTORS),
+        1 << max(min(users, items) // 8, 8).bit_length(),
+    )
+
+
+def _iterations(config: Config, _: Facts) -> int | None:
+    return WARM_ITERATIONS if _solves(config) and config.origins["start"] == "inherited" else None
+
+
+def _alpha(config: Config, facts: Facts) -> float | None:
+    users, items, pairs, _ = facts.size
+    return 0.5 * math.sqrt(users * items / pairs) if _solves(config) else None
+
+
+def _ridge(config: Config, facts: Facts) -> float | None:
+    users, items, pairs, _ = facts.size
+    alpha = config.train.alpha
+    return (
+        0.5 * (1 + alpha) * ((pairs / users) ** 0.5 + (pairs / items) ** 0.5)
+        if alpha and _solves(config)
+        else None
+    )
+
+
+def _recency(config: Config, facts: Facts) -> float | None:
+    """Lists are for what comes next, unless the held-out pairs are a random share."""
+    is_timed = facts.size.has_times and config.split.split != "random"
+    return RECENCY if is_timed and _fine_tunes(config, facts) else None
+
+
+def _epoch_size(config: Config, facts: Facts) -> int | None:
+    is_bounded = _fine_tunes(config, facts) and config.origins["epochs"] != "given"
+    return FINE_TUNING_PAIRS if is_bounded and facts.size.pairs > FINE_TUNING_PAIRS else None
+
+
+def _optimizer(config: Config, facts: Facts) -> str | None:
     """Beyond the caches, a step's time goes into fetching rows, and Adam has three times as many."""
     if config.train.preset != "fast" or config.model.user_encoder != "id" or config.model.temperature:
         return None
@@ -38,8 +129,14 @@ def _optimizer(config: "Config", facts: Facts) -> str | None:
     return "rowwise-adagrad" if is_large and not facts.rate_is_chosen else None
 
 
-def _epochs(config: "Config", facts: Facts) -> int | None:
+def _epochs(config: Config, facts: Facts) -> int | None:
     """Going on from a trained model takes a share of its epochs, and a very large log fewer than the preset's."""
+    if _fine_tunes(config, facts):
+        return (
+            None
+            if config.origins["epochs"] == "inherited"
+            else 1 + (2 * facts.size.pairs <= FINE_TUNING_PAIRS)
+        )
     if facts.earlier_epochs:
         return max(int(facts.earlier_epochs * EPOCHS_SHARE), 1)
     if facts.size.pairs <= MANY_PAIRS or config.train.preset == "paper" or config.train.init_from:
@@ -47,18 +144,23 @@ def _epochs(config: "Config", facts: Facts) -> int | None:
     return math.ceil(config.train.epochs * max((MANY_PAIRS / facts.size.pairs) ** 0.5, 0.5))
 
 
-def _batch_size(config: "Config", facts: Facts) -> int | None:
+def _batch_size(config: Config, facts: Facts) -> int | None:
     """A large batch lets more devices pay, so it doubles while the run keeps enough steps."""
     train = config.train
     if train.preset != "fast":
         return None
     if facts.rate_is_chosen:  # for the batch as it is
         return train.batch_size
-    room = train.epochs * facts.size.pairs * (1 + train.negatives) // (FEWEST_STEPS * train.batch_size)
+    room = (
+        train.epochs
+        * min(facts.size.pairs, train.epoch_size or facts.size.pairs)
+        * (1 + train.negatives)
+        // (FEWEST_STEPS * train.batch_size)
+    )
     return min(train.batch_size << max(room.bit_length() - 1, 0), LARGEST_GROWN_BATCH)
 
 
-def _learning_rate(config: "Config", facts: Facts) -> float | None:
+def _learning_rate(config: Config, facts: Facts) -> float | None:
     """It follows the square root of the batch size, up to a limit."""
     train, rate = config.train, facts.tuned.learning_rate
     if train.optimizer not in (*LIKE_ADAM, facts.tuned.optimizer) and not facts.rate_is_chosen:
@@ -66,13 +168,15 @@ def _learning_rate(config: "Config", facts: Facts) -> float | None:
             f"--optimizer {train.optimizer} needs a --learning-rate. The default is Adam's, which would teach "
             "it next to nothing."
         )
+    if _fine_tunes(config, facts) and config.origins["learning_rate"] != "inherited":
+        rate *= FINE_TUNING_RATE
     if train.append and config.model.temperature and train.optimizer in LIKE_ADAM:
         rate = min(rate, HIGHEST_APPEND_RATE)
     rate = min(rate * _growth(train, facts) ** 0.5, max(HIGHEST_RATE, rate))
     return None if rate == train.learning_rate else rate
 
 
-def _warmup(config: "Config", facts: Facts) -> float | None:
+def _warmup(config: Config, facts: Facts) -> float | None:
     """It grows with each doubling of the batch."""
     least = max(facts.tuned.warmup, WARM_START_WARMUP * bool(facts.earlier_epochs))
     doublings = max(math.log2(_growth(config.train, facts)), 0)
@@ -80,13 +184,13 @@ def _warmup(config: "Config", facts: Facts) -> float | None:
     return None if warmup == config.train.warmup else warmup
 
 
-def _asks(config: "Config", setting: str, *causes: str) -> bool:
+def _asks(config: Config, setting: str, *causes: str) -> bool:
     """Whether one of `causes` is set. An inherited `setting` gives way only to one that was given."""
     is_inherited, values = config.origins[setting] == "inherited", config.flat()
     return any(values[name] and (not is_inherited or config.origins[name] == "given") for name in causes)
 
 
-def _refit(config: "Config", _: Facts) -> str | None:
+def _refit(config: Config, _: Facts) -> str | None:
     """The latest events say the most, so a model with a horizon learns its validation period too."""
     if not _asks(config, "refit", "horizon", "target", "rerank"):
         return None
@@ -99,7 +203,14 @@ def _growth(train: TrainConfig, facts: Facts) -> float:
 
 # A rule gives its setting's value, or None to leave it alone, and sees the results of the rules above it. It never
 # replaces a given value, and an inherited one only if it is among `OVER_INHERITED`.
-RULES: dict[str, Callable[["Config", Facts], Any]] = {
+RULES: dict[str, Callable[[Config, Facts], Any]] = {
+    "start": _start,
+    "factors": _factors,
+    "iterations": _iterations,
+    "alpha": _alpha,
+    "ridge": _ridge,
+    "recency": _recency,
+    "epoch_size": _epoch_size,
     "value_weights": lambda config, _: config.read.implied().get("value_weights"),
     "rerank": lambda config, _: _asks(config, "rerank", "horizon", "target") or None,
     "refit": _refit,
@@ -111,4 +222,4 @@ RULES: dict[str, Callable[["Config", Facts], Any]] = {
     "learning_rate": _learning_rate,
     "warmup": _warmup,
 }
-OVER_INHERITED = ("rerank", "refit", "epochs", "learning_rate", "warmup")
+OVER_INHERITED = ("iterations", "rerank", "refit", "epochs", "learning_rate", "warmup")

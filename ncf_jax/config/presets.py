@@ -9,6 +9,7 @@ class Size(NamedTuple):
     users: int
     items: int
     pairs: int
+    has_times: bool = False
 
     def between(self, sparse: float, dense: float) -> float:
         """A setting that was tuned at 32 pairs an item or fewer, and at 256 or more, interpolated in logarithms."""
@@ -26,6 +27,7 @@ MOVIELENS_1M = Size(6040, 3706, 1_000_209)
 
 # What the presets with a sampled softmax have in common.
 _SOFTMAX = {
+    "start": "random",
     "model": "mf",
     "loss": "softmax",
     "negatives": 0,
@@ -39,6 +41,7 @@ _SOFTMAX = {
 
 def _paper(size: Size) -> dict[str, Any]:
     return {
+        "start": "random",
         "factors": 8,
         "layers": (64, 32, 16, 8),
         "dropout": 0.0,

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
-from ncf_jax.config.derived import OVER_INHERITED, RULES, Facts
-from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_for_cold_items
 from ncf_jax.config.settings import as_typed, flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.errors import ConfigError
@@ -32,36 +30,6 @@ class Config:
     def of(cls, values: Mapping[str, Any], origins: Mapping[str, Origin] = {}) -> "Config":
         known = {name: origins[name] for group in GROUPS for name in group.names() if name in origins}
         return cls(*(group.pick(values) for group in GROUPS), known)  # type: ignore[arg-type, call-arg]
-
-    @classmethod
-    def resolve(
-        cls,
-        given: Mapping[str, Any],
-        inherited: Mapping[str, Any] = {},
-        size: Size = MOVIELENS_1M,
-        *,
-        own_optimizer: bool = False,
-        earlier_epochs: int = 0,
-    ) -> "Config":
-        """What was given wins over what is inherited, and that over the preset. The `RULES` then derive the rest."""
-        name = TrainConfig(preset={"preset": "fast", **inherited, **given}["preset"]).preset
-        is_for_cold_items = name == "best" and given.get("items") == "cold"
-        layers: dict[Origin, Mapping[str, Any]] = {
-            "preset": cls.of({} if is_for_cold_items else PRESETS[name](size)).flat(),
-            "derived": best_for_cold_items(size) if is_for_cold_items else {},
-            "inherited": inherited,
-            "given": given,
-        }
-        defaults = {**layers["preset"], **layers["derived"], **inherited}
-        origins = {name: origin for origin, values in layers.items() for name in values}
-        config = cls.of({**defaults, **given}, origins)
-        rate_is_chosen = own_optimizer or "learning_rate" in given
-        facts = Facts(size, TrainConfig.pick(defaults), rate_is_chosen, earlier_epochs)
-        for setting, rule in RULES.items():
-            is_settled = setting in given or (setting in inherited and setting not in OVER_INHERITED)
-            if not is_settled and (value := rule(config, facts)) is not None:
-                config = config.updated({setting: value}, "derived")
-        return config
 
     def flat(self) -> dict[str, Any]:
         *groups, _ = vars(self).values()

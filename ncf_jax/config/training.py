@@ -57,6 +57,15 @@ class TrainConfig(Settings):
         "sets the defaults of the other flags. fast: a first model; best: the best lists from a log without order; "
         "next: the next item of a sequence or session; paper: He et al. 2017",
     )
+    start: Literal["least-squares", "random"] = setting(
+        "least-squares",
+        "solve the factors before the gradient steps, where they are those of ids in a built-in model",
+    )
+    iterations: int = setting(5, "of least squares", least=1)
+    alpha: float | None = setting(
+        None, "mean confidence of a pair in least squares; by default it follows the density", above=0
+    )
+    ridge: float | None = setting(None, "penalty of least squares; by default it follows the data", above=0)
     loss: Literal["log", "bpr", "softmax"] = setting("log", "what is minimised")
     negatives: int = setting(4, "unseen items drawn for each positive", least=0)
     shared_negatives: int = setting(0, "further negatives that a whole batch shares", least=0)
@@ -98,7 +107,8 @@ class TrainConfig(Settings):
         "positives and their own negatives in a step, over all devices; without --learning-rate it follows the data",
         least=1,
     )
-    epochs: int = setting(16, "most passes over the training set", least=1)
+    epochs: int = setting(16, "most passes of gradient steps over the training set", least=0)
+    epoch_size: int | None = setting(None, "most pairs in an epoch; more are sampled anew for each", least=1)
     patience: int = setting(
         5,
         "stop after this many epochs with no gain on validation; 0, as under a cosine schedule unless given: never",

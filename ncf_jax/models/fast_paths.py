@@ -97,7 +97,10 @@ def _bounds_hold(net: NeuMF, factors: Factors) -> bool:
 def _agrees(net: NeuMF, method: Method) -> bool:
     """With small, middling and large numbers, since two activation functions may differ only in one range."""
     outline, (user_width, item_width) = net.outline()["network"], net.widths()
-    both = jax.jit(lambda *arguments: jnp.stack([net.score(*arguments), method(*arguments)]))
+    both = jax.jit(
+        lambda *arguments: jnp.stack([net.score(*arguments), method(*arguments)]),
+        compiler_options={"xla_backend_optimization_level": 0},  # compiling is all that the probe costs
+    )
     for phase, size in enumerate((0.1, 1.0, 10.0)):
         params = jax.tree.map(lambda leaf, phase=phase: 1.5 * probe_values(leaf.shape, phase), outline)
         users, items = size * probe_values((8, user_width), 3), size * probe_values((16, item_width), 4)

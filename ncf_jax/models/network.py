@@ -120,6 +120,12 @@ class NeuMF(nn.Module):
             return sum(self.layers[1:])
         return 0 if type(self.scorer) is MFScorer else 2 * self.widths()[1]
 
+    @nn.nowrap
+    def is_factorisation(self) -> bool:
+        """Whether the product of a user's and an item's own factors can be the whole score."""
+        is_plain = self.user_encoder is None and not (self.features or self.temperature)
+        return is_plain and self.factors > 0 and (self.scorer is None or type(self.scorer) is MFScorer)
+
     # First weights
 
     @nn.nowrap

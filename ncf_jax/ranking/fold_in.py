@@ -12,13 +12,15 @@ from jax.scipy.sparse.linalg import cg
 from numpy.typing import NDArray
 
 from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.losses import LOSSES
 from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.ranking.lists import Rows
 from ncf_jax.shapes import AnyArray, Float
-from ncf_jax.training.windows import weights_of
+from ncf_jax.training.confidence import Confidence, weights_of
+from ncf_jax.training.least_squares import TARGET
 
 
 class FitSize(NamedTuple):
@@ -28,10 +30,47 @@ class FitSize(NamedTuple):
 
 
 SHORT, LONG = FitSize(32, 256, 2), FitSize(512, 2048, 3)  # by the length of the history
+ITEMS_AT_ONCE = 2**16
 MOST_NEGATIVES = 16  # for one positive
 # The prior's weight beside one positive. A softmax is a log-likelihood, and the others are means of several.
 PRIOR_WEIGHTS = {"log": 0.1, "bpr": 0.03, "softmax": 1.0}
 _STEP_SIZES = np.array([0.1, 0.5, 1, 2], np.float32)
+
+
+class LeastSquaresFoldIn:
+    """Solves a user's equations of `training.least_squares` exactly. The rest of the vector is the trained users' mean.
+
+    `read_all` and `read_some` both give the vectors of the items with these rows.
+    """
+
+    def __init__(
+        self,
+        net: NeuMF,
+        confidence: Confidence,
+        trained: Float[np.ndarray, "users width"],
+        read_all: Callable[[Rows], NDArray[Any]],
+        read_some: Callable[[Rows], NDArray[Any]],
+    ) -> None:
+        self._confidence, self._mean, self._factors, self._read = (
+            confidence,
+            trained.mean(0),
+            net.factors,
+            read_some,
+        )
+        self._base = TARGET * (confidence.config.ridge or 1.0) * np.eye(net.factors)
+        for rows in np.array_split(np.arange(net.num_items), net.num_items // ITEMS_AT_ONCE + 1):
+            factors = read_all(rows)[:, : net.factors]
+            self._base += factors.T @ factors
+
+    def __call__(self, histories: Events) -> Float[np.ndarray, "users width"]:
+        """A user without items gets the mean of the trained vectors."""
+        pairs, vectors = self._confidence.of_events(histories), np.tile(self._mean, (histories.num_users, 1))
+        for user in np.flatnonzero(pairs.counts())[:, None]:
+            own: Any = pairs.of_users(user)
+            items, weights = self._read(own.items)[:, : self._factors], own.values
+            wanted = TARGET * (1 + weights) * (weights > 0) @ items
+            vectors[user, : self._factors] = np.linalg.solve(self._base + items.T * weights @ items, wanted)
+        return vectors
 
 
 class Prior(NamedTuple):

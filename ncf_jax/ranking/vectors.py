@@ -1,7 +1,7 @@
 """The vectors of a model's users and items."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,13 +16,14 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import ITEMS, OWN_TABLES, USERS
 from ncf_jax.parallel.placement import Placement
-from ncf_jax.ranking.fold_in import FoldIn
+from ncf_jax.ranking.fold_in import FoldIn, LeastSquaresFoldIn
 from ncf_jax.ranking.lists import Popularity, Rows, UserVectors
 from ncf_jax.ranking.live import Live
 from ncf_jax.ranking.programs import Programs, once
 from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.ranking.users import Entries, Users
 from ncf_jax.shapes import PADDING, Bool, Float
+from ncf_jax.training.confidence import Confidence
 
 ROWS_SAMPLED = 4096
 
@@ -66,7 +67,9 @@ class Vectors:
         vectors = self._read_users(np.maximum(users.rows, 0))
         may_be_fitted = users.given or self.is_reranked
         if may_be_fitted and (fitted := np.flatnonzero(self.sources(users) == "history")).size:
-            vectors[fitted] = self._fold_in(self._of_trained(users.take(fitted).pairs()))
+            some = users.take(fitted)
+            histories: Any = some.events if self._is_solved else some.pairs()
+            vectors[fitted] = self._fold_in(self._of_trained(histories))
         return vectors
 
     def of_items(self, rows: Rows) -> Float[np.ndarray, "items width"]:
@@ -133,11 +136,18 @@ class Vectors:
         features = self.split.features.get("users")
         return features.present() if features else np.zeros(len(self.split.users), bool)
 
+    @property
+    def _is_solved(self) -> bool:
+        return self.config.start == "least-squares" and self.net.is_factorisation()
+
     @once
-    def _fold_in(self) -> Callable[[Pairs], UserVectors]:
+    def _fold_in(self) -> FoldIn | LeastSquaresFoldIn:
         """From users' histories, which may be empty, to their vectors."""
         trained = self._read_users(sample_rows(self.split.train.counts() > 0))
         read_items = self.live.item_vectors if jax.process_count() == 1 else self.of_items
+        if self._is_solved:
+            confidence = Confidence.of(self.split, self.trained_on, self.config)
+            return LeastSquaresFoldIn(self.net, confidence, trained, self.of_items, read_items)
         network, counts = self.params["network"], self.popularity.counts
         return FoldIn(self.programs.fold_in, network, self.config, trained, counts, read_items)
 

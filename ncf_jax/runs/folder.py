@@ -31,7 +31,8 @@ FORMAT = 4
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD, EXPORT, RERANKER = "tensorboard", "export", "reranker"
 NO_RERANKER = "no-reranker"  # an empty file, which tells a run that could fit none from one that has lost it
-_PHASES = (REFIT, CHECKPOINTS)  # the folders of those with checkpoints
+LEAST_SQUARES, REFIT_SGD = "least-squares", "refit-sgd"
+_PHASES = (REFIT_SGD, REFIT, CHECKPOINTS, LEAST_SQUARES)  # the folders of those with checkpoints
 _CLEARED = (RERANKER, NO_RERANKER, *_PHASES, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 

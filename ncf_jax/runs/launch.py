@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from ncf_jax import console, files
-from ncf_jax.config.data import ReadConfig, SplitConfig, take_sources
+from ncf_jax.config import derived
+from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data.demo import SHOP_REPEATS, demo
-from ncf_jax.data.interactions import Interactions
+from ncf_jax.data.interactions import PARTS, Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.evaluation.evaluator import Evaluator, resolve_candidates
+from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
@@ -30,7 +32,7 @@ from ncf_jax.runs.job import Job
 from ncf_jax.runs.plan import ValidationCaps
 from ncf_jax.runs.planning import Machine, Planner
 from ncf_jax.runs.warm_start import WarmStart
-from ncf_jax.training.windows import check_weights
+from ncf_jax.training.confidence import check_weights
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,13 @@ class Arguments:
         """Whether the data's reading flags were settled before it came here."""
         return self.source is None or reading.is_read(self.source)
 
-    def read(self, config: ReadConfig, split: SplitConfig) -> Interactions:
-        source = demo(repeats=SHOP_REPEATS * bool(split.horizon)) if self.source is None else self.source
-        data = reading.read(source, config, has_targets=bool(split.target))
+    def read(self, flags: ReadConfig, config: Config) -> Interactions:
+        source = (
+            demo(repeats=SHOP_REPEATS * bool(config.split.horizon)) if self.source is None else self.source
+        )
+        data = reading.read(
+            source, flags, has_targets=bool(config.split.target), is_appended=config.train.append
+        )
         data.verify()
         console.note(data.describe())
         return data
@@ -108,22 +114,27 @@ def _define(arguments: Arguments) -> Job:
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
     start = WarmStart.open(given, arguments.path)
     inherited = start.inherited(given, filters=not arguments.is_read)
-    resolve = partial(Config.resolve, own_optimizer=bool(custom.optimizer), earlier_epochs=start.epochs)
+    own = [*(name for name, code in vars(custom).items() if code), *arguments.features]
+    resolve = partial(derived.resolve, own=own, earlier_epochs=start.epochs)
     # A trial for data of a usual size finds mistakes before a long read.
     trial = resolve(given, inherited)
     start.require_fit(trial, has_data=arguments.source is not None)
 
-    data = arguments.read(trial.read, trial.split)
+    data = arguments.read(trial.read, trial)
     # A store hands down the flags that it was read with.
     inherited |= dict(vars(data.read_config).items() - vars(trial.read).items())
-    size = Size(len(data.users), len(data.items), len(data))
+    size = Size(len(data.users), len(data.items), max(len(data), 1), data.pairs.times is not None)
     config = replace(resolve(given, inherited, size), read=data.read_config)
     split = start.split(data, arguments.features, config)
     console.note(split.describe())
-    if derived := config.derived():
-        console.note(f"Derived: {', '.join(derived)}")
-    _require_trainable(split, config, custom)
+    if config.train.append:  # whose data is the whole log only now
+        pairs = sum(len(getattr(split, part)) for part in PARTS)
+        size = Size(len(split.users), len(split.items), pairs, split.train.times is not None)
+        config = replace(resolve(given, inherited, size), read=data.read_config)
+    if flags := config.derived():
+        console.note(f"Derived: {', '.join(flags)}")
     net = custom.net(config.model, split)
+    _require_trainable(split, net, config, custom)
     for source in start.sources.values():
         custom.require_same(source.run.custom, net)
 
@@ -154,8 +165,21 @@ def _validation(split: Split, config: Config, start: WarmStart) -> ValidationCap
     return ValidationCaps(evaluator.candidates, users, start.can_choose(split, users))
 
 
-def _require_trainable(split: Split, config: Config, custom: Custom) -> None:
+def _require_trainable(split: Split, net: NeuMF, config: Config, custom: Custom) -> None:
     check_weights(split.train, config.train)
+    solves, is_warm = (
+        config.train.start == "least-squares",
+        config.train.init_from or config.train.pretrained_gmf,
+    )
+    if solves and not net.factors:
+        raise ConfigError(
+            "--start least-squares solves the factors, and --model mlp has none. Leave one out."
+        )
+    if not config.train.epochs and not (net.is_factorisation() if solves else is_warm):
+        raise ConfigError(
+            "--epochs 0 would leave this model untrained. It needs --start least-squares, and a built-in model of "
+            "ids alone, without a temperature."
+        )
     if config.model.user_encoder == "recurrent" and not custom.user_encoder and split.train.times is None:
         what = "--preset next" if config.train.preset == "next" else "--user-encoder recurrent"
         raise DataError(
@@ -194,7 +218,7 @@ def _reopen(arguments: Arguments) -> tuple[Job, bool]:
     data = None
     if source is not None:
         kept = {} if arguments.is_read else resuming.reading_flags(run, source)
-        data = arguments.read(ReadConfig.pick(kept | flags), run.config.split)
+        data = arguments.read(ReadConfig.pick(kept | flags), run.config)
         resuming.require_same_data(run, data)
     split, is_stored = resuming.split_of(run, data, arguments.features)
     console.note(split.describe())

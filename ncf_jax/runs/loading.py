@@ -20,12 +20,13 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.ranking.model import Model
-from ncf_jax.runs import folder, item_bias, reranker
+from ncf_jax.runs import folder, reranker
 from ncf_jax.runs.checkpoints import state
 from ncf_jax.runs.checkpoints.choice import model_of
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
+from ncf_jax.runs.phases import popularity
 from ncf_jax.runs.phases.contract import Weights
 from ncf_jax.runs.plan import Lineage, PhasePlan, Plan
 from ncf_jax.runs.progress import Epoch, Progress
@@ -76,7 +77,7 @@ def load(
     processes.require_same({"model": choice.reason, "run": run.id})
     model = Model(net, params, placement, split, run.config.train, choice.trained_on)
     if run.plan.popularity_weight:
-        model = item_bias.add(model, run.plan.popularity_weight)
+        model = popularity.add(model, run.plan.popularity_weight)
         run = replace(run, config=run.config.updated({"item_bias": True}, "derived"))
     if (run.path / folder.RERANKER).exists():
         fitted, counts = reranker.load(run.path / folder.RERANKER, custom.reranker)
@@ -123,7 +124,7 @@ def of_state(
     fields = {name: getattr(net, name) for name in ("dropout", "bound_gmf", "temperature", "max_history")}
     fields |= {name: getattr(net, name) for name in ("factors", "layers") if getattr(net, name)}
     given = {**settings, "model": kind, **fields}
-    config = Config.of({"l2": 0.0} | given, dict.fromkeys(given, "given"))
+    config = Config.of({"l2": 0.0, "start": "random"} | given, dict.fromkeys(given, "given"))
     params = jax.tree.map(jnp.copy, trained.params)
     signatures = Custom(net.scorer, net.user_encoder).signatures(net)
     info = RunInfo(config, checkpoint=f"a state at step {int(trained.step):,}", custom=signatures)

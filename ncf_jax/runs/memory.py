@@ -85,12 +85,22 @@ class Estimate:
         } | ({"features": features} if features else {})
         remedies = {
             "tables": f"Lower {wide}, use --optimizer rowwise-adagrad, or use more devices{spread}.",
+            "factors": "Lower --factors, or use --start random.",
             "network": "Use narrower --layers, or a smaller network of your own.",
             "batch": f"Lower {' or '.join([*filter(causes.get, causes), '--batch-size'])}, or {wide}.",
             "features": "Use fewer --feature-cols, or shorter vectors.",
             "data": "Stream the data with a lower --data-memory, in a new run.",
         }
         return cls(parts, remedies, free, placement.devices, host_free)
+
+    def for_least_squares(self, net: NeuMF, placement: Placement) -> "Estimate":
+        """Without the data. Beside its tables, a device holds its share of the factors twice, and one side whole."""
+        count, tables = placement.devices.count, _bytes(net.outline())[0]
+        factors = 4 * net.factors * max(net.num_users, net.num_items) * (2 / count + (count > 1))
+        return replace(
+            self,
+            parts={"tables": tables / (1 if placement.tables.axis is None else count), "factors": factors},
+        )
 
     @property
     def total(self) -> float:

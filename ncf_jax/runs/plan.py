@@ -49,7 +49,7 @@ class PhasePlan:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """The `plan` of `config.json`.
 
@@ -57,7 +57,7 @@ class Plan:
         touched_only: Whether a step updates only the rows in its batch, or every row.
         data_memory: The flag as it was first given.
         encoder_rate: What the updates of the encoder's matrices are multiplied by.
-        popularity_weight: Of the log popularity that is added to the scores.
+        popularity_weight: Of the log popularity that is added to the scores. The phase `popularity` chooses it.
     """
 
     phases: tuple[PhasePlan, ...]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import optax
 
+from ncf_jax.config.derived import WARM_ITERATIONS
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW
 from ncf_jax.config.training import TrainConfig
@@ -18,7 +19,7 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.runs import memory
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import CHECKPOINTS, REFIT, RERANKER
+from ncf_jax.runs.folder import CHECKPOINTS, LEAST_SQUARES, REFIT, REFIT_SGD
 from ncf_jax.runs.plan import PhasePlan, Plan
 from ncf_jax.training import optimizers
 from ncf_jax.training.batching import Batching
@@ -30,6 +31,9 @@ from ncf_jax.training.windows import bytes_per_pair
 ROWS_SWEPT_PER_ID = 3
 # Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
 DENSE_NUMBERS_PER_SAMPLE = 400
+# With fewer, least squares gains less from a further device than its start costs.
+PAIRS_SOLVED_PER_DEVICE = 200_000
+SOLVING_SHARE = 0.7  # of the free memory, which least squares may take for the sake of more cores
 
 
 @dataclass(frozen=True)
@@ -82,29 +86,44 @@ class Planner:
     def _phases(self, stored: Plan, fitting: float) -> tuple[PhasePlan, ...]:
         """They follow from the settings, but keep the options that they have been given before."""
         config = self.config
+        phases = [stored.phase("start") or _unstored("start", shrinks=not self._solves)]
+
+        def append(phase: PhasePlan, **changes: Any) -> None:
+            phases.append(replace(phase, **{"after": phases[-1].name} | changes))
+
+        if self._solves:
+            options = {"is_warm": bool(config.init_from or config.pretrained_gmf)}
+            append(PhasePlan("least-squares", LEAST_SQUARES, length=config.iterations, options=options))
         search = self._sgd(stored, CHECKPOINTS, ("train",), fitting, config.epochs)
-        phases = [
-            _start(stored, "start"),
-            replace(search, after="start", length=config.epochs, patience=config.patience),
-        ]
+        append(search, length=config.epochs, patience=config.patience)
         if config.rerank:
-            phases.append(PhasePlan("re-ranker", RERANKER, has_checkpoints=False))
+            phases.append(_unstored("re-ranker"))
+        elif config.preset in ("best", "next") and not self._solves:
+            phases.append(_unstored("popularity"))
+
         if any(len(getattr(self.split, part)) for part in config.refit_parts[1:]):
-            refit = self._sgd(stored, REFIT, config.refit_parts, fitting, search.options["schedule_epochs"])
-            phases += [_start(stored, "refit-start"), replace(refit, after="refit-start", refits=search.name)]
+            if self._solves:
+                refit = PhasePlan("least-squares", REFIT, config.refit_parts, WARM_ITERATIONS)
+                append(refit, after=LEAST_SQUARES, refits=LEAST_SQUARES, options={"is_warm": True})
+            else:
+                phases.append(replace(phases[0], name="refit-start"))
+            name, epochs = REFIT_SGD if self._solves else REFIT, search.options["schedule_epochs"]
+            append(self._sgd(stored, name, config.refit_parts, fitting, epochs), refits=CHECKPOINTS)
         return tuple(phases)
 
     def _sgd(self, stored: Plan, name: str, parts: tuple[str, ...], fitting: float, epochs: int) -> PhasePlan:
         """`epochs` is the length of its schedule."""
-        if earlier := stored.phase(name):
-            return earlier
-        batching, rate = self._batching(parts, fitting), None
-        if not self.custom.optimizer:
-            # The fewer pairs an epoch has, the less its gradients say of all the others.
-            share = batching.share_of(sum(len(getattr(self.split, part)) for part in parts))
-            rate = self.config.learning_rate * share**0.5
-        options = {"batching": asdict(batching), "learning_rate": rate, "schedule_epochs": epochs}
-        return PhasePlan("sgd", name, parts, options=options)
+        earlier = stored.phase(name)
+        options = dict(earlier.options) if earlier else {"batching": asdict(self._batching(parts, fitting))}
+        options["schedule_epochs"] = options.get("schedule_epochs") or epochs
+        # The fewer pairs an epoch has, the less its gradients say of all the others.
+        share = Batching(**options["batching"]).share_of(
+            sum(len(getattr(self.split, part)) for part in parts)
+        )
+        rate = None if self.custom.optimizer else self.config.learning_rate * share**0.5
+        return PhasePlan(
+            "sgd", name, parts, options=options | {"learning_rate": options.get("learning_rate") or rate}
+        )
 
     def _spread(
         self, plan: Plan, alone: Placement, needs: memory.Estimate
@@ -117,13 +136,18 @@ class Planner:
             for count in range(most, 1, -1):
                 placement = Placement(Devices.take(count), tables)
                 share = self._estimate(placement, needs.free / count)
-                if count * (share.total + data) <= room:
+                solving = share.for_least_squares(self.net, placement).total * self._solves
+                if count * (share.total + data) <= room and count * solving <= needs.free * SOLVING_SHARE:
                     return placement, share.with_data(data, needs.building)
         return alone, needs
 
     @cached_property
     def _optimizer(self) -> optax.GradientTransformation:
         return self.custom.optimizer_for(self.config)
+
+    @property
+    def _solves(self) -> bool:
+        return self.config.start == "least-squares"
 
     @property
     def _length(self) -> int:
@@ -148,7 +172,7 @@ class Planner:
         config, split, length = self.config, self.split, self._length
         logs = [split.joined(*parts)] if split.task.by_events else [getattr(split, part) for part in parts]
         counts = np.sum([pairs.counts() for pairs in logs], axis=0)
-        if split.new is not None:
+        if split.new is not None or config.epoch_size:
             size = Replay.of(split, split.joined(*parts), config, bool(length)).size
             if size < min(counts.sum(), fitting / 2):
                 return Batching.replaying(size, int(counts.sum()), config, fitting, length)
@@ -177,7 +201,8 @@ class Planner:
         numbers = sum(rows * width for rows, width in self.net.shapes().values())
         collective = self.machine.devices.hardware.work_per_collective
         overhead = 3 * collective if plan.touched_only else collective + numbers / DENSE_NUMBERS_PER_SAMPLE
-        return self._preloaded.work(self.net, self.config) / overhead
+        solving = len(self.split.train) / PAIRS_SOLVED_PER_DEVICE * self._solves
+        return max(self._preloaded.work(self.net, self.config) / overhead, solving)
 
     def _warn_of_waste(self, plan: Plan, placement: Placement) -> None:
         devices, paying = placement.devices, self._paying_devices(plan)
@@ -193,5 +218,5 @@ class Planner:
             warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")
 
 
-def _start(stored: Plan, name: str) -> PhasePlan:
-    return stored.phase(name) or PhasePlan("start", name, has_checkpoints=False, options={"shrinks": True})
+def _unstored(kind: str, **options: Any) -> PhasePlan:
+    return PhasePlan(kind, kind, has_checkpoints=False, options=options)

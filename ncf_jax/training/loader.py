@@ -16,9 +16,10 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.hardware import CPU
 from ncf_jax.training.batch import Batch, Sizes
 from ncf_jax.training.batching import MOST_STEPS_PER_CALL, Batching
+from ncf_jax.training.confidence import check_weights
 from ncf_jax.training.feature_slots import FeatureArrays, batch_cost
 from ncf_jax.training.sampler import Window
-from ncf_jax.training.windows import Windows, check_weights
+from ncf_jax.training.windows import Windows
 
 
 class Loader:

@@ -1,4 +1,4 @@
-"""What an epoch of an appended run trains on: all new pairs, and a fresh sample of the old ones."""
+"""What an epoch trains on where it is no whole pass: a fresh sample of the pairs, and in an append all new ones."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,12 +37,15 @@ class Replay:
 
     @classmethod
     def of(cls, split: Split, train: Pairs, config: TrainConfig, sequences: bool) -> "Replay":
-        """`train` consists of parts of a split that has `new` pairs."""
-        assert split.new is not None
-        users = np.flatnonzero(split.new.counts())
-        theirs = train.bare().of_users(users)
-        new = train.indices(users)[split.new.contains(users[theirs.users()], theirs.items)]
-        old = max(int(config.replay * len(new)), config.batch_size // (1 + config.negatives))
+        """`train` consists of parts of a split that has `new` pairs, unless there is an `--epoch-size`."""
+        if config.epoch_size:
+            new, old = np.zeros(0, np.int64), config.epoch_size
+        else:
+            assert split.new is not None
+            users = np.flatnonzero(split.new.counts())
+            theirs = train.bare().of_users(users)
+            new = train.indices(users)[split.new.contains(users[theirs.users()], theirs.items)]
+            old = max(int(config.replay * len(new)), config.batch_size // (1 + config.negatives))
         if sequences:
             return cls(train, new, old, config.seed, chronology=split.chronology)
         return cls(train, new, old, config.seed, config.group_size)

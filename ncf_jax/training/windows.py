@@ -14,10 +14,10 @@ from ncf_jax.data.chronology import Chronology
 from ncf_jax.data.features import Features
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
-from ncf_jax.errors import DataError
 from ncf_jax.parallel.placement import padded
 from ncf_jax.shapes import AnyArray
 from ncf_jax.training.batching import Batching, in_whole_groups
+from ncf_jax.training.confidence import weights_of
 from ncf_jax.training.feature_slots import slots_of
 from ncf_jax.training.replay import Replay
 from ncf_jax.training.sampler import TOTAL_MASS, Distribution, Sampler, Window
@@ -116,18 +116,6 @@ def bytes_per_pair(
     return held, held + 2 + 24 * train.num_users / len(train)
 
 
-def check_weights(train: Pairs, config: TrainConfig) -> None:
-    if config.recency and train.times is None:
-        raise DataError("--recency needs times, and this data has none. Name their column with --time-col.")
-    if config.value_weights != "none":
-        if train.values is None:
-            raise DataError(
-                "--value-weights needs values, and this data has none. Name them with --value-col."
-            )
-        if not (train.values.min() >= 0 and train.values.max() > 0):
-            raise DataError("--value-weights needs values above zero. Leave the others out with --min-value.")
-
-
 def host_window(
     train: Pairs,
     users: NDArray[np.int64],
@@ -168,28 +156,6 @@ def _unseen_mass(pairs: Pairs, cdf: AnyArray) -> NDArray[np.int64]:
     before = cdf[pairs.items]
     seen = np.concatenate([[0], np.cumsum(cdf[pairs.items + 1] - before, dtype=np.int64)])
     return np.asarray(before - (seen[:-1] - seen[pairs.offsets[:-1]].repeat(pairs.counts())))
-
-
-def weights_of(pairs: Pairs, config: TrainConfig) -> NDArray[np.floating] | None:
-    weights = None
-    if config.value_weights != "none" and pairs.values is not None:
-        weights = np.log1p(pairs.values) if config.value_weights == "log" else pairs.values
-    if config.recency and pairs.times is not None:
-        decay = 1 / (1 + _ages(pairs.times, pairs.users(), pairs.offsets) / config.recency)
-        weights = decay if weights is None else weights * decay
-    return weights
-
-
-def _ages(
-    times: NDArray[np.int64], members: NDArray[np.int32], offsets: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    """How many of the same user's pairs are strictly later than each pair."""
-    order = np.lexsort((-times, members))
-    newer = np.ones(len(order), bool)
-    newer[1:] = (np.diff(times[order]) != 0) | (np.diff(members) != 0)
-    ages = np.empty(len(order), np.int64)
-    ages[order] = np.maximum.accumulate(np.where(newer, np.arange(len(order)), 0)) - offsets[members]
-    return ages
 
 
 def distribution_of(

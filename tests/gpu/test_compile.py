@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 
+from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import Size
-from ncf_jax.config.run import Config
 from ncf_jax.data.features import FeatureShape
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.models import network, towers
@@ -55,7 +55,7 @@ class Case:
         )
 
     def made(self, h100):
-        config = Config.resolve(self.settings, size=Size(*SIZES[self.size]))
+        config = resolve(self.settings, size=Size(*SIZES[self.size]))
         users, items, _ = SIZES[self.size]
         kind = (
             ShardedTables(config.train.exchange_precision) if self.tables == "sharded" else KINDS[self.tables]

@@ -7,8 +7,8 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.cli import parser
+from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import PRESETS, Size
-from ncf_jax.config.run import Config
 
 ONE = {"devices": 1, "quiet": True, "epochs": 1}
 
@@ -22,17 +22,17 @@ def day(number):
 
 
 def test_each_setting_has_its_origin():
-    config = Config.resolve({"preset": "paper", "batch_size": 1024}, {"factors": 4})
+    config = resolve({"preset": "paper", "batch_size": 1024}, {"factors": 4})
     names = ("batch_size", "factors", "epochs", "seed", "learning_rate")
     assert [config.origins[name] for name in names] == ["given", "inherited", "preset", "preset", "derived"]
     assert config.origins.keys() == config.flat().keys()
-    assert "--batch-size 8192" in Config.resolve({"learning_rate": 0.01}).derived()
-    assert "--user-encoder pool" in Config.resolve({"preset": "best", "items": "cold"}).derived()
+    assert "--batch-size 8192" in resolve({"learning_rate": 0.01}).derived()
+    assert "--user-encoder pool" in resolve({"preset": "best", "items": "cold"}).derived()
 
 
 def test_large_tables_take_rowwise_adagrad_and_a_very_large_log_fewer_epochs():
     def derived(size, inherited=(), **given):
-        train = Config.resolve(given, dict(inherited), size).train
+        train = resolve(given, dict(inherited), size).train
         return train.optimizer, train.epochs
 
     yelp, million, night = (
@@ -77,7 +77,7 @@ def test_train_prints_what_it_derived_unsets_a_presets_value_and_stores_the_orig
 
 
 def test_none_stays_the_name_of_a_column():
-    read = Config.resolve({"time_col": "none", "events": ["none"]}, {"events": ["buy"]}).read
+    read = resolve({"time_col": "none", "events": ["none"]}, {"events": ["buy"]}).read
     assert (read.time_col, read.events) == ("none", None)
 
 

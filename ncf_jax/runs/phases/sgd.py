@@ -75,7 +75,7 @@ class Sgd(Phase):
             compiling = pool.submit(self.loader.compile, step)
             state = TrainState.of(params, job.placement, job.net, optimizer, config.seed, step)
             compiling.result()
-        if not step and self.batching.replays:
+        if not step and self.batching.replays and job.sources and config.start == "random":
             state = job.transfers[0].with_moments(state, job.run)
         # Compiled now, so that epochs time training alone.
         self.train_step.compile(state, *self.loader.batches(step, state.step))
@@ -115,7 +115,7 @@ class Sgd(Phase):
             name += f" with features of the {' and '.join(job.split.features)}"
         data = "preloaded" if batching.windows == 1 else f"streamed in {batching.windows} windows"
         if batching.replays:
-            data = f"replayed, {batching.share_of(len(self.pairs)):.1%} of it in each epoch"
+            data = f"sampled, {batching.share_of(len(self.pairs)):.1%} of it in each epoch"
             data += f" at a rate of {options['learning_rate']:.3g}" if options["learning_rate"] else ""
         console.note(
             f"Training {name} on {job.placement.devices}: {job.placement.tables.name} tables, data {data}, "

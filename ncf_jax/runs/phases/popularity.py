@@ -10,9 +10,12 @@ import numpy as np
 
 from ncf_jax import console
 from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.models.modules import Params
 from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import FEATURES, ITEMS, feature_table
+from ncf_jax.parallel import processes
 from ncf_jax.ranking.model import Model
+from ncf_jax.runs.phases.contract import Phase
 
 WEIGHTS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0)
 # It is tried only on a model with less than so many times popularity's NDCG, and kept for so many times its own.
@@ -20,7 +23,22 @@ CLEAR_LEAD, CLEAR_GAIN = 1.5, 1.05
 FEWEST_USERS = 300
 
 
-def choose(model: Model, validation: Evaluator) -> float:
+class Popularity(Phase):
+    """It stores the multiple in the plan, and whoever loads the run calls `add`."""
+
+    def is_due(self) -> bool:
+        return bool((caps := self.job.run.plan.validation) and caps.chooses)
+
+    def begin(self, params: Params, step: int) -> None:
+        job, plan = self.job, self.job.run.plan
+        assert plan.validation
+        plan.popularity_weight = _choose(job.model(params), job.evaluator().sample(plan.validation.users))
+        with processes.together():
+            if processes.is_primary():
+                job.run.save()
+
+
+def _choose(model: Model, validation: Evaluator) -> float:
     """The weight with the best NDCG on validation, or 0."""
     if type(model.net.scorer) is not MFScorer or len(validation.queries) < FEWEST_USERS:
         return 0.0
