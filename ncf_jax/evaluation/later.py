@@ -39,8 +39,9 @@ class Translation:
             given = given.retyped(users.split.event_types, self.model.split.event_types).where(
                 given.items != UNKNOWN
             )
+        rows = self.users[users.rows]
         return replace(
-            users, split=self.model.split, rows=self.users[users.rows], parts=self.parts, given=given
+            users, split=self.model.split, rows=rows, parts=self.parts, given=given, rejections=None
         )
 
     def known(self, pairs: Pairs) -> Pairs:
@@ -108,14 +109,16 @@ def protocol(
     is_target = task.is_target(events, later.event_types)
     nothing = Pairs.of([], [], len(later.users))
     translations, seen, warm, trained = [], nothing, np.zeros(len(items), bool), np.zeros(len(events), bool)
+    rejected = nothing
     for model in models:
         rows, places = (
             (model.split.users.rows(later.users), model.split.items.rows(items)),
             items.rows(model.split.items),
         )
         translations.append(Translation(model, *rows, earlier_parts(model, events.where(is_target), *rows)))
-        had = Users(model.split, rows[0], translations[-1].parts).seen
-        seen = seen.union(Pairs(had.offsets, places[had.items]))
+        users = Users(model.split, rows[0], translations[-1].parts)
+        seen = seen.union(Pairs(users.seen.offsets, places[users.seen.items]))
+        rejected = rejected.union(Pairs(users.rejected.offsets, places[users.rejected.items]))
         warm[places] |= Popularity.of(len(places), *(getattr(model.split, part) for part in PARTS)).counts > 0
         trained |= _trained_on(translations[-1], events, keep_seen)
     first = translations[0]
@@ -139,7 +142,7 @@ def protocol(
         event_types=later.event_types,
     )
     split = replace(split, part_events=by_part, task=task._replace(by_events=True))
-    queries = Queries.of(split, "test", successive)
+    queries = replace(Queries.of(split, "test", successive), rejections=rejected)
     is_known = (known[queries.rows] | bool(successive))[queries.targets.users()]
     repeated = queries.is_repeat & is_known & (not keep_seen)
     asked = queries.where(

@@ -162,3 +162,10 @@ def test_evaluation_does_not_list_what_had_been_returned_by_then(with_returns, c
     for values in (found.per_user(), *found._baseline_values.values()):
         assert values["recall@60"][line("again")] == pytest.approx(1 - 1 / held_out)
         assert values["recall@60"][line("partly")] == 1
+
+
+def test_nor_does_that_on_a_later_log(with_returns):
+    later = [(user, "i0", START + 61 * DAY) for user in ("partly", "sorry")]
+    found = with_returns.evaluate(60, data=pd.DataFrame(later, columns=COLUMNS), keep_seen=True)
+    for values in (found.per_user(), *found._baseline_values.values()):
+        assert dict(zip(found.per_user()["user"], values["hr@60"], strict=True)) == {"partly": 1, "sorry": 0}
