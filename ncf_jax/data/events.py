@@ -75,12 +75,14 @@ class Events(Ragged):
         types = rows[np.full(len(self), NO_TYPE) if self.types is None else self.types]
         return replace(self, types=types)
 
+    def are_positive(self) -> NDArray[np.bool_]:
+        return np.ones(len(self), bool) if self.kinds is None else self.kinds == Kind.POSITIVE
+
     def with_kinds(self) -> "Events":
         """With `kinds` and `amounts`. Events that lack them are positive, and their values are their quantities."""
         amounts = np.ones(len(self), np.float32) if self.values is None else self.values
-        return Events(
-            self.offsets, **{"kinds": np.zeros(len(self), np.int8), "amounts": amounts} | self.columns()
-        )
+        columns: dict[str, Any] = {"kinds": np.zeros(len(self), np.int8), "amounts": amounts}
+        return Events(self.offsets, **columns | self.columns())
 
     def latest(self, count: int) -> "Events":
         """Each user's last so many."""

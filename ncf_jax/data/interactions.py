@@ -40,7 +40,7 @@ class Report:
     parts: dict[str, int] | None = None
     synthetic: bool = False
 
-    def leave_out(self, reason: str, rows: int) -> None:
+    def leave_out(self, reason: str, rows: int | np.integer) -> None:
         if rows:
             self.left_out[reason] = self.left_out.get(reason, 0) + int(rows)
 
@@ -95,7 +95,9 @@ class Interactions:
 
     @property
     def _negatives(self) -> int:
-        return int(np.count_nonzero(self.negative_events.events.kinds)) if self.negative_events else 0
+        return (
+            int(np.count_nonzero(~self.negative_events.events.are_positive())) if self.negative_events else 0
+        )
 
     def summary(self) -> dict[str, Any]:
         """What was read and how, as plain values."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data import arrays, negatives, store
-from ncf_jax.data.events import Events, Kind, copies
+from ncf_jax.data.events import Events, copies
 from ncf_jax.data.interactions import COPY, PARTS, TRAIN, Interactions, Report, assemble
 from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs, Ragged, user_ranges
@@ -94,14 +94,14 @@ def _pieces(
     for first, events in _ranges(old, day, all_ids, types, report):
         logs: dict[str, Ragged] = {}
         if has_negatives:
-            negative = events.where(negatives.of_same_pairs(events, events.kinds != Kind.POSITIVE))
+            negative = events.where(negatives.of_same_pairs(events, ~events.are_positive()))
             logs["negatives"] = _with_only(negative, stored | {"kinds", "amounts"})
             events, users = (
                 negatives.net(events, types, config.repeats),
                 user_rows[first:][: events.num_users],
             )
             events = replace(events, items=item_rows[events.items])
-            events = events.where((events.kinds == Kind.POSITIVE) & (events.items != UNKNOWN))
+            events = events.where(events.are_positive() & (events.items != UNKNOWN))
             events = events.of_users(np.flatnonzero(users != UNKNOWN))
         logs["pairs"] = pairs = events.merged(config.repeats, config.repeat_time)
         logs["events"] = _with_only(events, stored | amounts)
@@ -119,7 +119,10 @@ def _ranges(
     old: Split, day: Interactions, ids: _Ids, types: Vocabulary, report: Report
 ) -> Iterator[tuple[int, Events]]:
     """The first user of each range, and the rows of both logs as they were read, with each event once."""
-    positives = {old: [old.entries(part) for part in PARTS], day: [day.entries]}
+    positives: dict[Split | Interactions, list[Ragged]] = {
+        old: [old.entries(part) for part in PARTS],
+        day: [day.entries],
+    }
     rows = {log: ids.rows(log) for log in positives}
     negative = {log: (found.events, ids.rows(found)) for log in positives if (found := log.negative_events)}
     counts = np.zeros(len(ids.users) + 1, np.int64)

@@ -51,11 +51,11 @@ def as_read(positives: Events, negative: Events) -> Events:
 
 def net(events: Events, types: Vocabulary, repeats: str) -> Events:
     """The same events after the returns. A purchase has what is left of its quantity, or is `LEFT_OUT`."""
-    shares, is_positive = _shares_kept(events, types), events.kinds == Kind.POSITIVE
+    shares, is_positive = _shares_kept(events, types), events.are_positive()
     scaled = events.columns().keys() & ({"amounts"} if repeats == "count" else {"amounts", "values"})
-    changes = {name: (getattr(events, name) * shares).astype(np.float32) for name in scaled}
+    changes: dict[str, Any] = {name: (getattr(events, name) * shares).astype(np.float32) for name in scaled}
     kinds = np.where(is_positive & (shares == 0), Kind.LEFT_OUT, np.asarray(events.kinds)).astype(np.int8)
-    return Events(events.offsets, **events.columns() | changes | {"kinds": kinds})
+    return replace(events, **changes, kinds=kinds)
 
 
 def rejected(events: Events, types: Vocabulary) -> Pairs:
@@ -103,5 +103,5 @@ def _shares_kept(events: Events, types: Vocabulary) -> NDArray[np.float64]:
 
 def _are_purchases(events: Events, types: Vocabulary) -> NDArray[np.bool_]:
     browsing = [row for row, name in enumerate(types) if _BROWSING.search(name)]
-    is_positive: NDArray[np.bool_] = events.kinds == Kind.POSITIVE
+    is_positive = events.are_positive()
     return is_positive if events.types is None else is_positive & ~np.isin(events.types, browsing)

@@ -114,6 +114,7 @@ class Split:
         """
         if (log := self.negative_events) is None:
             return Pairs.of([], [], len(users))
+        rows: NDArray[np.integer]
         if isinstance(users, list):
             rows, lines = self.users.rows(users), log.users.rows(users)
         else:

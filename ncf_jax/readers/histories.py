@@ -43,7 +43,7 @@ def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig, has_targets:
     data = reading.read_history(source, config, has_targets)
     events: Any = data.events()
     if is_read and of_run.min_value is not None and events.values is not None:
-        is_low = (events.kinds == Kind.POSITIVE) & (events.values < np.float32(of_run.min_value))
+        is_low = events.are_positive() & (events.values < np.float32(of_run.min_value))
         events = replace(events, kinds=np.where(is_low, Kind.DISLIKE, events.kinds))
     log = _apply_returns(data.users, data.items, events, data.event_types, data.read_config)
     if is_read or config.min_per_user == config.min_per_item == 1:
@@ -58,8 +58,9 @@ def _apply_returns(
     rejected = Pairs(np.zeros_like(events.offsets), events.items[:0])
     if np.asarray(events.kinds).any():
         rejected, events = negatives.rejected(events, types), negatives.net(events, types, config.repeats)
-    positive = events.kinds == Kind.POSITIVE
-    return Log(users, items, replace(events, kinds=None, amounts=None), types, positive, rejected)
+    return Log(
+        users, items, replace(events, kinds=None, amounts=None), types, events.are_positive(), rejected
+    )
 
 
 def _plain_rows(source: Any) -> list[dict[str, Any]] | None:

@@ -77,7 +77,7 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         of_events, negative, users = _fetch(staged, kept, query, report)
         if negative is not None:
             yield from _appended("negatives", negative, ends)
-        rows = {name: of_events[name] for name in ("times", "values", "parts") if name in of_events}
+        rows: Rows = {name: of_events[name] for name in ("times", "values", "parts") if name in of_events}
         rows["key"], user_keys = _keys(of_events), np.arange(1, users + 1, dtype=np.int64) << 32
         config = staged.config
         merged = _merged_parts(rows, config, report) if is_ready else {"pairs": _merged(rows, config, report)}
@@ -135,7 +135,7 @@ def _fetch(staged: Staged, kept: Kept, query: str, report: Report) -> tuple[Rows
 
 
 def _keys(rows: Rows) -> NDArray[np.int64]:
-    return rows["users"].astype(np.int64) << 32 | rows["items"]  # type: ignore[no-any-return]
+    return rows["users"].astype(np.int64) << 32 | rows["items"]
 
 
 def _in_order(rows: Rows, wanted: NDArray[np.bool_] | None = None) -> NDArray[np.int64]:

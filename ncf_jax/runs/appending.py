@@ -62,7 +62,9 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     if (remark := strays(whole.entries.times)) and day.entries.times.max(
         initial=0
     ) == whole.entries.times.max():
-        warn(f"With {day.source}, {remark}. Check their times.")
+        # A small day that comes whole after a pause need not be wrong.
+        tell = warn if strays(day.entries.times) else console.note
+        tell(f"With {day.source}, {remark}. Check their times.")
     repeats = int(np.count_nonzero(merging.found_in(old.split, PARTS, day.pairs, users, items).pair))
     console.note(
         f"Appended to {old.run.path}: {counted(len(day) - repeats, 'new pair')} and {counted(repeats, 'repeat')}, "
@@ -90,7 +92,7 @@ def _without_latest(day: Interactions, share: float) -> Interactions:
             if is_by_time
             else is_kept[day.users.rows(users)][log.users()]
         )
-        return log.where(keep)  # type: ignore[no-any-return]
+        return log.where(keep)
 
     kept, negative = earlier(events, day.users), day.negative_events
     which = "the latest" if is_by_time else "some users'"

@@ -181,7 +181,7 @@ def test_a_handful_of_validation_users_chooses_nothing(trained, day, command, tm
     flags = ["--init-from", trained(refit="all"), "--append", "--out", tmp_path / "run", "--devices", 1]
     status, _, notes = command("train", tmp_path / "day.csv", *flags, "--epochs", 3)
     assert (status, "too few to choose" in notes) == (0, True)
-    assert "refit on train + validation + test for 3 epochs" in repr(ncf.load(tmp_path / "run", devices=1))
+    assert "refit on train + validation + test from epoch 3" in repr(ncf.load(tmp_path / "run", devices=1))
 
 
 def test_a_new_user_and_a_new_item_are_learnt_from_the_day(trained, log):
