@@ -50,9 +50,8 @@ def test_it_beats_the_model_alone_and_keeps_up_with_counting(shop, model):
     found = model.evaluate(keep_seen=True)
     assert found["ndcg@10"] > 1.5 * alone.evaluate(keep_seen=True)["ndcg@10"]
     assert found["ndcg@10"] > 0.95 * found.baselines["own_history"]["ndcg@10"]
-    np.testing.assert_allclose(
-        model.score("u1", list(model.items)), alone.score("u1", list(model.items)), atol=1e-6
-    )
+    items = model.items.ids(np.flatnonzero(model._model.trained_items))
+    np.testing.assert_allclose(model.score("u1", items), alone.score("u1", items), atol=1e-6)
 
 
 def test_evaluation_batch_lists_and_live_requests_are_the_same(model, shop, compilations):
@@ -114,7 +113,7 @@ def test_reasons(model, shop, trained):
 def test_it_is_fitted_again_after_a_kill_and_survives_saving_and_appending(run, model, shop, tmp_path):
     expected, copy = model.recommend(["u1", "u2"], keep_seen=True), shutil.copytree(run, tmp_path / "copy")
     shutil.rmtree(copy / "reranker")
-    with pytest.warns(ncf.NcfWarning, match="has no re-ranker"):
+    with pytest.raises(ncf.StorageError, match="lacks its re-ranker"):
         ncf.load(copy, devices=1)
     model.save(tmp_path / "saved")
     others = (
@@ -139,9 +138,9 @@ def test_the_export_holds_the_reranker_and_the_counts(model, tmp_path):
     inputs = stages.pair_inputs(context, Pairs(np.array([0, 10]), rows))
     reranker = jax.export.deserialize(bytearray((tmp_path / "reranker.jaxexport").read_bytes()))
     np.testing.assert_allclose(reranker.call(inputs), listed["score"], atol=1e-4)
-    np.testing.assert_array_equal(
-        np.load(tmp_path / "item_counts.npz")["demand_1"][rows], inputs[:, names.index("demand_1")]
-    )
+    places = list(map(np.load(tmp_path / "item_ids.npy").tolist().index, listed["item"]))
+    demand = np.load(tmp_path / "item_counts.npz")["demand_1"]
+    np.testing.assert_array_equal(demand[places], inputs[:, names.index("demand_1")])
 
 
 def test_a_reranker_of_ones_own_is_checked_when_it_is_loaded(shop, tmp_path):
