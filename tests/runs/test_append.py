@@ -234,7 +234,8 @@ def test_the_manuals_recipe(log, command, tmp_path, monkeypatch):
     for line in [f"{first[0]} --model gmf --factors 8 --batch-size 500 --epochs 1", *night]:
         if line.startswith("ncf "):
             epochs = ["--epochs", 8] * ("--append" in line)
-            assert command(*shlex.split(line)[1:], *epochs, "--devices", 1)[0] == 0, line
+            status, out, notes = command(*shlex.split(line)[1:], *epochs, "--devices", 1)
+            assert status == 0, out + notes
         else:
             subprocess.run(line, shell=True, check=True)
     assert (
