@@ -24,7 +24,7 @@ import orbax.checkpoint as ocp
 EPOCHS = 4
 FLAGS = f"--epochs {EPOCHS} --patience 0 --factors 8 --batch-size 250 --dropout 0.1 --tables sparse --candidates 20"
 # Saving after every call puts checkpoints within epochs too.
-FLAGS += " --checkpoint-minutes 1e-9 --quiet"
+FLAGS += " --iterations 2 --checkpoint-minutes 1e-9 --quiet"
 
 
 def start(run: Path) -> subprocess.Popen[bytes]:
@@ -39,17 +39,17 @@ def wait_for(process: subprocess.Popen[bytes], condition: Callable[[], bool]) ->
 
 def outcome(run: Path) -> object:
     """The bytes of every kept checkpoint's weights and optimizer state, and the log without its timings."""
-    parts = sorted(run.glob("checkpoints/step-*/part-*"))
+    parts = sorted(run.glob("*/step-*/part-*"))
     arrays = [
         jax.tree.map(lambda leaf: leaf.tobytes(), ocp.PyTreeCheckpointer().restore(part)) for part in parts
     ]
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert [line["epoch"] for line in lines] == list(range(1, EPOCHS + 1))
+    assert [line["epoch"] for line in lines] == [1, 2, *range(1, EPOCHS + 1)]
     return arrays, [(line["loss"], line["validation"]) for line in lines]
 
 
 def saving(run: Path) -> bool:
-    return any(run.glob("checkpoints/.partial-step-*"))
+    return any(run.glob("*/.partial-step-*"))
 
 
 def stage(run: Path) -> str:
@@ -57,10 +57,12 @@ def stage(run: Path) -> str:
         return "during a save"
     if not (run / "data").exists():
         return "before the run was written"
-    if not (run / "metrics.jsonl").exists() or not any(run.glob("checkpoints/step-*")):
+    if not (run / "metrics.jsonl").exists() or not any(run.glob("*/step-*")):
         return "before the first checkpoint"
     return (
-        "after the last epoch" if (run / "metrics.jsonl").read_text().count("\n") == EPOCHS else "in training"
+        "after the last epoch"
+        if (run / "metrics.jsonl").read_text().count("\n") == 2 + EPOCHS
+        else "in training"
     )
 
 

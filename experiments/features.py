@@ -134,7 +134,7 @@ def warm(data: str, settings: Row, out: Path) -> list[Row]:
             "samples a CPU second": round(float(np.median(rates))),
         }
 
-    settings = {"refit": "none", "candidates": "all"} | settings
+    settings = {"start": "random", "refit": "none", "candidates": "all"} | settings
     variants = {
         "ids": {name: settings[name] for name in settings if "feature" not in name},
         "features": settings,

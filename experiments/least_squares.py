@@ -40,7 +40,8 @@ from support.common import (
 
 import ncf_jax as ncf
 
-PHASE, PHASE_ALONE = "least-squares", ("--start", "least-squares", "--epochs", 0, "--iterations")
+# Without recency, all tools solve the same problem.
+PHASE, PHASE_ALONE = "least-squares", ("--recency", 0, "--epochs", 0, "--iterations")
 LEVEL = 0.99  # a peer has levelled off at this share of its best figure
 UNTUNED = {"factors": 64, "alpha": 40, "reg": 10}  # implicit's settings in night.py
 RECALL_AT, USERS_FOR_RECALL = (10, 100), 10_000

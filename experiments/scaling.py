@@ -36,7 +36,12 @@ BATCH = 65_536
 def profiled(*jobs: tuple[Sequence[int], Sequence[object]]) -> list[float]:
     """The samples a second of `ncf profile` with each job's flags on its cores, all started together."""
     commands = [
-        ["taskset", "-c", ",".join(map(str, cores)), *ncf_command("profile", *flags, "--json", "--quiet")]
+        [
+            "taskset",
+            "-c",
+            ",".join(map(str, cores)),
+            *ncf_command("profile", *flags, "--start=random", "--json", "--quiet"),
+        ]
         for cores, flags in jobs
     ]
     started = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
@@ -128,7 +133,7 @@ def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
 
 def feeding(data: str, arguments: argparse.Namespace) -> list[Row]:
     ways: dict[str, dict[str, Any]] = {"preloaded": {}, "streamed in 8 windows": {"data_memory": 0.0032}}
-    train, split = partial(ncf.train, data, devices=1, batch_size=8192), ncf.split(data)
+    train, split = partial(ncf.train, data, start="random", devices=1, batch_size=8192), ncf.split(data)
     turns = [
         [
             *(rate_of(train(epochs=5, **settings).history) for settings in ways.values()),

@@ -2,7 +2,7 @@
 
     python experiments/time_to_quality.py ML-1M --out runs/benchmark [--recbole-seconds 600]
 
-Nobody trains on the validation items. ncf_jax runs its default preset for several lengths of schedule, with no
+Nobody trains on the validation items. ncf_jax runs its default preset for several numbers of epochs, with no
 compilation cache, and ALS in several sizes, each tuned beforehand. RecBole runs its defaults with 4 negatives.
 It and ALS are handed arrays, and their validation is not timed. Within any budget of time, a tool's result is its
 row with the best validation.
@@ -46,7 +46,7 @@ def row(tool: str, how: str, seconds: float, evaluate: Callable[..., ncf.Evaluat
 
 
 def own_rows(data: str, out: Path) -> Iterator[Row]:
-    for epochs in (2, 4, 8, 16, 32):
+    for epochs in (0, 1, 2):
         command = ncf_command(
             "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--quiet"
         )

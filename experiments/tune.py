@@ -52,7 +52,7 @@ def run_trial(study: optuna.Study, data: str, fixed: dict[str, Any]) -> None:
         if "validation" not in epoch:
             raise ncf.ConfigError("Tuning needs validation data. Choose a split that has some.")
         scores.append(next(value for name, value in epoch["validation"].items() if name.startswith("ndcg@")))
-        trial.report(scores[-1], epoch["epoch"])
+        trial.report(scores[-1], len(scores))
         if trial.should_prune():
             raise optuna.TrialPruned
 

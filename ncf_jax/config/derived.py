@@ -15,7 +15,7 @@ HIGHEST_APPEND_RATE = 0.003  # for cosine scores, whose usual rate needs a long 
 WARMUP_PER_DOUBLING = 0.02
 FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
 # After least squares, gradient steps only fine-tune: briefly, and at a share of the preset's rate.
-WARM_ITERATIONS, FINE_TUNING_PAIRS, FINE_TUNING_RATE = 2, 500_000, 1 / 7
+FINE_TUNING_PAIRS, FINE_TUNING_RATE = 500_000, 1 / 7
 MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS, RECENCY = 128, 4_000_000, 4.0
 MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
@@ -89,10 +89,6 @@ def _factors(config: Config, facts: Facts) -> int | None:
         MOST_FACTORS >> (users + items > ROWS_FOR_HALF_THE_FACTORS),
         1 << max(min(users, items) // 8, 8).bit_length(),
     )
-
-
-def _iterations(config: Config, _: Facts) -> int | None:
-    return WARM_ITERATIONS if _solves(config) and config.origins["start"] == "inherited" else None
 
 
 def _alpha(config: Config, facts: Facts) -> float | None:
@@ -206,7 +202,6 @@ def _growth(train: TrainConfig, facts: Facts) -> float:
 RULES: dict[str, Callable[[Config, Facts], Any]] = {
     "start": _start,
     "factors": _factors,
-    "iterations": _iterations,
     "alpha": _alpha,
     "ridge": _ridge,
     "recency": _recency,
@@ -222,4 +217,4 @@ RULES: dict[str, Callable[[Config, Facts], Any]] = {
     "learning_rate": _learning_rate,
     "warmup": _warmup,
 }
-OVER_INHERITED = ("iterations", "rerank", "refit", "epochs", "learning_rate", "warmup")
+OVER_INHERITED = ("rerank", "refit", "epochs", "learning_rate", "warmup")

@@ -61,7 +61,9 @@ class TrainConfig(Settings):
         "least-squares",
         "solve the factors before the gradient steps, where they are those of ids in a built-in model",
     )
-    iterations: int = setting(5, "of least squares", least=1)
+    iterations: int | None = setting(
+        None, "of least squares, each of which is then validated; by default 5", least=1
+    )
     alpha: float | None = setting(
         None, "mean confidence of a pair in least squares; by default it follows the density", above=0
     )

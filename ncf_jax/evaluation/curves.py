@@ -26,8 +26,12 @@ def plot(groups: Mapping[str, Sequence[Curve]], path: Path) -> None:
         style: dict[str, Any] = {"color": colour, "linestyle": dashes, "marker": ".", "alpha": 0.8}
         for history in filter(None, histories):
             epochs = [epoch for epoch in history if not epoch.get("refit")]  # a refit has no validation
-            numbers = [epoch["epoch"] for epoch in epochs]
-            (legend[name],) = losses.plot(numbers, [epoch["loss"] for epoch in epochs], **style)
+            # The start ends at epoch 0, and has another kind of loss.
+            steps = [epoch for epoch in epochs if epoch["phase"] == "sgd"]
+            numbers = range(len(steps) - len(epochs) + 1, len(steps) + 1)
+            (legend[name],) = losses.plot(
+                range(1, len(steps) + 1), [epoch["loss"] for epoch in steps], **style
+            )
             metrics = [epoch.get("validation", {}) for epoch in epochs]
             if ndcg := next((key for each in metrics for key in each if key.startswith("ndcg@")), None):
                 label, values = f"validation {ndcg}", [each.get(ndcg, float("nan")) for each in metrics]

@@ -58,20 +58,18 @@ class Driver:
         checkpoint = choice.to_resume(checkpoints)
         progress = checkpoint.progress if checkpoint else Progress()
         if (done := len(progress.history)) > phase.length and not plan.refits:
-            raise ConfigError(
-                f"This run has {done} {phase.unit}s already, more than --{phase.unit}s {phase.length}."
-            )
+            raise ConfigError(f"This run has {done} epochs already, more than --epochs {phase.length}.")
         with processes.together():
             if processes.is_primary():
                 job.run.save()
                 job.run.rewrite_log(self._results.history() + progress.history, job.resources.tensorboard)
                 checkpoints.prune(job.resources.keep_checkpoints, progress)
         if checkpoint and progress.is_over(phase.length, plan.patience):
-            console.note(f"{job.run.path / plan.name} is finished already, at {phase.unit} {done}.")
+            console.note(f"{job.run.path / plan.name} is finished already.")
             return progress
 
         if checkpoint:
-            console.note(f"Resuming in {phase.unit} {done + 1}, at step {progress.step:,}.")
+            console.note(f"Resuming in {phase.label} {done + 1}, at step {progress.step:,}.")
         params = load_params(checkpoint, job.net, job.placement) if checkpoint else self._first_weights(plan)
         saver = Saver(checkpoints, job.net, job.placement, job.resources.keep_checkpoints, checkpoint)
         with closing(phase), closing(saver):
@@ -83,7 +81,7 @@ class Driver:
             except NotFiniteError:
                 saver.wait()
                 raise TrainingError(
-                    f"Training diverged in {phase.unit} {-(-progress.step // phase.steps_per_epoch)}: the loss or "
+                    f"Training diverged in {phase.label} {-(-progress.step // phase.steps_per_epoch)}: the loss or "
                     "the weights are no longer finite. Earlier checkpoints are kept. Train with a lower "
                     "--learning-rate, or a --warmup, into another --out or with --overwrite."
                 ) from None
@@ -110,7 +108,7 @@ class Driver:
         with signals.deferred() as received:
             while not progress.is_over(length, phase.plan.patience):
                 done = len(progress.history)
-                label = f"{'refit ' * bool(phase.plan.refits)}{phase.unit} {done + 1}/{length}"
+                label = f"{phase.label} {done + 1}/{length}"
                 with console.progress(label, length * steps, progress.step) as show:
                     while progress.step < (done + 1) * steps:
                         stop_or_save(received)
@@ -154,7 +152,7 @@ class Driver:
         }
         if phase.plan.refits:
             epoch["refit"] = True
-        elif job.run.plan.validation and phase.is_validated(epoch["epoch"]):
+        elif job.run.plan.validation and phase.is_validated():
             started = time.monotonic()
             epoch |= job.validate(state.params) | {"validation_seconds": time.monotonic() - started}
         progress.history.append(epoch)

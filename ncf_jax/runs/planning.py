@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import optax
 
-from ncf_jax.config.derived import WARM_ITERATIONS
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW
 from ncf_jax.config.training import TrainConfig
@@ -31,6 +30,7 @@ from ncf_jax.training.windows import bytes_per_pair
 ROWS_SWEPT_PER_ID = 3
 # Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
 DENSE_NUMBERS_PER_SAMPLE = 400
+ITERATIONS, WARM_ITERATIONS = 5, 2
 # With fewer, least squares gains less from a further device than its start costs.
 PAIRS_SOLVED_PER_DEVICE = 200_000
 SOLVING_SHARE = 0.7  # of the free memory, which least squares may take for the sake of more cores
@@ -92,8 +92,10 @@ class Planner:
             phases.append(replace(phase, **{"after": phases[-1].name} | changes))
 
         if self._solves:
-            options = {"is_warm": bool(config.init_from or config.pretrained_gmf)}
-            append(PhasePlan("least-squares", LEAST_SQUARES, length=config.iterations, options=options))
+            append(
+                stored.phase(LEAST_SQUARES)
+                or _solving(LEAST_SQUARES, config.iterations, bool(config.init_from))
+            )
         search = self._sgd(stored, CHECKPOINTS, ("train",), fitting, config.epochs)
         append(search, length=config.epochs, patience=config.patience)
         if config.rerank:
@@ -103,8 +105,8 @@ class Planner:
 
         if any(len(getattr(self.split, part)) for part in config.refit_parts[1:]):
             if self._solves:
-                refit = PhasePlan("least-squares", REFIT, config.refit_parts, WARM_ITERATIONS)
-                append(refit, after=LEAST_SQUARES, refits=LEAST_SQUARES, options={"is_warm": True})
+                refit = _solving(REFIT, None, is_warm=True)
+                append(refit, parts=config.refit_parts, after=LEAST_SQUARES, refits=LEAST_SQUARES)
             else:
                 phases.append(replace(phases[0], name="refit-start"))
             name, epochs = REFIT_SGD if self._solves else REFIT, search.options["schedule_epochs"]
@@ -216,6 +218,14 @@ class Planner:
         is_exchanged = placement.tables.name == "sharded" and devices.count > 1
         if self.config.exchange_precision != "float32" and not is_exchanged:
             warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")
+
+
+def _solving(name: str, iterations: int | None, is_warm: bool) -> PhasePlan:
+    """Validating costs more than an iteration, so only a given number of them is logged one by one."""
+    steps = 1 if iterations else WARM_ITERATIONS if is_warm else ITERATIONS
+    return PhasePlan(
+        "least-squares", name, length=iterations or 1, options={"is_warm": is_warm, "steps": steps}
+    )
 
 
 def _unstored(kind: str, **options: Any) -> PhasePlan:

@@ -23,8 +23,11 @@ def append(folder: Path, epochs: Iterable[Epoch]) -> None:
         folder.mkdir(exist_ok=True)
         with (folder / EVENTS).open("ab") as file:
             for epoch in epochs:
-                phase = "refit" if epoch.get("refit") else "train"
-                scalars = {f"validation/{name}": value for name, value in epoch.get("validation", {}).items()}
+                kind = "" if epoch["phase"] == "sgd" else f"{epoch['phase']}/"
+                phase = kind + ("refit" if epoch.get("refit") else "train")
+                scalars = {
+                    f"{kind}validation/{name}": value for name, value in epoch.get("validation", {}).items()
+                }
                 scalars[f"{phase}/loss"] = epoch["loss"]
                 scalars[f"{phase}/samples_per_second"] = epoch["samples"] / epoch["train_seconds"]
                 values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]

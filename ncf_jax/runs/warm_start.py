@@ -89,7 +89,7 @@ class WarmStart:
         run = self.sources["init_from"].run
         if given.get("preset", run.config.train.preset) != run.config.train.preset:
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
-        own = {*ReadConfig.names(), *SOURCES, "append", "hold_out", "learning_rate"}
+        own = {*ReadConfig.names(), *SOURCES, "append", "hold_out", "learning_rate", "iterations"}
         # These follow the size of each new log, unless they were chosen.
         own |= {
             name for name in ("alpha", "ridge", "epoch_size") if run.config.origins.get(name) not in CHOSEN
@@ -104,6 +104,10 @@ class WarmStart:
 
     def require_fit(self, config: Config, has_data: bool) -> None:
         appending.require_usable(config, has_data)
+        old = self.sources.get("init_from")
+        was_solved = old and old.run.config.train.start == "least-squares"
+        if self.sources and config.train.start == "least-squares" and not was_solved:
+            raise ConfigError("Least squares can go on only from a run that started so. Leave out --start.")
         for name, source in self.sources.items():
             run, kind = source.run, name.removeprefix("pretrained_")
             if name != "init_from":

@@ -21,12 +21,14 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.ranking import fold_in, vectors
 from ncf_jax.runs.memory import Estimate
-from ncf_jax.training import optimizers, windows
+from ncf_jax.training import optimizers, solver, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import FeatureArrays
+from ncf_jax.training.least_squares import Problem, Work
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler
+from ncf_jax.training.segments import LENGTHS, LONG_SEGMENT, Chunk, Segmented
 from ncf_jax.training.state import TrainState, first_params
 
 pytestmark = pytest.mark.gpu_compile
@@ -55,7 +57,7 @@ class Case:
         )
 
     def made(self, h100):
-        config = resolve(self.settings, size=Size(*SIZES[self.size]))
+        config = resolve({"start": "random"} | self.settings, size=Size(*SIZES[self.size]))
         users, items, _ = SIZES[self.size]
         kind = (
             ShardedTables(config.train.exchange_precision) if self.tables == "sharded" else KINDS[self.tables]
@@ -199,6 +201,47 @@ def test_a_training_call(h100, case):
     assert 0.97 * documented <= sent <= (1 + spare) * documented
     if case.tables == "sharded":  # and one for the ids of the whole call
         assert sorted(each.kind for each in exchanges) == ["all-reduce", *["all-to-all"] * 3]
+
+
+def solving(case, h100):
+    """The three programs of half an iteration for each side, the bytes of a device's data, and the model."""
+    _, net, placement = case.made(h100)
+    (users, items, pairs), devices, problem = SIZES[case.size], case.devices, Problem(1.0, 1.0)
+    size, programs = placement.devices.hardware.pairs_per_chunk, []
+
+    def table(rows):
+        lengths = (rows,) if placement.tables.axis is None else (devices, -(-rows // devices))
+        return shape((*lengths, net.widths()[0]), np.float32)
+
+    def chunks(length, share):
+        stack = devices, -(-int(share * pairs) // (devices * size))
+        slots = (*stack, size // length, length)
+        return Chunk(*[shape(slots[:3], np.int32)] * 2, shape(slots, np.int32), shape(slots, np.float32))
+
+    window = Segmented(tuple(chunks(length, 0.35) for length in LENGTHS.values()), chunks(LONG_SEGMENT, 0.15))
+    for solved, fixed in ((users, items), (items, users)):
+        begin, solve, finish = solver.programs(placement, net.factors, long_rows=100)
+        first = begin.lower(table(solved), table(fixed), problem)
+        work = Work(*(shape(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(first.out_info)))
+        last = finish.lower(table(solved), work, shape(100, np.int32), problem)
+        programs += [lowered.compile() for lowered in (first, solve.lower(work, window, problem), last)]
+    return programs, 2 * sum(4 * leaf.size for leaf in jax.tree.leaves(window)) / devices, net, placement
+
+
+@pytest.mark.parametrize(
+    "case", [Case("nvidia", 1, "dense"), Case("10M", 1, "sparse"), Case("10M", 8, "sharded")], ids=str
+)
+def test_least_squares(h100, case):
+    programs, data, net, placement = solving(case, h100)
+    assert sum(map(host_waits, programs)) == 0
+
+    # Each row's factors go to every other device once, and nothing else is of that order.
+    sent = sum(traffic.bytes_sent(traffic.collectives(each.as_text()), case.devices) for each in programs)
+    factors = 4 * net.factors * (net.num_users + net.num_items) * (case.devices - 1) / case.devices
+    assert factors <= sent <= 1.01 * factors
+
+    estimate = Estimate({}, {}, np.inf, placement.devices, np.inf).for_least_squares(net, placement)
+    assert max(map(bytes_held, programs)) <= estimate.total + data < 2 * max(map(bytes_held, programs)) + 2e9
 
 
 SERVING = [

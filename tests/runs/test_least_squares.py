@@ -28,10 +28,8 @@ def phases_of(model):
 
 def test_the_default_solves_and_then_fine_tunes_and_beats_popularity(log):
     model = ncf.train(log, **ONE)
-    assert phases_of(model) == ["least-squares"] * 5 + ["sgd"] * 2
-    assert ["validation" in line for line in model.history] == [False] * 4 + [True] * 3
-    losses = [line["loss"] for line in model.history[:5]]
-    assert losses[-1] < losses[1] < losses[0] < 1
+    assert phases_of(model) == ["least-squares", "sgd", "sgd"]
+    assert (model.history[0]["step"], all("validation" in line for line in model.history)) == (5, True)
     result = model.evaluate()
     assert result["ndcg@10"] > 1.5 * result.popularity["ndcg@10"]
 
@@ -92,7 +90,7 @@ def test_the_solved_model_scores_by_the_product_of_its_factors(trained, stored, 
 def test_gradient_steps_that_harm_lose_to_their_start_and_are_left_out_of_the_refit(trained, tmp_path):
     run = shutil.copytree(trained(**SOLVED), tmp_path / "run")
     harmed = ncf.load(trained(**SOLVED | {"epochs": 1, "learning_rate": 3.0, "refit": True}), devices=1)
-    assert phases_of(harmed) == ["least-squares"] * 5 + ["sgd"] + ["least-squares"] * 2
+    assert phases_of(harmed) == ["least-squares", "sgd", "least-squares"]
     assert "least squares, the best by validation" in harmed.evaluate().protocol["checkpoint"]
     assert harmed.recommend()["score"] == ncf.train(out=run, refit=True, **ONE).recommend()["score"]
 
@@ -103,9 +101,20 @@ def test_epochs_can_be_added_to_a_run_that_had_none(trained, stored, tmp_path):
     np.testing.assert_equal(stored(run), stored(trained(**SOLVED | {"epochs": 2})))
 
 
+def test_each_of_a_given_number_of_iterations_is_validated(trained):
+    history = ncf.load(trained(**SOLVED, iterations=4), devices=1).history
+    assert [line["step"] for line in history if "validation" in line] == [1, 2, 3, 4]
+    assert history[3]["loss"] < history[1]["loss"] < history[0]["loss"]
+
+
+def test_a_run_with_a_random_start_is_not_continued_by_least_squares(trained, log):
+    with pytest.raises(ncf.ConfigError, match="started so"):
+        ncf.train(log, init_from=trained(), start="least-squares", **ONE)
+
+
 def test_a_large_log_is_fine_tuned_on_a_sample(trained):
     model = ncf.load(trained(**SOLVED | {"epochs": 1, "epoch_size": 1000}), devices=1)
-    assert [line["samples"] for line in model.history[-2:]] == [3600, 1000 * 5]
+    assert [line["samples"] for line in model.history[-2:]] == [3600 * 5, 1000 * 5]
     assert resolve({}, size=Size(10**6, 10**5, 10**7)).train.epoch_size < 10**6
     assert resolve({"epochs": 3}, size=Size(10**6, 10**5, 10**7)).train.epoch_size is None
 
@@ -140,11 +149,11 @@ def test_repeats_age_and_values_raise_a_pairs_confidence(cause):
 
 
 def test_an_append_iterates_from_the_old_factors_and_learns_the_new_ids(trained, log, tmp_path):
-    old, like = trained(**SOLVED, split="none"), ncf.load(trained(**SOLVED, split="none"), devices=1)
+    like = ncf.load(old := trained(**SOLVED, split="none", iterations=30), devices=1)
     items = list(like.items.ids(like.split.events(users=like.users.rows(["u7"])).items))
     day = {"user": ["twin"] * len(items), "item": items, "time": 1_735_689_600 + np.arange(len(items))}
     model = ncf.train(day, tmp_path, init_from=old, append=True, **ONE)
-    assert phases_of(model) == ["least-squares"] * 2
+    assert [(line["phase"], line["step"]) for line in model.history] == [("least-squares", 2)]
     assert model.history[0]["loss"] == pytest.approx(like.history[-1]["loss"], rel=0.02)
     assert len(set(model.recommend("twin")["item"]) & set(model.recommend("u7")["item"])) >= 9
     assert model.config["ridge"] == pytest.approx(like.config["ridge"], rel=0.02)

@@ -1,7 +1,7 @@
 """What a phase offers. The driver does everything else: resuming, signals, the log, validation and checkpoints."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from ncf_jax.models.modules import Params
 from ncf_jax.runs import memory
@@ -32,7 +32,10 @@ class Phase:
     plan: PhasePlan
     results: Results
 
-    unit: ClassVar[str] = "epoch"  # what a pass over the data is called
+    @property
+    def label(self) -> str:
+        """Stands before an epoch's number."""
+        return "refit" if self.plan.refits else "epoch"
 
     @property
     def length(self) -> int:
@@ -45,7 +48,7 @@ class Phase:
     @property
     def samples(self) -> int:
         """In an epoch."""
-        return sum(len(getattr(self.job.split, part)) for part in self.plan.parts)
+        return self.steps_per_epoch * sum(len(getattr(self.job.split, part)) for part in self.plan.parts)
 
     def estimate(self) -> memory.Estimate | None:
         """Is called before anything is written, and refuses what does not fit."""
@@ -54,7 +57,7 @@ class Phase:
     def is_due(self) -> bool:
         return False
 
-    def is_validated(self, epoch: int) -> bool:
+    def is_validated(self) -> bool:
         return True
 
     def begin(self, params: Params, step: int) -> State:

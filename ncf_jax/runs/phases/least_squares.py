@@ -27,24 +27,30 @@ BYTES_HELD, BYTES_BUILT = 24, 40
 
 
 class LeastSquares(Phase):
-    """A step is an iteration. With the option `is_warm`, it goes on from the factors that it is given."""
+    """A step is an iteration. Its options are the `steps` for each line of the log, and `is_warm`, with which it
+    goes on from the factors that it is given.
+    """
 
-    unit = "iteration"
+    @property
+    def label(self) -> str:
+        return "refit by " * bool(self.plan.refits) + "least squares"
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return int(self.plan.options["steps"])
 
     def estimate(self) -> memory.Estimate:
-        return self._needs.with_data(BYTES_HELD * self._share / self._windows, BYTES_BUILT * self.samples)
+        return self._needs.with_data(BYTES_HELD * self._share / self._windows, BYTES_BUILT * self._pairs)
 
-    def is_validated(self, epoch: int) -> bool:
-        """Validating costs more than an iteration, so only a chosen number of them gets the whole curve."""
-        is_wanted = epoch == self.length or self.job.run.config.origins.get("iterations") == "given"
-        return is_wanted and self.job.net.is_factorisation()
+    def is_validated(self) -> bool:
+        """Otherwise its result is no model, and must not be chosen."""
+        return self.job.net.is_factorisation()
 
     def begin(self, params: Params, step: int) -> Weights:
         job, config = self.job, self.job.run.config.train
         data = "preloaded" if self._windows == 1 else f"streamed in {self._windows} windows"
-        console.note(
-            f"Solving {self._factors} factors by least squares on {job.placement.devices}: data {data}"
-        )
+        count, devices = self.length * self.steps_per_epoch, job.placement.devices
+        console.note(f"Solving {self._factors} factors in {count} iterations on {devices}: data {data}")
         pairs = Confidence.of(job.split, self.plan.parts, config).of_all()
         self._empty_loss = TARGET**2 * float(len(pairs) + np.sum(pairs.values, dtype=float))
         make = partial(Solver, job.placement, self._factors, self._windows)
@@ -114,8 +120,12 @@ class LeastSquares(Phase):
         return min(self.job.net.factors, *self.job.net.widths())
 
     @property
+    def _pairs(self) -> int:
+        return self.samples // self.steps_per_epoch
+
+    @property
     def _share(self) -> float:
-        return self.samples / self.job.placement.devices.count
+        return self._pairs / self.job.placement.devices.count
 
     @cached_property
     def _needs(self) -> memory.Estimate:
