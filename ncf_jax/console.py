@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from importlib.util import find_spec
 from typing import NoReturn
 
 SECONDS_BETWEEN_LINES = 30.0
@@ -60,7 +59,7 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
     """Shows how far a job is and the time left. Off a terminal, short jobs print nothing."""
-    if _quiet.get() or not _primary or not sys.stderr.isatty() or not find_spec("rich"):
+    if _quiet.get() or not _primary or not sys.stderr.isatty():
         yield _plain_lines(label, total, done)
         return
 

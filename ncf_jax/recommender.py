@@ -154,11 +154,7 @@ class Recommender:
             labels: 0 or 1 for each pair.
             threshold: A pair is predicted as 1 where its probability reaches this.
         """
-        model, rows, labels = (
-            self._model,
-            np.array(scores.paired(self._model, users, items)),
-            np.asarray(labels),
-        )
+        model, rows, labels = self._model, scores.paired(self._model, users, items), np.asarray(labels)
         if labels.shape == (is_trained := (rows >= 0).all(0)).shape:
             rows, labels = rows[:, is_trained], labels[is_trained]
         pairs = Pairs(np.arange(len(rows[0]) + 1), rows[1])
@@ -235,7 +231,8 @@ class Recommender:
         A single user is paired with all the items, and a single item with all the users. An unknown id is an
         error, or with `skip_unknown` gives NaN and a warning, as an id without a trained vector always does.
         """
-        return scores.scores(self._model, *scores.paired(self._model, users, items, skip_unknown))
+        user_rows, item_rows = scores.paired(self._model, users, items, skip_unknown)
+        return scores.scores(self._model, user_rows, item_rows)
 
     def similar_items(
         self,
@@ -296,12 +293,9 @@ class Recommender:
         skip_unknown: bool = False,
         approximate: float | bool | None = None,
     ) -> Iterator[Block]:
-        known = self.items
-        rows = (
-            np.arange(len(known))
-            if items is None
-            else rows_of(known, items, "item", skip_unknown=skip_unknown)
-        )
+        rows = np.arange(len(self.items), dtype=np.int32)
+        if items is not None:
+            rows = rows_of(self.items, items, "item", skip_unknown=skip_unknown)
         rules = self._rules.read({}, allow, block, titles, encoding)
         config = ListConfig(k=k, approximate=approximate)
         model = self._model.approximate(config.approximate)

@@ -87,15 +87,9 @@ def evaluate(**flags: Any) -> Result:
 
 def compare(**flags: Any) -> Result:
     table = api.compare(flags.pop("runs", []), **flags)
-    facts: dict[str, Any] = {
-        "groups": table.groups,
-        "checkpoints": table.checkpoints,
-        "protocol": table.protocol,
-        "baselines": table.baselines,
-        "list_changes": table.list_changes,
-        "differences": table.differences,
-    }
-    facts |= {"failed": table.failed} if {"max_drop", "beat_baselines"} & set(flags) else {}
+    names = ["groups", "checkpoints", "protocol", "baselines", "list_changes", "differences"]
+    names += ["failed"] if {"max_drop", "beat_baselines"} & set(flags) else []
+    facts = {name: getattr(table, name) for name in names}
     return Result({"runs": list(table)} | facts, repr(table), status=int(bool(table.failed)))
 
 
@@ -150,11 +144,9 @@ def serve(**flags: Any) -> Result:
 def export(out: str | None = None, overwrite: bool = False, **flags: Any) -> Result:
     out = out or str(Path(flags["run"]) / "export")
     manifest = _load(flags).export(out, overwrite=overwrite)
-    ranks = (
-        "ranks as the model does"
-        if manifest["inner_product"]
-        else "does not rank as the model does: use the scorer"
-    )
+    ranks = "ranks as the model does"
+    if not manifest["inner_product"]:
+        ranks = "does not rank as the model does: use the scorer"
     search = " For an index, use the search vectors." * ("search_vectors" in manifest)
     untrained = " and ".join(
         counted(count, side[:-1]) for side, count in manifest["untrained"].items() if count

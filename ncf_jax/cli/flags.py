@@ -30,18 +30,15 @@ class Parser(argparse.ArgumentParser):
         """Moves these flags into a section of the help that follows the positional arguments."""
         section = self.add_argument_group(title)
         for action in (self._option_string_actions[name] for name in flags):
-            next(
-                group for group in self._action_groups if action in group._group_actions
-            )._group_actions.remove(action)
+            action.container._group_actions.remove(action)  # type: ignore[attr-defined]
             section._group_actions.append(action)
         self._action_groups.insert(1, self._action_groups.pop())
 
 
 def _help(field: dataclasses.Field[Any], with_default: bool) -> str:
     default, alone = field.default, field.metadata["alone"]
-    remarks = [f"default: {as_typed(default)}"] * (
-        with_default and default is not None and default is not False
-    )
+    has_default = with_default and default is not None and default is not False
+    remarks = [f"default: {as_typed(default)}"] * has_default
     remarks += [f"alone: {alone}"] * (alone is not None)
     return field.metadata["help"].replace("%", "%%") + (f" ({'; '.join(remarks)})" if remarks else "")
 
@@ -69,8 +66,5 @@ def _parsing(field: dataclasses.Field[Any]) -> dict[str, Any]:
     if get_origin(kinds[0]) is tuple:
         # A second --where adds to the first, which would otherwise be dropped without a word.
         return options | {"nargs": "+", "action": "extend" if str in get_args(kinds[0]) else "store"}
-    return (
-        options
-        if field.metadata["alone"] is None
-        else options | {"nargs": "?", "const": field.metadata["alone"]}
-    )
+    alone = field.metadata["alone"]
+    return options if alone is None else options | {"nargs": "?", "const": alone}

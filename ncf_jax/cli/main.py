@@ -33,18 +33,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 warnings.showwarning = _show_warning
                 return _run(flags.pop("command"), flags.pop("json", False), flags)
     except NcfError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        cause = str(error)
     except MemoryError:
-        print("error: Memory ran out. Nothing stored was harmed. Free some, and try again.", file=sys.stderr)
-        return 2
+        cause = "Memory ran out. Nothing stored was harmed. Free some, and try again."
     except UnicodeEncodeError as error:
-        print(
-            f"error: {error.object[error.start : error.end]!a} cannot be written in {error.encoding}. "
-            "Use a UTF-8 locale, and check the ids and names that you typed.",
-            file=sys.stderr,
+        cause = (
+            f"{error.object[error.start : error.end]!a} cannot be written in {error.encoding}. "
+            "Use a UTF-8 locale, and check the ids and names that you typed."
         )
-        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # the reader has had enough, as `head` does
@@ -53,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not (message := describe_collective_failure(str(error))):
             raise
         console.abort(message)
+    print(f"error: {cause}", file=sys.stderr)
+    return 2
 
 
 def describe_collective_failure(error: str) -> str | None:
@@ -128,9 +126,8 @@ def _cleaning_up_on_signals() -> Iterator[None]:
         if len(received) == 1 or sys.exception() is None:  # a repeated signal must not cut the clean-up short
             raise SystemExit(128 + number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
-    handled = fatal if is_main else []
+    fatal = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    handled = [number for number in fatal if signal.getsignal(number) is signal.SIG_DFL]
     for number in handled:
         signal.signal(number, unwind)
     try:

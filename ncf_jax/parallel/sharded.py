@@ -92,9 +92,8 @@ class ShardedRoute:
             ids = self.requested[name]
             # The buckets' size must not decide this, or a resumed run might round differently.
             if len(tables[name]) <= len(self.places[name]):
-                return Masked.of(
-                    ids, jnp.zeros_like(tables[name]).at[ids].add(received, mode="drop"), slots[name]
-                )
+                sums = jnp.zeros_like(tables[name]).at[ids].add(received, mode="drop")
+                return Masked.of(ids, sums, slots[name])
             inverse, rows, used = unique(ids, slots[name])
             return Touched(rows, jnp.zeros_like(received).at[inverse].add(received, mode="drop"), used)
 

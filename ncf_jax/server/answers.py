@@ -11,6 +11,7 @@ from ncf_jax.config.serving import ListConfig
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import DataError, collected_warnings
+from ncf_jax.frame import Frame
 from ncf_jax.readers.histories import Checked
 from ncf_jax.runs.loading import RunInfo
 from ncf_jax.server.messages import MOST_EVENTS, Event, ListQuery, SimilarQuery
@@ -68,7 +69,7 @@ class Answers:
             columns["event"] = [split.event_types[row] if row >= 0 else None for row in events.types.tolist()]
         if self.rules.titles is not None:
             columns["title"] = map(self.rules.titles.get, columns["item"])
-        return {"history": _records(columns), "run": self.name}
+        return {"history": list(Frame(columns)), "run": self.name}
 
     def warm_up(self, longest: int) -> None:
         """Makes each kind of request, so that none has to compile, read a file or check the index later."""
@@ -88,14 +89,10 @@ class Answers:
         _, item, _, *others = (columns := block.frame().to_dict())
         shown = {"item": columns[item]} | {name: columns[name] for name in others if name != "source"}
         source = "model" if block.sources is None else str(block.sources[0])
-        return {"items": _records(shown), "source": source, "run": self.name}
+        return {"items": list(Frame(shown)), "source": source, "run": self.name}
 
 
 def _row(ids: Vocabulary, wanted: str, noun: str) -> np.ndarray:
     if UNKNOWN in (rows := ids.rows([wanted])):
         raise UnknownIdError(f"The model does not know the {noun} {wanted!r}.")
     return rows
-
-
-def _records(columns: Json) -> list[Json]:
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -33,29 +34,25 @@ class _Loaded(NamedTuple):
     rules: Stamps = ()  # the stamps of their files
 
 
+@dataclass
 class Watcher:
     """`answers` is None until the first load. A request takes it once, and so meets one model and one set of rules."""
 
-    def __init__(
-        self,
-        link: Path,
-        paths: Mapping[str, Path],
-        encoding: str | None,
-        approximate: float | None,
-        config: ServerConfig,
-    ) -> None:
-        self.answers: Answers | None = None
-        self.metrics = Metrics()
-        self._link, self._paths, self._encoding = link, paths, encoding
-        self._approximate, self._config = approximate, config
-        self._loaded: _Loaded | None = None
+    link: Path
+    paths: Mapping[str, Path]
+    encoding: str | None
+    approximate: float | None
+    config: ServerConfig
+    answers: Answers | None = None
+    metrics: Metrics = field(default_factory=Metrics)
+    _loaded: _Loaded | None = None
 
     def watch(self, devices: Devices) -> NoReturn:
         """The first load must work. A later change must stay for two polls, since a file may be half written."""
         tried = before = self._stamps()
         self._load(devices)
         while True:
-            time.sleep(self._config.poll_seconds)
+            time.sleep(self.config.poll_seconds)
             if (now := self._stamps()) == before != tried:
                 tried = now
                 try:
@@ -72,11 +69,11 @@ class Watcher:
 
     def _stamps(self) -> Hashable:
         """With the link's own, so that making it anew tries a failed run again."""
-        link = os.path.islink(self._link) and _modified(self._link)  # noqa: PTH114 - it never raises
-        return link, _stamp_of_run(self._link), self._stamps_of_rules()
+        link = os.path.islink(self.link) and _modified(self.link)  # noqa: PTH114 - it never raises
+        return link, _stamp_of_run(self.link), self._stamps_of_rules()
 
     def _load(self, devices: Devices) -> None:
-        started, path, loaded = time.monotonic(), self._link.resolve(), self._loaded
+        started, path, loaded = time.monotonic(), self.link.resolve(), self._loaded
         stamp = _stamp_of_run(path)
         if loaded is None or loaded.stamp != stamp:
             with memory.explained():
@@ -95,8 +92,8 @@ class Watcher:
     def _switch(self, loaded: _Loaded, started: float) -> None:
         with memory.explained():
             rules, stamps = self._read_rules(loaded.reader)
-            answers = Answers(shown(loaded.path.name), loaded.run, rules, self._approximate)
-            answers.warm_up(self._config.max_k)
+            answers = Answers(shown(loaded.path.name), loaded.run, rules, self.approximate)
+            answers.warm_up(self.config.max_k)
         self.answers, self._loaded = answers, loaded._replace(rules=stamps)
         console.note(
             f"Serving {shown(str(loaded.path))} ({loaded.run.checkpoint}) with {rules.eligible.sum():,} eligible "
@@ -105,12 +102,12 @@ class Watcher:
 
     def _read_rules(self, reader: RulesReader) -> tuple[Rules, Stamps]:
         """Reads the files again until none has changed meanwhile. No file is opened after this."""
-        described = {"items": self._paths["item_features"]} if "item_features" in self._paths else {}
-        allow, block, titles = map(self._paths.get, ("allow", "block", "titles"))
+        described = {"items": self.paths["item_features"]} if "item_features" in self.paths else {}
+        allow, block, titles = map(self.paths.get, ("allow", "block", "titles"))
         while True:
             stamps = self._stamps_of_rules()
             self._wait_for_writers(stamps)
-            rules = reader.read(described, allow, block, titles, self._encoding)
+            rules = reader.read(described, allow, block, titles, self.encoding)
             rules.catalogue.read_all()
             if stamps == self._stamps_of_rules():
                 return rules, stamps
@@ -118,24 +115,23 @@ class Watcher:
     def _wait_for_writers(self, stamps: Stamps) -> None:
         """A served file that is written over, as by `cp` or `>`, is whole only when its writer closes it."""
         served = self._loaded.rules if self._loaded else ()
-        for path, now, before in zip(self._paths.values(), stamps, served, strict=False):
+        for path, now, before in zip(self.paths.values(), stamps, served, strict=False):
             if now and before and now != before and now[:2] == before[:2] and _is_open_for_writing(path):
                 console.note(f"Waiting until {shown(path)} is closed by the program that writes it.")
                 self.metrics.stale.set(1)
                 while _is_open_for_writing(path):
-                    time.sleep(self._config.poll_seconds)
+                    time.sleep(self.config.poll_seconds)
 
     def _stamps_of_rules(self) -> Stamps:
-        return tuple(map(files.stamp, self._paths.values()))
+        return tuple(map(files.stamp, self.paths.values()))
 
 
 def _is_open_for_writing(path: Path) -> bool:
     """Linux refuses a read lease on such a file. It tells only the file's owner and root."""
     if sys.platform == "linux":
         with suppress(OSError), path.expanduser().open("rb") as file:
-            fcntl.fcntl(
-                file, fcntl.F_SETSIG, signal.SIGURG
-            )  # a writer that comes now would send a fatal SIGIO
+            # A writer that comes now would send a fatal SIGIO.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             try:
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             except BlockingIOError:

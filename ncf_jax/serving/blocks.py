@@ -28,9 +28,8 @@ class TextColumn(NamedTuple):
         return cls(codes, lambda some: [texts[code] for code in some.tolist()])
 
     def tolist(self) -> Sequence[str | None]:
-        return (self.dictionary.ids if isinstance(self.dictionary, Vocabulary) else self.dictionary)(
-            self.codes
-        )
+        known = self.dictionary
+        return known.ids(self.codes) if isinstance(known, Vocabulary) else known(self.codes)
 
     def to_arrow(self) -> pa.DictionaryArray:
         """With only the texts that occur."""
@@ -80,14 +79,12 @@ class Block(NamedTuple):
         return Frame({name: column.tolist() for name, column in columns.items()})
 
     def table(self) -> pa.Table:
-        return pa.table(
-            {
-                name: column.to_arrow()
-                if isinstance(column, TextColumn)
-                else pa.array(column, mask=np.isnan(column))
-                for name, column in self.columns().items()
-            }
-        )
+        def to_arrow(cells: Any) -> pa.Array:
+            return (
+                cells.to_arrow() if isinstance(cells, TextColumn) else pa.array(cells, mask=np.isnan(cells))
+            )
+
+        return pa.table({name: to_arrow(cells) for name, cells in self.columns().items()})
 
     def part(self, number: int, parts: int) -> "Block":
         """Only the rows of every `parts`-th owner, from this `number` on."""

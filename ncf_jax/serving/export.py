@@ -45,28 +45,32 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
     if jax.process_count() > 1:
         raise ConfigError("Export from a single process.")
     with files.writing(folder):
-        taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-        if taken and (not folder.is_dir() or any(path.name not in FILES for path in folder.iterdir())):
+        if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - FILES):
             raise StorageError(f"{folder} exists and is not an export. Choose another --out.")
-        if taken and not overwrite:
+        if not overwrite and any(folder.glob("*")):
             raise StorageError(f"{folder} is an export already. Add --overwrite to replace it.")
 
     split, is_inner_product = model.split, model.programs.fast_paths.is_inner_product
     users = np.flatnonzero(model.trained_users(np.arange(len(split.users))))
     items = np.flatnonzero(model.trained_items)
-    as_json = any(map(_has_long_id, (split.users, split.items)))
+    id_format = "json" if any(map(_has_long_id, (split.users, split.items))) else "npy"
 
     def user_vectors(rows: Rows) -> np.ndarray:
-        return np.asarray(_queries(model, model.user_vectors(Users(split, rows)))[0])
+        return np.asarray(_queries(model, model.user_vectors(Users(split, rows)))[0], "<f4")
+
+    def item_vectors(rows: Rows) -> np.ndarray:
+        return np.asarray(model.vectors.of_items(rows), "<f4")
 
     with files.replacing(folder) as partial:
         partial.mkdir()
-        user_width = _write_side(partial, "user", split.users, users, user_vectors, as_json)
-        item_width = _write_side(partial, "item", split.items, items, model.vectors.of_items, as_json)
+        _write_ids(partial / f"user_ids.{id_format}", split.users, users)
+        _write_ids(partial / f"item_ids.{id_format}", split.items, items)
+        _, user_width = _write_rows(partial / "user_vectors.npy", users, user_vectors)
+        _, item_width = _write_rows(partial / "item_vectors.npy", items, item_vectors)
         (partial / SCORER).write_bytes(_scorer(model, user_width, item_width))
         manifest = {
             "format": FORMAT,
-            "ids": "json" if as_json else "npy",
+            "ids": id_format,
             **origin,
             "users": len(users),
             "items": len(items),
@@ -78,7 +82,7 @@ def export(model: Model, folder: Path, origin: Mapping[str, Any], *, overwrite: 
             manifest["search_vectors"] = True
             queries, keys = (estimates(side, model.network, model.vectors.sample[0]) for side in factors)
             _write_rows(partial / USER_SEARCH, users, lambda rows: queries(user_vectors(rows)))
-            _write_rows(partial / ITEM_SEARCH, items, lambda rows: keys(model.vectors.of_items(rows)))
+            _write_rows(partial / ITEM_SEARCH, items, lambda rows: keys(item_vectors(rows)))
         if model.net.user_encoder is not None:
             _write_encoder(model, partial, users, items)
             manifest["max_history"] = model.net.max_history
@@ -105,23 +109,13 @@ def _has_long_id(vocabulary: Vocabulary) -> bool:
     return bool(lengths.max() > max(LONG_ID_BYTES, LONG_ID_TIMES_MEAN * lengths.mean()))
 
 
-def _write_side(
-    folder: Path,
-    side: str,
-    ids: Vocabulary,
-    kept: Rows,
-    vectors_of: Callable[[Rows], np.ndarray],
-    as_json: bool,
-) -> int:
-    """Gives the width of the vectors."""
-    if as_json:
-        with (folder / f"{side}_ids.json").open("w", encoding="ascii") as file:
+def _write_ids(path: Path, ids: Vocabulary, kept: Rows) -> None:
+    if path.suffix == ".json":
+        with path.open("w", encoding="ascii") as file:
             json.dump(ids.ids(kept), file)
     else:
         text = f"<U{np.diff(ids.offsets).max()}"
-        _write_rows(folder / f"{side}_ids.npy", kept, lambda rows: np.array(ids.ids(rows), text))
-    path = folder / f"{side}_vectors.npy"
-    return _write_rows(path, kept, lambda rows: vectors_of(rows).astype("<f4"))[1]
+        _write_rows(path, kept, lambda rows: np.array(ids.ids(rows), text))
 
 
 def _write_rows(path: Path, rows: Rows, block_of: Callable[[Rows], np.ndarray]) -> tuple[int, ...]:
@@ -156,10 +150,8 @@ def _scorer(model: Model, user_width: int, item_width: int) -> bytes:
 def _write_encoder(model: Model, folder: Path, user_rows: Rows, item_rows: Rows) -> None:
     """StableHLO from the weights, a user's item rows `[max_history]` and their own row, to a vector as exported."""
     net, tower = model.net, model.net.tower("users").precomputed()
-    encoder, example = (
-        jax.device_get(model.params[ENCODER]),
-        (np.zeros(net.max_history, np.int32), np.int32(0)),
-    )
+    encoder = jax.device_get(model.params[ENCODER])
+    example = np.zeros(net.max_history, np.int32), np.int32(0)
 
     def inputs_of(items: jax.Array, user: jax.Array) -> Inputs:
         """`items` ends in -1 as padding, and a `user` of -1 is a new one."""

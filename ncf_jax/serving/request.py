@@ -73,11 +73,8 @@ class Request:
         config = ListConfig(k=k, **settings) if settings or type(k) is not int else _plain_config(k)
         encoding = ReadConfig(**reading).encoding if reading else None
         has_files = any(isinstance(given, str | PathLike) for given in (titles, exclude, *described.values()))
-        if (
-            history is None
-            and reading
-            and ReadConfig(**reading) != ReadConfig(encoding=encoding if has_files else None)
-        ):
+        usable = {"encoding": encoding} if has_files else {}
+        if history is None and reading and ReadConfig(**reading) != ReadConfig.pick(usable):
             raise ConfigError(
                 "The reading flags apply to --history, and --encoding also to --titles. Leave them out, or add "
                 "the file that they are for."
@@ -95,9 +92,8 @@ class Request:
         if retriever:
             retriever = with_features(retriever, reader.for_the_model(described), encoding)
             _check_retriever(model, retriever, config)
-        if history is not None and not (
-            ids is not None and isinstance(history, list | tuple) and not history
-        ):
+        is_empty = ids is not None and isinstance(history, list | tuple) and not history
+        if history is not None and not is_empty:
             history = with_user(history, ids, model.split.items)
             given = GivenHistory.read(history, model, reading, reader.run.read)
             ids = list(given.users) if ids is None else ids

@@ -15,19 +15,16 @@ from ncf_jax.serving.ids import Ids, rows_of
 _PAIRS_AT_ONCE = 1 << 18
 
 
-def paired(model: Model, users: Ids, items: Ids, skip_unknown: bool = False) -> tuple[Rows, Rows]:
-    """Two columns of rows, UNKNOWN for an untrained id. A single user or item goes with all of the other side."""
-    user_rows = rows_of(model.split.users, users, "user", skip_unknown=skip_unknown)
-    item_rows = rows_of(model.split.items, items, "item", skip_unknown=skip_unknown)
+def paired(model: Model, users: Ids, items: Ids, skip_unknown: bool = False) -> Rows:
+    """The rows `[2, pairs]`, UNKNOWN for an untrained id. A single user or item goes with all of the other side."""
+    split = model.split
+    user_rows = rows_of(split.users, users, "user", skip_unknown=skip_unknown)
+    item_rows = rows_of(split.items, items, "item", skip_unknown=skip_unknown)
     if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
         raise ConfigError(f"{len(user_rows)} users cannot be paired with {len(item_rows)} items.")
-    user_rows, item_rows = np.broadcast_arrays(
-        _without_untrained(
-            user_rows, model.trained_users(np.maximum(user_rows, 0)), model.split.users, "user"
-        ),
-        _without_untrained(item_rows, model.trained_items[item_rows], model.split.items, "item"),
-    )
-    return user_rows, item_rows
+    user_rows = _without_untrained(user_rows, model.trained_users(user_rows.clip(0)), split.users, "user")
+    item_rows = _without_untrained(item_rows, model.trained_items[item_rows], split.items, "item")
+    return np.stack(np.broadcast_arrays(user_rows, item_rows))
 
 
 def scores(model: Model, users: Rows, items: Rows, parts: tuple[str, ...] = PARTS) -> NDArray[np.float32]:

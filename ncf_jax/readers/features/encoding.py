@@ -156,10 +156,9 @@ def encode(
     entries = [each.entries(schema) for each in collectors if isinstance(each, Discrete)]
     none = dataclasses.replace(Pairs.of([], [], ids), values=np.zeros(0, np.float32))
     numeric = [collector for collector in collectors if isinstance(collector, Numeric)]
-    ends = [0, *itertools.accumulate(len(collector.column.mean) for collector in numeric)]
-    numbers = np.empty((ids, ends[-1]), np.float32)
-    for collector, (first, stop) in zip(numeric, itertools.pairwise(ends), strict=True):
-        numbers[:, first:stop] = collector.standardise()
+    numbers = np.concatenate(
+        [np.empty((ids, 0)), *(collector.standardise() for collector in numeric)], axis=1, dtype=np.float32
+    )
     # All numbers together are about as long as one column's weights, however many columns they came in.
     numbers /= math.sqrt(len(numeric) or 1)
     return entries[0] if len(entries) == 1 else none.union(*entries), numbers

@@ -112,12 +112,8 @@ class Rows:
         """Gives each feature of `id, feature, value` rows a column, unless a model has read them as they are."""
         words = list(map(plain, self.names))
         found = [n for pattern in _LONG_FORM for n, word in enumerate(words) if re.fullmatch(pattern, word)]
-        if (
-            len(found) != 2
-            or self.id in found
-            or len(words) > 4
-            or any(self.names[n] in stored for n in found)
-        ):
+        is_stored = any(self.names[n] in stored for n in found)
+        if len(found) != 2 or self.id in found or len(words) > 4 or is_stored:
             return False
         of_ids: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         lines, left_out = dict[str, int](), Counter[str]()
