@@ -196,6 +196,21 @@ def test_a_word_among_numbers_or_dates_is_pointed_out(cell, kind):
         features_of({"item": range(41), "x": cells})
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1.5", "2.5", "ask us"],
+        ["1,50", "2,50", "3,99", "4,99", "ask us", "free"],
+        ["9.99", "19.99", "4.5"] * 5 + ["ask us"],
+        ["2024-01-10", "2024-01-11", "2024-01-12", "ask us"],
+    ],
+)
+def test_a_word_is_pointed_out_in_a_small_catalogue_too(cells):
+    items = range(len(cells))
+    with pytest.warns(ncf.NcfWarning, match="'x' is not read as .*, because of 'ask us'"):
+        features_of({"item": items, "x": cells, "brand": [f"b{item % 2}" for item in items]})
+
+
 @pytest.mark.filterwarnings("ignore:.*not Unicode")
 def test_movielens(shared):
     folder = shared / "data/ml-100k"

@@ -10,7 +10,7 @@ from ncf_jax.data.features import Column
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.features import cells
 from ncf_jax.readers.table import Table, shown
-from ncf_jax.readers.tolerant.literals import CURRENCY_CODE, decimal_mark, is_number, parse_number
+from ncf_jax.readers.tolerant.literals import CURRENCY_CODE, decimal_mark, has_digit, is_number, parse_number
 from ncf_jax.readers.tolerant.names import called, id_columns
 
 ID = "id"
@@ -109,7 +109,9 @@ def _numeric_kind(table: Table, name: str, seen: Counter[str]) -> str | None:
     if are_vectors(name, list(seen)[:20]):
         return "vector"
     for noun, odd in (("number", words), ("date", undated)):
-        if len(odd) < len(seen) / 10 and not is_code and not _has_lists(seen):
+        # A stray cell with digits may be one of a column of tags or codes, so fewer of those are allowed.
+        are_few = len(odd) < len(seen) / 10 if any(map(has_digit, odd)) else len(odd) <= len(seen) / 3
+        if are_few and not is_code and not _has_lists(seen):
             warn(
                 f"{table.name}: {shown(name)} is not read as {noun}s, because of {shown(odd[0])}. If that stands "
                 f"for no {noun}, leave such cells empty. Otherwise confirm with --feature-kinds "
