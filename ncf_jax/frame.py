@@ -31,7 +31,7 @@ class Frame:
 
     def __getitem__(self, name: str | slice) -> Any:
         if isinstance(name, slice):
-            return Frame({each: values[name] for each, values in self._columns.items()})
+            return Frame({column: values[name] for column, values in self._columns.items()})
         if name not in self._columns:
             raise KeyError(f"There is no column {name!r}. The columns are {', '.join(self._columns)}.")
         return self._columns[name]
@@ -67,7 +67,7 @@ class Frame:
         first, *others = (_aligned(name, values[:most]) for name, values in self._columns.items())
         blocks = [[first]]
         for column in others:
-            needed = sum(len(each[0]) + 2 for each in blocks[-1]) + len(column[0])
+            needed = sum(len(cells[0]) + 2 for cells in blocks[-1]) + len(column[0])
             if width is not None and needed > width and len(blocks[-1]) > 1:
                 blocks.append([first])
             blocks[-1].append(column)
@@ -81,7 +81,7 @@ class Frame:
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[Any]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(shown(each))}</{tag}>" for each in cells) + "</tr>"
+            return "<tr>" + "".join(f"<{tag}>{html.escape(shown(cell))}</{tag}>" for cell in cells) + "</tr>"
 
         rows = zip(*(values[:ROWS_SHOWN] for values in self._columns.values()), strict=True)
         more = f"<p>{len(self):,} rows in all</p>" if len(self) > ROWS_SHOWN else ""

@@ -35,8 +35,8 @@ def inspect(data: str, **flags: Any) -> Result:
     interactions.verify()
     features = for_log(described, interactions, config)
     return Result(
-        interactions.summary() | {SOURCES[side]: each.report for side, each in features.items()},
-        "\n".join([interactions.describe(), *(each.describe() for each in features.values())]),
+        interactions.summary() | {SOURCES[side]: read.report for side, read in features.items()},
+        "\n".join([interactions.describe(), *(read.describe() for read in features.values())]),
     )
 
 

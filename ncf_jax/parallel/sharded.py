@@ -61,8 +61,8 @@ def _exchange(buckets: ByTable) -> ByTable:
         return lax.all_to_all(buckets, AXIS, 0, 0, tiled=True)
 
     def packed(buckets: ByTable) -> ByTable:
-        flat = [each.reshape(lax.axis_size(AXIS), -1) for each in buckets.values()]
-        ends = np.cumsum([each.shape[1] for each in flat])
+        flat = [rows.reshape(lax.axis_size(AXIS), -1) for rows in buckets.values()]
+        ends = np.cumsum([rows.shape[1] for rows in flat])
         pieces = jnp.split(lax.all_to_all(jnp.hstack(flat), AXIS, 0, 0, tiled=True), ends[:-1], axis=1)
         return {name: piece.reshape(buckets[name].shape) for name, piece in zip(buckets, pieces, strict=True)}
 
@@ -76,8 +76,8 @@ def _exchange_rows(buckets: ByTable, precision: str) -> ByTable:
     if precision == "float32" or lax.axis_size(AXIS) == 1:
         return _exchange(buckets)
     # XLA's CPU back end would widen bfloat16 again before sending it, but leaves integers alone.
-    bits = _exchange({name: each.astype(precision).view(jnp.uint16) for name, each in buckets.items()})
-    return {name: each.view(precision).astype(jnp.float32) for name, each in bits.items()}
+    bits = _exchange({name: rows.astype(precision).view(jnp.uint16) for name, rows in buckets.items()})
+    return {name: rows.view(precision).astype(jnp.float32) for name, rows in bits.items()}
 
 
 @jax.tree_util.register_dataclass
@@ -99,7 +99,7 @@ class ShardedRoute:
 
         def reduce(gradients: ByTable) -> TableGradients:
             received = _exchange_rows(gradients, self.precision)
-            return {name: summed(name, each) for name, each in received.items()}
+            return {name: summed(name, rows) for name, rows in received.items()}
 
         sent = {name: rows_of(tables[name], rows) for name, rows in self.requested.items()}
         return Gathered(_exchange_rows(sent, self.precision), self.places, reduce)
@@ -128,7 +128,7 @@ class ShardedTables(Tables):
 
     def average(self, sums: T, rest: U, average: Average) -> tuple[T, U]:
         # A row's owner has been sent every device's gradient already.
-        return jax.tree.map(lambda each: each / lax.axis_size(AXIS), sums), mean(rest, average)
+        return jax.tree.map(lambda total: total / lax.axis_size(AXIS), sums), mean(rest, average)
 
     def held(self, count: int) -> Array:
         return self.ids(jnp.arange(self.share(count)[1]))

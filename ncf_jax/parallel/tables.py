@@ -104,7 +104,7 @@ class DenseRoute(NamedTuple):
 
     def gather(self, tables: ByTable, slots: ByTable) -> Gathered:
         def reduce(gradients: ByTable) -> TableGradients:
-            return {name: Masked(None, each, slots[name]) for name, each in gradients.items()}
+            return {name: Masked(None, sums, slots[name]) for name, sums in gradients.items()}
 
         return Gathered({name: tables[name] for name in self.ids}, self.ids, reduce)
 
@@ -124,7 +124,7 @@ class SparseRoute(DenseRoute):
         # Each device sums only its own gradients, and the all-reduce hands all of them the same bits. Had
         # each summed everyone's, a GPU's unordered scatter-add would let the replicas drift apart.
         def reduce(gradients: ByTable) -> TableGradients:
-            return {name: updates[name](each) for name, each in gradients.items()}
+            return {name: updates[name](sums) for name, sums in gradients.items()}
 
         return Gathered(rows, places, reduce)
 

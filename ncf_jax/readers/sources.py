@@ -81,7 +81,7 @@ def _partitions(folders: Sequence[str]) -> dict[str, str]:
 def _visible(where: str, names: list[str], depth: int, report: Report) -> list[str]:
     """Without the files in hidden folders, where writers keep unfinished and old output."""
     folders = {name: PurePosixPath(name).parts[depth:-1] for name in names}
-    if any("_delta_log" in each for each in folders.values()):
+    if any("_delta_log" in parents for parents in folders.values()):
         raise DataError(f"{where} is a Delta table. {_DELTA}")
     visible = [name for name in names if not any(map(_HIDDEN.fullmatch, folders[name]))]
     if not visible:
@@ -102,7 +102,7 @@ def _matches(pattern: str, report: Report) -> list[Path]:
         known = f", or name one of {', '.join(movielens.CHECKSUMS)}"
         hint = known if re.fullmatch(r"(?i)(ml[-_\d]|movielens)[-\w]*", pattern) else ""
         raise DataError(f"{printable(pattern) or 'An empty path'} {fault}. Check the path{hint}.")
-    paths = [each for path in map(Path, matches) for each in (_below(path) if path.is_dir() else [path])]
+    paths = [file for path in map(Path, matches) for file in (_below(path) if path.is_dir() else [path])]
     if matches != [pattern] or paths != [Path(pattern)]:
         base = Path(pattern) if matches == [pattern] else _base(pattern)
         names = [path.as_posix() for path in paths if not _NOT_DATA.fullmatch(path.name.lower())]
@@ -176,8 +176,8 @@ def _ready_split(where: str, names: list[str]) -> list[tuple[int | None, str]]:
         )
     if TRAIN not in parts or not (TEST in parts or VALIDATION in parts):
         return []
-    if len(prefixes) > 1 or any(len(set(map(_without_numbers, each))) > 1 for each in parts.values()):
-        files = _listed([name for each in parts.values() for name in each])
+    if len(prefixes) > 1 or any(len(set(map(_without_numbers, group))) > 1 for group in parts.values()):
+        files = _listed([name for group in parts.values() for name in group])
         raise DataError(
             f"{where} holds more than one ready split: {files}. "
             "Give a glob in quotes that matches the files of one, such as 'data/ml-1m.*'."

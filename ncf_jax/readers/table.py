@@ -170,7 +170,7 @@ def cell_text(value: Any, exact_below: float = 2.0**53) -> str:
     if isinstance(value, np.ndarray):  # whose own text leaves out the middle of a long one
         value = value.ravel().tolist()
     elif isinstance(value, list | tuple | set):
-        value = [each.item() if isinstance(each, np.generic) else each for each in value]
+        value = [cell.item() if isinstance(cell, np.generic) else cell for cell in value]
     if isinstance(value, list | dict):
         return NoId.because(value, NESTED)
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

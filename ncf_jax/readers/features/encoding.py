@@ -153,7 +153,7 @@ def fit(id_column: str, collectors: Sequence[Collector], ids: int, least: int) -
 def encode(
     schema: Schema, collectors: Sequence[Collector], ids: int
 ) -> tuple[Pairs, Float[np.ndarray, "ids numbers"]]:
-    entries = [each.entries(schema) for each in collectors if isinstance(each, Discrete)]
+    entries = [column.entries(schema) for column in collectors if isinstance(column, Discrete)]
     none = dataclasses.replace(Pairs.of([], [], ids), values=np.zeros(0, np.float32))
     numeric = [collector for collector in collectors if isinstance(collector, Numeric)]
     numbers = np.concatenate(

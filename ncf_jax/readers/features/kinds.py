@@ -36,10 +36,10 @@ def id_position(table: Table, names: Sequence[str], key: str, known_as: str | No
     if known_as and not known_as.isdigit() and (found := called(known_as, names)):
         return found[0]
     usual = [column for column, name in enumerate(names) if id_columns(key, [name])]
-    distinct = [each for each in usual if len({row[each] for row in table.sample}) == len(table.sample)]
+    distinct = [place for place in usual if len({row[place] for row in table.sample}) == len(table.sample)]
     if len(distinct) > 1:
         raise DataError(
-            f"{table.name}: the {key} ids could be in {' or '.join(shown(names[each]) for each in distinct)}. "
+            f"{table.name}: the {key} ids could be in {' or '.join(shown(names[place]) for place in distinct)}. "
             "Say which with --feature-kinds NAME:id."
         )
     return (distinct or id_columns(key, names) or [0])[0]

@@ -45,7 +45,7 @@ def for_log(
                 raise ConfigError(
                     f"{flag(name)} applies to --item-features and --user-features. Add one of them."
                 )
-            columns = ", ".join(shown(name) for each in features.values() for name in each.report["columns"])
+            columns = ", ".join(shown(name) for side in features.values() for name in side.report["columns"])
             raise DataError(f"{flag(name)} names {shown(unknown[0])}, but the columns are {columns}.")
     return features
 

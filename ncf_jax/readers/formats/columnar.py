@@ -156,19 +156,19 @@ def _relation(name: str, kind: Format, source: str, request: ReadRequest, names:
     """A table over anything that can stand after FROM, with its own names for the columns or with `names`."""
     workspace = request.workspace
     named = workspace.types(source)
-    header, types = list(names or named), {f"c{column}": each for column, each in enumerate(named.values())}
+    header, types = list(names or named), {f"c{column}": dtype for column, dtype in enumerate(named.values())}
     relation = f"{source} AS source({', '.join(types)})"
     # The fields of structs follow the other columns as `outer.inner`, and may be structs themselves.
-    while structs := [column for column, each in types.items() if re.fullmatch(r"(?s)STRUCT\(.*\)", each)]:
+    while structs := [column for column, dtype in types.items() if re.fullmatch(r"(?s)STRUCT\(.*\)", dtype)]:
         struct = structs[0]
         inner, place = workspace.types(f"(SELECT {struct}.* FROM {relation})"), int(struct[1:])
-        header += [f"{header[place]}.{each}" for each in inner]
-        types |= {f"c{column}": each for column, each in enumerate(inner.values(), len(types))}
+        header += [f"{header[place]}.{field}" for field in inner]
+        types |= {f"c{column}": dtype for column, dtype in enumerate(inner.values(), len(types))}
         header[place], types[struct] = "", "VARCHAR"
         flattened = f"SELECT * REPLACE (NULL::VARCHAR AS {struct}), {struct}.* FROM {relation}"
         relation = f"({flattened}) AS source({', '.join(types)})"
     if not request.key:
-        types |= {column: "JSON[]" for column, each in types.items() if each.startswith("STRUCT(")}
+        types |= {column: "JSON[]" for column, dtype in types.items() if dtype.startswith("STRUCT(")}
     size = workspace.one(f"SELECT count(*) FROM {source}")
     limits.check_rows(name, size)
     sample = workspace.query(f"FROM {_as_text(relation, types)} LIMIT {SAMPLE_ROWS}")

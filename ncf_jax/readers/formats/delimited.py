@@ -29,7 +29,7 @@ _NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", SPACE: "spaces"}
 
 def table(text: TextFile, request: ReadRequest) -> Table:
     config = request.config
-    lines = list(islice((each for each in text.numbered_lines() if each[1].strip(BLANKS)), SAMPLE_ROWS))
+    lines = list(islice((line for line in text.numbered_lines() if line[1].strip(BLANKS)), SAMPLE_ROWS))
     given = None if config.separator is None else fields.given_separator(config.separator)
     may_be_lists = config.layout == "auto" and not request.key
     if config.layout == "lists" or (may_be_lists and fields.are_lists(text.name, lines)):

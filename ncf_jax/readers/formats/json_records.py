@@ -126,13 +126,13 @@ def _unwrap(document: Any) -> list[Any] | None:
             dict(zip(names, row, strict=True)) if isinstance(row, list) and len(row) == len(names) else None
             for row in document["data"]
         ]
-    holders = [each for each in members if isinstance(each, list) and each and isinstance(each[0], dict)]
+    holders = [rows for rows in members if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
     if len(holders) == 1:  # unless this is one user's record, with a list of their events
         is_record = named_for("user", [*document]) and not named_for("user", [*_flatten(holders[0][0])])
         return None if is_record else holders[0]
-    if all(isinstance(each, list) and len(each) == len(members[0]) for each in members):
+    if all(isinstance(cells, list) and len(cells) == len(members[0]) for cells in members):
         return [dict(zip(document, row, strict=True)) for row in zip(*members, strict=True)]
-    if all(isinstance(each, dict) and each.keys() == members[0].keys() for each in members):
+    if all(isinstance(cells, dict) and cells.keys() == members[0].keys() for cells in members):
         if all(key.isdigit() for key in document):
             return members
         return [{name: column[key] for name, column in document.items()} for key in members[0]]

@@ -24,7 +24,7 @@ def table(file: File, request: ReadRequest) -> Table:
     heads = {name: first_rows_of(_records(cells)) for name, cells in sheets.items()}
     sheet, *others = _data_sheets(file.name, heads, request)
     if request.key:
-        sheet = max([sheet, *others], key=lambda each: len(sheets[each]))
+        sheet = max([sheet, *others], key=lambda name: len(sheets[name]))
     elif others:
         raise DataError(
             f"{file.name}: more than one sheet could hold the data: {', '.join(map(shown, [sheet, *others]))}. "

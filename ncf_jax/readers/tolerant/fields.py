@@ -80,8 +80,8 @@ def separator_of(name: str, lines: Lines, request: ReadRequest) -> str:
     """The one that shows a header or, without that, cuts the most lines into the same number of fields."""
     if lines and (hint := re.fullmatch(r'"?sep=(.)"?', lines[0][1])):
         return hint[1]
-    lines = [each for each in lines if not each[1].startswith("# ")] or lines
-    rows = {each: _cut(lines, each) for each in _SEPARATORS if any(each in line for _, line in lines)}
+    lines = [line for line in lines if not line[1].startswith("# ")] or lines
+    rows = {mark: _cut(lines, mark) for mark in _SEPARATORS if any(mark in line for _, line in lines)}
     shapes = {}
     for separator, cut in rows.items():
         if widths := Counter(len(cells) for cells in cut if len(cells) > 1):
@@ -97,18 +97,18 @@ def separator_of(name: str, lines: Lines, request: ReadRequest) -> str:
 
     best_named, best_share, _ = max(shapes.values())
     close = {
-        each: width
-        for each, (named, share, width) in shapes.items()
+        mark: width
+        for mark, (named, share, width) in shapes.items()
         if named == best_named and share >= 0.8 * best_share
     }
-    if sure := [each for each in close if each in _SURE]:
+    if sure := [mark for mark in close if mark in _SURE]:
         return sure[0]
     # Names hold spaces, so spaces win only where the alternative is a decimal comma.
     if SPACE in close and len(lines) > 1 and all(map(is_number, chain(*rows[SPACE][1:]))):
         return SPACE
     if len(close) > 1:
         close.pop(SPACE, None)
-    widest = [each for each, width in close.items() if width == max(close.values())]
+    widest = [mark for mark, width in close.items() if width == max(close.values())]
     if len(widest) > 1:
         remedy = "Give it a header line" if request.key else "Say which with --separator"
         raise DataError(
@@ -120,8 +120,8 @@ def separator_of(name: str, lines: Lines, request: ReadRequest) -> str:
 def list_separator(name: str, lines: Lines) -> str:
     """Lists have no even width to show their separator, so only one may stand in many lines."""
     texts = [line.strip(BLANKS).replace("\t", SPACE) for _, line in lines]
-    counts = {each: sum(each in text for text in texts) for each in _SEPARATORS}
-    found = [each for each, count in counts.items() if count > max(counts.values()) / 2]
+    counts = {mark: sum(mark in text for text in texts) for mark in _SEPARATORS}
+    found = [mark for mark, count in counts.items() if count > max(counts.values()) / 2]
     if len(found) > 1:
         raise DataError(
             f"{name}: the lists could be separated by {' or by '.join(map(repr, found))}. "
