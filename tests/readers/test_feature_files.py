@@ -200,7 +200,7 @@ def test_a_word_among_numbers_or_dates_is_pointed_out(cell, kind):
     "cells",
     [
         ["1.5", "2.5", "ask us"],
-        ["1,50", "2,50", "3,99", "4,99", "ask us", "free"],
+        ["1,50", "2,50", "3,99", "4,99", "ask us", "2 for 1"],
         ["9.99", "19.99", "4.5"] * 5 + ["ask us"],
         ["2024-01-10", "2024-01-11", "2024-01-12", "ask us"],
     ],

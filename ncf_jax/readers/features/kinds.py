@@ -10,7 +10,7 @@ from ncf_jax.data.features import Column
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.features import cells
 from ncf_jax.readers.table import Table, shown
-from ncf_jax.readers.tolerant.literals import CURRENCY_CODE, decimal_mark, has_digit, is_number, parse_number
+from ncf_jax.readers.tolerant.literals import CURRENCY_CODE, decimal_mark, is_number, parse_number
 from ncf_jax.readers.tolerant.names import called, id_columns
 
 ID = "id"
@@ -22,6 +22,7 @@ _CODE_NAME = re.compile(
     r"|[a-z](I[dD]|No|Nr|Code)$"
 )
 _VECTOR_NAME = re.compile(r"(?i)(^|[\W_])(vec|vectors?|emb|embeddings?|float_seq)$")
+_WORD = re.compile(r"[^\W\d]{2}")
 # Blanks between digits that do not group thousands.
 _SEVERAL_NUMBERS = re.compile(r"\d +(\d\d?\b|\d{4})|\d{4} +\d")
 
@@ -109,8 +110,8 @@ def _numeric_kind(table: Table, name: str, seen: Counter[str]) -> str | None:
     if are_vectors(name, list(seen)[:20]):
         return "vector"
     for noun, odd in (("number", words), ("date", undated)):
-        # A stray cell with digits may be one of a column of tags or codes, so fewer of those are allowed.
-        are_few = len(odd) < len(seen) / 10 if any(map(has_digit, odd)) else len(odd) <= len(seen) / 3
+        # Cells without a word, such as `1;2` or `85A`, may show a column of tags or codes, so fewer are allowed.
+        are_few = len(odd) <= len(seen) / 3 if all(map(_WORD.search, odd)) else len(odd) < len(seen) / 10
         if are_few and not is_code and not _has_lists(seen):
             warn(
                 f"{table.name}: {shown(name)} is not read as {noun}s, because of {shown(odd[0])}. If that stands "
