@@ -193,7 +193,7 @@ def _texts(staged: Staged, time_format: str) -> tuple[str, str]:
     order = _order(staged, {example: parse_date(date) for date, _, example, _ in distinct}, time_format)
 
     dates = list({date for date, *_ in distinct})
-    midnights = np.array([parse_date(date)[order] for date in dates], "datetime64[s]")
+    midnights = np.array([parse_date(date)[order] * 10**6 for date in dates], "datetime64[us]")
     known = staged.workspace.register({"date": np.array(dates, object), "midnight": midnights})
     years = {midnight.year for midnight in midnights.tolist()}
     sql = zones.to_utc(staged, {zone: example for _, zone, example, _ in distinct}, years)
