@@ -3,7 +3,8 @@
     python experiments/suite.py FOLDER --plot suite.png
 
 FOLDER holds the sets under the names in SETS, and those that it lacks are left out. By default each set gets the run
-that the manual recommends for it. --presets adds presets without the re-ranker. Each run is a whole process of
+that the manual recommends for it. --presets adds presets without the re-ranker, and --first-stage shows only
+what the gradient steps add to least squares. Each run is a whole process of
 `ncf train`, and the same command again goes on where it was stopped, so after changing the code choose a new --out.
 """
 
@@ -34,7 +35,7 @@ class Set(NamedTuple):
 REPEATS, SESSIONS = {"keep_seen": True}, ("hr@20", "mrr@20")
 SETS = {
     "complete-journey": Set("complete-journey/transactions.parquet", "--horizon 7d", protocol=REPEATS),
-    "online-retail": Set("online-retail/log.csv.gz", "--horizon 14d --min-value 1", protocol=REPEATS),
+    "online-retail": Set("online-retail/log.csv.gz", "--horizon 14d", protocol=REPEATS),
     "deskdrop": Set("deskdrop/log.csv.gz", "--horizon 7d", protocol=REPEATS),
     "tafeng": Set("tafeng/log.csv.gz", "--horizon next", metrics=("recall@10",), protocol=REPEATS),
     "diginetica": Set("diginetica", "--horizon next", "next", SESSIONS, REPEATS | {"successive": 1}),
@@ -65,7 +66,24 @@ def measure(folder: Path, case: Set, run: Path, flags: list[str]) -> Row:
     seconds = round(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) if is_new else None
     protocol = case.protocol | ({"data": folder / case.protocol["data"]} if "data" in case.protocol else {})
     k = int(case.metrics[0].partition("@")[2])
-    return {"seconds": seconds} | ncf.load(run).evaluate(k, **protocol).to_dict()
+    model = ncf.load(run)
+    return {"seconds": seconds, "history": model.history} | model.evaluate(k, **protocol).to_dict()
+
+
+def first_stage(name: str, case: Set, run: Row) -> Row:
+    """What the gradient steps add to their start on validation, and the test figure of the better."""
+    metric, row = case.metrics[0], {"Data": name}
+    for phase in ("least-squares", "sgd"):
+        lines = [
+            line["validation"] for line in run["history"] if line["phase"] == phase and "validation" in line
+        ]
+        ndcgs = [value for line in lines for key, value in line.items() if key.startswith("ndcg@")]
+        row[f"Validation NDCG, {phase}"] = f"{max(ndcgs):.4f}" if ndcgs else ""
+    row |= {"Test metric": metric, "Test": f"{run['metrics'][metric]:.3f}"}
+    return row | {
+        "95%": "{:.3f} to {:.3f}".format(*run["intervals"][metric]),
+        "CPU seconds": run["seconds"] or "",
+    }
 
 
 def als(case: Set, run: Path) -> Row:
@@ -122,12 +140,20 @@ def main() -> None:
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS), metavar="SET")
     parser.add_argument("--presets", nargs="+", default=[], choices=["fast", "best", "next", "paper"])
+    parser.add_argument("--first-stage", action="store_true", help="only the default, without the re-ranker")
     parser.add_argument("--no-als", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     parser.add_argument("--plot", type=Path)
     arguments, table, ratios = parser.parse_args(), [], {}
     for name, case in SETS.items():
         if name not in arguments.only or not (arguments.folder / case.path).exists():
+            continue
+        if arguments.first_stage:
+            run = arguments.out / f"{name}-fast"
+            result = cached(
+                run.with_suffix(".json"), partial(measure, arguments.folder, case, run, ["--no-rerank"])
+            )
+            table.append(first_stage(name, case, result))
             continue
         flags = {"ncf_jax": ["--preset", case.preset]}
         flags |= {f"`{preset}` alone": ["--preset", preset, "--no-rerank"] for preset in arguments.presets}

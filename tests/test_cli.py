@@ -37,7 +37,7 @@ def test_from_a_file_to_recommendations_without_the_file(command, orders, tmp_pa
     status, table, progress = command("train", store, "--out", run, *flags)
     assert status == 0
     assert [line.split()[0] for line in table.splitlines()[2:6]] == ["model", "95%", "to", "popularity"]
-    assert [line[:9] for line in progress.splitlines() if "samples/s" in line] == [
+    assert [line[:9] for line in progress.splitlines() if "samples/s" in line] == ["least squ"] + [
         f"epoch {n}/4" for n in (1, 2, 3, 4)
     ]
     store.rename(tmp_path / "gone")
@@ -213,8 +213,8 @@ def test_a_preset_only_sets_defaults_and_the_rate_follows_the_batch():
 
 
 def test_the_default_batch_grows_with_the_run_unless_a_rate_was_chosen_for_it():
-    def batch(pairs, own_optimizer=False, **given):
-        return resolve(given, size=Size(1000, 1000, pairs), own_optimizer=own_optimizer).train.batch_size
+    def batch(pairs, own=(), **given):
+        return resolve({"start": "random"} | given, size=Size(1000, 1000, pairs), own=own).train.batch_size
 
     assert [batch(pairs) for pairs in (10**3, 10**5, 4 * 10**5, 10**6, 10**8)] == [
         8192,
@@ -224,7 +224,7 @@ def test_the_default_batch_grows_with_the_run_unless_a_rate_was_chosen_for_it():
         65536,
     ]
     assert (
-        batch(10**6, epochs=2) == batch(10**6, learning_rate=0.01) == batch(10**6, own_optimizer=True) == 8192
+        batch(10**6, epochs=2) == batch(10**6, learning_rate=0.01) == batch(10**6, own=["optimizer"]) == 8192
     )
 
 

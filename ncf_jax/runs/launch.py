@@ -118,19 +118,21 @@ def _define(arguments: Arguments) -> Job:
     resolve = partial(derived.resolve, own=own, earlier_epochs=start.epochs)
     # A trial for data of a usual size finds mistakes before a long read.
     trial = resolve(given, inherited)
+    if inherited.get("start", "random") != trial.train.start == "random":
+        # Gradient steps now have more to learn than the old run's fine-tuning had.
+        inherited = {name: value for name, value in inherited.items() if name not in derived.FINE_TUNING}
+        resolve = partial(resolve, earlier_epochs=0)
     start.require_fit(trial, has_data=arguments.source is not None)
 
     data = arguments.read(trial.read, trial)
     # A store hands down the flags that it was read with.
     inherited |= dict(vars(data.read_config).items() - vars(trial.read).items())
-    size = Size(len(data.users), len(data.items), max(len(data), 1), data.pairs.times is not None)
-    config = replace(resolve(given, inherited, size), read=data.read_config)
-    split = start.split(data, arguments.features, config)
+    split = start.split(data, arguments.features, replace(resolve(given, inherited), read=data.read_config))
     console.note(split.describe())
-    if config.train.append:  # whose data is the whole log only now
-        pairs = sum(len(getattr(split, part)) for part in PARTS)
-        size = Size(len(split.users), len(split.items), pairs, split.train.times is not None)
-        config = replace(resolve(given, inherited, size), read=data.read_config)
+    log: Any = split if trial.train.append else data  # an append has the whole log only now
+    pairs = sum(len(getattr(split, part)) for part in PARTS) if trial.train.append else len(data)
+    size = Size(len(log.users), len(log.items), pairs, split.train.times is not None)
+    config = replace(resolve(given, inherited, size), read=data.read_config)
     if flags := config.derived():
         console.note(f"Derived: {', '.join(flags)}")
     net = custom.net(config.model, split)

@@ -85,7 +85,6 @@ class Estimate:
         } | ({"features": features} if features else {})
         remedies = {
             "tables": f"Lower {wide}, use --optimizer rowwise-adagrad, or use more devices{spread}.",
-            "factors": "Lower --factors, or use --start random.",
             "network": "Use narrower --layers, or a smaller network of your own.",
             "batch": f"Lower {' or '.join([*filter(causes.get, causes), '--batch-size'])}, or {wide}.",
             "features": "Use fewer --feature-cols, or shorter vectors.",
@@ -97,10 +96,12 @@ class Estimate:
         """Without the data. Beside its tables, a device holds its share of the factors twice, and one side whole."""
         count, tables = placement.devices.count, _bytes(net.outline())[0]
         factors = 4 * net.factors * max(net.num_users, net.num_items) * (2 / count + (count > 1))
-        return replace(
-            self,
-            parts={"tables": tables / (1 if placement.tables.axis is None else count), "factors": factors},
+        parts = {"tables": tables / (1 if placement.tables.axis is None else count), "factors": factors}
+        remedies = dict.fromkeys(parts, "Lower --factors, or use more devices with --tables sharded.")
+        remedies["data"] = (
+            "Least squares holds all pairs on the host. Use --start random, which streams them from disk."
         )
+        return replace(self, parts=parts, remedies=remedies)
 
     @property
     def total(self) -> float:

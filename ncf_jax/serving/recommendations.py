@@ -199,5 +199,5 @@ def _check_variety(request: Request, listed: NDArray[np.int64]) -> None:
         if share > 0.8:
             warn(
                 f"The lists have collapsed: {few} items fill {share:.0%} of them. The model may have learnt "
-                "only what is popular. Try more --epochs or a lower --l2."
+                "only what is popular. Try more --epochs, or a lower --ridge or --l2."
             )

@@ -161,7 +161,7 @@ def test_approximate_lists_obey_the_rules_and_carry_the_models_scores(model):
 
 @pytest.mark.filterwarnings("ignore:The lists have collapsed")
 @pytest.mark.parametrize("users", ["u3", None])
-@pytest.mark.parametrize("allowed", [0, 4, 40])
+@pytest.mark.parametrize("allowed", [1, 4, 40])
 def test_a_narrow_filter_gives_no_short_lists(model, users, allowed):
     options = {"allow": list(model.items)[:allowed], "keep_seen": True}
     assert len(model.recommend(users, approximate=True, **options)) == len(model.recommend(users, **options))

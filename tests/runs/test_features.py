@@ -101,7 +101,7 @@ def test_new_items_and_users_are_listed_without_training(model, run, command, tm
 
     new.to_csv(tmp_path / "new.csv", index=False)
     flags = "--users", 3, "-k", 48, "--item-features", tmp_path / "new.csv", "--devices", 1
-    assert "\n3,/," in command("recommend", run, *flags)[1].replace("\r", "")
+    assert '\n"3","/",' in command("recommend", run, *flags)[1].replace("\r", "")
 
 
 def test_a_history_says_more_than_features(model):

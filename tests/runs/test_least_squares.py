@@ -112,6 +112,13 @@ def test_a_run_with_a_random_start_is_not_continued_by_least_squares(trained, lo
         ncf.train(log, init_from=trained(), start="least-squares", **ONE)
 
 
+def test_features_that_are_added_to_a_solved_run_get_a_whole_training(trained, log):
+    shelves = {"item": list(log.items), "shelf": ["a", "b"] * 60}
+    model = ncf.train(log, init_from=trained(**SOLVED), item_features=shelves, **ONE)
+    assert phases_of(model) == ["sgd"] * 16
+    assert (model.config["learning_rate"], model.config["recency"]) == (0.007, 0)
+
+
 def test_a_large_log_is_fine_tuned_on_a_sample(trained):
     model = ncf.load(trained(**SOLVED | {"epochs": 1, "epoch_size": 1000}), devices=1)
     assert [line["samples"] for line in model.history[-2:]] == [3600 * 5, 1000 * 5]

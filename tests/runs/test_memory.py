@@ -71,7 +71,7 @@ def test_building_a_window_takes_about_what_is_budgeted(settings, length, monkey
 
 
 def test_rowwise_adagrad_is_charged_one_number_a_row_beside_the_weights_and_the_slots(log):
-    settings = {"devices": 1, "optimizer": "rowwise-adagrad", "tables": "sparse"}
+    settings = {"start": "random", "devices": 1, "optimizer": "rowwise-adagrad", "tables": "sparse"}
     with api._job(log, None, settings, False, True) as job:
         assert job.needs.parts["tables"] == 4 * (200 + 120) * (80 + 1 + 1)
 
@@ -79,12 +79,16 @@ def test_rowwise_adagrad_is_charged_one_number_a_row_beside_the_weights_and_the_
 def test_a_gpus_host_bounds_its_windows_and_the_limit_is_named(log, monkeypatch):
     def plan(free, host, **settings):
         monkeypatch.setattr(memory, "free_bytes", lambda _: (free, host))
-        with api._job(log, None, {"devices": 1, "batch_size": 500} | settings, False, True) as job:
+        with api._job(
+            log, None, {"start": "random", "devices": 1, "batch_size": 500} | settings, False, True
+        ) as job:
             return job.run.plan.phase("checkpoints").options["batching"]
 
     monkeypatch.setattr(devices.Devices, "on_cpu", False)
     assert plan(1e9, 1e9)["windows"] == 1 < plan(1e9, 1e5)["windows"]
     with pytest.raises(ncf.TrainingError, match="on the host.*lower --data-memory"):
         plan(1e9, 4e4, data_memory=1)
-    with pytest.raises(ncf.TrainingError, match="JAX's share of the card.*XLA_PYTHON_CLIENT_MEM_FRACTION"):
+    with pytest.raises(ncf.TrainingError, match="JAX's share of the card.*XLA_CLIENT_MEM_FRACTION"):
         plan(1e4, 1e9)
+    with pytest.raises(ncf.TrainingError, match="Least squares holds all pairs on the host"):
+        plan(1e9, 1e5, start="least-squares")

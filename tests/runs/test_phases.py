@@ -29,6 +29,7 @@ def without_times(history):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The lists have collapsed")
 @pytest.mark.parametrize("kind", RUNS)
 def test_a_run_stopped_in_and_between_all_its_phases_ends_as_an_unbroken_one(
     trained, log, small, tmp_path, monkeypatch, kind
@@ -74,6 +75,7 @@ class Reversing(Phase):
         return Weights(state.params | {"network": network | {"output": -network["output"]}}), 1, 0.0
 
 
+@pytest.mark.filterwarnings("ignore:The lists have collapsed")
 @pytest.mark.parametrize("length", [1, 3])
 def test_a_new_phase_is_logged_validated_and_saved_and_loses_to_a_better_start(
     trained, log, small, stored, tmp_path, monkeypatch, length

@@ -37,6 +37,7 @@ def test_microbatches_train_the_same_weights(log, small, stored, tmp_path, monke
 
 
 def devices_taken(log, **settings):
+    settings = {"start": "random"} | settings
     with warnings.catch_warnings(action="error"), api._job(log, None, settings, False, True) as job:
         return job.placement.devices.count
 
@@ -45,11 +46,16 @@ def test_auto_takes_the_cores_that_the_batch_and_the_memory_allow(log, monkeypat
     assert devices_taken(log, devices="auto", batch_size=1000) == 1
     assert devices_taken(log, devices="auto", batch_size=2400) == 3
     assert devices_taken(log, devices="auto", batch_size=4000, tables="sharded") == 2
-    settings = {"devices": "auto", "batch_size": 4000, "data_memory": 1}
+    settings = {"start": "random", "devices": "auto", "batch_size": 4000, "data_memory": 1}
     with api._job(log, None, settings | {"devices": 1}, False, True) as job:
         enough_for_one = job.needs.total + job.needs.building + 1000
     monkeypatch.setattr(memory, "free_bytes", lambda _: (enough_for_one,) * 2)
     assert devices_taken(log, **settings) == 1
+
+
+def test_auto_takes_more_cores_for_least_squares_than_a_small_batch_would_pay_for():
+    large, settings = ncf.demo(20_000, 2000, 500_000), {"devices": "auto", "batch_size": 500}
+    assert [devices_taken(large, **settings, start=start) for start in ("random", "least-squares")] == [1, 2]
 
 
 def test_auto_keeps_sparse_tables_on_one_core(log):

@@ -32,7 +32,7 @@ def test_each_setting_has_its_origin():
 
 def test_large_tables_take_rowwise_adagrad_and_a_very_large_log_fewer_epochs():
     def derived(size, inherited=(), **given):
-        train = resolve(given, dict(inherited), size).train
+        train = resolve({"start": "random"} | given, dict(inherited), size).train
         return train.optimizer, train.epochs
 
     yelp, million, night = (

@@ -86,7 +86,7 @@ def test_filters_and_protocol_are_inherited_and_dropped_users_are_reported(small
     assert [new.config[name] for name in ("min_value", "k", "split")] == [3, 5, "random"]
 
     disliked = rated[(rated.user == "u5") & (rated.rating < 3)]
-    assert set(disliked.item) <= set(old.recommend("u5", 200)["item"])
+    assert len(disliked) > 0 == len(set(disliked.item) & set(old.recommend("u5", 200)["item"]))
     with pytest.warns(ncf.NcfWarning, match="Popular items go to 1 user"):
         lists = old.recommend(k=200, history=pd.concat([disliked, disliked.assign(user="new")]))
     assert not set(disliked.item) & set(lists["item"])
