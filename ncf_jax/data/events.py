@@ -13,6 +13,7 @@ from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 
 NO_TYPE, OTHER_TYPE = -1, -2
 _DAY = 86_400_000_000
+_TELL_APART = ("amounts", "values", "types", "parts", "times")  # two events of one pair
 
 
 class Kind(IntEnum):
@@ -140,8 +141,13 @@ def copies(
     suspects = np.flatnonzero(np.isin(hashes, ordered[~starts_of_runs(ordered)]))
     kinds = columns["kinds"][suspects] if "kinds" in columns else np.zeros(len(suspects), np.int8)
     stands, logs = kinds != Kind.CANCELLED, logs[suspects]
-    same = [columns[name][suspects] for name in ("values", "types", "parts", "times") if name in columns]
-    same += [kinds * stands, keys[suspects]]
+    told = {name: columns[name][suspects] for name in _TELL_APART if name in columns}
+    if "types" in told:
+        # Where the statuses are the types, a cancelled order no longer has the type and the weight that it had.
+        is_cancelled = np.isin(hashes[suspects], hashes[suspects][~stands & (told["types"] == NO_TYPE)])
+        for name in told.keys() & {"types", "values"}:
+            told[name][is_cancelled] = 0
+    same = [*told.values(), kinds * stands, keys[suspects]]
     order = np.lexsort((stands, logs, *same))
     starts = np.any([starts_of_runs(column[order]) for column in same], axis=0)
     # The nth of some equal events in one log is the nth in another.

@@ -123,6 +123,7 @@ def _ranges(
         old: [old.entries(part) for part in PARTS],
         day: [day.entries],
     }
+    have_amounts = all("amounts" in parts[0].columns() for parts in positives.values())
     rows = {log: ids.rows(log) for log in positives}
     negative = {log: (found.events, ids.rows(found)) for log in positives if (found := log.negative_events)}
     counts = np.zeros(len(ids.users) + 1, np.int64)
@@ -151,7 +152,8 @@ def _ranges(
         earlier, later = as_read(old, first, stop), as_read(day, first, stop)
         events = earlier.followed_by(later)
         is_new = events.places_from_end() < later.counts()[events.users()]
-        is_copy = copies(events.keys(), replace(events, parts=None).columns(), is_new.view(np.int8))
+        compared = replace(events, parts=None, amounts=events.amounts if have_amounts else None)
+        is_copy = copies(events.keys(), compared.columns(), is_new.view(np.int8))
         report.rows += len(later)
         report.leave_out(COPY, np.count_nonzero(is_copy & is_new))
         yield first, events.where(~is_copy).by_time()

@@ -168,15 +168,26 @@ def test_a_copied_file_adds_nothing(read, write, tmp_path):
     assert (data.pairs.values.tolist(), data.summary()["left_out"]) == ([2, 3], {"also in another file": 2})
 
 
-def test_an_order_that_a_later_export_has_as_cancelled_is_cancelled(read, write, content, tmp_path):
-    first = read(write(log("status", "a,x,paid", "a,y,paid", "b,x,paid"), "log/a.csv"))
-    second = read(write(log("status", "a,x,refunded", "a,y,paid"), "log/b.csv"))
+@pytest.mark.parametrize("settings", [{}, {"events": ["paid"]}, {"events": ["paid=3"], "repeats": "count"}])
+def test_an_order_that_a_later_export_has_as_cancelled_is_cancelled(read, write, content, tmp_path, settings):
+    first = read(write(log("status", "a,x,paid", "a,y,paid", "b,x,paid"), "log/a.csv"), **settings)
+    second = read(write(log("status", "a,x,refunded", "a,y,paid"), "log/b.csv"), **settings)
     for data in (
-        read(tmp_path / "log"),
+        read(tmp_path / "log", **settings),
         merging.merged(ncf.split(first, split="none"), second, tmp_path / "m"),
     ):
         assert set(content(data)) == {("a", "y"), ("b", "x")}
         assert rejected(ncf.split(data, split="none")) == {("a", "x")}
+
+
+def test_counted_rows_of_two_files_differ_by_their_quantities(read, write, content, tmp_path):
+    first = read(write(log("quantity", "b,x,2", "a,x,5", "a,x,-2"), "log/a.csv"), repeats="count")
+    second = read(write(log("quantity", "b,x,3", "b,y,1", "a,x,-3"), "log/b.csv"), repeats="count")
+    for data in (
+        read(tmp_path / "log", repeats="count"),
+        merging.merged(ncf.split(first, split="none"), second, tmp_path / "m"),
+    ):
+        assert {pair: value for pair, (_, value) in content(data).items()} == {("b", "x"): 2, ("b", "y"): 1}
 
 
 @pytest.mark.parametrize("missing", ["NULL", "\\N", "#N/A", "(not set)"])
