@@ -139,6 +139,10 @@ class Pairs(Ragged):
         offsets = np.searchsorted(keys, np.arange(num_users + 1, dtype=np.int64) << 32)
         return cls(offsets.astype(np.int64), keys.astype(np.int32))
 
+    @classmethod
+    def empty(cls, num_users: int) -> "Pairs":
+        return cls(np.zeros(num_users + 1, np.int64), np.zeros(0, np.int32))
+
     def union(self, *others: "Pairs") -> "Pairs":
         """Times and values are kept where all parts have them. A repeated pair has those of the first."""
         parts = (self, *others)

@@ -113,7 +113,7 @@ class Split:
         `users` are rows, which may be UNKNOWN, or ids. Only an id finds a user who has no positive event.
         """
         if (log := self.negative_events) is None:
-            return Pairs.of([], [], len(users))
+            return Pairs.empty(len(users))
         rows: NDArray[np.integer]
         if isinstance(users, list):
             rows, lines = self.users.rows(users), log.users.rows(users)
@@ -122,7 +122,7 @@ class Split:
         events = log.events.of_users(np.maximum(lines, 0))
         events = events.where((lines[events.users()] != UNKNOWN) & self._are_known(events, rows, parts))
         if not len(events):
-            return Pairs.of([], [], len(users))
+            return Pairs.empty(len(users))
         pairs = negatives.rejected(events, self.event_types)
         items = self._negative_items[pairs.items]
         return Pairs(pairs.offsets, items).where(items != UNKNOWN)

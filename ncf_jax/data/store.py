@@ -72,7 +72,7 @@ def open_store(folder: Path) -> Interactions:
 
 def spilled(pieces: arrays.Pieces, folder: Path) -> arrays.Arrays:
     """Whole arrays that lie in a scratch folder and not in memory."""
-    return map_arrays(folder, write_arrays(pieces, folder)["arrays"])
+    return map_arrays(folder, _write_pieces(pieces, folder))
 
 
 def save_split(split: Split, folder: Path) -> None:
@@ -153,7 +153,12 @@ def _features(side: str, described: Mapping[str, Any], named: arrays.Arrays) -> 
 
 
 def write_arrays(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
-    """Appends each piece to its file, and returns what a manifest says of them."""
+    """Returns what a manifest says of them."""
+    return {"arrays": _write_pieces(pieces, folder), "checksums": files.checksums(folder)}
+
+
+def _write_pieces(pieces: arrays.Pieces, folder: Path) -> dict[str, dict[str, Any]]:
+    """Appends each piece to its file, and returns each array's type and length."""
     folder.mkdir()
     opened: dict[str, BinaryIO] = {}
     shapes: dict[str, dict[str, Any]] = {}
@@ -168,7 +173,7 @@ def write_arrays(pieces: arrays.Pieces, folder: Path) -> dict[str, Any]:
         for name, file in opened.items():
             file.seek(0)
             file.write(arrays.npy_header(np.dtype(shapes[name]["dtype"]), shapes[name]["length"]))
-    return {"arrays": shapes, "checksums": files.checksums(folder)}
+    return shapes
 
 
 def read_arrays(folder: Path, manifest: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

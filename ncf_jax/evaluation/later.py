@@ -107,7 +107,7 @@ def protocol(
     )
     events = replace(later.events(), items=items.rows(later.items)[later.events().items], parts=None)
     is_target = task.is_target(events, later.event_types)
-    nothing = Pairs.of([], [], len(later.users))
+    nothing = Pairs.empty(len(later.users))
     translations, seen, warm, trained = [], nothing, np.zeros(len(items), bool), np.zeros(len(events), bool)
     rejected = nothing
     for model in models:

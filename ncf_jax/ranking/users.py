@@ -106,7 +106,9 @@ class Users:
     @cached_property
     def hidden(self) -> Pairs:
         """What must not be listed."""
-        return self.rejected if self.keep_seen else self.seen.union(self.rejected)
+        if self.keep_seen:
+            return self.rejected
+        return self.seen.union(self.rejected) if self.rejected else self.seen
 
     @cached_property
     def _stored_events(self) -> Events:

@@ -55,7 +55,7 @@ def read(source: Any, given: Mapping[str, Any], of_run: ReadConfig, has_targets:
 def _apply_returns(
     users: Vocabulary, items: Vocabulary, events: Events, types: Vocabulary, config: ReadConfig
 ) -> Log:
-    rejected = Pairs(np.zeros_like(events.offsets), events.items[:0])
+    rejected = Pairs.empty(events.num_users)
     if np.asarray(events.kinds).any():
         rejected, events = negatives.rejected(events, types), negatives.net(events, types, config.repeats)
     return Log(

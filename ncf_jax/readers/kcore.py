@@ -1,7 +1,5 @@
 """The k-core: the most users and items that all have their minimum counts among each other."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,7 +7,7 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays
 from ncf_jax.data.interactions import Report, iso_time
 from ncf_jax.data.negatives import NegativeEvents
-from ncf_jax.data.pairs import Pairs, user_ranges
+from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError
 
 Mask = NDArray[np.bool_]
@@ -61,19 +59,11 @@ def _core(pairs: Pairs, num_items: int, config: ReadConfig) -> tuple[Mask, Mask,
     users, items = np.ones(pairs.num_users, bool), np.ones(num_items, bool)
     while True:
         per_user, per_item = np.zeros(len(users), np.int64), np.zeros(len(items), np.int64)
-        for rows, span, keep in _surviving(pairs, users, items):
-            kept_before = np.concatenate([[0], np.cumsum(keep)])
-            per_user[rows] = np.diff(kept_before[pairs.offsets[rows.start : rows.stop + 1] - span.start])
-            per_item += np.bincount(pairs.items[span][keep], minlength=len(items))
-        enough = per_user >= config.min_per_user, per_item >= config.min_per_item
-        if np.array_equal(enough[0], users) and np.array_equal(enough[1], items):
+        for first, _, some in pairs.bare().ranges():
+            rows = slice(first, first + some.num_users)
+            left = some.where(users[rows].repeat(some.counts()) & items[some.items])
+            per_user[rows] = left.counts()
+            per_item += np.bincount(left.items, minlength=len(items))
+        users, items = per_user >= config.min_per_user, per_item >= config.min_per_item
+        if not (per_user[~users].any() or per_item[~items].any()):  # no further pair is lost
             return users, items, per_user
-        users, items = enough
-
-
-def _surviving(pairs: Pairs, users: Mask, items: Mask) -> Iterator[tuple[slice, slice, Mask]]:
-    """For each range: its users, its pairs, and which of those pairs have both of their ends left."""
-    for first, stop in user_ranges(pairs.offsets):
-        span = slice(pairs.offsets[first], pairs.offsets[stop])
-        counts = np.diff(pairs.offsets[first : stop + 1])
-        yield slice(first, stop), span, np.repeat(users[first:stop], counts) & items[pairs.items[span]]
