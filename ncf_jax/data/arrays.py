@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
@@ -59,6 +59,13 @@ def negatives_in(arrays: Arrays) -> NegativeEvents | None:
 
 def candidates_in(arrays: Arrays) -> Pairs | None:
     return pairs_in(arrays, "candidates") if "candidates.items" in arrays else None
+
+
+def appended(name: str, entries: Ragged, ends: Counter[str]) -> Pieces:
+    """The pieces that add further users to the entries of that name, which `ends` counts."""
+    yield f"{name}.offsets", ends[name] + entries.offsets[name in ends :]
+    yield from ((f"{name}.{column}", array) for column, array in entries.columns().items())
+    ends[name] += len(entries)
 
 
 def joined(pieces: Pieces) -> Arrays:

@@ -70,9 +70,8 @@ class Events(Ragged):
         """With the types as rows of another vocabulary. One that it lacks is `OTHER_TYPE`."""
         if not new:
             return replace(self, types=None)
-        rows = np.append(np.where(new.rows(old) == UNKNOWN, OTHER_TYPE, new.rows(old)), NO_TYPE).astype(
-            np.int8
-        )
+        found = new.rows(old)
+        rows = np.append(np.where(found == UNKNOWN, OTHER_TYPE, found), NO_TYPE).astype(np.int8)
         types = rows[np.full(len(self), NO_TYPE) if self.types is None else self.types]
         return replace(self, types=types)
 
@@ -109,21 +108,28 @@ class Events(Ragged):
         return Pairs.concatenated(some._merged(repeats, repeat_time) for *_, some in self.ranges())
 
     def _merged(self, repeats: str, repeat_time: str) -> Pairs:
-        keys, is_sum = (
-            self.keys(),
-            repeats != "max" and self.values is not None,
-        )  # whose rounding has an order
-        order = np.lexsort((self.values, keys)) if is_sum else keys.argsort()  # type: ignore[arg-type]
-        starts = np.flatnonzero(starts_of_runs(keys[order]))
-        merges = {
-            "times": np.maximum if repeat_time == "last" else np.minimum,
-            "values": np.add if is_sum else np.maximum,
-        }
-        columns = {
-            name: merges[name].reduceat(getattr(self, name)[order], starts)
-            for name in merges.keys() & self.columns()
-        }
-        return Pairs(starts.searchsorted(self.offsets), self.items[order[starts]], **columns)
+        rows = {name: array for name, array in self.columns().items() if name in ("times", "values")}
+        return Pairs.of_keys(
+            self.num_users, **merge_repeats(rows | {"keys": self.keys()}, repeats, repeat_time)
+        )
+
+
+def merge_repeats(rows: dict[str, NDArray[Any]], repeats: str, repeat_time: str) -> dict[str, NDArray[Any]]:
+    """One row for each of the `keys`, in rising order. The order of the given rows has no effect."""
+    is_sum = repeats != "max" and "values" in rows  # whose rounding depends on the order
+    order = np.lexsort((rows["values"], rows["keys"])) if is_sum else rows["keys"].argsort()
+    rows = {name: column[order] for name, column in rows.items()}
+    starts = np.flatnonzero(starts_of_runs(rows["keys"]))
+    if len(starts) == len(order):
+        return rows
+    merges = {
+        "times": np.maximum if repeat_time == "last" else np.minimum,
+        "values": np.add if is_sum else np.maximum,
+    }
+    return {
+        name: merges[name].reduceat(column, starts) if name in merges else column[starts]
+        for name, column in rows.items()
+    }
 
 
 def copies(

@@ -1,5 +1,6 @@
 """Adds a day's events to those of a stored split, a range of users at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
@@ -66,10 +67,8 @@ def merged(old: Split, day: Interactions, scratch: Path) -> Interactions:
     repeats them. An id of the split stays even if a return takes back its only purchase.
     """
     ids, types = _Ids(old.users, old.items).union(day), old.event_types.union(day.event_types)
-    all_ids, report = (
-        reduce(_Ids.union, filter(None, [old.negative_events, day.negative_events]), ids),
-        Report(),
-    )
+    all_ids = reduce(_Ids.union, filter(None, [old.negative_events, day.negative_events]), ids)
+    report = Report()
     named = dict(store.spilled(_pieces(old, day, ids, all_ids, types, report), scratch))
     negative = NegativeEvents.of(*all_ids, arrays.events_in(named, "negatives"))
     named |= arrays.flatten(**ids._asdict(), types=types or None, negatives=negative)
@@ -83,36 +82,26 @@ def _pieces(
 ) -> arrays.Pieces:
     config, is_ready = day.read_config, old.method == "ready"
     repeats = found_in(old, PARTS, day.pairs, old.users.rows(day.users), old.items.rows(day.items)).pair.any()
-    has_negatives = bool(old.negative_events or day.negative_events)
     stored = {"items", "times", "values", "types", *["parts"] * is_ready}
     amounts = {"amounts"} & {*old.entries("train").columns(), *day.entries.columns()}
-    ends = dict.fromkeys(["pairs", *["events"] * bool(old.part_events or day.kept_events or repeats)], 0)
-    ends |= {"negatives": 0} if has_negatives else {}
     user_rows, item_rows = ids.rows(all_ids)
-
-    yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ends)
+    ends: Counter[str] = Counter()
     for first, events in _ranges(old, day, all_ids, types, report):
-        logs: dict[str, Ragged] = {}
-        if has_negatives:
+        if old.negative_events or day.negative_events:
             negative = events.where(negatives.of_same_pairs(events, ~events.are_positive()))
-            logs["negatives"] = _with_only(negative, stored | {"kinds", "amounts"})
-            events, users = (
-                negatives.net(events, types, config.repeats),
-                user_rows[first:][: events.num_users],
-            )
+            yield from arrays.appended("negatives", _with_only(negative, stored | {"kinds", "amounts"}), ends)
+            events = negatives.net(events, types, config.repeats)
             events = replace(events, items=item_rows[events.items])
             events = events.where(events.are_positive() & (events.items != UNKNOWN))
-            events = events.of_users(np.flatnonzero(users != UNKNOWN))
-        logs["pairs"] = pairs = events.merged(config.repeats, config.repeat_time)
-        logs["events"] = _with_only(events, stored | amounts)
+            events = events.of_users(np.flatnonzero(user_rows[first:][: events.num_users] != UNKNOWN))
+        pairs = events.merged(config.repeats, config.repeat_time)
+        yield from arrays.appended("pairs", pairs, ends)
+        if old.part_events or day.kept_events or repeats:
+            yield from arrays.appended("events", _with_only(events, stored | amounts), ends)
         if is_ready:
             parts = np.full(len(pairs), len(PARTS), np.uint8)
             np.minimum.at(parts, pairs.find(events.users(), events.items), events.parts)  # type: ignore[arg-type]
             yield "parts", parts
-        for name in ends:
-            yield f"{name}.offsets", ends[name] + logs[name].offsets[1:]
-            yield from ((f"{name}.{column}", array) for column, array in logs[name].columns().items())
-            ends[name] += len(logs[name])
 
 
 def _ranges(
@@ -127,10 +116,8 @@ def _ranges(
     rows = {log: ids.rows(log) for log in positives}
     negative = {log: (found.events, ids.rows(found)) for log in positives if (found := log.negative_events)}
     counts = np.zeros(len(ids.users) + 1, np.int64)
-    for entries, (users, _) in [
-        *negative.values(),
-        *((part, rows[log]) for log in rows for part in positives[log]),
-    ]:
+    held = [(part, rows[log]) for log in rows for part in positives[log]]
+    for entries, (users, _) in [*negative.values(), *held]:
         counts[users + 1] += entries.counts()
 
     def take(entries: Ragged, rows: Any, names: Vocabulary, part: int, first: int, stop: int) -> Events:
@@ -160,6 +147,4 @@ def _ranges(
 
 
 def _with_only(events: Events, names: set[str]) -> Events:
-    return Events(
-        events.offsets, **{name: array for name, array in events.columns().items() if name in names}
-    )
+    return replace(events, **dict.fromkeys(events.columns().keys() - names))

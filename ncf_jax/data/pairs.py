@@ -135,9 +135,14 @@ class Pairs(Ragged):
     @classmethod
     def of(cls, users: ArrayLike, items: ArrayLike, num_users: int) -> "Pairs":
         """From two columns of rows, in any order and with any repeats."""
-        keys = distinct(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
-        offsets = np.searchsorted(keys, np.arange(num_users + 1, dtype=np.int64) << 32)
-        return cls(offsets.astype(np.int64), keys.astype(np.int32))
+        return cls.of_keys(
+            num_users, distinct(np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
+        )
+
+    @classmethod
+    def of_keys(cls, num_users: int, keys: NDArray[np.int64], **columns: Any) -> "Pairs":
+        """From distinct rising `keys`, with any times and values beside them."""
+        return cls(keys.searchsorted(np.arange(num_users + 1) << 32), keys.astype(np.int32), **columns)
 
     @classmethod
     def empty(cls, num_users: int) -> "Pairs":
@@ -146,20 +151,16 @@ class Pairs(Ragged):
     def union(self, *others: "Pairs") -> "Pairs":
         """Times and values are kept where all parts have them. A repeated pair has those of the first."""
         parts = (self, *others)
-        items, times, values = (
-            None if any(column is None for column in columns) else np.concatenate(columns)
-            for columns in zip(*((part.items, part.times, part.values) for part in parts), strict=True)
-        )
-        assert items is not None
+        names = [name for name in self.columns() if all(getattr(part, name) is not None for part in others)]
         filled = [part for part in parts if len(part)] or [self]
+        columns = {name: np.concatenate([getattr(part, name) for part in filled]) for name in names}
         if len(filled) == 1 and filled[0].num_users == self.num_users:
-            return Pairs(filled[0].offsets, items, times, values)
-        users = np.concatenate([part.users() for part in filled])
-        keys = users.astype(np.int64) << 32 | items
+            return Pairs(filled[0].offsets, **columns)
+        keys = np.concatenate([part.keys() for part in filled])
         order = keys.argsort(kind="stable")  # which merges sorted runs
         order = order[starts_of_runs(keys[order])]
-        offsets = users[order].searchsorted(np.arange(self.num_users + 1, dtype=np.int32))
-        return Pairs(offsets, items, times, values)._picked(offsets, order)
+        offsets = keys[order].searchsorted(np.arange(self.num_users + 1) << 32)
+        return Pairs(offsets, **{name: array[order] for name, array in columns.items()})
 
     def find(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.int64]:
         """The index of each of the given pairs, or -1. The two arguments broadcast."""

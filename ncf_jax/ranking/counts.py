@@ -48,10 +48,9 @@ class Clock(NamedTuple):
     def describe(self, half_life: float) -> str:
         if np.isinf(half_life):
             return "no decay"
-        amount, unit = (
-            (half_life, "baskets") if self.now is None else (half_life * self.period / 864e8, "days")
-        )
-        return f"a half-life of {amount:.3g} {unit}"
+        if self.now is None:
+            return f"a half-life of {half_life:.3g} baskets"
+        return f"a half-life of {half_life * self.period / 864e8:.3g} days"
 
 
 def decayed(ages: Float[np.ndarray, "events"], half_life: float) -> Float[np.ndarray, "events"]:
@@ -97,8 +96,7 @@ class OwnItems:
     @classmethod
     def of(cls, events: Events) -> "OwnItems":
         keys, index = np.unique(events.keys(), return_inverse=True)
-        offsets = keys.searchsorted(np.arange(events.num_users + 1, dtype=np.int64) << 32)
-        return cls(events, Pairs(offsets, keys.astype(np.int32)), index)
+        return cls(events, Pairs.of_keys(events.num_users, keys), index)
 
     def total(self, weights: NDArray[Any] | None = None) -> Float[np.ndarray, "pairs"]:
         return np.bincount(self.index, weights, len(self.pairs)).astype(float, copy=False)

@@ -1,5 +1,8 @@
 """The k-core: the most users and items that all have their minimum counts among each other."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,16 +34,13 @@ def pieces(whole: arrays.Arrays, source: str, config: ReadConfig, report: Report
         users=all_users.where(users), items=all_items.where(items), negatives=negative
     ).items()
     new_rows, extremes = (np.cumsum(items) - 1).astype(np.int32), []
+    ends: Counter[str] = Counter()
     for name, log in logs.items():
-        written = 0
-        yield from [(f"{name}.offsets", np.zeros(1, np.int64))] * (log is not None)
         for first, _, some in log.ranges() if log is not None else ():
             wanted = users[first : first + some.num_users]
             some = some.where(wanted[some.users()] & items[some.items])
-            yield f"{name}.offsets", written + some.offsets[1:][wanted]
-            columns = some.columns() | {"items": new_rows[some.items]}
-            yield from ((f"{name}.{column}", array) for column, array in columns.items())
-            written += len(some)
+            some = replace(some, offsets=some.offsets[np.append(True, wanted)], items=new_rows[some.items])
+            yield from arrays.appended(name, some, ends)
             extremes += [some.times.min(), some.times.max()] if some.times is not None and len(some) else []
     yield from ((name, array) for name, array in whole.items() if name.startswith(("types.", "parts")))
     if report.first_time and extremes:

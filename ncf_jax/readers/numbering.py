@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ncf_jax.config.data import ReadConfig
 from ncf_jax.console import Advance
 from ncf_jax.data import arrays, negatives, pairs
-from ncf_jax.data.events import Events, Kind, copies
+from ncf_jax.data.events import Events, Kind, copies, merge_repeats
 from ncf_jax.data.interactions import COPY, PARTS, TEST, Report, counted
-from ncf_jax.data.pairs import starts_of_runs
+from ncf_jax.data.pairs import Pairs, starts_of_runs
 from ncf_jax.errors import DataError
 from ncf_jax.readers import limits
 from ncf_jax.readers.filtering import Kept
@@ -56,7 +56,7 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         wanted = f"(FROM {wanted} WHERE part <> {CANDIDATES} OR user IN ({test_users}))"
 
     ends: Counter[str] = Counter()
-    yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ["users", "items", *groups])
+    yield from ((f"{name}.offsets", np.zeros(1, np.int64)) for name in ("users", "items"))
     yield from _vocabulary(staged, "item", wanted, ends)
     report.notes += _id_notes(workspace, "item", _placeholders(workspace, "item", wanted), is_whole=True)
     partitioned, user_range = workspace.new_path(), _range_of(_boundaries(staged, wanted))
@@ -76,32 +76,23 @@ def number(staged: Staged, kept: Kept, advance: Advance) -> arrays.Pieces:
         query = f"SELECT user_row, {columns} FROM {source} JOIN users USING (user)"
         of_events, negative, users = _fetch(staged, kept, query, report)
         if negative is not None:
-            yield from _appended("negatives", negative, ends)
+            yield from arrays.appended("negatives", negative, ends)
         rows: Rows = {name: of_events[name] for name in ("times", "values", "parts") if name in of_events}
-        rows["key"], user_keys = _keys(of_events), np.arange(1, users + 1, dtype=np.int64) << 32
-        config = staged.config
+        rows["keys"], config = _keys(of_events), staged.config
         merged = _merged_parts(rows, config, report) if is_ready else {"pairs": _merged(rows, config, report)}
+        if is_ready:
+            yield "parts", merged["pairs"].pop("parts")
         for group in groups:
-            keys = merged[group].pop("key")
-            yield f"{group}.offsets", ends[group] + np.searchsorted(keys, user_keys).astype(np.int64)
-            yield f"{group}.items", keys.astype(np.int32)
-            ends[group] += len(keys)
-        yield from (
-            (name if name == "parts" else f"pairs.{name}", array) for name, array in merged["pairs"].items()
-        )
+            yield from arrays.appended(group, Pairs.of_keys(users, **merged[group]), ends)
         # A log of plain pairs needs no events. Those of earlier ranges are caught up with at the first repeat.
-        if (
-            report.merged
-            or _ALSO_EARLIER in report.left_out
-            or {"place", "types", "amounts"} & of_events.keys()
-        ):
+        says_more = {"place", "types", "amounts"} & of_events.keys()
+        if says_more or report.merged or _ALSO_EARLIER in report.left_out:
             for earlier in unwritten:
                 rank = "(dense_rank() OVER (ORDER BY strlen(user), user) - 1)::INTEGER"
-                again, _, count = _fetch(
-                    staged, kept, f"SELECT {rank} AS user_row, {columns} FROM {earlier}", Report()
-                )
-                yield from _appended("events", _events(again, _in_order(again), count), ends)
-            yield from _appended("events", _events(of_events, _in_order(of_events), users), ends)
+                query = f"SELECT {rank} AS user_row, {columns} FROM {earlier}"
+                again, _, count = _fetch(staged, kept, query, Report())
+                yield from arrays.appended("events", _events(again, _in_order(again), count), ends)
+            yield from arrays.appended("events", _events(of_events, _in_order(of_events), users), ends)
             unwritten.clear()
         else:
             unwritten.append(source)
@@ -156,12 +147,6 @@ def _in_order(rows: Rows, wanted: NDArray[np.bool_] | None = None) -> NDArray[np
 def _events(rows: Rows, places: NDArray[np.int64], users: int) -> Events:
     columns = {name: rows[name][places] for name in _NAMES.values() if name in rows}
     return Events(columns.pop("users").searchsorted(np.arange(users + 1)), **columns)
-
-
-def _appended(name: str, events: Events, ends: Counter[str]) -> arrays.Pieces:
-    yield f"{name}.offsets", ends[name] + events.offsets[name in ends :]
-    yield from ((f"{name}.{column}", array) for column, array in events.columns().items())
-    ends[name] += len(events)
 
 
 def _check_candidates(staged: Staged) -> None:
@@ -249,28 +234,19 @@ def _where(rows: Rows, keep: NDArray[Any]) -> Rows:
 
 
 def _merged(rows: Rows, config: ReadConfig, report: Report) -> Rows:
-    """One row for each pair, with the time and the value that `config` says, whatever order they came in."""
-    is_sum = config.repeats != "max"  # whose rounding depends on the order
-    rows = _where(rows, np.lexsort((rows["values"], rows["key"])) if is_sum else np.argsort(rows["key"]))
-    starts = np.flatnonzero(starts_of_runs(rows["key"]))
-    report.merged += len(rows["key"]) - len(starts)
-    if "values" in rows:
+    merged = merge_repeats(rows, config.repeats, config.repeat_time)
+    report.merged += len(rows["keys"]) - len(merged["keys"])
+    if "values" in merged:
         # -0.0 equals 0.0 but has other bytes, which would show in the fingerprint.
-        rows["values"] += np.float32(0)
-    if len(starts) == len(rows["key"]):
-        return rows
-    merges = {
-        "values": np.add if is_sum else np.maximum,
-        "times": np.maximum if config.repeat_time == "last" else np.minimum,
-    }
-    return {name: merges.get(name, np.minimum).reduceat(column, starts) for name, column in rows.items()}
+        merged["values"] += np.float32(0)
+    return merged
 
 
 def _merged_parts(rows: Rows, config: ReadConfig, report: Report) -> dict[str, Rows]:
     """A pair belongs to the first part that lists it, so nothing held out is also trained on."""
     assert report.parts is not None
-    rows = _where(rows, np.lexsort((rows["parts"], rows["key"])))
-    starts = starts_of_runs(rows["key"])
+    rows = _where(rows, np.lexsort((rows["parts"], rows["keys"])))
+    starts = starts_of_runs(rows["keys"])
     run = np.cumsum(starts) - 1
     first_part = rows["parts"][starts][run]
     is_given = rows["parts"] == CANDIDATES
@@ -280,8 +256,8 @@ def _merged_parts(rows: Rows, config: ReadConfig, report: Report) -> dict[str, R
     merged = _merged(_where(rows, ~is_given & ~repeats_earlier), config, report)
     for part, name in enumerate(PARTS):
         report.parts[name] += int(np.count_nonzero(merged["parts"] == part))
-    negatives = pairs.distinct(rows["key"][is_given & (first_part != TEST)])
-    return {"pairs": merged, "candidates": {"key": negatives}}
+    negatives = pairs.distinct(rows["keys"][is_given & (first_part != TEST)])
+    return {"pairs": merged, "candidates": {"keys": negatives}}
 
 
 def _placeholders(workspace: Workspace, role: str, source: str) -> list[str]:

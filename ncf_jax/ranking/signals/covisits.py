@@ -27,10 +27,8 @@ class Covisits(Signal):
         sample = np.arange(0, len(split.users) if split.train.times is not None else 0, stride)
         events = split.events(*log.parts, users=sample).bare()
         pairs, sums = _count(events, count)
-        best, users = (
-            Lists.best_of(pairs, sums, NEIGHBOURS).pairs(),
-            np.bincount(events.merged().items, None, count),
-        )
+        best = Lists.best_of(pairs, sums, NEIGHBOURS).pairs()
+        users = np.bincount(events.merged().items, None, count)
         shares = sums[pairs.find(best.users(), best.items)] / (users[best.users()] + 3)
         return Fitted(arrays=arrays.flatten(neighbours=replace(best, values=shares.astype("f"))))
 
@@ -73,5 +71,4 @@ def _count(events: Events, count: int) -> tuple[Pairs, np.ndarray]:
     of_users = np.flatnonzero(starts_of_runs(keys[order]) | starts_of_runs(owners[order]))
     keys, weights = keys[order[of_users]], np.maximum.reduceat(weights[order], of_users)
     starts = np.flatnonzero(starts_of_runs(keys))
-    pairs = Pairs(keys[starts].searchsorted(np.arange(count + 1) << 32), keys[starts].astype(np.int32))
-    return pairs, np.add.reduceat(weights, starts)
+    return Pairs.of_keys(count, keys[starts]), np.add.reduceat(weights, starts)
