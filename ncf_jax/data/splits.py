@@ -68,9 +68,8 @@ class Split:
     features: Mapping[str, Features] = field(default_factory=dict)
     new: Pairs | None = None
     event_types: Vocabulary = NO_IDS
-    part_events: Mapping[str, Events] = field(
-        default_factory=dict
-    )  # by part, where they say more than the pairs
+    # By part, where they say more than the pairs.
+    part_events: Mapping[str, Events] = field(default_factory=dict)
     task: Task = Task()  # noqa: RUF009
     negative_events: NegativeEvents | None = None
     # Known for a saved split. No argument, so that a changed copy cannot inherit them.

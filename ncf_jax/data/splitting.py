@@ -123,10 +123,8 @@ def split(
 
 def _task(data: Interactions, config: SplitConfig) -> Task:
     """Under a horizon a pair has the time of its last event, so that a history ends with what came last."""
-    read, targets = (
-        data.read_config,
-        tuple(dict.fromkeys(name.strip().lower() for name in config.target or ())),
-    )
+    read = data.read_config
+    targets = tuple(dict.fromkeys(name.strip().lower() for name in config.target or ()))
     for name in targets:
         if name not in data.event_types:
             found = (
@@ -150,9 +148,8 @@ def _choose(data: Interactions, config: SplitConfig, is_ready: bool) -> tuple[st
         raise DataError(
             f"{what} needs times, and {data.source} has none. Name their column with --time-col, or {other}."
         )
-    held_out = [TEST] * bool(config.test_share and method != "ready") + [VALIDATION] * bool(
-        config.validation_share
-    )
+    shares = {TEST: config.test_share and method != "ready", VALIDATION: config.validation_share}
+    held_out = [part for part, share in shares.items() if share]
     if method == "none":
         return method, _Rule("nothing held out")
     if method == "ready" and (not held_out or np.any(data.parts == VALIDATION)):
@@ -161,17 +158,14 @@ def _choose(data: Interactions, config: SplitConfig, is_ready: bool) -> tuple[st
         return method, _time(data, config) if method == "time" else _random(config)
     if config.horizon and config.horizon != "next":
         rule = _periods(data, config.horizon, held_out)
+    elif config.horizon or (config.target and has_times):
+        rule = _last_baskets(held_out)
     else:
-        rule = (
-            _last_baskets(held_out) if config.horizon or (config.target and has_times) else _latest(held_out)
-        )
+        rule = _latest(held_out)
     if method != "ready":
         return method, rule
-    which = (
-        f"the {rule.description}"
-        if rule.is_cut
-        else f"{'the last' if has_times else 'a random'} train item per user"
-    )
+    one_item = f"{'the last' if has_times else 'a random'} train item per user"
+    which = f"the {rule.description}" if rule.is_cut else one_item
     return method, rule._replace(description=f"ready-made files, validation on {which}")
 
 

@@ -23,6 +23,7 @@ STORE_FORMAT, SPLIT_FORMAT = 3, 4
 STORE_MANIFEST = "store.json"
 SPLIT_MANIFEST = "split.json"
 _FEATURES, _COUNTS = "features.", "counts."
+_SPLIT_FACTS = ("method", "description", "short_users", "seed")
 _STORE_ARRAYS = ("users", "items", "pairs", "parts", "candidates", "events", "types", "negatives")
 
 
@@ -87,10 +88,7 @@ def save_split(split: Split, folder: Path) -> None:
             "format": SPLIT_FORMAT,
             "features": {side: _describe(features) for side, features in split.features.items()},
             "task": split.task._asdict(),
-            "method": split.method,
-            "description": split.description,
-            "short_users": split.short_users,
-            "seed": split.seed,
+            **{name: getattr(split, name) for name in _SPLIT_FACTS},
         }
         files.write_sealed(partial / SPLIT_MANIFEST, content)
 
@@ -114,10 +112,7 @@ def open_split(folder: Path, *, in_memory: bool = False) -> Split:
         validation=arrays.pairs_in(named, "validation"),
         test=arrays.pairs_in(named, "test"),
         candidates=arrays.candidates_in(named),
-        method=manifest["method"],
-        description=manifest["description"],
-        short_users=manifest["short_users"],
-        seed=manifest["seed"],
+        **{name: manifest[name] for name in _SPLIT_FACTS},
         features={side: _features(side, stored, named) for side, stored in manifest["features"].items()},
         new=arrays.pairs_in(named, "new") if "new.items" in named else None,
         event_types=arrays.vocabulary_in(named, "types"),

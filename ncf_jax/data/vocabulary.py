@@ -59,10 +59,8 @@ class Vocabulary:
         """The row of each id, or `UNKNOWN`."""
         groups: Iterable[tuple[int, Any, Any]]
         if isinstance(ids, Vocabulary):
-            count, groups = (
-                len(ids),
-                ((length, rows, ids._texts(length)) for length, rows in ids._spans.items()),
-            )
+            count = len(ids)
+            groups = ((length, rows, ids._texts(length)) for length, rows in ids._spans.items())
         else:
             encoded = [str(each).encode(errors="surrogatepass") for each in ids]
             count, places = len(encoded), defaultdict(list)
@@ -90,10 +88,8 @@ class Vocabulary:
             return self
         groups = []
         for length in sorted({*self._spans, *other._spans} - {0}):
-            ours, theirs = (
-                self._texts(length),
-                other._texts(length)[added[other._spans.get(length, slice(0))]],
-            )
+            ours = self._texts(length)
+            theirs = other._texts(length)[added[other._spans.get(length, slice(0))]]
             groups.append(np.insert(ours, ours.searchsorted(theirs), theirs))
         lengths = np.repeat([each.itemsize for each in groups], list(map(len, groups)))
         text = np.concatenate([each.view(np.uint8) for each in groups])

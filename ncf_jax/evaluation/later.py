@@ -34,15 +34,12 @@ class Translation:
     parts: tuple[str, ...] = PARTS
 
     def of(self, users: Users) -> Users:
-        given = users.given and replace(users.given, items=self.items[users.given.items])
+        split, given = self.model.split, users.given
         if given:
-            given = given.retyped(users.split.event_types, self.model.split.event_types).where(
-                given.items != UNKNOWN
-            )
+            given = replace(given, items=self.items[given.items])
+            given = given.retyped(users.split.event_types, split.event_types).where(given.items != UNKNOWN)
         rows = self.users[users.rows]
-        return replace(
-            users, split=self.model.split, rows=rows, parts=self.parts, given=given, rejections=None
-        )
+        return replace(users, split=split, rows=rows, parts=self.parts, given=given, rejections=None)
 
     def known(self, pairs: Pairs) -> Pairs:
         rows = self.items[pairs.items]
@@ -101,20 +98,16 @@ def protocol(
     successive: int,
 ) -> tuple[Evaluator, list[Translation]]:
     """The users are those whom the first model knows. What any of the models has seen counts as seen."""
-    items, task = (
-        reduce(Vocabulary.union, [*(model.split.items for model in models), later.items]),
-        models[0].split.task,
-    )
+    items = reduce(Vocabulary.union, [*(model.split.items for model in models), later.items])
+    task = models[0].split.task._replace(by_events=True)
     events = replace(later.events(), items=items.rows(later.items)[later.events().items], parts=None)
     is_target = task.is_target(events, later.event_types)
     nothing = Pairs.empty(len(later.users))
     translations, seen, warm, trained = [], nothing, np.zeros(len(items), bool), np.zeros(len(events), bool)
     rejected = nothing
     for model in models:
-        rows, places = (
-            (model.split.users.rows(later.users), model.split.items.rows(items)),
-            items.rows(model.split.items),
-        )
+        rows = (model.split.users.rows(later.users), model.split.items.rows(items))
+        places = items.rows(model.split.items)
         translations.append(Translation(model, *rows, earlier_parts(model, events.where(is_target), *rows)))
         users = Users(model.split, rows[0], translations[-1].parts)
         seen = seen.union(Pairs(users.seen.offsets, places[users.seen.items]))
@@ -125,23 +118,10 @@ def protocol(
     known = first.model.sources(Users(first.model.split, first.users, first.parts)) != "popular"
     eligible = None if config.items == "all" else warm == (config.items == "warm")
 
-    by_part = {
-        "train": Events(seen.offsets, seen.items),
-        "validation": Events.of(nothing),
-        "test": events.where(~trained),
-    }
-    split = Split(
-        later.users,
-        items,
-        seen,
-        nothing,
-        nothing,
-        None,
-        "later",
-        "a later log",
-        event_types=later.event_types,
-    )
-    split = replace(split, part_events=by_part, task=task._replace(by_events=True))
+    logs = Events(seen.offsets, seen.items), Events.of(nothing), events.where(~trained)
+    by_part = dict(zip(PARTS, logs, strict=True))
+    split = Split(later.users, items, seen, nothing, nothing, None, "later", "a later log")
+    split = replace(split, event_types=later.event_types, part_events=by_part, task=task)
     queries = replace(Queries.of(split, "test", successive), rejections=rejected)
     is_known = (known[queries.rows] | bool(successive))[queries.targets.users()]
     repeated = queries.is_repeat & is_known & (not keep_seen)
@@ -178,17 +158,11 @@ def _trained_on(translation: Translation, events: Events, keep_seen: bool) -> ND
     """The events that are rows of the model's own training data, as opposed to later repeats of those."""
     split, parts = translation.model.split, translation.model.trained_on
     found, _, not_later = merging.found_in(split, parts, events, translation.users, translation.items)
-    if (
-        events.times is not None
-        and split.train.times is not None
-        and are_dates(events.times) == split.has_dates
-    ):
-        # Under a horizon a pair has the time of its last event.
-        return (
-            not_later
-            if split.task.horizon
-            else not_later | found & (events.times <= split.time_range(*parts)[1])
-        )
+    have_times = events.times is not None and split.train.times is not None
+    if have_times and are_dates(events.times) == split.has_dates:
+        if split.task.horizon:  # under which a pair has the time of its last event
+            return not_later
+        return not_later | found & (events.times <= split.time_range(*parts)[1])
     if split.task.targets:  # then a pair may be there for a view alone
         seen = Users(split, translation.users, parts).seen
         found = seen.contains(events.users(), translation.items[events.items])

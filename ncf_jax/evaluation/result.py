@@ -94,19 +94,12 @@ class Evaluation(Mapping[str, float]):
     def _intervals(self) -> dict[str, tuple[float, float]]:
         return self.intervals()
 
-    def _baseline_rows(self) -> dict[str, dict[str, float]]:
-        return {"popularity": self.popularity} | {
-            name.replace("_", " "): means for name, means in self.baselines.items()
-        }
-
     def _shortfall(self) -> str | None:
         """Says so if the 95% interval of the paired difference from the best baseline lies below zero."""
         metric = next(name for name in self if name.startswith("ndcg@"))
         name, best = max(self._baseline_values.items(), key=lambda baseline: baseline[1][metric].mean())
-        if (
-            best[metric].mean() <= self[metric]
-            or statistics.interval(self._values[metric] - best[metric])[1] >= 0
-        ):
+        differences = self._values[metric] - best[metric]
+        if differences.mean() >= 0 or statistics.interval(differences)[1] >= 0:
             return None
         return f"clearly below {name.replace('_', ' ')} ({metric} {self[metric]:.4f} against {best[metric].mean():.4f})"
 
@@ -114,7 +107,8 @@ class Evaluation(Mapping[str, float]):
         rows: dict[str, Mapping[str, Any]] = {"model": self.metrics}
         for end, label in enumerate(["  95% from", "  to"] * intervals):
             rows[label] = {name: interval[end] for name, interval in self._intervals.items()}
-        rows |= self._baseline_rows()
+        rows["popularity"] = self.popularity
+        rows |= {name.replace("_", " "): means for name, means in self.baselines.items()}
         return Frame({title: list(rows)} | {name: [row.get(name) for row in rows.values()] for name in names})
 
 

@@ -19,9 +19,8 @@ from ncf_jax.shapes import AnyArray, Bool, Float
 
 USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 64, 25, 60, 40
 RATE, HELD_OUT = 0.007, 0.1
-DECAY_TIMES_USERS = (
-    750  # the weight decay falls with the number of users, as a prior counts less beside more data
-)
+# The weight decay falls with the number of users, as a prior counts less beside more data.
+DECAY_TIMES_USERS = 750
 
 
 class Reranker(nn.Module):
@@ -79,10 +78,8 @@ def fit(module: nn.Module, scaling: Scaling, examples: Examples, seed: int) -> P
     """AdamW on a cosine schedule. Some users are held out, and their loss chooses among the rounds of steps."""
     count, key = len(examples.inputs), jax.random.key(seed)
     order = np.random.RandomState(seed).permutation(count)
-    held_out, trained = (
-        order[: min(max(int(HELD_OUT * count), 1), 2048)],
-        order[min(int(HELD_OUT * count), 2048) :],
-    )
+    held_out = order[: min(max(int(HELD_OUT * count), 1), 2048)]
+    trained = order[min(int(HELD_OUT * count), 2048) :]
     rounds = int(np.clip(MOST_EPOCHS * len(trained) // (USERS_PER_STEP * STEPS_PER_ROUND), 4, MOST_ROUNDS))
     optimizer = optax.adamw(
         optax.cosine_decay_schedule(RATE, rounds * STEPS_PER_ROUND),
@@ -102,14 +99,10 @@ def fit(module: nn.Module, scaling: Scaling, examples: Examples, seed: int) -> P
         return state, loss(module, scaling, state[0], check, None)
 
     params = modules.initial(module, "re-ranker", key, (3,), jnp.zeros((3, examples.inputs.shape[-1])))
-    state, check = (
-        (params, optimizer.init(params)),
-        jax.tree.map(lambda array: jnp.asarray(array[held_out]), examples),
-    )
-    draws, best = (
-        np.random.RandomState(seed).choice(trained, (rounds, STEPS_PER_ROUND, USERS_PER_STEP)),
-        np.inf,
-    )
+    state = (params, optimizer.init(params))
+    check = jax.tree.map(lambda array: jnp.asarray(array[held_out]), examples)
+    draws = np.random.RandomState(seed).choice(trained, (rounds, STEPS_PER_ROUND, USERS_PER_STEP))
+    best = np.inf
     for number, users in enumerate(draws):
         batches = Examples(*(array[users] for array in examples))
         state, found = one_round(state, batches, check, jax.random.fold_in(key, number))

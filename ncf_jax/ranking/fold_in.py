@@ -51,12 +51,10 @@ class LeastSquaresFoldIn:
         read_all: Callable[[Rows], NDArray[Any]],
         read_some: Callable[[Rows], NDArray[Any]],
     ) -> None:
-        self._confidence, self._mean, self._factors, self._read = (
-            confidence,
-            trained.mean(0),
-            net.factors,
-            read_some,
-        )
+        self._confidence = confidence
+        self._mean = trained.mean(0)
+        self._factors = net.factors
+        self._read = read_some
         self._base = TARGET * (confidence.config.ridge or 1.0) * np.eye(net.factors)
         for rows in np.array_split(np.arange(net.num_items), net.num_items // ITEMS_AT_ONCE + 1):
             factors = read_all(rows)[:, : net.factors]

@@ -74,10 +74,8 @@ class Search:
     def _for_items(self) -> Retrieval | Index:
         vectors, programs = self.vectors, self.vectors.programs
         live = Live(vectors.net, vectors.tables, vectors.items, vectors.placement, programs.live_cosines)
-        one, fits_cache = (
-            live if jax.process_count() == 1 else None,
-            vectors.placement.devices.hardware.fits_cache,
-        )
+        one = live if jax.process_count() == 1 else None
+        fits_cache = vectors.placement.devices.hardware.fits_cache
         exact = Retrieval(programs.cosines, {}, vectors.items, one, uses_bounds=fits_cache, is_product=True)
         if not self.share:
             return exact

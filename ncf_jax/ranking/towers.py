@@ -56,10 +56,8 @@ class TowerProgram:
             lines = np.maximum(-(-entries.counts() // slots), 1)
             owners, starts = ids.repeat(lines), np.cumsum(lines) - lines
             cells = np.arange(len(entries)) + (starts * slots - entries.offsets[:-1])[entries.users()]
-            values, weights = (
-                np.full((len(owners), slots), PADDING, np.int32),
-                np.zeros((len(owners), slots), "f"),
-            )
+            values = np.full((len(owners), slots), PADDING, np.int32)
+            weights = np.zeros((len(owners), slots), "f")
             values.flat[cells], weights.flat[cells] = entries.items, entries.values if len(entries) else []
             is_first = np.diff(owners, prepend=-1) > 0
             numbers = features.numbers[owners] * is_first[:, None] if features.numbers.size else None

@@ -67,11 +67,8 @@ def _plain_rows(source: Any) -> list[dict[str, Any]] | None:
     """Rows that leave nothing to detect, clean or parse. A live request's are spared the reader's database."""
     if isinstance(source, Checked):
         return source
-    if (
-        hasattr(source, "itertuples")
-        and tuple(source.columns) in (NAMES[:2], NAMES[:3])
-        and len(source) <= 10_000
-    ):
+    is_frame = hasattr(source, "itertuples")
+    if is_frame and tuple(source.columns) in (NAMES[:2], NAMES[:3]) and len(source) <= 10_000:
         source = list(source.itertuples(index=False))
     if not isinstance(source, list | tuple):
         return None
@@ -107,9 +104,8 @@ def _of_rows(rows: list[dict[str, Any]], config: ReadConfig) -> Log:
     times = np.array([round(row.get("time", 0) * 1e6) for row in rows])
     if times.any() and not times.all():
         dated = np.flatnonzero(times)[::-1]
-        latest = dict(
-            zip(owners[dated].tolist(), times[dated], strict=True)
-        )  # each user's first time, to begin with
+        # Each user's first time, to begin with.
+        latest = dict(zip(owners[dated].tolist(), times[dated], strict=True))
         for row, owner in enumerate(owners.tolist()):
             times[row] = latest[owner] = times[row] or latest.get(owner, times.max())
     others = Kind.LEFT_OUT if weights else Kind.POSITIVE

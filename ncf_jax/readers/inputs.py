@@ -99,12 +99,8 @@ def with_columns(
             guessed = _guessed_roles(table, chosen, config, is_ready=part is not None)
             if warning := guessed or baskets.warning(table, chosen, config):
                 warn(warning)
-        if (
-            config.events
-            and "event" not in event
-            and (part or TRAIN) == first.part
-            and not config.is_inherited("events")
-        ):
+        needs_types = config.events and not config.is_inherited("events") and (part or TRAIN) == first.part
+        if needs_types and "event" not in event:
             problem = f"{table.name} has no column of event types for --events"
             raise DataError(f"{problem}. {columns.listing(table)} Name one with --event-col.")
         yield Input(part or TRAIN, table, chosen | event)

@@ -93,10 +93,8 @@ def _already_read(source: Any, config: ReadConfig) -> Interactions | None:
     data = source if isinstance(source, Interactions) else store.open_store(Path(_paths(source)[0]))
     what = "data that has been read already" if data is source else f"the store {data.source}"
     for name, default in vars(ReadConfig()).items():
-        if getattr(config, name) not in (
-            default,
-            getattr(data.read_config, name),
-        ) and not config.is_inherited(name):
+        fitting = default, getattr(data.read_config, name)
+        if getattr(config, name) not in fitting and not config.is_inherited(name):
             raise ConfigError(f"{flag(name)} cannot be applied to {what}. Give it when the original is read.")
     return data
 
@@ -136,11 +134,8 @@ def _parsed(
             name = tables[0][1].name
         keep = partial(filtering.keep, source=name, is_history=is_history, has_targets=has_targets)
         workspace.number_rows(is_history)
-        yield (
-            name,
-            _pieces(with_columns(tables, config, report), name, request, report, keep, is_appended),
-            report,
-        )
+        inputs = with_columns(tables, config, report)
+        yield name, _pieces(inputs, name, request, report, keep, is_appended), report
 
 
 def _pieces(

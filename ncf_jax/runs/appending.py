@@ -59,9 +59,8 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
         whole = merging.merged(old.split, day, Path(scratch) / "merged")
     if (known := whole.report.left_out.get(COPY, 0)) == whole.report.rows:
         raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
-    if (remark := strays(whole.entries.times)) and day.entries.times.max(
-        initial=0
-    ) == whole.entries.times.max():
+    remark = strays(whole.entries.times)
+    if remark and day.entries.times.max(initial=0) == whole.entries.times.max():
         # A small day that comes whole after a pause need not be wrong.
         tell = warn if strays(day.entries.times) else console.note
         tell(f"With {day.source}, {remark}. Check their times.")
@@ -87,12 +86,9 @@ def _without_latest(day: Interactions, share: float) -> Interactions:
     is_by_time = first < events.times.max()
 
     def earlier(log: Any, users: Vocabulary) -> Events:
-        keep = (
-            (log.times < cut) | (log.times == first)
-            if is_by_time
-            else is_kept[day.users.rows(users)][log.users()]
-        )
-        return log.where(keep)
+        if is_by_time:
+            return log.where((log.times < cut) | (log.times == first))
+        return log.where(is_kept[day.users.rows(users)][log.users()])
 
     kept, negative = earlier(events, day.users), day.negative_events
     which = "the latest" if is_by_time else "some users'"
@@ -159,12 +155,10 @@ def _require_same_spelling(day: Interactions, old: Source) -> None:
     for side in ("users", "items"):
         known = getattr(old.split, side)
         ours, theirs = (ids[:: len(ids) // _COMPARED_IDS + 1] for ids in (getattr(day, side), known))
-        found = _respelt(
-            [name for name, row in zip(ours, known.rows(ours), strict=True) if row == UNKNOWN], known
-        )
-        if len(found) > len(ours) / 100 and len(found) / len(ours) > 2 * len(_respelt(theirs, known)) / len(
-            theirs
-        ):
+        unknown = [name for name, row in zip(ours, known.rows(ours), strict=True) if row == UNKNOWN]
+        found = _respelt(unknown, known)
+        share = len(found) / max(len(ours), 1)
+        if share > 0.01 and share > 2 * len(_respelt(theirs, known)) / len(theirs):
             new, usual = min(found.items())
             raise DataError(
                 f"{day.source} spells the ids of {side} in another way than {old.run.path}: it has {new!r} for "

@@ -58,10 +58,8 @@ def _examples(
 ) -> Examples:
     """Of the users who have a target among their candidates, of which none has more than `most`."""
     owners = pairs.users()
-    is_useful, places = (
-        np.bincount(owners, is_target, pairs.num_users) > 0,
-        np.arange(len(pairs)) - pairs.offsets[owners],
-    )
+    is_useful = np.bincount(owners, is_target, pairs.num_users) > 0
+    places = np.arange(len(pairs)) - pairs.offsets[owners]
 
     def by_user(values: np.ndarray) -> np.ndarray:
         table = np.zeros((pairs.num_users, most, *values.shape[1:]), values.dtype)
@@ -110,9 +108,8 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
     scaling, columns = Scaling(*named.pop("scaling").reshape(4, 1, -1)), named.pop("columns")
     outline = jax.eval_shape(lambda: modules.initial(module, "re-ranker", jax.random.key(0), (3,), example))
     leaves = traverse_util.flatten_dict({"weights": outline}, sep=".")
-    if {name: array.size for name, array in weights.items()} == {
-        name: leaf.size for name, leaf in leaves.items()
-    }:
+    sizes = {name: leaf.size for name, leaf in leaves.items()}
+    if sizes == {name: array.size for name, array in weights.items()}:
         weights = {name: np.array(weights[name]).reshape(leaf.shape) for name, leaf in leaves.items()}
         params = traverse_util.unflatten_dict(weights, sep=".").get("weights", {})
         reranker = FittedReranker(module, params, chosen, names, scaling, float(manifest["half_life"]))
@@ -132,7 +129,5 @@ def _read(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
 
 
 def _probe(reranker: FittedReranker) -> list[float]:
-    inputs = reranker.scaling.mean + reranker.scaling.spread * modules.probe_values(
-        (8, len(reranker.names)), 0
-    )
-    return np.nan_to_num(reranker.scores(inputs)).tolist()
+    values = modules.probe_values((8, len(reranker.names)), 0)
+    return np.nan_to_num(reranker.scores(reranker.scaling.mean + reranker.scaling.spread * values)).tolist()

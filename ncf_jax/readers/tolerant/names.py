@@ -33,22 +33,8 @@ _ITEMS = (
 _CHINESE_ITEMS = "商品 物品 产品 电影 视频 图书 歌曲"
 LABELS = {"label", "click", "clicked", "isclick", "liked", "标签"}
 _OPINIONS = {"target", "relevance", "preference", "purchased", "like", "score"}
-QUANTITIES = {
-    *[
-        "count",
-        "counts",
-        "plays",
-        "playcount",
-        "listencount",
-        "quantity",
-        "qty",
-        "clicks",
-        "views",
-        "数量",
-        "购买数量",
-        "次数",
-    ]
-}
+_AMOUNTS = "count counts plays playcount listencount quantity qty clicks views 数量 购买数量 次数"
+QUANTITIES = set(_AMOUNTS.split())
 _EVENTS = (
     "event order purchase invoice review rating rated transaction click visit view interaction created "
     "creation log action play played watched viewed purchased ordered clicked checkin"
