@@ -147,4 +147,5 @@ def _ranges(
 
 
 def _with_only(events: Events, names: set[str]) -> Events:
-    return replace(events, **dict.fromkeys(events.columns().keys() - names))
+    columns = events.columns()
+    return Events(events.offsets, **{name: columns[name] for name in columns if name in names})

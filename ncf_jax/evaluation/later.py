@@ -158,11 +158,11 @@ def _trained_on(translation: Translation, events: Events, keep_seen: bool) -> ND
     """The events that are rows of the model's own training data, as opposed to later repeats of those."""
     split, parts = translation.model.split, translation.model.trained_on
     found, _, not_later = merging.found_in(split, parts, events, translation.users, translation.items)
-    have_times = events.times is not None and split.train.times is not None
-    if have_times and are_dates(events.times) == split.has_dates:
+    times = events.times
+    if times is not None and split.train.times is not None and are_dates(times) == split.has_dates:
         if split.task.horizon:  # under which a pair has the time of its last event
             return not_later
-        return not_later | found & (events.times <= split.time_range(*parts)[1])
+        return not_later | found & (times <= split.time_range(*parts)[1])
     if split.task.targets:  # then a pair may be there for a view alone
         seen = Users(split, translation.users, parts).seen
         found = seen.contains(events.users(), translation.items[events.items])

@@ -44,7 +44,7 @@ class Baselines:
         config = EvaluationConfig(k=like.cutoffs[0], candidates=candidates, items=like.items)  # type: ignore[arg-type]
         for successive in (like.facts["successive"], 1):
             with suppress(ConfigError, DataError):
-                settings = {"keep_seen": like.keep_seen, "successive": successive}
+                settings: dict[str, Any] = {"keep_seen": like.keep_seen, "successive": successive}
                 return Decays.choose(Evaluator.of(self._validated, "validation", config, **settings))
         return Decays()
 
@@ -75,9 +75,9 @@ def report(evaluator: Evaluator, model: Scoring, baselines: Baselines, **origin:
     def one(evaluator: Evaluator, decays: Decays, breakdown: dict[str, Evaluation]) -> Evaluation:
         others = baselines.of(evaluator, decays)
         own, *figures = evaluator.figures(model, *(scoring for scoring, _ in others.values()))
-        protocol = {"data": None, "split_fingerprint": evaluator.split.fingerprint(), "checkpoint": None}
+        facts = {"data": None, "split_fingerprint": evaluator.split.fingerprint(), "checkpoint": None}
         described = {name: decay for name, (_, decay) in others.items() if decay}
-        protocol |= origin | evaluator.protocol() | {"decays": described}
+        protocol: dict[str, Any] = {**facts, **origin, **evaluator.protocol(), "decays": described}
         popularity, *means = (found.means for found in figures)
         return Evaluation(
             *(own.means, popularity, protocol, evaluator.split.users, evaluator.queries.rows, own.per_user),
