@@ -13,19 +13,25 @@ def reranker(manifest: Manifest) -> Manifest:
     return manifest
 
 
-def store(manifest: dict[str, Any]) -> dict[str, Any]:
+def store(manifest: Manifest) -> Manifest:
     """A `store.json`. Format 2 added the events and 3 the negative events, whose arrays any store may lack."""
     return manifest | {"read_config": {"time_region": None} | manifest["read_config"]}
 
 
-def split(manifest: dict[str, Any]) -> dict[str, Any]:
+def split(manifest: Manifest) -> Manifest:
     """A `split.json`. Format 2 added the features, 3 the task and the events, and 4 the negative events."""
-    task = {"horizon": None, "targets": [], "by_events": False, "repeats": "max", "repeat_time": "first"}
+    task: Manifest = {
+        "horizon": None,
+        "targets": [],
+        "by_events": False,
+        "repeats": "max",
+        "repeat_time": "first",
+    }
     return {"seed": 0, "features": {}, "task": task} | manifest
 
 
 # What a run did before each of these settings existed.
-_SETTINGS = {
+_SETTINGS: Manifest = {
     **dict.fromkeys(["event_col", "events", "horizon", "target", "temperature", "time_region"]),
     **dict.fromkeys(["feature_cols", "feature_kinds", "iterations", "alpha", "ridge", "epoch_size"]),
     **dict.fromkeys(["item_bias", "rerank", "append"], False),
@@ -98,4 +104,5 @@ def _add_phases(manifest: Manifest) -> None:
     plan["phases"] = (
         [{"kind": "saved", "name": "checkpoints", "parts": saved["trained_on"]}] if saved else phases
     )
+    plan["is_finished"] = True  # unless its checkpoints say otherwise
     manifest["saved"] = saved and saved["reason"]

@@ -52,7 +52,7 @@ def train(**flags: Any) -> Result:
 
     if advice := _advice(model):
         console.note(advice)
-    summary = {"run": flags["out"], "epochs": len(model.history)}
+    summary = {"run": flags["out"], "epochs": sum(line["phase"] == "sgd" for line in model.history)}
     if not len(model.split.test) or "test" in recommender.unwrap(model)[0].trained_on:
         return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
     try:

@@ -16,7 +16,7 @@ WARMUP_PER_DOUBLING = 0.02
 FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
 # After least squares, gradient steps only fine-tune: briefly, and at a share of the preset's rate.
 FINE_TUNING_PAIRS, FINE_TUNING_RATE = 500_000, 1 / 7
-FINE_TUNING = ("epochs", "learning_rate", "batch_size", "warmup", "recency")
+FINE_TUNING = ("epochs", "learning_rate", "batch_size", "warmup")
 MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS, RECENCY = 128, 4_000_000, 4.0
 MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from ncf_jax import console
-from ncf_jax.errors import ConfigError, TrainingError
+from ncf_jax.errors import TrainingError
 from ncf_jax.models.modules import Params
 from ncf_jax.parallel import processes
 from ncf_jax.runs import phases, signals
@@ -39,6 +39,16 @@ class Driver:
                 self._results.add(plan, self._resume(phase))
             elif phase.is_due():
                 phase.begin(self._first_weights(plan), 0)
+        self._record([], is_finished=True)
+
+    def _record(self, unfinished: list[Epoch], is_finished: bool) -> None:
+        """Makes the config and the log agree with the checkpoints."""
+        run = self._job.run
+        run.plan.is_finished = is_finished
+        with processes.together():
+            if processes.is_primary():
+                run.rewrite_log(self._results.history() + unfinished, self._job.resources.tensorboard)
+                run.save()
 
     def _first_weights(self, plan: PhasePlan) -> Params:
         job, earlier = self._job, self._job.run.plan.phase(plan.after)
@@ -47,29 +57,26 @@ class Driver:
             params: Params = self.phase(earlier).begin({}, 0).params
             return params
         result = self._results.of(earlier.name) if earlier else self._results.best()
-        held = self._held.pop((result.phase.name, result.step), None)
+        held = self._held.pop((result.phase.name, result.step), {})
         self._held.clear()
-        return held or load_params(
-            job.run.checkpoints(result.phase.name).open(result.step), job.net, job.placement
-        )
+        with processes.together():
+            checkpoint = None if held else job.run.checkpoints(result.phase.name).open(result.step)
+        return load_params(checkpoint, job.net, job.placement) if checkpoint else held
 
     def _resume(self, phase: Phase) -> Progress:
         job, plan, checkpoints = self._job, phase.plan, self._job.run.checkpoints(phase.plan.name)
         checkpoint = choice.to_resume(checkpoints)
         progress = checkpoint.progress if checkpoint else Progress()
-        if (done := len(progress.history)) > phase.length and not plan.refits:
-            raise ConfigError(f"This run has {done} epochs already, more than --epochs {phase.length}.")
         with processes.together():
             if processes.is_primary():
-                job.run.save()
-                job.run.rewrite_log(self._results.history() + progress.history, job.resources.tensorboard)
                 checkpoints.prune(job.resources.keep_checkpoints, progress)
         if checkpoint and progress.is_over(phase.length, plan.patience):
             console.note(f"{job.run.path / plan.name} is finished already.")
             return progress
 
+        self._record(progress.history, is_finished=False)
         if checkpoint:
-            console.note(f"Resuming in {phase.label} {done + 1}, at step {progress.step:,}.")
+            console.note(f"Resuming in {phase.label} {len(progress.history) + 1}, at step {progress.step:,}.")
         params = load_params(checkpoint, job.net, job.placement) if checkpoint else self._first_weights(plan)
         saver = Saver(checkpoints, job.net, job.placement, job.resources.keep_checkpoints, checkpoint)
         with closing(phase), closing(saver):

@@ -25,6 +25,7 @@ from ncf_jax.parallel import processes
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.readers import reading
 from ncf_jax.runs import folder, resuming
+from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.driver import Driver
 from ncf_jax.runs.folder import Run
@@ -169,19 +170,17 @@ def _validation(split: Split, config: Config, start: WarmStart) -> ValidationCap
 
 def _require_trainable(split: Split, net: NeuMF, config: Config, custom: Custom) -> None:
     check_weights(split.train, config.train)
-    solves, is_warm = (
-        config.train.start == "least-squares",
-        config.train.init_from or config.train.pretrained_gmf,
-    )
+    solves = config.train.start == "least-squares"
     if solves and not net.factors:
         raise ConfigError(
             "--start least-squares solves the factors, and --model mlp has none. Leave one out."
         )
-    if not config.train.epochs and not (net.is_factorisation() if solves else is_warm):
-        raise ConfigError(
-            "--epochs 0 would leave this model untrained. It needs --start least-squares, and a built-in model of "
-            "ids alone, without a temperature."
-        )
+    for name in () if solves else ("iterations", "alpha", "ridge"):
+        if config.origins[name] == "given":
+            raise ConfigError(
+                f"{flag(name)} applies to least squares. Add --start least-squares, or leave it out."
+            )
+    _require_epochs(net, config, done=0)
     if config.model.user_encoder == "recurrent" and not custom.user_encoder and split.train.times is None:
         what = "--preset next" if config.train.preset == "next" else "--user-encoder recurrent"
         raise DataError(
@@ -197,6 +196,16 @@ def _require_trainable(split: Split, net: NeuMF, config: Config, custom: Custom)
     resolve_candidates(split, "test", config.evaluation)
     if len(split.test) and config.evaluation.items != "all":
         Evaluator.of(split, "test", config.evaluation)  # or the closing table would fail
+
+
+def _require_epochs(net: NeuMF, config: Config, done: int) -> None:
+    if done > (epochs := config.train.epochs):
+        raise ConfigError(f"This run has {done} epochs already, more than --epochs {epochs}.")
+    if not epochs and not (config.train.start == "least-squares" and net.is_factorisation()):
+        raise ConfigError(
+            "--epochs 0 would leave this model untrained. It needs --start least-squares, and a built-in model of "
+            "ids alone, without a temperature."
+        )
 
 
 def _reopen(arguments: Arguments) -> tuple[Job, bool]:
@@ -226,5 +235,6 @@ def _reopen(arguments: Arguments) -> tuple[Job, bool]:
     console.note(split.describe())
     net = custom.net(run.config.model, split)
     custom.require_same(run.custom, net, resuming=True)
+    _require_epochs(net, run.config, choice.epochs_done(run.checkpoints()))
     plan, placement, needs = Planner(run.config.train, split, net, custom, machine).plan(run.plan)
     return Job(replace(run, plan=plan), split, net, custom, placement, machine.resources, needs), is_stored

@@ -137,7 +137,7 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
         raise ConfigError("Save from a single process, or train with out=.")
     path, split = files.run_path(path), model.split
     data = {"source": info.source, "synthetic": False} | folder.fingerprints(split)
-    plan = Plan((PhasePlan("saved", folder.CHECKPOINTS, model.trained_on),))
+    plan = Plan((PhasePlan("saved", folder.CHECKPOINTS, model.trained_on),), is_finished=True)
     lineage = info.lineage or Lineage(learning_rate=info.config.train.learning_rate)
     saved = info.checkpoint or "a saved model"
     with folder.claim(path):

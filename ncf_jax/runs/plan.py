@@ -58,6 +58,7 @@ class Plan:
         data_memory: The flag as it was first given.
         encoder_rate: What the updates of the encoder's matrices are multiplied by.
         popularity_weight: Of the log popularity that is added to the scores. The phase `popularity` chooses it.
+        is_finished: Whether all phases have ended.
     """
 
     phases: tuple[PhasePlan, ...]
@@ -66,15 +67,14 @@ class Plan:
     validation: ValidationCaps | None = None
     encoder_rate: float = 1.0
     popularity_weight: float = 0.0
+    is_finished: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Plan":
-        phases = (
-            PhasePlan(**phase | {"parts": tuple(phase.get("parts", PhasePlan.parts))})
-            for phase in stored["phases"]
-        )
+        phases = (phase | {"parts": tuple(phase.get("parts", ["train"]))} for phase in stored["phases"])
         validation = stored.get("validation") and ValidationCaps(**stored["validation"])
-        return cls(**stored | {"phases": tuple(phases), "validation": validation})
+        parsed: Any = {"phases": tuple(PhasePlan(**phase) for phase in phases), "validation": validation}
+        return cls(**stored | parsed)
 
     def phase(self, name: str | None) -> PhasePlan | None:
         return next((phase for phase in self.phases if phase.name == name), None)

@@ -89,7 +89,7 @@ class Planner:
         phases = [stored.phase("start") or _unstored("start", shrinks=not self._solves)]
 
         def append(phase: PhasePlan, **changes: Any) -> None:
-            phases.append(replace(phase, **{"after": phases[-1].name} | changes))
+            phases.append(replace(replace(phase, after=phases[-1].name), **changes))
 
         if self._solves:
             append(
@@ -116,7 +116,9 @@ class Planner:
     def _sgd(self, stored: Plan, name: str, parts: tuple[str, ...], fitting: float, epochs: int) -> PhasePlan:
         """`epochs` is the length of its schedule."""
         earlier = stored.phase(name)
-        options = dict(earlier.options) if earlier else {"batching": asdict(self._batching(parts, fitting))}
+        options: dict[str, Any] = (
+            dict(earlier.options) if earlier else {"batching": asdict(self._batching(parts, fitting))}
+        )
         options["schedule_epochs"] = options.get("schedule_epochs") or epochs
         # The fewer pairs an epoch has, the less its gradients say of all the others.
         share = Batching(**options["batching"]).share_of(

@@ -33,7 +33,6 @@ SOURCES = {
     "pretrained_mlp": ["layers"],
 }
 FILTERS = (*MEANING, *K_CORE)
-CHOSEN = ("given", "inherited")
 ENOUGH_USERS = 1000
 
 
@@ -90,10 +89,10 @@ class WarmStart:
         if given.get("preset", run.config.train.preset) != run.config.train.preset:
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
         own = {*ReadConfig.names(), *SOURCES, "append", "hold_out", "learning_rate", "iterations"}
-        # These follow the size of each new log, unless they were chosen.
-        own |= {
-            name for name in ("alpha", "ridge", "epoch_size") if run.config.origins.get(name) not in CHOSEN
-        }
+        # These follow each new log, unless they were chosen.
+        for name in ("alpha", "ridge", "epoch_size", "recency"):
+            if run.config.origins.get(name) == "derived" or getattr(run.config.train, name) is None:
+                own.add(name)
         settings = {name: value for name, value in run.config.flat().items() if name not in own}
         if run.lineage.learning_rate:
             settings["learning_rate"] = run.lineage.learning_rate

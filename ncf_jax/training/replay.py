@@ -37,15 +37,14 @@ class Replay:
 
     @classmethod
     def of(cls, split: Split, train: Pairs, config: TrainConfig, sequences: bool) -> "Replay":
-        """`train` consists of parts of a split that has `new` pairs, unless there is an `--epoch-size`."""
-        if config.epoch_size:
-            new, old = np.zeros(0, np.int64), config.epoch_size
-        else:
-            assert split.new is not None
+        """`train` consists of parts of the split."""
+        new, old = np.zeros(0, np.int64), len(train)
+        if split.new is not None:
             users = np.flatnonzero(split.new.counts())
             theirs = train.bare().of_users(users)
             new = train.indices(users)[split.new.contains(users[theirs.users()], theirs.items)]
             old = max(int(config.replay * len(new)), config.batch_size // (1 + config.negatives))
+        old = min(old, config.epoch_size or old)
         if sequences:
             return cls(train, new, old, config.seed, chronology=split.chronology)
         return cls(train, new, old, config.seed, config.group_size)

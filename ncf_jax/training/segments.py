@@ -44,6 +44,10 @@ class _Layout(NamedTuple):
     starts: NDArray[np.int64]
     counts: NDArray[np.int16]
 
+    @property
+    def segments(self) -> tuple[AnyArray, ...]:
+        return self.owners, self.starts, self.counts
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -64,9 +68,9 @@ class Segments:
                 shares = [rows[rows % devices == device] for device in range(devices)]
                 short.append(_short_layout(pairs.offsets, shares, length, chunk_pairs // length, windows))
                 fewest = most
-        rows = np.flatnonzero(counts > max(LENGTHS)).astype(np.int32)
+        rows = np.flatnonzero(counts > max(LENGTHS))
         long = _long_layout(pairs.offsets, rows, devices, chunk_pairs, windows) if len(rows) else None
-        return cls(pairs, rows, short, long, windows)
+        return cls(pairs, rows.astype(np.int32), short, long, windows)
 
     def window(self, index: int, devices: slice) -> Segmented:
         """For these devices. All windows have the same shapes."""
@@ -75,7 +79,7 @@ class Segments:
             rows, owners, starts, counts = (array[devices, index :: self.windows] for array in layout[1:])
             return Chunk(rows, owners, *self._slots(starts, counts, layout.length))
 
-        return Segmented(tuple(map(filled, self.short)), self.long and filled(self.long))
+        return Segmented(tuple(map(filled, self.short)), filled(self.long) if self.long else None)
 
     def _slots(self, starts: AnyArray, counts: AnyArray, length: int) -> tuple[AnyArray, AnyArray]:
         assert self.pairs.values is not None
@@ -130,7 +134,7 @@ def _short_layout(offsets: AnyArray, shares: list[AnyArray], length: int, size: 
         places = np.arange(len(rows)) - ends[chunks]
         layout.rows[device, chunks, places] = rows // len(shares)
         at = (chunks * size - firsts[ends[chunks]])[owners] + np.arange(len(owners))
-        for array, values in zip(layout[2:], (places[owners], starts, counts), strict=True):
+        for array, values in zip(layout.segments, (places[owners], starts, counts), strict=True):
             array[device].ravel()[at] = values
     return layout
 
@@ -150,7 +154,7 @@ def _long_layout(offsets: AnyArray, rows: AnyArray, devices: int, chunk_pairs: i
     size = min(max(chunk_pairs // LONG_SEGMENT, 1), share)
     layout = _empty(LONG_SEGMENT, (devices, -(-share // size) * windows), 1, size, PADDING)
     at, device = np.divmod(np.arange(len(columns[0])), devices)
-    for array, values in zip(layout[2:], columns, strict=True):
+    for array, values in zip(layout.segments, columns, strict=True):
         array.reshape(devices, -1)[device, at] = values
     return layout
 

@@ -21,20 +21,20 @@ class Solver:
     ) -> None:
         self._devices = devices = placement.devices
         segments = Segments.of(pairs, devices.count, windows, devices.hardware.pairs_per_chunk)
-        self._long_rows, first = devices.put(segments.long_rows), self._load(segments, 0)
-        self._streamed, self._first = segments if windows > 1 else None, first
+        self._long_rows, self._first = devices.put(segments.long_rows), self._load(segments, 0)
+        self._others = [partial(self._load, segments, index) for index in range(1, windows)]
         self._begin, self._solve, self._finish = programs(placement, factors, len(segments.long_rows))
         # Compiled now, so that iterations time solving alone.
         problem = Problem(1.0, 1.0)
         work = self._begin(solved, fixed, problem)
-        self._solve.lower(work, first, problem).compile()
+        self._solve.lower(work, self._first, problem).compile()
         self._finish.lower(solved, work, self._long_rows, problem).compile()
 
     def __call__(self, solved: Array, fixed: Array, problem: Problem) -> tuple[Array, float]:
         """Consumes `solved`, and gives it back improved, with the loss as `least_squares.finish` does."""
         work = self._solve(self._begin(solved, fixed, problem), self._first, problem)
-        for index in range(1, self._streamed.windows) if self._streamed else ():
-            window = self._load(self._streamed, index)  # while the one before it is solved
+        for load in self._others:
+            window = load()  # while the one before it is solved
             work = self._solve(jax.block_until_ready(work), window, problem)
         solved, loss = self._finish(solved, work, self._long_rows, problem)
         return solved, float(loss)

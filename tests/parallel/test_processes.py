@@ -22,7 +22,7 @@ from ncf_jax.parallel.rendezvous import Group, rendezvous
 
 pytestmark = pytest.mark.slow
 
-FLAGS = "--factors 8 --layers 16 8 4 --batch-size 500 --epochs 4 --dropout 0.2".split()  # noqa: SIM905
+FLAGS = "--start random --factors 8 --layers 16 8 4 --batch-size 500 --epochs 4 --dropout 0.2".split()  # noqa: SIM905
 ENDLESS = [*FLAGS, "--tables", "dense", "--epochs", 1000, "--patience", 0]
 
 # Gloo listens wherever the host's name resolves, and JAX has no public setting for that.
@@ -115,6 +115,31 @@ def test_two_processes_train_the_same_model_as_one_even_after_a_kill(
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=2e-4)
     assert json.loads(first[1])["metrics"] == pytest.approx(ncf.load(tmp_path, devices=1).evaluate().metrics)
+
+
+def test_two_processes_solve_fine_tune_and_refit_the_same_model_as_one(
+    store, launch, trained, stored, tmp_path
+):
+    command = [
+        "train",
+        store,
+        "--out",
+        tmp_path,
+        *FLAGS,
+        "--start",
+        "least-squares",
+        "--epochs",
+        1,
+        "--refit",
+    ]
+    first, second = results(launch(*[[*command, "--tables", "sharded", "--data-memory", 1e-5]] * 2))
+    assert (first[0], second[0], "Solving 8 factors in 5 iterations on 4" in first[2]) == (0, 0, True), first[
+        2
+    ]
+    alone = trained(start="least-squares", epochs=0, refit=True)
+    for phase in ("least-squares", "refit"):
+        for name, values in stored(tmp_path, phase).items():
+            np.testing.assert_allclose(values, stored(alone, phase)[name], atol=2e-3)
 
 
 def test_two_processes_train_the_same_history_encoder_with_features_as_one(

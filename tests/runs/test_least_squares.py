@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax import files
 from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import Size
 
@@ -119,6 +120,20 @@ def test_features_that_are_added_to_a_solved_run_get_a_whole_training(trained, l
     assert (model.config["learning_rate"], model.config["recency"]) == (0.007, 0)
 
 
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_fewer_epochs_than_a_run_has_are_refused_and_change_nothing(trained, tmp_path, epochs):
+    run = shutil.copytree(trained(**SOLVED | {"epochs": 2}), tmp_path / "run")
+    before = files.checksums(run)
+    with pytest.raises(ncf.ConfigError, match="2 epochs already"):
+        ncf.train(out=run, epochs=epochs, **ONE)
+    assert files.checksums(run) == before
+
+
+def test_a_derived_recency_is_not_handed_to_a_log_without_times(trained, log):
+    pairs = {"user": log.users.ids(log.pairs.users()), "item": log.items.ids(log.pairs.items)}
+    assert ncf.train(pairs, init_from=trained(**SOLVED), split="none", **ONE).config["recency"] == 0
+
+
 def test_a_large_log_is_fine_tuned_on_a_sample(trained):
     model = ncf.load(trained(**SOLVED | {"epochs": 1, "epoch_size": 1000}), devices=1)
     assert [line["samples"] for line in model.history[-2:]] == [3600 * 5, 1000 * 5]
@@ -183,8 +198,9 @@ def test_another_model_can_ask_for_solved_tables_and_is_then_what_the_steps_made
         ({"optimizer": optax.adam(0.1), "epochs": 0}, "untrained"),
         ({"start": "least-squares", "user_encoder": "pool", "epochs": 0}, "untrained"),
         ({"start": "least-squares", "model": "mlp"}, "mlp has none"),
+        ({"preset": "paper", "ridge": 3}, "--ridge applies to least squares"),
     ],
-    ids=["random", "own optimizer", "encoder", "mlp"],
+    ids=["random", "own optimizer", "encoder", "mlp", "ridge"],
 )
 def test_a_start_that_gives_no_model_is_refused(log, tmp_path, settings, message):
     with pytest.raises(ncf.ConfigError, match=message):

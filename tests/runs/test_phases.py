@@ -53,7 +53,8 @@ def test_a_run_stopped_in_and_between_all_its_phases_ends_as_an_unbroken_one(
             broken = ncf.train(log, tmp_path, on_epoch=interrupt, **small | RUNS[kind])
             break
         except KeyboardInterrupt:
-            pass
+            with pytest.raises(ncf.StorageError, match="not finished"):
+                ncf.load(tmp_path, devices=1)
     assert kind in kinds_of(tmp_path)
     assert stops == len(whole.history) + len(begun)
     assert without_times(broken.history) == without_times(whole.history)

@@ -20,6 +20,12 @@ class Choice:
     history: list[Epoch]
 
 
+def epochs_done(checkpoints: Checkpoints) -> int:
+    with suppress(DamagedError, IndexError):
+        return len(checkpoints.progress(checkpoints.steps()[0]).history)
+    return 0
+
+
 def to_resume(checkpoints: Checkpoints) -> Checkpoint | None:
     """The newest sound checkpoint. The primary process moves any damaged ones after it aside."""
     checkpoint = None
@@ -70,7 +76,9 @@ def _results(run: Run) -> Results:
             continue
         checkpoints = run.checkpoints(phase.name)
         progress = checkpoints.progress(steps[0]) if (steps := checkpoints.steps()) else None
-        if not progress or not progress.is_over(results.length(phase), phase.patience):
+        if not (
+            run.plan.is_finished and progress and progress.is_over(results.length(phase), phase.patience)
+        ):
             raise StorageError(
                 f"The training of {run.path} is not finished. Wait for it, or run its `ncf train` command again."
                 + _offer(run)

@@ -52,12 +52,12 @@ class LeastSquares(Phase):
         count, devices = self.length * self.steps_per_epoch, job.placement.devices
         console.note(f"Solving {self._factors} factors in {count} iterations on {devices}: data {data}")
         pairs = Confidence.of(job.split, self.plan.parts, config).of_all()
-        self._empty_loss = TARGET**2 * float(len(pairs) + np.sum(pairs.values, dtype=float))
+        self._empty_loss = TARGET**2 * float(len(pairs) + np.asarray(pairs.values).sum(dtype=float))
         make = partial(Solver, job.placement, self._factors, self._windows)
         users, items = self._users(params), params[ITEMS]
-        with ThreadPoolExecutor(2) as pool:  # sorting and compiling release the interpreter's lock
-            by_item = pool.submit(lambda: make(segments.by_item(pairs, job.net.num_items), items, users))
-            self._solvers = make(pairs, users, items), by_item.result()
+        with ThreadPoolExecutor(1) as pool:  # sorting and compiling release the interpreter's lock
+            by_item = pool.submit(segments.by_item, pairs, job.net.num_items)
+            self._solvers = [make(pairs, users, items), make(by_item.result(), items, users)]
         return Weights(params if step else self._first_params(params, pairs))
 
     def advance(self, state: Weights, step: int) -> tuple[Weights, int, float]:
@@ -74,7 +74,7 @@ class LeastSquares(Phase):
         )
 
     def close(self) -> None:
-        self._solvers = ()
+        self._solvers = []
 
     def _users(self, params: Params) -> Array:
         """Under a history encoder they have no table, and are solved anew in each iteration."""
@@ -91,7 +91,7 @@ class LeastSquares(Phase):
         """
         job, factors, kind = self.job, self._factors, self.job.placement.tables
         counts = np.bincount(pairs.items, minlength=job.net.num_items)
-        gains = {USERS: pairs.counts() > 0, ITEMS: counts > 0}
+        gains: Params = {USERS: pairs.counts() > 0, ITEMS: counts > 0}
         if not self.plan.options["is_warm"]:
             lengths = np.sqrt(TARGET * counts / counts.mean())
             gains = {USERS: np.zeros(pairs.num_users), ITEMS: lengths / (0.01 * factors**0.5)}

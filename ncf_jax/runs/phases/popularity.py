@@ -13,7 +13,6 @@ from ncf_jax.evaluation.evaluator import Evaluator
 from ncf_jax.models.modules import Params
 from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import FEATURES, ITEMS, feature_table
-from ncf_jax.parallel import processes
 from ncf_jax.ranking.model import Model
 from ncf_jax.runs.phases.contract import Phase
 
@@ -24,7 +23,7 @@ FEWEST_USERS = 300
 
 
 class Popularity(Phase):
-    """It stores the multiple in the plan, and whoever loads the run calls `add`."""
+    """It puts the multiple into the plan, and whoever loads the run calls `add`."""
 
     def is_due(self) -> bool:
         return bool((caps := self.job.run.plan.validation) and caps.chooses)
@@ -33,9 +32,6 @@ class Popularity(Phase):
         job, plan = self.job, self.job.run.plan
         assert plan.validation
         plan.popularity_weight = _choose(job.model(params), job.evaluator().sample(plan.validation.users))
-        with processes.together():
-            if processes.is_primary():
-                job.run.save()
 
 
 def _choose(model: Model, validation: Evaluator) -> float:

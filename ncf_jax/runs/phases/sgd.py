@@ -75,7 +75,7 @@ class Sgd(Phase):
             compiling = pool.submit(self.loader.compile, step)
             state = TrainState.of(params, job.placement, job.net, optimizer, config.seed, step)
             compiling.result()
-        if not step and self.batching.replays and job.sources and config.start == "random":
+        if not step and self.batching.replays and config.start == "random" and job.sources:
             state = job.transfers[0].with_moments(state, job.run)
         # Compiled now, so that epochs time training alone.
         self.train_step.compile(state, *self.loader.batches(step, state.step))
