@@ -65,7 +65,7 @@ def stop(line: Row) -> None:
 def train(case: Case, run: Path, resumed: bool) -> ncf.Recommender:
     """Validation chooses nothing but for the re-ranker, since rounding could tip its choice of an epoch."""
     held_out = {} if "horizon" in case.settings else {"split": "last", "validation_share": 0}
-    settings = {"rerank": False, "refit": "none", "quiet": True} | held_out | case.settings
+    settings: Row = {"rerank": False, "refit": "none", "quiet": True} | held_out | case.settings
     if resumed := resumed and settings["epochs"] > 0:
         with suppress(StoppedError):
             ncf.train(case.data(), run, on_epoch=stop, **settings)
