@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     rate_is_chosen: bool  # by --learning-rate, or by an optimizer of the user's own
     earlier_epochs: int  # of the run that this one goes on from, if that started from scratch
     own: Collection[str]  # what the user brings: code, by the setting that it replaces, and features
+    can_choose: bool  # whether validation can choose between results
 
 
 def resolve(
@@ -39,6 +40,7 @@ def resolve(
     size: Size = MOVIELENS_1M,
     own: Collection[str] = (),
     earlier_epochs: int = 0,
+    can_choose: bool = True,
 ) -> Config:
     """What was given wins over what is inherited, and that over the preset. The `RULES` then derive the rest."""
     name = TrainConfig(preset={"preset": "fast", **inherited, **given}["preset"]).preset
@@ -53,7 +55,7 @@ def resolve(
     origins = {name: origin for origin, values in layers.items() for name in values}
     config = Config.of({**defaults, **given}, origins)
     rate_is_chosen = "optimizer" in own or "learning_rate" in given
-    facts = Facts(size, TrainConfig.pick(defaults), rate_is_chosen, earlier_epochs, own)
+    facts = Facts(size, TrainConfig.pick(defaults), rate_is_chosen, earlier_epochs, own, can_choose)
     for setting, rule in RULES.items():
         is_settled = setting in given or (setting in inherited and setting not in OVER_INHERITED)
         if not is_settled and (value := rule(config, facts)) is not None:
@@ -73,11 +75,11 @@ def _solves(config: Config) -> bool:
 
 
 def _fine_tunes(config: Config, facts: Facts) -> bool:
-    """Whether the solved factors are a model already, as they are not under an encoder or a scorer of one's own."""
+    """Whether the solved factors are a model already, as `NeuMF.is_factorisation` will say."""
     return (
         _solves(config)
         and config.model.user_encoder == "id"
-        and not {"model", "user_encoder"} & set(facts.own)
+        and not (config.model.temperature or {"model", "user_encoder", "users", "items"} & set(facts.own))
     )
 
 
@@ -129,11 +131,9 @@ def _optimizer(config: Config, facts: Facts) -> str | None:
 def _epochs(config: Config, facts: Facts) -> int | None:
     """Going on from a trained model takes a share of its epochs, and a very large log fewer than the preset's."""
     if _fine_tunes(config, facts):
-        return (
-            None
-            if config.origins["epochs"] == "inherited"
-            else 1 + (2 * facts.size.pairs <= FINE_TUNING_PAIRS)
-        )
+        epochs = 2 if 2 * facts.size.pairs <= FINE_TUNING_PAIRS else 1
+        # Fine-tuning gains little at best, and harms on some logs, so it is done only where validation can tell.
+        return None if config.origins["epochs"] == "inherited" else epochs * facts.can_choose
     if facts.earlier_epochs:
         return max(int(facts.earlier_epochs * EPOCHS_SHARE), 1)
     if facts.size.pairs <= MANY_PAIRS or config.train.preset == "paper" or config.train.init_from:

@@ -115,7 +115,7 @@ def _define(arguments: Arguments) -> Job:
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
     start = WarmStart.open(given, arguments.path)
     inherited = start.inherited(given, filters=not arguments.is_read)
-    own = [*(name for name, code in vars(custom).items() if code), *arguments.features]
+    own = [*(name for name, code in vars(custom).items() if code), *arguments.features, *start.features]
     resolve = partial(derived.resolve, own=own, earlier_epochs=start.epochs)
     # A trial for data of a usual size finds mistakes before a long read.
     trial = resolve(given, inherited)
@@ -133,7 +133,9 @@ def _define(arguments: Arguments) -> Job:
     log: Any = split if trial.train.append else data  # an append has the whole log only now
     pairs = sum(len(getattr(split, part)) for part in PARTS) if trial.train.append else len(data)
     size = Size(len(log.users), len(log.items), pairs, split.train.times is not None)
-    config = replace(resolve(given, inherited, size), read=data.read_config)
+    validation = _validation(split, trial, start)
+    resolve = partial(resolve, size=size, can_choose=bool(validation and validation.chooses))
+    config = replace(resolve(given, inherited), read=data.read_config)
     if flags := config.derived():
         console.note(f"Derived: {', '.join(flags)}")
     net = custom.net(config.model, split)
@@ -142,12 +144,10 @@ def _define(arguments: Arguments) -> Job:
         custom.require_same(source.run.custom, net)
 
     plan, placement, needs = Planner(config.train, split, net, custom, machine).plan(None)
-    plan = replace(
-        plan, validation=_validation(split, config, start), encoder_rate=custom.encoder_rate(config)
-    )
+    plan = replace(plan, validation=validation, encoder_rate=custom.encoder_rate(config))
     if (old := start.sources.get("init_from")) and not config.train.rerank:
         plan = replace(plan, popularity_weight=old.run.plan.popularity_weight)
-    whole_log = resolve(given | {"append": False}, inherited, size)
+    whole_log = resolve(given | {"append": False}, inherited)
     lineage = start.lineage(data, config, whole_log.train.learning_rate)
     facts = folder.facts_of(data) | folder.fingerprints(split)
     run = Run(arguments.path, uuid.uuid4().hex, config, facts, plan, lineage, custom.signatures(net))

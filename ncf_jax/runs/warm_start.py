@@ -71,6 +71,11 @@ class WarmStart:
         return Lineage(identities, [*earlier, data.fingerprint()], learning_rate)
 
     @property
+    def features(self) -> set[str]:
+        """The sides that have some in the earlier runs."""
+        return {side for source in self.sources.values() for side in source.split.features}
+
+    @property
     def epochs(self) -> int:
         """Of the run that this one goes on from. 0 if that went on from another, and so took a share already."""
         old = self.sources.get("init_from")
@@ -90,7 +95,8 @@ class WarmStart:
             raise ConfigError("--init-from goes on with the old run's settings. Leave out --preset.")
         own = {*ReadConfig.names(), *SOURCES, "append", "hold_out", "learning_rate", "iterations"}
         # These follow each new log, unless they were chosen.
-        for name in ("alpha", "ridge", "epoch_size", "recency"):
+        solved = ["epochs"] * (run.config.train.start == "least-squares")
+        for name in ("alpha", "ridge", "epoch_size", "recency", *solved):
             if run.config.origins.get(name) == "derived" or getattr(run.config.train, name) is None:
                 own.add(name)
         settings = {name: value for name, value in run.config.flat().items() if name not in own}

@@ -134,6 +134,11 @@ def test_a_derived_recency_is_not_handed_to_a_log_without_times(trained, log):
     assert ncf.train(pairs, init_from=trained(**SOLVED), split="none", **ONE).config["recency"] == 0
 
 
+def test_without_validation_there_is_no_fine_tuning_unless_it_is_asked_for(log):
+    assert phases_of(ncf.train(log, split="none", **ONE)) == ["least-squares"]
+    assert phases_of(ncf.train(log, split="none", epochs=1, **ONE)) == ["least-squares", "sgd"]
+
+
 def test_a_large_log_is_fine_tuned_on_a_sample(trained):
     model = ncf.load(trained(**SOLVED | {"epochs": 1, "epoch_size": 1000}), devices=1)
     assert [line["samples"] for line in model.history[-2:]] == [3600 * 5, 1000 * 5]
