@@ -59,6 +59,7 @@ class LeastSquaresFoldIn:
         for rows in np.array_split(np.arange(net.num_items), net.num_items // ITEMS_AT_ONCE + 1):
             factors = read_all(rows)[:, : net.factors]
             self._base += factors.T @ factors
+        self._inverse = np.linalg.inv(self._base).astype(np.float32)
 
     def __call__(self, histories: Events) -> Float[np.ndarray, "users width"]:
         """A user without items gets the mean of the trained vectors."""
@@ -66,9 +67,18 @@ class LeastSquaresFoldIn:
         for user in np.flatnonzero(pairs.counts())[:, None]:
             own: Any = pairs.of_users(user)
             items, weights = self._read(own.items)[:, : self._factors], own.values
-            wanted = TARGET * (1 + weights) * (weights > 0) @ items
-            vectors[user, : self._factors] = np.linalg.solve(self._base + items.T * weights @ items, wanted)
+            vectors[user, : self._factors] = self._solve(
+                items, weights, TARGET * (1 + weights) * (weights > 0)
+            )
         return vectors
+
+    def _solve(self, items: NDArray[Any], weights: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
+        """By an equation for each factor or, through the Woodbury identity, for each item of a shorter history."""
+        if len(items) > self._factors:
+            return np.linalg.solve(self._base + items.T * weights @ items, wanted @ items)
+        directions = items @ self._inverse
+        system = np.eye(len(items)) + weights[:, None] * (directions @ items.T)
+        return np.asarray(np.linalg.solve(system, wanted) @ directions)
 
 
 class Prior(NamedTuple):

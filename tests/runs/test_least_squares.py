@@ -146,12 +146,14 @@ def test_a_large_log_is_fine_tuned_on_a_sample(trained):
     assert resolve({"epochs": 3}, size=Size(10**6, 10**5, 10**7)).train.epoch_size is None
 
 
-def test_a_visitor_with_a_users_history_gets_that_users_list(trained):
+@pytest.mark.parametrize("pick", [np.argmin, np.argmax], ids=["fewer items than factors", "more"])
+def test_a_visitor_with_a_users_history_gets_that_users_list(trained, pick):
     model = ncf.load(trained(**SOLVED, split="none", iterations=30), devices=1)
-    events = model.split.events(users=model.users.rows(["u7"]))
-    visitor = model.recommend("visitor", history=list(model.items.ids(events.items)))
-    assert visitor["item"] == model.recommend("u7")["item"]
-    assert visitor["score"] == pytest.approx(model.recommend("u7")["score"], abs=0.02)
+    row = np.array([pick(model.split.train.counts())])
+    own = model.recommend(model.users.ids(row))
+    visitor = model.recommend("visitor", history=list(model.items.ids(model.split.events(users=row).items)))
+    assert visitor["item"] == own["item"]
+    assert visitor["score"] == pytest.approx(own["score"], abs=0.02)
 
 
 @pytest.mark.parametrize("cause", ["repeats", "age", "value"])
