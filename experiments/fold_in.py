@@ -17,7 +17,7 @@ from support.common import Row, make_parser, print_rows, seconds_of
 import ncf_jax as ncf
 
 RETRIEVE = (100, 300)
-QUICKLY: dict[str, Any] = {"epochs": 1, "split": "none"}
+QUICKLY: dict[str, Any] = {"start": "random", "epochs": 1, "split": "none"}
 
 
 def table_of(split: ncf.Split, *parts: str) -> pd.DataFrame:
@@ -40,7 +40,8 @@ def two_stages(data: str, out: Path) -> list[Row]:
     split = ncf.split(data)
     log = table_of(split, "train", "validation")
     model, retriever = (
-        ncf.train(log, out / f"staged-{name}", model=name, split="none") for name in ("neumf", "gmf")
+        ncf.train(log, out / f"staged-{name}", model=name, split="none", start="random")
+        for name in ("neumf", "gmf")
     )
 
     def ndcg(**options: Any) -> float:
@@ -70,10 +71,10 @@ def speed(data: str, out: Path) -> list[Row]:
 
 
 def fold_in(data: str, out: Path) -> list[Row]:
-    whole = ncf.train(data, out / "neumf")
+    whole = ncf.train(data, out / "neumf", start="random")
     split = whole.split
     log, withheld = table_of(split, "train"), list(split.users)[::10]
-    without = ncf.train(log[~log.user.isin(withheld)], out / "withheld", split="none")
+    without = ncf.train(log[~log.user.isin(withheld)], out / "withheld", split="none", start="random")
     lists = without.recommend(history=log[log.user.isin(withheld)], k=len(split.items))
     folded = ncf.evaluate(scores_of(lists, split).__getitem__, split)
     trained, folded_in = (

@@ -130,10 +130,11 @@ def main() -> None:
     parser.add_argument(
         "--chains", nargs="*", choices=["append", "init-from"], default=["append", "init-from"]
     )
+    parser.add_argument("--start", choices=["least-squares", "random"])
     parser.add_argument("--rows", type=int, default=20_000_000)
     parser.add_argument("--out", type=Path, default=Path("runs/nightly"))
     arguments = parser.parse_args()
-    chosen = {name: getattr(arguments, name) for name in ("preset", "seed", "epochs")}
+    chosen = {name: getattr(arguments, name) for name in ("preset", "start", "seed", "epochs")}
     chosen = {name: value for name, value in chosen.items() if value is not None}
     out = arguments.out / "-".join(map(str, [arguments.study, *chosen.values()]))
     settings = chosen | {"split": "none", "refit": "none"}

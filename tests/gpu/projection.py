@@ -6,9 +6,10 @@ Everything else is assumed.
 
 import jax
 from conftest import h100s
-from test_compile import SIZES, Case, compiled, host_waits
+from test_compile import SIZES, Case, compiled, host_waits, solving
 
 from ncf_jax.parallel import traffic
+from ncf_jax.runs.planning import ITERATIONS
 
 # The flags, and the samples in each GPU's batch.
 RUNS = [("fast", "float32", 2**18), ("fast", "bfloat16", 2**18), ("next", "float32", 2**16)]
@@ -17,6 +18,43 @@ GPUS_IN_A_HOST, BYTES_A_SECOND_IN_A_HOST, BYTES_A_SECOND_BETWEEN_HOSTS = 8, 200e
 SECONDS_A_COLLECTIVE = SECONDS_A_HOST_WAIT = 50e-6
 # What no further GPU shortens: a run builds its one window, and saves after its first epoch and its last.
 WINDOW_EVENTS_A_SECOND, SAVES, SAVED_BYTES_A_SECOND = 10e6, 2, 0.5e9
+SOLVED_PAIRS_A_SECOND = 100e6  # in an iteration on one GPU
+SEGMENTED_PAIRS_A_SECOND = 5e6  # that the host arranges for least squares
+
+
+def link_of(gpus):
+    return BYTES_A_SECOND_IN_A_HOST if gpus <= GPUS_IN_A_HOST else BYTES_A_SECOND_BETWEEN_HOSTS
+
+
+def least_squares_row(gpus):
+    """A step is an iteration, and a run saves once."""
+    case = Case("10M", gpus, "sharded")
+    (programs, _, net, _), pairs = solving(case, h100s), SIZES[case.size][2]
+    exchanges = [found for program in programs for found in traffic.collectives(program.as_text())]
+    sent, waits = (
+        traffic.bytes_sent(exchanges, gpus),
+        sum(map(host_waits, programs)) + 2,
+    )  # for the two losses
+    alone = pairs / SOLVED_PAIRS_A_SECOND
+    step = (
+        alone / gpus
+        + sent / link_of(gpus)
+        + len(exchanges) * SECONDS_A_COLLECTIVE
+        + waits * SECONDS_A_HOST_WAIT
+    )
+    saved_bytes = sum(4 * rows * width for rows, width in net.shapes().values())
+    overhead = pairs / SEGMENTED_PAIRS_A_SECOND + saved_bytes / SAVED_BYTES_A_SECOND
+    whole = (ITERATIONS * alone + overhead) / (ITERATIONS * step + overhead)
+    figures = f"{sent / 1e6:,.1f}", f"{sent * gpus / pairs:,.0f}", f"{len(exchanges):.2f}", f"{waits:.2f}"
+    return [
+        "Least squares",
+        "float32",
+        str(gpus),
+        *figures,
+        f"{alone / step:.1f}",
+        f"{overhead:.0f}",
+        f"{whole:.1f}",
+    ]
 
 
 def row(preset, precision, samples, gpus):
@@ -29,9 +67,8 @@ def row(preset, precision, samples, gpus):
     # For each call, the ids are exchanged once, and the host reads the fullest bucket and the loss.
     collectives, waits = len(exchanges) - 1 + 1 / steps, sum(map(host_waits, programs)) + 2 / steps
 
-    link = BYTES_A_SECOND_IN_A_HOST if gpus <= GPUS_IN_A_HOST else BYTES_A_SECOND_BETWEEN_HOSTS
     alone = events / EVENTS_A_SECOND
-    step = alone + sent / link + collectives * SECONDS_A_COLLECTIVE + waits * SECONDS_A_HOST_WAIT
+    step = alone + sent / link_of(gpus) + collectives * SECONDS_A_COLLECTIVE + waits * SECONDS_A_HOST_WAIT
     figures = f"{sent / 1e6:.1f}", f"{sent / events:,.0f}", f"{collectives:.2f}", f"{waits:.2f}"
 
     logged_events = SIZES[case.size][2]
@@ -61,6 +98,7 @@ if __name__ == "__main__":
     for cells in [
         names,
         ["---"] * len(names),
+        *map(least_squares_row, (8, 16, 64)),
         *(row(*each, gpus) for each in RUNS for gpus in (8, 16, 64)),
     ]:
         print("|", " | ".join(cells), "|")

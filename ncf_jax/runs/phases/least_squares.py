@@ -87,7 +87,7 @@ class LeastSquares(Phase):
     def _first_params(self, params: Params, pairs: Pairs) -> Params:
         """Those of a model whose score is the product of its factors. A row without pairs has none.
 
-        Random item factors get a length that grows with their popularity, as solved ones do. That saves two iterations.
+        Random item factors get a length that grows with their popularity, as solved ones do. That saves iterations.
         """
         job, factors, kind = self.job, self._factors, self.job.placement.tables
         counts = np.bincount(pairs.items, minlength=job.net.num_items)
