@@ -93,9 +93,10 @@ class Estimate:
         return cls(parts, remedies, free, placement.devices, host_free)
 
     def for_least_squares(self, net: NeuMF, placement: Placement) -> "Estimate":
-        """Without the data. Beside its tables, a device holds its share of the factors twice, and one side whole."""
+        """Without the data. A device holds its tables, its share of the factors twice, one side whole, and a chunk."""
         count, tables = placement.devices.count, _bytes(net.outline())[0]
         factors = 4 * net.factors * max(net.num_users, net.num_items) * (2 / count + (count > 1))
+        factors += 16 * net.factors * placement.devices.hardware.pairs_per_chunk
         parts = {"tables": tables / (1 if placement.tables.axis is None else count), "factors": factors}
         remedies = dict.fromkeys(parts, "Lower --factors, or use more devices with --tables sharded.")
         remedies["data"] = (
