@@ -4,7 +4,8 @@
 
 FOLDER holds the sets under the names in SETS, and those that it lacks are left out. By default each set gets the run
 that the manual recommends for it. --presets adds presets without the re-ranker, and --first-stage shows only
-what the gradient steps add to least squares. Each run is a whole process of
+what the gradient steps add to least squares, with a sample of the sessions.
+Each run is a whole process of
 `ncf train`, and the same command again goes on where it was stopped, so after changing the code choose a new --out.
 """
 
@@ -150,6 +151,7 @@ def main() -> None:
             continue
         if arguments.first_stage:
             run = arguments.out / f"{name}-fast"
+            case = case._replace(protocol=case.protocol | {"quick": "successive" in case.protocol})
             result = cached(
                 run.with_suffix(".json"), partial(measure, arguments.folder, case, run, ["--no-rerank"])
             )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_for_cold_items
+from ncf_jax.config.presets import MOVIELENS_1M, PRESETS, Size, best_by_least_squares, best_for_cold_items
 from ncf_jax.config.run import Config, Origin
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.errors import ConfigError
@@ -17,7 +17,8 @@ FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
 # After least squares, gradient steps only fine-tune: briefly, and at a share of the preset's rate.
 FINE_TUNING_PAIRS, FINE_TUNING_RATE = 500_000, 1 / 7
 FINE_TUNING = ("epochs", "learning_rate", "batch_size", "warmup")
-MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS, RECENCY = 128, 4_000_000, 4.0
+FEWEST_FACTORS, MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS = 16, {"fast": 128, "best": 256}, 4_000_000
+RECENCY = 4.0
 MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARM_START_WARMUP = 0.25, 0.1
@@ -45,8 +46,14 @@ def resolve(
     """What was given wins over what is inherited, and that over the preset. The `RULES` then derive the rest."""
     name = TrainConfig(preset={"preset": "fast", **inherited, **given}["preset"]).preset
     is_for_cold_items = name == "best" and given.get("items") == "cold"
+    preset = {} if is_for_cold_items else PRESETS[name](size)
+    if name == "best" and not is_for_cold_items and (solved := best_by_least_squares(size)):
+        tried = Config.of({**solved, **inherited, **given})
+        preset = (
+            solved if _solves(tried) and ("start" in given or _suits_least_squares(tried, own)) else preset
+        )
     layers: dict[Origin, Mapping[str, Any]] = {
-        "preset": Config.of({} if is_for_cold_items else PRESETS[name](size)).flat(),
+        "preset": Config.of(preset).flat(),
         "derived": best_for_cold_items(size) if is_for_cold_items else {},
         "inherited": inherited,
         "given": given,
@@ -63,11 +70,15 @@ def resolve(
     return config
 
 
-def _start(config: Config, facts: Facts) -> str | None:
-    """Least squares solves a product of ids' factors, and nothing else. Own code is judged by what it learns itself."""
-    model, is_own = config.model, bool(set(facts.own) - {"reranker"})
+def _suits_least_squares(config: Config, own: Collection[str]) -> bool:
+    """It solves a product of ids' factors, and nothing else. Own code is judged by what it learns itself."""
+    model = config.model
     is_product = model.model != "mlp" and model.user_encoder == "id" and not model.temperature
-    return "random" if _solves(config) and (is_own or not is_product or config.train.pretrained_gmf) else None
+    return is_product and not config.train.pretrained_gmf and set(own) <= {"reranker"}
+
+
+def _start(config: Config, facts: Facts) -> str | None:
+    return "random" if _solves(config) and not _suits_least_squares(config, facts.own) else None
 
 
 def _solves(config: Config) -> bool:
@@ -86,12 +97,10 @@ def _fine_tunes(config: Config, facts: Facts) -> bool:
 def _factors(config: Config, facts: Facts) -> int | None:
     """The penalty keeps wide factors from overfitting, so only a small log or the cost of a huge one limits them."""
     users, items, *_ = facts.size
-    if not _fine_tunes(config, facts) or config.train.preset != "fast":
+    if not _fine_tunes(config, facts) or not (most := MOST_FACTORS.get(config.train.preset)):
         return None
-    return min(
-        MOST_FACTORS >> (users + items > ROWS_FOR_HALF_THE_FACTORS),
-        1 << max(min(users, items) // 8, 8).bit_length(),
-    )
+    most //= 2 if users + items > ROWS_FOR_HALF_THE_FACTORS else 1
+    return min(most, max(1 << (min(users, items) // 8).bit_length(), FEWEST_FACTORS))
 
 
 def _alpha(config: Config, facts: Facts) -> float | None:

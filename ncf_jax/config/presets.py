@@ -82,6 +82,13 @@ def _best(size: Size) -> dict[str, Any]:
     }
 
 
+def best_by_least_squares(size: Size) -> dict[str, Any] | None:
+    """What `best` is for a model of ids, except on a large and sparse log without times, where cosines are better."""
+    if not size.has_times and 500_000 <= size.pairs < 0.01 * size.users * size.items:
+        return None
+    return {"model": "mf", "loss": "softmax", "l2": 0.0, "refit": "validation"}
+
+
 def best_for_cold_items(size: Size) -> dict[str, Any]:
     """What `best` is with `--items cold`. A user is the mean of their items, so both sides consist of features."""
     return _SOFTMAX | {

@@ -54,7 +54,7 @@ class TrainConfig(Settings):
 
     preset: Literal["fast", "paper", "best", "next"] = setting(
         "fast",
-        "sets the defaults of the other flags. fast: a first model; best: the best lists from a log without order; "
+        "sets the defaults of the other flags. fast: for most logs; best: slower, for somewhat better lists; "
         "next: the next item of a sequence or session; paper: He et al. 2017",
     )
     start: Literal["least-squares", "random"] = setting(

@@ -55,6 +55,17 @@ def test_which_runs_start_from_least_squares(given, own, start):
     assert resolve(given, own=own).train.start == start
 
 
+def test_best_is_solved_unless_the_log_is_large_and_sparse_and_has_no_times_or_the_model_needs_steps():
+    def recipe(size, own=(), **given):
+        config = resolve({"preset": "best"} | given, size=size, own=own)
+        return config.train.start, config.model.factors, config.model.temperature
+
+    sparse = Size(30_000, 40_000, 1_500_000)
+    timed, cosines = sparse._replace(has_times=True), ("random", 128, 0.11)
+    assert recipe(timed) == recipe(Size(6040, 3706, 10**6)) == ("least-squares", 256, None)
+    assert recipe(sparse) == recipe(timed, own=["items"]) == recipe(timed, start="random") == cosines
+
+
 def test_a_random_start_has_the_settings_of_the_preset():
     config = resolve({"start": "random"}, size=Size(6040, 3706, 10**6, has_times=True))
     assert (config.model.factors, config.train.epochs, config.train.recency) == (64, 16, 0)
