@@ -105,16 +105,20 @@ def _factors(config: Config, facts: Facts) -> int | None:
 
 def _alpha(config: Config, facts: Facts) -> float | None:
     users, items, pairs, _ = facts.size
-    return 0.5 * math.sqrt(users * items / pairs) if _solves(config) else None
+    return (
+        (0.5 if config.train.recency else 0.7) * math.sqrt(users * items / pairs) if _solves(config) else None
+    )
 
 
 def _ridge(config: Config, facts: Facts) -> float | None:
-    users, items, pairs, _ = facts.size
-    alpha = config.train.alpha
+    """Under recency a few pairs of each user decide, and need a stronger penalty."""
+    (users, items, pairs, _), train = facts.size, config.train
+    if not (train.alpha and _solves(config)):
+        return None
     return (
-        0.5 * (1 + alpha) * ((pairs / users) ** 0.5 + (pairs / items) ** 0.5)
-        if alpha and _solves(config)
-        else None
+        (0.5 if train.recency else 0.25)
+        * (1 + train.alpha)
+        * (math.sqrt(pairs / users) + math.sqrt(pairs / items))
     )
 
 
@@ -212,9 +216,9 @@ def _growth(train: TrainConfig, facts: Facts) -> float:
 RULES: dict[str, Callable[[Config, Facts], Any]] = {
     "start": _start,
     "factors": _factors,
+    "recency": _recency,
     "alpha": _alpha,
     "ridge": _ridge,
-    "recency": _recency,
     "epoch_size": _epoch_size,
     "value_weights": lambda config, _: config.read.implied().get("value_weights"),
     "rerank": lambda config, _: _asks(config, "rerank", "horizon", "target") or None,
