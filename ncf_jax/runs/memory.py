@@ -23,6 +23,8 @@ GB = 1e9
 # The share of what the model leaves free that training data may take by default.
 DATA_SHARE = 0.5
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
+# For each pair of least squares: on a device, with padding and for both sides, and on the host.
+SOLVED_BYTES_HELD, SOLVED_BYTES_BUILT = 24, 40
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 

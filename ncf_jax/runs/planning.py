@@ -140,10 +140,15 @@ class Planner:
             for count in range(most, 1, -1):
                 placement = Placement(Devices.take(count), tables)
                 share = self._estimate(placement, needs.free / count)
-                solving = share.for_least_squares(self.net, placement).total * self._solves
-                if count * (share.total + data) <= room and count * solving <= needs.free * SOLVING_SHARE:
+                if count * (share.total + data) <= room and self._can_solve(share, placement):
                     return placement, share.with_data(data, needs.building)
         return alone, needs
+
+    def _can_solve(self, share: memory.Estimate, placement: Placement) -> bool:
+        """Whether all these virtual devices together leave room to spare in least squares."""
+        data = len(self.split.train) * (memory.SOLVED_BYTES_HELD + memory.SOLVED_BYTES_BUILT)
+        total = placement.devices.count * share.for_least_squares(self.net, placement).total + data
+        return not self._solves or total <= SOLVING_SHARE * self.machine.free
 
     @cached_property
     def _optimizer(self) -> optax.GradientTransformation:

@@ -55,13 +55,13 @@ class Work:
 @jax.default_matmul_precision("highest")
 def begin(kind: Tables, factors: int, long_rows: int, solved: Array, fixed: Array, problem: Problem) -> Work:
     """The first `factors` columns of the two tables are the factors."""
-    solved, fixed = _own_rows(kind, solved[:, :factors]), _own_rows(kind, fixed[:, :factors])
-    gramian = lax.psum(fixed.T @ fixed, AXIS)
+    solved, fixed = _own_rows(kind, solved), _own_rows(kind, fixed)
+    gramian = lax.psum(fixed.T @ fixed, AXIS)[:factors, :factors]
     upper, inverse = _cholesky(gramian + problem.ridge * jnp.eye(factors))
-    whitened = solved @ upper.T
-    all_cells = (whitened**2).sum() - problem.ridge * (solved**2).sum()
+    whitened = _transform(solved, upper.T)
+    all_cells = (whitened**2).sum() - problem.ridge * (solved[:, :factors] ** 2).sum()
     equations = jnp.zeros((long_rows, factors + 1, factors))
-    return Work(whitened, all_gather(fixed @ inverse.T), inverse, equations, all_cells)
+    return Work(whitened, all_gather(_transform(fixed, inverse.T)), inverse, equations, all_cells)
 
 
 @jax.default_matmul_precision("highest")
@@ -118,6 +118,11 @@ def finish(
 def _own_rows(kind: Tables, table: Array) -> Array:
     is_whole = kind.axis is None and lax.axis_size(AXIS) > 1
     return rows_of(table, _DIVIDED.held(len(table)), "fill") if is_whole else table
+
+
+def _transform(table: Array, matrix: Float[Array, "factors factors"]) -> Float[Array, "rows factors"]:
+    """The factors times the matrix. Cutting them out of the table would copy them."""
+    return table @ jnp.pad(matrix, [(0, table.shape[1] - len(matrix)), (0, 0)])
 
 
 def _gather(fixed: Array, chunk: Chunk) -> Float[Array, "segments length factors"]:

@@ -22,8 +22,6 @@ from ncf_jax.training.least_squares import BIAS, TARGET, Problem
 from ncf_jax.training.solver import Solver
 
 RELAXATION = 1.3
-# For each pair: on a device, with padding and for both sides; and on the host, where all are also held by item.
-BYTES_HELD, BYTES_BUILT = 24, 40
 
 
 class LeastSquares(Phase):
@@ -40,7 +38,9 @@ class LeastSquares(Phase):
         return int(self.plan.options["steps"])
 
     def estimate(self) -> memory.Estimate:
-        return self._needs.with_data(BYTES_HELD * self._share / self._windows, BYTES_BUILT * self._pairs)
+        return self._needs.with_data(
+            memory.SOLVED_BYTES_HELD * self._share / self._windows, memory.SOLVED_BYTES_BUILT * self._pairs
+        )
 
     def is_validated(self) -> bool:
         """Otherwise its result is no model, and must not be chosen."""
@@ -134,5 +134,5 @@ class LeastSquares(Phase):
     @cached_property
     def _windows(self) -> int:
         """They change nothing but the rounding."""
-        fitting = self._needs.pairs_that_fit(self.job.run.plan.data_memory, BYTES_HELD, 1e-9)
+        fitting = self._needs.pairs_that_fit(self.job.run.plan.data_memory, memory.SOLVED_BYTES_HELD, 1e-9)
         return max(math.ceil(self._share / fitting), 1)
