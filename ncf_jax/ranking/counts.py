@@ -78,11 +78,20 @@ class EventLog:
     def demand(self, half_lives: Sequence[float]) -> Float[np.ndarray, "half_lives items"]:
         """Each item's users, decayed by the age of their latest target event. So no single user decides it."""
         counts = np.zeros((len(half_lives), count := len(self.split.items)))
+        for items, ages in self._pairs():
+            counts += [np.bincount(items, decayed(ages, half), count) for half in half_lives]
+        return counts
+
+    def _pairs(self) -> Iterator[tuple[Any, Any]]:
+        """The items and the ages of some pairs at a time. Dated pairs without repeats need no sorting."""
+        if self.clock.now is not None and not self.split.part_events:
+            for entries in filter(len, map(self.split.entries, self.parts)):
+                yield from ((pairs.items, self.clock.ages(pairs)) for *_, pairs in entries.ranges())
+            return
         for events, is_target in self.ranges():
             dated = Events(events.offsets, events.items, values=-self.clock.ages(events))
             latest: Any = dated.where(is_target).merged("max")
-            counts += [np.bincount(latest.items, decayed(-latest.values, half), count) for half in half_lives]
-        return counts
+            yield latest.items, -latest.values
 
 
 @dataclass(frozen=True)

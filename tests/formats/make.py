@@ -24,17 +24,19 @@ NEUMF = {
     "learning_rate": 0.1,
     "popularity_power": 0,
 }
-BEST = {"preset": "best", "factors": 4, "shared_negatives": 16, "epochs": 2}
+BEST = {"preset": "best", "start": "random", "factors": 4, "shared_negatives": 16, "epochs": 2}
 REFIT, USERS = {"refit": "validation"}, [f"u{number}" for number in range(5)]
 
 # The data, the settings, and where to press Ctrl-C: the start of a progress bar's label, and after how many reports.
 RUNS = {
     "refit": ("log.csv", NEUMF | REFIT, None),
     "stopped-in-epoch": ("log.csv", NEUMF | REFIT, ("epoch 2/", 1)),
-    "stopped-in-refit": ("log.csv", NEUMF | REFIT, ("refit 2/", 1)),
+    "stopped-in-least-squares": ("log.csv", NEUMF | REFIT, ("least squares", 2)),
+    "stopped-in-refit": ("log.csv", NEUMF | REFIT, ("refit by least squares", 1)),
     "stopped-init-from": ("longer.csv", {"init_from": "refit", "epochs": 2}, ("epoch 1/", 1)),
     "stopped-append": ("day.csv", {"init_from": "refit", "append": True, "epochs": 2}, ("epoch 1/", 0)),
-    "gmf": ("log.csv", NEUMF | {"model": "gmf", "epochs": 1}, None),
+    "stopped-with-returns": ("store", NEUMF, ("epoch 1/", 1)),
+    "gmf": ("log.csv", NEUMF | {"model": "gmf", "start": "random", "epochs": 1}, None),
     "mlp": ("log.csv", NEUMF | {"model": "mlp", "epochs": 1}, None),
     "stopped-pretrained": (
         "log.csv",
@@ -65,6 +67,9 @@ def write_logs():
     no_taste = [f"u{user},i{item},{1_700_000_000 + time}\n" for time, (user, item) in enumerate(pairs)]
     for name, lines in {"log": log, "day": day, "longer": log + day, "no-taste": no_taste}.items():
         Path(f"{name}.csv").write_text("user_id,item_id,timestamp\n" + "".join(lines))
+    sales = [row.replace("\n", ",2\n") for row in log] + [row.replace("\n", ",-2\n") for row in log[::7]]
+    Path("returns.csv").write_text("user_id,item_id,timestamp,quantity\n" + "".join(sales))
+    ncf.prepare("returns.csv", "store")
 
 
 @contextmanager
@@ -119,7 +124,7 @@ def make_runs():
             print(f"{name} is left out: {str(error).partition('.')[0]}")
             continue
         expected[name] = {}
-        if not stop or any(Path(name).glob("*/step-*")):
+        if not stop:
             expected[name]["opened"] = describe(model := ncf.load(name, devices=1))
         if stop:
             resumed = ncf.train(data, shutil.copytree(name, "copy"), **arguments)
