@@ -292,7 +292,7 @@ def with_long_item_id(model):
     return variant(model, dataclasses.replace(model.split, items=items))
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_exports_are_written_as_their_kept_examples(tmp_path, number):
     """The examples lack the scorer, whose bytes change with JAX."""
     kept, run = FORMATS / "exports" / str(number), FORMATS / "1" / "run"
