@@ -52,7 +52,7 @@ SETS = {
     "ml-1m-sasrec": Set("ml-1m-sasrec/log.csv.gz", preset="next", metrics=("hr@10", "ndcg@10")),
     "amazon-beauty": Set("amazon-beauty/log.csv.gz", preset="next", metrics=("hr@10", "ndcg@10")),
     "yelp2018": Set("yelp2018", "-k 20", "best", ("recall@20", "ndcg@20")),
-    "ml-1m-he": Set("ml-1m-he", preset="best", metrics=("hr@10", "ndcg@10")),
+    "ml-1m-he": Set("ml-1m-he", metrics=("hr@10", "ndcg@10")),
     "ml-100k": Set("ml-100k/u.data"),
     "ml-latest-small": Set("ml-latest-small/ratings.csv"),
     "lastfm": Set("lastfm/user_artists.dat", preset="best"),

@@ -105,7 +105,7 @@ def test_a_newer_format_is_refused(trained, tmp_path):
 def test_a_disk_without_room_gives_a_clear_error_and_damages_nothing(trained, tmp_path):
     run = shutil.copytree(trained(), tmp_path / "run")
     before = files.checksums(run / "checkpoints")
-    limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))"
+    limited = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))"
     limited += "; from ncf_jax import __main__"
     arguments = [sys.executable, "-c", limited, "train", "--out", run, "--epochs", "6"]
     result = subprocess.run(
