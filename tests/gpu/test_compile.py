@@ -19,7 +19,8 @@ from ncf_jax.parallel import traffic
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
-from ncf_jax.ranking import fold_in, vectors
+from ncf_jax.ranking import fold_in
+from ncf_jax.ranking.towers import TowerProgram
 from ncf_jax.runs.memory import Estimate
 from ncf_jax.training import optimizers, solver, windows
 from ncf_jax.training.batching import Batching
@@ -293,7 +294,7 @@ def test_fold_in(h100, case):
 def test_encoding_histories(h100, case):
     config, net, placement = case.made(h100)
     params = dict(case.state(config, net, placement).params)
-    encoder = vectors.TowerProgram(net.tower("users").precomputed(), placement)
+    encoder = TowerProgram(net.tower("users").precomputed(), placement)
     history = History(*[shape((encoder.size // net.max_history, net.max_history), np.int32)] * 3)
     dense = {name: params.pop(name) for name in ("user_encoder", "network")}
     inputs = towers.Inputs(shape(encoder.size, np.int32), histories=history)
