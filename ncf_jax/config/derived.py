@@ -18,7 +18,7 @@ FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
 FINE_TUNING_PAIRS, FINE_TUNING_RATE = 500_000, 1 / 7
 FINE_TUNING = ("epochs", "learning_rate", "batch_size", "warmup")
 FEWEST_FACTORS, MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS = 16, {"fast": 128, "best": 256}, 4_000_000
-RECENCY = 4.0
+RECENCY, PAIRS_FOR_A_WEAK_PENALTY = 4.0, 500_000
 MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARM_START_WARMUP = 0.25, 0.1
@@ -103,23 +103,23 @@ def _factors(config: Config, facts: Facts) -> int | None:
     return min(most, max(1 << (min(users, items) // 8).bit_length(), FEWEST_FACTORS))
 
 
+def _is_well_determined(config: Config, facts: Facts) -> bool:
+    """Whether many pairs count alike. In a small log, or under recency, a few decide and need a stronger penalty."""
+    return not config.train.recency and facts.size.pairs >= PAIRS_FOR_A_WEAK_PENALTY
+
+
 def _alpha(config: Config, facts: Facts) -> float | None:
     users, items, pairs, _ = facts.size
-    return (
-        (0.5 if config.train.recency else 0.7) * math.sqrt(users * items / pairs) if _solves(config) else None
-    )
+    factor = 0.7 if _is_well_determined(config, facts) else 0.5
+    return factor * math.sqrt(users * items / pairs) if _solves(config) else None
 
 
 def _ridge(config: Config, facts: Facts) -> float | None:
-    """Under recency a few pairs of each user decide, and need a stronger penalty."""
-    (users, items, pairs, _), train = facts.size, config.train
-    if not (train.alpha and _solves(config)):
+    (users, items, pairs, _), alpha = facts.size, config.train.alpha
+    if not (alpha and _solves(config)):
         return None
-    return (
-        (0.5 if train.recency else 0.25)
-        * (1 + train.alpha)
-        * (math.sqrt(pairs / users) + math.sqrt(pairs / items))
-    )
+    factor = 0.25 if _is_well_determined(config, facts) else 0.5
+    return factor * (1 + alpha) * (math.sqrt(pairs / users) + math.sqrt(pairs / items))
 
 
 def _recency(config: Config, facts: Facts) -> float | None:
