@@ -188,11 +188,17 @@ def compare(name: str, store: Path, tools: Tools, rounds: int, baseline: str | N
     ]
 
 
-def store_of(case: Case, ml_1m: str, out: Path) -> Path:
+def store_of(case: Case, ml_1m: str, out: Path, against: Path | None) -> Path:
+    """Any other tree writes it last, since an older one cannot open a newer format."""
+    tree = (against or ROOT).resolve()
+    run_there = partial(run_measured, env=os.environ | {"PYTHONPATH": str(tree)}, cwd=tree)
     if not case.generated:
         ncf.prepare(ml_1m, store := out / "ml-1m", overwrite=True)
+        if against:
+            run_there(ncf_command("prepare", Path(ml_1m).resolve(), "--out", store, "--overwrite"))
     elif not (store := out / "demo-{}-{}-{}".format(*case.generated)).exists():
-        ncf.prepare(ncf.demo(*case.generated), store)
+        code = f"import sys, ncf_jax as ncf; ncf.prepare(ncf.demo{case.generated}, sys.argv[1])"
+        run_there([sys.executable, "-c", code, store])
     return store
 
 
@@ -233,7 +239,7 @@ def main() -> None:
     baseline = None if arguments.no_peers else "the other tree" if arguments.against else "PyTorch"
     rows = []
     for name in arguments.only or CASES:
-        store = store_of(CASES[name], arguments.ml_1m, arguments.out.resolve())
+        store = store_of(CASES[name], arguments.ml_1m, arguments.out.resolve(), arguments.against)
         tools: Tools = {"ncf_jax": partial(time_ncf, name, store)}
         if arguments.against:
             tools["the other tree"] = partial(time_ncf, name, store, tree=arguments.against.resolve())
