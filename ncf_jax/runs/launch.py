@@ -235,6 +235,6 @@ def _reopen(arguments: Arguments) -> tuple[Job, bool]:
     console.note(split.describe())
     net = custom.net(run.config.model, split)
     custom.require_same(run.custom, net, resuming=True)
-    _require_epochs(net, run.config, choice.epochs_done(run.checkpoints()))
+    _require_epochs(net, run.config, len(choice.known_history(run.checkpoints())))
     plan, placement, needs = Planner(run.config.train, split, net, custom, machine).plan(run.plan)
     return Job(replace(run, plan=plan), split, net, custom, placement, machine.resources, needs), is_stored

@@ -20,10 +20,11 @@ class Choice:
     history: list[Epoch]
 
 
-def epochs_done(checkpoints: Checkpoints) -> int:
+def known_history(checkpoints: Checkpoints) -> list[Epoch]:
+    """That of the newest checkpoint. It is empty if there is none, or if that one is damaged."""
     with suppress(DamagedError, IndexError):
-        return len(checkpoints.progress(checkpoints.steps()[0]).history)
-    return 0
+        return checkpoints.progress(checkpoints.steps()[0]).history
+    return []
 
 
 def to_resume(checkpoints: Checkpoints) -> Checkpoint | None:
@@ -121,7 +122,6 @@ def _named(run: Run, name: str) -> Choice:
         checkpoints = run.checkpoints(phase.name)
         if phase.name == found[0]:
             break
-        with suppress(DamagedError, IndexError):
-            history += checkpoints.progress(checkpoints.steps()[0]).history
+        history += known_history(checkpoints)
     checkpoint = checkpoints.open(found[1])
     return Choice(checkpoint, f"{name}, as asked", phase.parts, history + checkpoint.progress.history)
