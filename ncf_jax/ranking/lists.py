@@ -11,6 +11,7 @@ from ncf_jax.shapes import Bool, Float
 Rows = NDArray[Any]  # whole numbers: the rows of some users or items
 UserVectors = Float[np.ndarray, "users width"]
 Eligible = Bool[np.ndarray, "items"] | None
+Bias = Float[np.ndarray, "items"] | None  # added to every user's scores before they are ranked
 
 NO_ITEM = -1
 # Stands for NaN and minus infinity, which leaves minus infinity itself to mean that there is no item.
@@ -28,8 +29,11 @@ class Lists(NamedTuple):
         return cls(np.full((users, k), NO_ITEM, np.int32), np.full((users, k), -np.inf, dtype))
 
     @classmethod
-    def best_of(cls, pairs: Pairs, scores: NDArray[np.floating], k: int, nan: float = LOWEST) -> "Lists":
+    def best_of(
+        cls, pairs: Pairs, scores: NDArray[np.floating], k: int, nan: float = LOWEST, bias: Bias = None
+    ) -> "Lists":
         """Each user's best `k` pairs. Equal scores go to the lower row, and NaN counts as `nan`."""
+        scores = scores if bias is None else scores + bias[pairs.items]
         scores = np.where(np.isnan(scores), nan, np.maximum(scores, LOWEST)).astype(scores.dtype)
         best, counts = cls.empty(pairs.num_users, k, scores.dtype), pairs.counts()
         # Users are sorted together with those of about their length, so that a long one pads no others.

@@ -16,7 +16,7 @@ from ncf_jax.models.modules import Params
 from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import ENCODER, USERS, Inputs
 from ncf_jax.parallel.placement import Placement, padded
-from ncf_jax.ranking.lists import LOWEST, Lists, Rows
+from ncf_jax.ranking.lists import LOWEST, Bias, Lists, Rows
 from ncf_jax.ranking.ranker import Ranker
 from ncf_jax.ranking.towers import lookups, pack, vectors_of
 from ncf_jax.shapes import PADDING, Bool, Float
@@ -91,12 +91,15 @@ class Live:
         excluded: NDArray[np.int32],
         k: int,
         eligible: Bool[np.ndarray, "items"] | None,
+        bias: Bias = None,
     ) -> Lists:
         """As `Ranker.top_k`: equal scores go to the lower row, and NaN comes last."""
         parts = [self._programs.scores(network, user, items) for network, items in self._items]
         scores = np.fmax(
             np.stack([np.asarray(part)[0] for part in parts], 1).ravel()[: self._net.num_items], LOWEST
         )
+        if bias is not None:
+            scores += bias
         scores[excluded] = -np.inf
         if eligible is not None:
             scores[~eligible] = -np.inf

@@ -17,7 +17,7 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, rows_of
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists, Rows
 from ncf_jax.shapes import Float, Int
 
 # Takes the network's weights, user vectors `[n, width]` and item vectors `[m, width]` or `[n, m, width]`.
@@ -99,6 +99,7 @@ class Ranker:
         k: int,
         *,
         eligible: NDArray[np.bool_] | None = None,
+        bias: Bias = None,
         evaluating: bool = False,
     ) -> tuple[Lists, NDArray[np.float32]]:
         """The best `k` items that are `eligible` and not `excluded`, for each of the given user vectors.
@@ -108,12 +109,13 @@ class Ranker:
         """
         k = min(k, self.num_items)
         size = self.users_per_call(k)
-        program = self.program(self._top, 4, k=k, evaluating=evaluating)
+        program = self.program(self._top, 5, k=k, evaluating=evaluating)
         lists, excluded_scores = Lists.empty(len(users), k), np.empty(len(excluded) * evaluating, np.float32)
         for first, stop in _calls(excluded, size):
             part = excluded.of_users(np.arange(first, stop))
             rows = padded(users[first:stop], size)
-            results = program(items, network, rows, np.int32(stop - first), Excluded.of(part, size), eligible)
+            rules = Excluded.of(part, size), eligible, bias
+            results = program(items, network, rows, np.int32(stop - first), *rules)
             scores, best, of_excluded = map(np.asarray, results)
             lists.scores[first:stop], lists.items[first:stop] = scores[: stop - first], best[: stop - first]
             if evaluating:
@@ -176,6 +178,7 @@ class Ranker:
         count: Array,
         excluded: Excluded,
         eligible: Array | None,
+        bias: Array | None = None,
         *,
         k: int,
         evaluating: bool,
@@ -205,6 +208,8 @@ class Ranker:
 
             rows = lax.dynamic_slice_in_dim(users, top, height)
             raw = self.score(network, rows, lax.dynamic_slice_in_dim(table, left, width))
+            if bias is not None:
+                raw += bias.at[ids].get(mode="clip")[None]
             scores = jnp.where(jnp.isnan(raw), jnp.inf if evaluating else LOWEST, jnp.maximum(raw, LOWEST))
             scores = jnp.where(live[None], scores, -jnp.inf)
 

@@ -89,12 +89,15 @@ class SecondStage:
     def user_vectors(self, users: Users) -> Context:
         return Context.of(users, self.search)
 
-    def scored(self, context: Context, excluded: Pairs, k: int, eligible: Eligible) -> Pairs:
-        """The candidates, with their scores as `values`."""
+    def scored(
+        self, context: Context, excluded: Pairs, k: int, eligible: Eligible, also: Pairs | None = None
+    ) -> Pairs:
+        """The candidates and `also` these, with their scores as `values`."""
         pieces = []
         for some in _batches(len(context.users)):
             found = self._candidates(context.take(some), excluded.of_users(some), k, eligible)
-            inputs = self.reranker.inputs(found.columns(pairs := found.pairs()), len(pairs))
+            pairs = found.pairs().union(also.of_users(some)) if also else found.pairs()
+            inputs = self.reranker.inputs(found.columns(pairs), len(pairs))
             pieces.append(Pairs(pairs.offsets, pairs.items, values=self.reranker.scores(inputs)))
         return Pairs.concatenated(pieces)
 

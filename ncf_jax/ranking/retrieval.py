@@ -6,6 +6,7 @@ list is proved if its last score exceeds the lowest of those bounds. Other users
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ from ncf_jax.models.modules import Params
 from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.placement import padded
 from ncf_jax.parallel.tables import rows_of
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Eligible, Lists, UserVectors
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Eligible, Lists, UserVectors
 from ncf_jax.ranking.live import Live
 from ncf_jax.ranking.ranker import DEVICES, Ranker, best_of_devices
 from ncf_jax.shapes import Float, Int
@@ -50,13 +51,15 @@ class Retrieval:
     uses_bounds: bool
     is_product: bool
 
-    def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
+    def top_k(
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias = None
+    ) -> Lists:
         if not self.uses_bounds or len(users) * self.ranker.num_items < FEWEST_PAIRS:
-            return self._in_full(users, excluded, k, eligible)
+            return self._in_full(users, excluded, k, eligible, bias)
         first = int(1.5 * k) + 30
         items = ITEMS_PER_CANDIDATE_OF_A_PRODUCT if self.is_product else ITEMS_PER_CANDIDATE
         depths = [depth for depth in (first, 4 * first, 16 * first) if depth * items <= self.ranker.num_items]
-        return self.rescored(users, excluded, k, eligible, self._search, depths)
+        return self.rescored(users, excluded, k, eligible, partial(self._search, bias=bias), depths, bias)
 
     def rescored(
         self,
@@ -66,6 +69,7 @@ class Retrieval:
         eligible: Eligible,
         search: Callable[[UserVectors, int, Eligible], tuple[Lists, Float[np.ndarray, "users"]]],
         depths: Sequence[int],
+        bias: Bias = None,
     ) -> Lists:
         """`search` gives each user's candidates, and a score that the last item of their list must exceed.
 
@@ -78,12 +82,12 @@ class Retrieval:
                 found, to_exceed = search(users[some], depth, eligible)
                 pairs = found.pairs()
                 pairs = pairs.where(~excluded.of_users(some).contains(pairs.users(), pairs.items))
-                best = Lists.best_of(pairs, self.pair_scores(users[some], pairs), k)
+                best = Lists.best_of(pairs, self.pair_scores(users[some], pairs), k, bias=bias)
                 lists.items[some], lists.scores[some] = best
                 is_open[some] = ~(best.scores[:, -1] > to_exceed)
         if (rest := np.flatnonzero(is_open)).size:
             lists.items[rest], lists.scores[rest] = self._in_full(
-                users[rest], excluded.of_users(rest), k, eligible
+                users[rest], excluded.of_users(rest), k, eligible, bias
             )
         return lists
 
@@ -93,23 +97,25 @@ class Retrieval:
         with DEVICES:
             return self.ranker.pair_scores(self.network, self.items, users, pairs)
 
-    def _in_full(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
+    def _in_full(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias) -> Lists:
         if self.live and len(users) == 1:
-            return self.live.top_k(users[0], excluded.items, k, eligible)
+            return self.live.top_k(users[0], excluded.items, k, eligible, bias)
         with DEVICES:
-            return self.ranker.top_k(self.network, self.items, users, excluded, k, eligible=eligible)[0]
+            return self.ranker.top_k(
+                self.network, self.items, users, excluded, k, eligible=eligible, bias=bias
+            )[0]
 
     def _search(
-        self, users: UserVectors, depth: int, eligible: Eligible
+        self, users: UserVectors, depth: int, eligible: Eligible, bias: Bias
     ) -> tuple[Lists, NDArray[np.float32]]:
         found, others = Lists.empty(len(users), depth), np.empty(len(users), np.float32)
         groups = depth * (1 if self.is_product else GROUPS_PER_CANDIDATE)
         size, _ = self.ranker.placement.devices.hardware.bounds_tile
         with DEVICES:
-            program = self.ranker.program(search_by_bounds, 2, ranker=self.ranker, depth=depth, groups=groups)
+            program = self.ranker.program(search_by_bounds, 3, ranker=self.ranker, depth=depth, groups=groups)
             for first in range(0, len(users), size):
                 some = slice(first, first + size)
-                results = program(self.items, self.network, padded(users[some], size), eligible)
+                results = program(self.items, self.network, padded(users[some], size), eligible, bias)
                 found.items[some], others[some] = (np.asarray(array)[: len(users[some])] for array in results)
         return found, others + ROUNDING * np.clip(abs(others), 1, -LOWEST)
 
@@ -135,6 +141,7 @@ def search_by_bounds(
     network: Params,
     users: Array,
     eligible: Array | None,
+    bias: Array | None = None,
     *,
     ranker: Ranker,
     depth: int,
@@ -158,10 +165,13 @@ def search_by_bounds(
             is_live &= eligible.at[ids].get(mode="clip")
         return jnp.where(is_live, ids, NO_ITEM), rows_of(table, first + places)
 
+    def add_bias(scores: Float[Array, "items n"], ids: Array) -> Array:
+        return scores if bias is None else scores + bias.at[ids].get(mode="clip")[:, None]
+
     def maxima(groups: Array) -> tuple[Float[Array, "blocks users"], Float[Array, "blocks users groups"]]:
         """Of each block of groups, and of each group."""
         ids, rows = items_in(groups)
-        bounds = factors.bounds(network, users, rows)
+        bounds = add_bias(factors.bounds(network, users, rows), ids)
         bounds = jnp.where(ids[:, None] == NO_ITEM, -jnp.inf, jnp.where(jnp.isnan(bounds), jnp.inf, bounds))
         of_groups = bounds.reshape(-1, _GROUP, len(users)).max(1).reshape(-1, _GROUP, len(users))
         return of_groups.max(1), of_groups.swapaxes(1, 2)
@@ -171,7 +181,7 @@ def search_by_bounds(
         _, blocks = lax.top_k(of_blocks[:, user], min(count, len(of_blocks)))
         bounds, places = lax.top_k(of_groups[blocks, user].ravel(), count)
         ids, rows = items_in(members(blocks)[places])
-        scores = jnp.fmax(ranker.score(network, users[user, None], rows)[0], LOWEST)
+        scores = jnp.fmax(add_bias(ranker.score(network, users[user, None], rows).T, ids)[:, 0], LOWEST)
         scores, places = lax.top_k(jnp.where(ids == NO_ITEM, -jnp.inf, scores), min(depth, len(ids)))
         # Given `bounds[-1]`, XLA would sort all of them in place of the top K.
         return Lists(ids[places], scores), jnp.maximum(bounds.min(), scores.min())

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.approximate import Index
-from ncf_jax.ranking.lists import Eligible, Lists, Rows, UserVectors
+from ncf_jax.ranking.lists import Bias, Eligible, Lists, Rows, UserVectors
 from ncf_jax.ranking.live import Live
 from ncf_jax.ranking.programs import once
 from ncf_jax.ranking.ranker import DEVICES
@@ -28,8 +28,12 @@ class Search:
     vectors: Vectors
     share: float | None = None
 
-    def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
+    def top_k(
+        self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None, bias: Bias = None
+    ) -> Lists:
         """Each user's best `k` items among those that are `eligible` and not `excluded`. NaN comes last."""
+        if bias is not None:  # of which an index knows nothing
+            return self._exact.top_k(users, excluded, k, self._trained(eligible), bias)
         return self._for_users.top_k(users, excluded, k, self._trained(eligible))
 
     def competitors(
@@ -106,9 +110,11 @@ class Context(NamedTuple):
         retrieving = self.retriever and self.retrieving[which]
         return self._replace(users=self.users.take(which), vectors=self.vectors[which], retrieving=retrieving)
 
-    def first_stage(self, search: Search, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
+    def first_stage(
+        self, search: Search, excluded: Pairs, k: int, eligible: Eligible, bias: Bias = None
+    ) -> Lists:
         """The model's best `k`, among at least `retrieve` that any retriever finds."""
         if self.retriever is None:
-            return search.top_k(self.vectors, excluded, k, eligible)
-        found = self.retriever.top_k(self.retrieving, excluded, max(self.retrieve, k), eligible).pairs()
-        return Lists.best_of(found, search.pair_scores(self.vectors, found), k)
+            return search.top_k(self.vectors, excluded, k, eligible, bias)
+        found = self.retriever.top_k(self.retrieving, excluded, max(self.retrieve, k), eligible, bias).pairs()
+        return Lists.best_of(found, search.pair_scores(self.vectors, found), k, bias=bias)

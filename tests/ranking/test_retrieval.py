@@ -100,11 +100,13 @@ def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(
     ranker, asked = Ranker.of(net, placement, FastPaths.of(net)), []
     for name in ("_search", "_in_full"):
         method = getattr(Retrieval, name)
-        monkeypatch.setattr(Retrieval, name, lambda *a, f=method: asked.append(len(a[1])) or f(*a))
+        monkeypatch.setattr(Retrieval, name, lambda *a, f=method, **o: asked.append(len(a[1])) or f(*a, **o))
     search = Retrieval(ranker, network, table, None, uses_bounds=True, is_product=False)
-    lists = search.top_k(users, Pairs.of(*np.nonzero(seen), USERS), 5, eligible)
+    bias = random.normal(0, 0.3, ITEMS).astype(np.float32) if scorer else None
+    lists = search.top_k(users, Pairs.of(*np.nonzero(seen), USERS), 5, eligible, bias)
 
-    scores = np.where(eligible & ~seen, np.nan_to_num(net.score(network, users, items), nan=-1e9), -np.inf)
+    scores = np.asarray(net.score(network, users, items)) + (0 if bias is None else bias)
+    scores = np.where(eligible & ~seen, np.nan_to_num(scores, nan=-1e9), -np.inf)
     best = np.argsort(-scores, axis=1)[:, :5]
     expected = np.take_along_axis(scores, best, 1)
     np.testing.assert_array_equal(lists.items, np.where(expected > -np.inf, best, -1))
