@@ -50,7 +50,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+            # Checking the defaults too would take a good part of a live request's time.
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(self, field.name, _checked(field, value))
 
     @classmethod
     def names(cls) -> list[str]:

@@ -20,10 +20,10 @@ from ncf_jax.readers.tolerant.names import TITLE, id_columns, named_for, plain
 from ncf_jax.readers.workspace import QueryError, Workspace, open_workspace
 
 
-def read_ids(path: str | Path) -> list[str]:
+def read_ids(path: str | Path, encoding: str | None = None) -> list[str]:
     """One id on each line, in the file's order, without repeats, blank lines, or quotes around a whole id."""
     with open_workspace() as workspace:
-        text = as_text(_file(path, workspace), ReadRequest(ReadConfig(), workspace))
+        text = as_text(_file(path, workspace), ReadRequest(ReadConfig(encoding=encoding), workspace))
         lines = [line.strip(BLANKS) for _, line in text.numbered_lines()]
     ids = (line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")+"', line) else line for line in lines)
     return list(dict.fromkeys(filter(None, ids)))
