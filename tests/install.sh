@@ -12,4 +12,4 @@ test "$(wc -l < lists.csv)" -eq 181
 ncf recommend run --history clicks.csv --item-features arrivals.csv -k 50 | grep arrival
 ncf export run
 test -s run/export/item_vectors.npy
-python -c 'import importlib.resources as r; assert r.files("ncf_jax.server").joinpath("page.html").is_file()'
+python -c 'import importlib.resources as r; assert r.files("ncf_jax.server").joinpath("page/index.html").is_file()'

@@ -1,6 +1,7 @@
 """A synthetic log of any size, with tastes for a model to find and a long tail of items."""
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ncf_jax.config.data import ReadConfig
@@ -15,10 +16,48 @@ FIRST_GENRE, SECOND_GENRE, ANY_GENRE = 0.6, 0.3, 0.1
 YEAR_2024 = (1_704_067_200, 1_735_689_600)
 SEASON = 10 * 86_400  # the standard deviation around an item's peak
 SHOP_REPEATS = 0.5  # of the set that `ncf train --horizon` takes when it is given no data
+SOURCE, USERS, ITEMS, INTERACTIONS = "demo (synthetic)", 2000, 1000, 60_000
+# A category for each genre of the default size. Its products, times the brands, are enough to name its items.
+BRANDS = (
+    "Alderby",
+    "Brightmoor",
+    "Corvale",
+    "Dunmere",
+    "Elmfold",
+    "Farrowby",
+    "Glenholt",
+    "Hartwick",
+    "Ivybank",
+)
+PRODUCTS = {
+    "Baby": "nappies, wet wipes, follow-on milk, apple purée, rusks, baby shampoo",
+    "Bakery": "sourdough, baguette, rye bread, croissants, bagels, brioche",
+    "Baking": "plain flour, dried yeast, icing sugar, vanilla pods, cocoa powder, marzipan",
+    "Breakfast": "granola, porridge oats, muesli, marmalade, honey, corn flakes",
+    "Cheese": "cheddar, brie, feta, gouda, parmesan, mozzarella",
+    "Cleaning": "washing-up liquid, laundry powder, sponges, bin bags, glass cleaner, descaler",
+    "Coffee": "espresso beans, filter coffee, decaf, cold brew, coffee pods, mocha",
+    "Dairy": "whole milk, butter, yoghurt, double cream, kefir, buttermilk",
+    "Fish": "smoked salmon, cod fillets, prawns, sardines, tuna steaks, mussels",
+    "Fruit": "apples, bananas, blueberries, oranges, grapes, mangoes",
+    "Juice": "orange juice, apple juice, lemonade, ginger shots, berry smoothie, tomato juice",
+    "Pasta": "spaghetti, penne, gnocchi, pesto, passata, ravioli",
+    "Pets": "cat food, dog biscuits, cat litter, bird seed, chew sticks, puppy food",
+    "Snacks": "crisps, salted almonds, popcorn, pretzels, rice cakes, olives",
+    "Spices": "black pepper, paprika, cumin, cinnamon, turmeric, chilli flakes",
+    "Sweets": "dark chocolate, fudge, liquorice, toffees, shortbread, truffles",
+    "Tea": "green tea, Earl Grey tea, mint tea, rooibos tea, chai tea, oolong tea",
+    "Vegetables": "carrots, spinach, tomatoes, broccoli, red onions, mushrooms",
+    "Wine": "merlot, riesling, rosé, prosecco, malbec, chardonnay",
+}
 
 
 def demo(
-    users: int = 2000, items: int = 1000, interactions: int = 60_000, seed: int = 0, repeats: float = 0.0
+    users: int = USERS,
+    items: int = ITEMS,
+    interactions: int = INTERACTIONS,
+    seed: int = 0,
+    repeats: float = 0.0,
 ) -> Interactions:
     """Exactly that many users (`u0`...), items (`i0`...) and distinct pairs, with times in 2024.
 
@@ -33,8 +72,7 @@ def demo(
             "Give each user at least one, and at most half of the items."
         )
     random = np.random.default_rng(seed)
-    offsets = np.concatenate([[0], np.cumsum(_activity(random, users, items // 2, interactions))])
-    catalogue = random.permutation(items)
+    offsets, catalogue = _layout(random, users, items, interactions)
     rows, times = np.empty(interactions, np.int32), np.empty(interactions, np.int64)
     for first, stop in user_ranges(offsets):
         span = slice(offsets[first], offsets[stop])
@@ -47,7 +85,30 @@ def demo(
     report = Report(len(times), merged=len(times) - len(pairs), synthetic=True)
     report.first_time, report.last_time = iso_time(times.min()), iso_time(times.max())
     ids = _numbered("u", users), _numbered("i", items)
-    return Interactions(*ids, pairs, "demo (synthetic)", ReadConfig(), report, kept_events=events)
+    return Interactions(*ids, pairs, SOURCE, ReadConfig(), report, kept_events=events)
+
+
+def item_table() -> pa.Table:
+    """A title, a category and a brand for each item of `demo` at its default size and seed. A category is a genre."""
+    _, catalogue = _layout(np.random.default_rng(0), USERS, ITEMS, INTERACTIONS)
+    genres, rows = [(name, products.split(", ")) for name, products in PRODUCTS.items()], []
+    for n, item in enumerate(catalogue):
+        place, genre = divmod(n, len(genres))
+        category, products = genres[genre]
+        variant, product = divmod(place, len(products))
+        brand = BRANDS[(genre + variant + product) % len(BRANDS)]
+        title = f"{brand} {products[product]}"
+        rows.append({"item": f"i{item}", "title": title, "category": category, "brand": brand})
+    return pa.Table.from_pylist(rows)
+
+
+def _layout(
+    random: np.random.Generator, users: int, items: int, interactions: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The offsets of the users' pairs, and the order of the items by which `_histories` gives them genres."""
+    return np.append(0, np.cumsum(_activity(random, users, items // 2, interactions))), random.permutation(
+        items
+    )
 
 
 def _with_repeats(random: np.random.Generator, pairs: Pairs, items: int, count: int) -> Events:

@@ -8,13 +8,12 @@ import numpy as np
 
 from ncf_jax import console
 from ncf_jax.config.serving import ListConfig
-from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import DataError, collected_warnings
 from ncf_jax.frame import Frame
 from ncf_jax.readers.histories import Checked
 from ncf_jax.runs.loading import RunInfo
-from ncf_jax.server.messages import MOST_EVENTS, Event, ListQuery, SimilarQuery
+from ncf_jax.server.messages import Event, ListQuery, SimilarQuery
 from ncf_jax.serving import recommendations
 from ncf_jax.serving.blocks import Block
 from ncf_jax.serving.history import VISITOR, GivenHistory
@@ -28,7 +27,7 @@ class UnknownIdError(DataError):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Answers:
     """Any thread may call it. `name` is that of the run's folder."""
 
@@ -59,18 +58,6 @@ class Answers:
             recommendations.similar(model.approximate(self.approximate), rows, query.k, eligible, titles)
         )
 
-    def history(self, user: str) -> Json:
-        split = self.rules.model.split
-        events = split.events(*PARTS, users=_row(split.users, user, "user")).latest(MOST_EVENTS)
-        columns: Json = {"item": split.items.ids(events.items)}
-        if events.times is not None and split.has_dates:
-            columns["time"] = (events.times / 1e6).tolist()
-        if events.types is not None:
-            columns["event"] = [split.event_types[row] if row >= 0 else None for row in events.types.tolist()]
-        if self.rules.titles is not None:
-            columns["title"] = map(self.rules.titles.get, columns["item"])
-        return {"history": list(Frame(columns)), "run": self.name}
-
     def warm_up(self, longest: int) -> None:
         """Makes each kind of request, so that none has to compile, read a file or check the index later."""
         split, features = self.rules.model.split, self.rules.catalogue.read_all()
@@ -82,7 +69,6 @@ class Answers:
                 self.recommendations(ListQuery(user=user, k=k, cap=cap))
         for history in ([], [Event(item=item)]):
             self.recommendations(ListQuery(history=history, explain=True))
-        self.history(user)
 
     def _listed(self, blocks: Iterator[Block]) -> Json:
         (block,) = blocks

@@ -8,36 +8,32 @@ import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from importlib import resources
 from typing import Any
 
 import psutil
 from fastapi import FastAPI, HTTPException, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
-from fastapi.responses import HTMLResponse
 from fastapi.security import APIKeyHeader, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ncf_jax.config.serving import ServerConfig
 from ncf_jax.errors import NcfError
+from ncf_jax.server import browsing
 from ncf_jax.server.answers import Answers, Json, UnknownIdError
 from ncf_jax.server.messages import (
     MOST_BYTES,
     Error,
-    HistoryAnswer,
     Items,
     ListQuery,
-    ShortText,
     SimilarQuery,
 )
 from ncf_jax.server.metrics import Metrics
 from ncf_jax.server.watcher import Watcher
 from ncf_jax.version import __version__
 
-WITHOUT_KEY = ("/", "/health/live", "/health/ready")
-POLICY = "default-src 'none'; connect-src 'self'; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+WITHOUT_KEY = (*browsing.PAGE_FILES, "/health/live", "/health/ready")
 _NO_KEY = "Give the service's key in the header X-API-Key, or as Authorization: Bearer KEY."
 MOST_THREADS = 4  # more would only wait for Python's lock
 
@@ -96,15 +92,10 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
         """An item's nearest others."""
         return _json(await answer(Answers.similar, query, query.k))
 
-    @app.get(
-        "/v1/users/{id:path}/history",
-        response_model=HistoryAnswer,
-        dependencies=keyed,
-        responses=_errors(401, 404, 422, 503),
+    app.include_router(browsing.page)
+    app.include_router(
+        browsing.router(answer, config), dependencies=keyed, responses=_errors(401, 404, 422, 503)
     )
-    async def history(id: ShortText) -> Response:
-        """What the run has stored for a user."""
-        return _json(await answer(Answers.history, id))
 
     @app.get("/health/live")
     async def health_live() -> dict[str, str]:
@@ -119,11 +110,6 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
     @app.get("/metrics", response_class=Response, dependencies=keyed, responses=_errors(401))
     async def metrics() -> Response:
         return Response(generate_latest(watcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/", include_in_schema=False)
-    async def page() -> Response:
-        text = resources.files(__package__).joinpath("page.html").read_bytes()
-        return HTMLResponse(text, headers={"Content-Security-Policy": POLICY})
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:

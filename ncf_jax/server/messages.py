@@ -64,18 +64,6 @@ class Items(BaseModel):
     warnings: list[str] = Field(default=[], description="Such as that no item has a value of `where`")
 
 
-class StoredEvent(BaseModel):
-    item: str
-    time: float | None = Field(default=None, description="Unix seconds")
-    event: str | None = None
-    title: str | None = None
-
-
-class HistoryAnswer(BaseModel):
-    history: list[StoredEvent] = Field(description="The latest events, oldest first")
-    run: str
-
-
 class Fault(BaseModel):
     loc: list[str | int]
     msg: str

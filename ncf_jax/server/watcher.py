@@ -20,6 +20,7 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.runs import folder, loading, memory
 from ncf_jax.runs.custom import Custom
 from ncf_jax.server.answers import Answers
+from ncf_jax.server.browsing import with_demo_catalogue
 from ncf_jax.server.metrics import Metrics
 from ncf_jax.serving.rules import Rules, RulesReader
 
@@ -92,6 +93,7 @@ class Watcher:
     def _switch(self, loaded: _Loaded, started: float) -> None:
         with memory.explained():
             rules, stamps = self._read_rules(loaded.reader)
+            rules = with_demo_catalogue(rules, loaded.run)
             answers = Answers(shown(loaded.path.name), loaded.run, rules, self.approximate)
             answers.warm_up(self.config.max_k)
         self.answers, self._loaded = answers, loaded._replace(rules=stamps)

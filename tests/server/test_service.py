@@ -114,7 +114,7 @@ def test_so_do_those_of_a_reranker(serving, small, command, item_files, tmp_path
 
 def test_only_the_page_and_the_health_checks_need_no_key(service):
     assert service.while_loading == [200, 503]
-    paths = [*service.get("/openapi.json").json()["paths"], "/", "/openapi.json", "/other"]
+    paths = [*service.get("/openapi.json").json()["paths"], "/", "/page/other", "/openapi.json", "/other"]
     for key in ("", "secre", "secret2"):
         statuses = {path: service.get(path, headers={"X-API-Key": key}).status_code for path in paths}
         assert {path for path in paths if statuses[path] != 401} == {"/", "/health/live", "/health/ready"}
