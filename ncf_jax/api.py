@@ -17,8 +17,8 @@ from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
 from ncf_jax.config.serving import GateConfig
 from ncf_jax.config.settings import refuse_unknown
-from ncf_jax.config.training import EvaluationConfig
-from ncf_jax.data import splits, splitting
+from ncf_jax.config.training import EvaluationConfig, TrainConfig
+from ncf_jax.data import auto, splits, splitting
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, require_extra
@@ -64,14 +64,18 @@ def split(data: Any, **settings: Any) -> Split:
 
     Args:
         data: Whatever `read` takes or gives.
-        **settings: The reading and splitting flags of `ncf train`, such as `split="time"`, and its
+        **settings: The reading and splitting flags of `ncf train`, such as `split="time"`, and its `preset`,
             `item_features` and `user_features`.
     """
-    described = take_sources(settings)
+    described, is_auto = (
+        take_sources(settings),
+        TrainConfig(preset=settings.pop("preset", "auto")).preset == "auto",
+    )
     refuse_unknown(settings, ReadConfig, SplitConfig, FeatureConfig)
-    config = SplitConfig.pick(settings)
-    interactions = reading.read(data, ReadConfig.pick(settings), has_targets=bool(config.target))
+    has_targets = True if SplitConfig.pick(settings).target else None if is_auto else False
+    interactions = reading.read(data, ReadConfig.pick(settings), has_targets=has_targets)
     interactions.verify()
+    config = SplitConfig.pick(settings | (auto.choose(interactions, settings).settings if is_auto else {}))
     features = for_log(described, interactions, FeatureConfig.pick(settings))
     return splits.with_features(splitting.split(interactions, config), features)
 
@@ -107,13 +111,15 @@ def train(
             again = "Run the same command again to go on" + ", but without --overwrite" * overwrite
             console.note("Without out=, nothing is kept." if out is None else f"{again}.")
             raise
-        return load(
+        model = load(
             job.run.path,
             model=job.custom.model,
             user_encoder=job.custom.user_encoder,
             reranker=job.custom.reranker,
             devices=job.placement.devices.local,
         )
+        _ = model.tested  # read now, as the folder may not last
+        return model
 
 
 def profile(

@@ -34,7 +34,7 @@ def split(manifest: Manifest) -> Manifest:
 _SETTINGS: Manifest = {
     **dict.fromkeys(["event_col", "events", "horizon", "target", "temperature", "time_region"]),
     **dict.fromkeys(["feature_cols", "feature_kinds", "iterations", "alpha", "ridge", "epoch_size"]),
-    **dict.fromkeys(["item_bias", "rerank", "append"], False),
+    **dict.fromkeys(["item_bias", "rerank", "append", "catch_up"], False),
     **{"start": "random", "repeats": "max", "repeat_time": "first", "items": "all", "min_feature_count": 2},
     **{"user_encoder": "id", "max_history": 128, "encoder_blocks": 2, "encoder_rate": 0.2},
     **{"group_size": 1, "id_dropout": 0.1, "feature_slots": 16, "embedding_dropout": 0.0},

@@ -21,6 +21,7 @@ from ncf_jax.errors import ConfigError, warn
 from ncf_jax.evaluation import metrics
 from ncf_jax.evaluation.later import earlier_parts
 from ncf_jax.evaluation.result import Evaluation
+from ncf_jax.evaluation.scoring import IS_EVALUATED
 from ncf_jax.frame import Frame
 from ncf_jax.models.network import NeuMF
 from ncf_jax.ranking.model import Model
@@ -106,6 +107,11 @@ class Recommender:
         """The lines of `metrics.jsonl`: for each epoch, its loss, time and validation metrics."""
         return copy.deepcopy(self._run.history)
 
+    @property
+    def tested(self) -> "Recommender":
+        """The model that `evaluate` uses. Where a run has caught up, this one has not learnt the test."""
+        return Recommender(self._model.tested, self._run)
+
     def evaluate(
         self,
         k: int | Iterable[int] | None = None,
@@ -154,7 +160,8 @@ class Recommender:
             labels: 0 or 1 for each pair.
             threshold: A pair is predicted as 1 where its probability reaches this.
         """
-        model, rows, labels = self._model, scores.paired(self._model, users, items), np.asarray(labels)
+        model = self._model.tested
+        rows, labels = scores.paired(model, users, items), np.asarray(labels)
         if labels.shape == (is_trained := (rows >= 0).all(0)).shape:
             rows, labels = rows[:, is_trained], labels[is_trained]
         pairs = Pairs(np.arange(len(rows[0]) + 1), rows[1])
@@ -231,8 +238,9 @@ class Recommender:
         A single user is paired with all the items, and a single item with all the users. An unknown id is an
         error, or with `skip_unknown` gives NaN and a warning, as an id without a trained vector always does.
         """
-        user_rows, item_rows = scores.paired(self._model, users, items, skip_unknown)
-        return scores.scores(self._model, user_rows, item_rows)
+        model = self._model.tested if IS_EVALUATED.get() else self._model
+        user_rows, item_rows = scores.paired(model, users, items, skip_unknown)
+        return scores.scores(model, user_rows, item_rows)
 
     def similar_items(
         self,
@@ -325,9 +333,7 @@ def evaluate(recommender: Recommender, protocol: Protocol) -> Evaluation:
     """With the warnings that one model's figures call for."""
     model, run = unwrap(recommender)
     (evaluation,) = protocol.evaluate([(model, run)])
-    if shortfall := evaluation._shortfall():
-        remedy = "" if model.reranker else " A model with --horizon, or with --rerank, builds on such counts."
-        warn(f"The model is {shortfall}.{remedy}")
-    if run.doubt and not protocol.in_training:
+    evaluation._warn_of_shortfall(is_reranked=bool(model.reranker))
+    if run.doubt:
         warn(run.doubt)
     return evaluation

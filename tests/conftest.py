@@ -75,6 +75,8 @@ def log():
 def small():
     """Settings under which gradient steps alone learn `log` in a moment."""
     return {
+        "preset": "fast",
+        "catch_up": False,
         "start": "random",
         "factors": 8,
         "layers": (16, 8, 4),

@@ -48,24 +48,25 @@ def prepare(data: str, **flags: Any) -> Result:
 def train(**flags: Any) -> Result:
     model = api.train(**flags)
     from ncf_jax import recommender
-    from ncf_jax.runs.protocol import Protocol
+    from ncf_jax.runs import closing
+    from ncf_jax.runs.custom import Custom
 
     if advice := _advice(model):
         console.note(advice)
     summary = {"run": flags["out"], "epochs": sum(line["phase"] == "sgd" for line in model.history)}
-    if not len(model.split.test) or "test" in recommender.unwrap(model)[0].trained_on:
-        return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
     try:
-        evaluation = recommender.evaluate(model, Protocol(quick=True, in_training=True))
+        evaluation = closing.evaluate(*recommender.unwrap(model), Custom())
     except DataError as error:
         return Result(summary, f"Trained {flags['out']}. It cannot be evaluated: {error}")
+    if evaluation is None:
+        return Result(summary, f"Trained {flags['out']}. No test data is left to evaluate it on.")
     return Result(summary | evaluation.to_dict(), f"\n{evaluation!r}")
 
 
 def _advice(model: "Recommender") -> str | None:
     """What the data suggests for the next run."""
     config, split = model.config, model.split
-    if split.train.times is None or config["init_from"]:
+    if split.train.times is None or config["init_from"] or config["preset"] == "auto":
         return None
     events = split.events(users=np.arange(0, len(split.users), len(split.users) // 10_000 + 1))
     repeats, baskets = 1 - len(events.merged()) / max(len(events), 1), events.basket_starts().sum()

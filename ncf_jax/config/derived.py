@@ -17,8 +17,14 @@ FEWEST_STEPS, LARGEST_GROWN_BATCH = 1024, 65536
 # After least squares, gradient steps only fine-tune: briefly, and at a share of the preset's rate.
 FINE_TUNING_PAIRS, FINE_TUNING_RATE = 500_000, 1 / 7
 FINE_TUNING = ("epochs", "learning_rate", "batch_size", "warmup")
-FEWEST_FACTORS, MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS = 16, {"fast": 128, "best": 256}, 4_000_000
+FEWEST_FACTORS, MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS = (
+    16,
+    {"auto": 128, "fast": 128, "best": 256},
+    4_000_000,
+)
 RECENCY, PAIRS_FOR_A_WEAK_PENALTY = 4.0, 500_000
+FEWEST_TO_RERANK = 100  # users
+FAST = ("auto", "fast")  # the presets whose model is that of the declared defaults
 MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARM_START_WARMUP = 0.25, 0.1
@@ -42,9 +48,13 @@ def resolve(
     own: Collection[str] = (),
     earlier_epochs: int = 0,
     can_choose: bool = True,
+    chosen: Mapping[str, Any] = {},
 ) -> Config:
-    """What was given wins over what is inherited, and that over the preset. The `RULES` then derive the rest."""
-    name = TrainConfig(preset={"preset": "fast", **inherited, **given}["preset"]).preset
+    """What was given wins over what is inherited, that over what `auto` has `chosen`, and that over the preset.
+
+    The `RULES` then derive the rest.
+    """
+    name = TrainConfig(preset={"preset": "auto", **inherited, **given}["preset"]).preset
     is_for_cold_items = name == "best" and given.get("items") == "cold"
     preset = {} if is_for_cold_items else PRESETS[name](size)
     if name == "best" and not is_for_cold_items and (solved := best_by_least_squares(size)):
@@ -54,7 +64,7 @@ def resolve(
         )
     layers: dict[Origin, Mapping[str, Any]] = {
         "preset": Config.of(preset).flat(),
-        "derived": best_for_cold_items(size) if is_for_cold_items else {},
+        "derived": best_for_cold_items(size) if is_for_cold_items else chosen,
         "inherited": inherited,
         "given": given,
     }
@@ -109,13 +119,13 @@ def _is_well_determined(config: Config, facts: Facts) -> bool:
 
 
 def _alpha(config: Config, facts: Facts) -> float | None:
-    users, items, pairs, _ = facts.size
+    users, items, pairs, *_ = facts.size
     factor = 0.7 if _is_well_determined(config, facts) else 0.5
     return factor * math.sqrt(users * items / pairs) if _solves(config) else None
 
 
 def _ridge(config: Config, facts: Facts) -> float | None:
-    (users, items, pairs, _), alpha = facts.size, config.train.alpha
+    (users, items, pairs, *_), alpha = facts.size, config.train.alpha
     if not (alpha and _solves(config)):
         return None
     factor = 0.25 if _is_well_determined(config, facts) else 0.5
@@ -135,7 +145,7 @@ def _epoch_size(config: Config, facts: Facts) -> int | None:
 
 def _optimizer(config: Config, facts: Facts) -> str | None:
     """Beyond the caches, a step's time goes into fetching rows, and Adam has three times as many."""
-    if config.train.preset != "fast" or config.model.user_encoder != "id" or config.model.temperature:
+    if config.train.preset not in FAST or config.model.user_encoder != "id" or config.model.temperature:
         return None
     is_large = facts.size.users + facts.size.items >= MANY_ROWS
     return "rowwise-adagrad" if is_large and not facts.rate_is_chosen else None
@@ -157,7 +167,7 @@ def _epochs(config: Config, facts: Facts) -> int | None:
 def _batch_size(config: Config, facts: Facts) -> int | None:
     """A large batch lets more devices pay, so it doubles while the run keeps enough steps."""
     train = config.train
-    if train.preset != "fast":
+    if train.preset not in FAST:
         return None
     if facts.rate_is_chosen:  # for the batch as it is
         return train.batch_size
@@ -200,6 +210,26 @@ def _asks(config: Config, setting: str, *causes: str) -> bool:
     return any(values[name] and (not is_inherited or config.origins[name] == "given") for name in causes)
 
 
+def _rerank(config: Config, facts: Facts) -> bool | None:
+    """A model that the user names is what they want to compare, so `auto` adds nothing to it."""
+    if _asks(
+        config, "rerank", *(name for name in ("horizon", "target") if config.origins[name] != "derived")
+    ):
+        return True
+    is_named = any(
+        config.origins[name] != "preset" or name in facts.own for name in ("model", "user_encoder")
+    )
+    is_open = config.train.preset == "auto" and config.evaluation.items == "all" and not is_named
+    return bool(is_open and config.split.validation_share and facts.size.users >= FEWEST_TO_RERANK) or None
+
+
+def _catch_up(config: Config, facts: Facts) -> bool | None:
+    """A test that the user chose stays unlearnt."""
+    is_ours = config.split.split == "auto" and not facts.size.is_split and config.train.preset != "paper"
+    catches_up = is_ours and config.train.refit != "all" and not config.train.append
+    return None if catches_up == config.train.catch_up else catches_up
+
+
 def _refit(config: Config, _: Facts) -> str | None:
     """The latest events say the most, so a model with a horizon learns its validation period too."""
     if not _asks(config, "refit", "horizon", "target", "rerank"):
@@ -221,8 +251,9 @@ RULES: dict[str, Callable[[Config, Facts], Any]] = {
     "ridge": _ridge,
     "epoch_size": _epoch_size,
     "value_weights": lambda config, _: config.read.implied().get("value_weights"),
-    "rerank": lambda config, _: _asks(config, "rerank", "horizon", "target") or None,
+    "rerank": _rerank,
     "refit": _refit,
+    "catch_up": _catch_up,
     # A cosine schedule gains most near its end.
     "patience": lambda config, _: 0 if config.train.schedule == "cosine" else None,
     "optimizer": _optimizer,
@@ -231,4 +262,4 @@ RULES: dict[str, Callable[[Config, Facts], Any]] = {
     "learning_rate": _learning_rate,
     "warmup": _warmup,
 }
-OVER_INHERITED = ("start", "rerank", "refit", "epochs", "learning_rate", "warmup")
+OVER_INHERITED = ("start", "rerank", "refit", "catch_up", "epochs", "learning_rate", "warmup")

@@ -10,6 +10,7 @@ class Size(NamedTuple):
     items: int
     pairs: int
     has_times: bool = False
+    is_split: bool = False  # whether it came as a ready split
 
     def between(self, sparse: float, dense: float) -> float:
         """A setting that was tuned at 32 pairs an item or fewer, and at 256 or more, interpolated in logarithms."""
@@ -125,6 +126,7 @@ def _next(size: Size) -> dict[str, Any]:
 
 
 PRESETS: dict[str, Callable[[Size], dict[str, Any]]] = {
+    "auto": lambda size: {},
     "fast": lambda size: {},
     "paper": _paper,
     "best": _best,

@@ -38,11 +38,24 @@ class Config:
     def updated(self, values: Mapping[str, Any], origin: Origin) -> "Config":
         return Config.of({**self.flat(), **values}, {**self.origins, **dict.fromkeys(values, origin)})
 
-    def derived(self) -> list[str]:
-        """Those settings as flags with their values."""
+    def derived(self) -> dict[str, str]:
+        """Those settings by name, as flags with their values."""
         names = [name for name, origin in self.origins.items() if origin == "derived"]
         values = {name: float(f"{v:.3g}") if isinstance(v, float) else v for name, v in self.flat().items()}
-        return [flag(name) + f" {as_typed(values[name])}" * (values[name] is not True) for name in names]
+        switches = {name: flag(name if values[name] else f"no_{name}") for name in names}
+        return {
+            name: switches[name]
+            if isinstance(values[name], bool)
+            else f"{flag(name)} {as_typed(values[name])}"
+            for name in names
+        }
+
+    def asks_for_reranker(self) -> bool:
+        """Whether the user would miss one, as opposed to `auto` trying for one."""
+        values = self.flat()
+        return any(
+            values[name] and self.origins.get(name) != "derived" for name in ("rerank", "horizon", "target")
+        )
 
     def resumed_with(self, given: Mapping[str, Any]) -> "Config":
         """This stored config with the given settings, of which only those may differ that leave the past alone."""

@@ -52,9 +52,10 @@ class ModelConfig(Settings):
 class TrainConfig(Settings):
     """Training"""
 
-    preset: Literal["fast", "paper", "best", "next"] = setting(
-        "fast",
-        "sets the defaults of the other flags. fast: for most logs; best: slower, for somewhat better lists; "
+    preset: Literal["auto", "fast", "paper", "best", "next"] = setting(
+        "auto",
+        "sets the defaults of the other flags. auto: chooses the horizon, the target and the re-ranker for the log; "
+        "fast: the same model without those choices; best: slower, for somewhat better lists; "
         "next: the next item of a sequence or session; paper: He et al. 2017",
     )
     start: Literal["least-squares", "random"] = setting(
@@ -121,7 +122,12 @@ class TrainConfig(Settings):
         "then train anew for the chosen epochs, on validation too, or on all rows",
         alone="validation",
     )
-    rerank: bool = setting(False, "re-rank by the model's score and by counts; on with --horizon or --target")
+    catch_up: bool = setting(
+        False, "end by learning the held-out events too, for all but evaluation; on unless the split is yours"
+    )
+    rerank: bool = setting(
+        False, "re-rank by the model's score and by counts; on under auto, and with --horizon or --target"
+    )
     seed: int = setting(
         0, "of the first weights, the shuffle, the negatives and dropout", least=0, below=2**32
     )

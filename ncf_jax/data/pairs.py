@@ -116,6 +116,22 @@ class Ragged:
         """For each entry, how many of the same user's follow it."""
         return (self.offsets[1:] - 1).repeat(self.counts()) - np.arange(len(self))
 
+    def order_by(self, keys: NDArray[np.uint32]) -> NDArray[np.int64]:
+        """The indices that sort each user's entries by their `keys`. Equal ones keep their order."""
+        counts = self.counts()
+        bits = int(counts.max(initial=0)).bit_length()
+        if self.num_users.bit_length() + bits > 31:
+            return np.lexsort((keys, self.users()))
+        # Sorting whole numbers that end in their place is several times as fast as an argsort.
+        starts = self.offsets[:-1]
+        packed = ((np.arange(self.num_users) << 32 + bits) - starts).repeat(counts)
+        packed += np.arange(len(self))
+        packed |= np.left_shift(keys, bits, dtype=np.int64)
+        packed.sort()
+        packed &= (1 << bits) - 1
+        packed += starts.repeat(counts)
+        return packed
+
     def keys(self) -> NDArray[np.int64]:
         """A number for each entry, which orders them by user and then by item."""
         return self.users().astype(np.int64) << 32 | self.items

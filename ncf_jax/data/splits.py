@@ -16,7 +16,7 @@ from ncf_jax.data.interactions import PARTS, counted
 from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.vocabulary import NO_IDS, UNKNOWN, Vocabulary
-from ncf_jax.errors import ConfigError, require_extra
+from ncf_jax.errors import ConfigError
 
 
 class Task(NamedTuple):
@@ -182,7 +182,6 @@ class Split:
 
     def matrix(self, *parts: str) -> Any:
         """The pairs of "train", or of the given parts, as a SciPy matrix of ones, users by items."""
-        require_extra("scipy", "scipy")
         from scipy.sparse import csr_matrix
 
         if unknown := set(parts) - set(PARTS):

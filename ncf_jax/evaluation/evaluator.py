@@ -27,6 +27,7 @@ Part = Literal["validation", "test"]
 # Caps for validation and the closing table.
 MOST_USERS, FEWEST_USERS = 10_000, 2_000
 MOST_PAIRS, SAMPLED_CANDIDATES = 1 << 25, 999
+FEWEST_REPEATS = 0.01  # of the targets
 
 _USERS_AT_ONCE, _ENTRIES_AT_ONCE = 2048, 1 << 22
 
@@ -117,12 +118,20 @@ class Evaluator:
 
     @classmethod
     def in_training(cls, split: Split, part: Part, config: EvaluationConfig) -> "Evaluator":
-        """What validation and the closing table use: with a horizon repeats count, and new sessions are successive."""
-        keep_seen = bool(split.task.horizon)
-        try:
-            return cls.of(split, part, config, keep_seen=keep_seen)
-        except NoHistoryError:
-            return cls.of(split, part, config, keep_seen=keep_seen, successive=1)
+        """What validation and the closing table use. New sessions are successive.
+
+        With a horizon repeats count, unless they are so few that nobody would list a user's own items.
+        """
+
+        def of(keep_seen: bool) -> "Evaluator":
+            try:
+                return cls.of(split, part, config, keep_seen=keep_seen)
+            except NoHistoryError:
+                return cls.of(split, part, config, keep_seen=keep_seen, successive=1)
+
+        evaluator = of(keep_seen=bool(split.task.horizon and split.part_events))
+        is_rare = evaluator.keep_seen and evaluator.queries.is_repeat.mean() < FEWEST_REPEATS
+        return of(keep_seen=False) if is_rare else evaluator
 
     def capped(self) -> "Evaluator":
         """With fewer users and then fewer candidates, until it costs little beside an epoch."""
@@ -137,6 +146,11 @@ class Evaluator:
     def sample(self, most: int) -> "Evaluator":
         numbers = np.arange(len(self.queries)) if self.facts["successive"] else self.queries.rows
         return replace(self, queries=self.queries.take(numbers.searchsorted(sample_users(numbers, most))))
+
+    def without(self, sample: "Evaluator") -> "Evaluator":
+        """The queries of all other users."""
+        others = np.flatnonzero(~np.isin(self.queries.rows, sample.queries.rows))
+        return replace(self, queries=self.queries.take(others))
 
     def at(self, cutoffs: Sequence[int]) -> "Evaluator":
         """The same protocol with metrics for several k, which all come from one ranking."""

@@ -69,7 +69,13 @@ class Baselines:
         )
 
 
-def report(evaluator: Evaluator, model: Scoring, baselines: Baselines, **origin: Any) -> Evaluation:
+def report(
+    evaluator: Evaluator,
+    model: Scoring,
+    baselines: Baselines,
+    first_stage: Scoring | None = None,
+    **origin: Any,
+) -> Evaluation:
     """`origin` names the `data` and the `checkpoint` in the protocol."""
 
     def one(evaluator: Evaluator, decays: Decays, breakdown: dict[str, Evaluation]) -> Evaluation:
@@ -84,6 +90,7 @@ def report(evaluator: Evaluator, model: Scoring, baselines: Baselines, **origin:
             _baseline_values={name: found.per_user for name, found in zip(others, figures, strict=True)},
             baselines=dict(zip(list(others)[1:], means, strict=True)),
             breakdown=breakdown,
+            first_stage=first_stage and evaluator.metrics(first_stage),
             _lists=own.lists,
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax.data.vocabulary import Vocabulary
-from ncf_jax.errors import ConfigError
+from ncf_jax.errors import ConfigError, warn
 from ncf_jax.evaluation import statistics
 from ncf_jax.frame import Frame, terminal_width
 
@@ -27,6 +27,7 @@ class Evaluation(Mapping[str, float]):
         protocol: The data, the split, the candidates, how ties count and what chose the checkpoint.
         baselines: The same for "recent_popularity" and, where a user's own items are ranked, "own_history".
         breakdown: Where the targets are of both kinds, an evaluation of the "repeat" items and one of the "new".
+        first_stage: In the table that `ncf train` ends with, the means of the model without its re-ranker.
     """
 
     metrics: dict[str, float]
@@ -39,6 +40,7 @@ class Evaluation(Mapping[str, float]):
     baselines: dict[str, dict[str, float]]
     breakdown: dict[str, "Evaluation"]
     _lists: NDArray[np.int32]
+    first_stage: dict[str, float] | None = None
 
     def __getitem__(self, name: str) -> float:
         return self.metrics[name]
@@ -63,6 +65,7 @@ class Evaluation(Mapping[str, float]):
     def to_dict(self) -> dict[str, Any]:
         """The attributes and the `intervals` as plain values, as `--json` prints them."""
         figures = {"metrics": self.metrics, "intervals": self._intervals, "popularity": self.popularity}
+        figures |= {"first_stage": self.first_stage} if self.first_stage else {}
         kinds = {name: kind.to_dict() for name, kind in self.breakdown.items()}
         return figures | {"baselines": self.baselines, "breakdown": kinds, "protocol": self.protocol}
 
@@ -103,10 +106,18 @@ class Evaluation(Mapping[str, float]):
             return None
         return f"clearly below {name.replace('_', ' ')} ({metric} {self[metric]:.4f} against {best[metric].mean():.4f})"
 
+    def _warn_of_shortfall(self, is_reranked: bool) -> None:
+        if shortfall := self._shortfall():
+            remedy = (
+                "" if is_reranked else " A model with --horizon, or with --rerank, builds on such counts."
+            )
+            warn(f"The model is {shortfall}.{remedy}")
+
     def _table(self, names: Iterable[str], title: str = "", intervals: bool = True) -> Frame:
         rows: dict[str, Mapping[str, Any]] = {"model": self.metrics}
         for end, label in enumerate(["  95% from", "  to"] * intervals):
             rows[label] = {name: interval[end] for name, interval in self._intervals.items()}
+        rows |= {"first stage": self.first_stage} if self.first_stage else {}
         rows["popularity"] = self.popularity
         rows |= {name.replace("_", " "): means for name, means in self.baselines.items()}
         return Frame({title: list(rows)} | {name: [row.get(name) for row in rows.values()] for name in names})

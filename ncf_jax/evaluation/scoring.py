@@ -1,6 +1,7 @@
 """What can be evaluated: a `Model`, `Popularity`, or any function of the user's."""
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ from ncf_jax.ranking.users import Users
 Scores = NDArray[Any]
 
 _SCORES_AT_ONCE = 1 << 22
+# True within a function that is being evaluated, so that a model which it calls leaves out what it learnt of the test.
+IS_EVALUATED = ContextVar("is_evaluated", default=False)
 
 
 class Scoring(Protocol):
@@ -66,7 +69,9 @@ class FunctionScoring:
     def _blocks(self, users: Rows, pairs: Pairs) -> Iterator[tuple[Pairs, Scores]]:
         size = max(_SCORES_AT_ONCE // self.num_items, 1)
         for lines in np.split(np.arange(len(users)), range(size, len(users), size)):
-            scores = np.asarray(self.function(users[lines]), np.float64)
+            context = copy_context()
+            context.run(IS_EVALUATED.set, True)
+            scores = np.asarray(context.run(self.function, users[lines]), np.float64)
             if scores.shape != (len(lines), self.num_items):
                 raise ConfigError(
                     f"For {len(lines)} users the scoring function must give an array of shape "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ncf_jax.config.data import microseconds
 from ncf_jax.data.arrays import Arrays
 from ncf_jax.data.events import NO_TYPE, Events
-from ncf_jax.data.pairs import Pairs, user_ranges
+from ncf_jax.data.pairs import Pairs, starts_of_runs, user_ranges
 from ncf_jax.data.splits import Split
 from ncf_jax.ranking.lists import Popularity
 from ncf_jax.shapes import Float
@@ -104,8 +104,12 @@ class OwnItems:
 
     @classmethod
     def of(cls, events: Events) -> "OwnItems":
-        keys, index = np.unique(events.keys(), return_inverse=True)
-        return cls(events, Pairs.of_keys(events.num_users, keys), index)
+        order, index = events.order_by(events.items.view(np.uint32)), np.empty(len(events), np.int64)
+        starts = starts_of_runs(items := events.items[order])
+        starts[events.offsets[:-1][events.counts() > 0]] = True
+        firsts = np.flatnonzero(starts)
+        index[order] = np.cumsum(starts) - 1
+        return cls(events, Pairs(firsts.searchsorted(events.offsets), items[firsts]), index)
 
     def total(self, weights: NDArray[Any] | None = None) -> Float[np.ndarray, "pairs"]:
         return np.bincount(self.index, weights, len(self.pairs)).astype(float, copy=False)

@@ -35,20 +35,12 @@ class Lists(NamedTuple):
         """Each user's best `k` pairs. Equal scores go to the lower row, and NaN counts as `nan`."""
         scores = scores if bias is None else scores + bias[pairs.items]
         scores = np.where(np.isnan(scores), nan, np.maximum(scores, LOWEST)).astype(scores.dtype)
-        best, counts = cls.empty(pairs.num_users, k, scores.dtype), pairs.counts()
-        # Users are sorted together with those of about their length, so that a long one pads no others.
-        _, lengths = np.frexp(counts)
-        for length in np.unique(lengths[counts > 0]):
-            users = np.flatnonzero(lengths == length)
-            columns = np.arange(counts[users].max())
-            filled = columns < counts[users, None]
-            positions = np.where(filled, pairs.offsets[users, None] + columns, 0)
-            padded = np.where(filled, scores[positions], -np.inf)
-            order = np.argsort(-padded, axis=1, kind="stable")[:, :k]
-            kept, positions = np.take_along_axis(filled, order, 1), np.take_along_axis(positions, order, 1)
-            best.items[users, : order.shape[1]] = np.where(kept, pairs.items[positions], NO_ITEM)
-            best.scores[users, : order.shape[1]] = np.take_along_axis(padded, order, 1)
-        return best
+        order, columns = ranked(pairs, scores), np.arange(k)
+        is_filled = columns < pairs.counts()[:, None]
+        best = order[(pairs.offsets[:-1, None] + columns)[is_filled]]
+        lists = cls.empty(pairs.num_users, k, scores.dtype)
+        lists.items[is_filled], lists.scores[is_filled] = pairs.items[best], scores[best]
+        return lists
 
     @classmethod
     def first_of(cls, users: int, k: int, lines: Rows, items: Rows, scores: NDArray[np.floating]) -> "Lists":
@@ -60,8 +52,28 @@ class Lists(NamedTuple):
         return lists
 
     def pairs(self) -> Pairs:
-        users, _ = present = np.nonzero(self.items != NO_ITEM)
-        return Pairs.of(users, self.items[present], len(self.items))
+        items = np.sort(self.items, axis=1)
+        is_item = items != NO_ITEM
+        return Pairs(np.append(0, is_item.sum(1).cumsum()), items[is_item].astype(np.int32, copy=False))
+
+
+def ranked(pairs: Pairs, scores: NDArray[np.floating]) -> NDArray[np.int64]:
+    """The indices of each user's pairs, by falling score. Equal scores go to the lower row."""
+    bits = (scores + 0).view(f"i{scores.itemsize}")  # the sum has no negative zero
+    falling = np.where(bits < 0, bits, np.iinfo(bits.dtype).max - bits).view(np.uint32)
+    if scores.itemsize == 4:
+        return pairs.order_by(falling)
+    order = pairs.order_by(falling[::2])  # the lower half of each number
+    return order[pairs.order_by(falling[1::2][order])]
+
+
+def best_pairs(pairs: Pairs, scores: NDArray[np.floating], k: int) -> Pairs:
+    """Each user's best `k`, with their columns."""
+    if pairs.counts().max(initial=0) <= k:
+        return pairs
+    is_best = np.zeros(len(pairs), bool)
+    is_best[ranked(pairs, scores)] = np.arange(len(pairs)) < (pairs.offsets[:-1] + k).repeat(pairs.counts())
+    return pairs.at(np.flatnonzero(is_best))
 
 
 class Popularity:

@@ -1,6 +1,6 @@
 """A model on the devices, in terms of rows and vectors. It knows nothing of ids, runs or checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -42,6 +42,7 @@ class Model:
         share: See `approximate`.
         reranker: What the second stage re-ranks by.
         counts: The re-ranker's, by the parts of the split that they count. They are made when first needed.
+        earlier: Gives the model from before this one caught up with the held-out parts.
     """
 
     net: NeuMF
@@ -53,10 +54,12 @@ class Model:
     share: float | None = field(default=None, kw_only=True)
     reranker: FittedReranker | None = None
     counts: dict[tuple[str, ...], ItemCounts] = field(default_factory=dict)
+    earlier: Callable[[], "Model"] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Neither compiled programs nor devices can be pickled, so the copy takes as many devices anew."""
         state = {field.name: getattr(self, field.name) for field in fields(self)}
+        state["earlier"] = self.earlier and self.tested
         return state | {"placement": (self.placement.devices.local, self.placement.tables)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -67,6 +70,12 @@ class Model:
             for name, weights in state["params"].items()
         }
         vars(self).update(state, params=params, placement=Placement(devices, tables))
+        vars(self)["earlier"] = state["earlier"] and (lambda: state["earlier"])
+
+    @property
+    def tested(self) -> "Model":
+        """The one that figures on the held-out parts come from."""
+        return self._earlier if self.earlier else self
 
     def with_features(self, given: Mapping[str, Features]) -> "Model":
         """A model that also has these ids, or these features for those that it had. No weight changes."""
@@ -78,7 +87,8 @@ class Model:
         net = self.net.clone(
             num_users=len(split.users), num_items=len(split.items), features=split.feature_shapes()
         )
-        return replace(self, net=net, params=params, split=split, counts={})
+        earlier = self.earlier and (lambda: self.tested.with_features(given))
+        return replace(self, net=net, params=params, split=split, counts={}, earlier=earlier)
 
     def approximate(self, share: float | None) -> "Model":
         """The same model, whose search keeps about this share of the exact lists."""
@@ -136,6 +146,11 @@ class Model:
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible = None
     ) -> tuple[Lists, NDArray[np.float32]]:
         return self.search.competitors(users, excluded, k, eligible)
+
+    @once
+    def _earlier(self) -> "Model":
+        assert self.earlier
+        return self.earlier()
 
     @once
     def _approximations(self) -> dict[float, "Model"]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ncf_jax.data.auto import purchases
 from ncf_jax.data.events import Kind
 from ncf_jax.data.vocabulary import NO_IDS, Vocabulary
 from ncf_jax.errors import DataError, warn
@@ -40,7 +41,7 @@ def kind_of(name: str) -> Kind:
     return next((kind for pattern, kind in kinds.items() if pattern.fullmatch(plain(name))), Kind.POSITIVE)
 
 
-def of(staged: Staged, source: str, has_targets: bool) -> EventTypes:
+def of(staged: Staged, source: str, has_targets: bool | None) -> EventTypes:
     """Also warns of types that are all taken alike, and of those that were asked for and never occur."""
     weights, counts = staged.config.event_weights(), _counts(staged, "event")
     is_status = any(file.columns.get("status", ()) == file.columns.get("event") for file in staged.inputs)
@@ -51,7 +52,7 @@ def of(staged: Staged, source: str, has_targets: bool) -> EventTypes:
     if not weights:
         usable = [name for name in counts if name and "\0" not in name and name not in kinds]
         names = Vocabulary.of(usable if len(counts) <= MOST_TYPES else [])
-        if 1 < len(names) <= MOST_LISTED and not has_targets:
+        if 1 < len(names) <= MOST_LISTED and not (purchases(names) if has_targets is None else has_targets):
             confirm = "" if rules else ", or confirm with --event-col none"
             warn(
                 f"{source} seems to have event types, and every positive row counts alike: {listing}. "

@@ -37,7 +37,7 @@ class Kept:
     stores_amounts: bool  # since the values do not show how much a later return leaves of a purchase
 
 
-def keep(staged: Staged, source: str, is_history: bool, has_targets: bool) -> Kept:
+def keep(staged: Staged, source: str, is_history: bool, has_targets: bool | None) -> Kept:
     """A history keeps the rows that say nothing too, and the order of all."""
     workspace, report = staged.workspace, staged.report
     for fault, rows in workspace.query(

@@ -26,12 +26,12 @@ from ncf_jax.readers.workspace import QueryError, open_workspace
 
 
 def read(
-    source: Any, config: ReadConfig, has_targets: bool = False, is_appended: bool = False
+    source: Any, config: ReadConfig, has_targets: bool | None = False, is_appended: bool = False
 ) -> Interactions:
     """Reads a path, a glob, a folder, a store, a MovieLens name, a list of paths, or a table in memory.
 
-    `has_targets` says that its event types will be told apart later. What `is_appended` to a run may consist of
-    negative events alone.
+    `has_targets` says that its event types will be told apart later, and None that `auto` decides.
+    What `is_appended` to a run may consist of negative events alone.
     """
     if (data := _already_read(source, config)) is not None:
         return data
@@ -113,7 +113,7 @@ def _parsed(
     config: ReadConfig,
     beside: Path | None = None,
     is_history: bool = False,
-    has_targets: bool = False,
+    has_targets: bool | None = False,
     is_appended: bool = False,
 ) -> Iterator[tuple[str, arrays.Pieces, Report]]:
     """The name of a source, the arrays of its `Interactions`, and a report that is complete after the last."""

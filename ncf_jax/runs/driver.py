@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from ncf_jax import console
+from ncf_jax import console, files
 from ncf_jax.errors import TrainingError
 from ncf_jax.models.modules import Params
 from ncf_jax.parallel import processes
@@ -50,6 +50,14 @@ class Driver:
                 run.rewrite_log(self._results.history() + unfinished, self._job.resources.tensorboard)
                 run.save()
 
+    def _discard_catch_up(self) -> None:
+        """It went on from a model that is about to change."""
+        run = self._job.run
+        with processes.together():
+            for plan in run.plan.phases:
+                if plan.catches_up and processes.is_primary():
+                    files.discard(run.path / plan.name)
+
     def _first_weights(self, plan: PhasePlan) -> Params:
         job, earlier = self._job, self._job.run.plan.phase(plan.after)
         if earlier and not earlier.has_checkpoints:
@@ -74,7 +82,9 @@ class Driver:
             console.note(f"{job.run.path / plan.name} is finished already.")
             return progress
 
-        self._record(progress.history, is_finished=False)
+        self._record([] if plan.catches_up else progress.history, is_finished=False)
+        if not plan.catches_up:
+            self._discard_catch_up()
         if checkpoint:
             console.note(f"Resuming in {phase.label} {len(progress.history) + 1}, at step {progress.step:,}.")
         params = load_params(checkpoint, job.net, job.placement) if checkpoint else self._first_weights(plan)
@@ -137,8 +147,9 @@ class Driver:
                     saver.save(state, progress)
                 with processes.together():
                     if processes.is_primary():
-                        self._job.run.log(epoch)
                         console.note(epoch_line(label, epoch, length))
+                    if processes.is_primary() and not phase.plan.catches_up:
+                        self._job.run.log(epoch)
                         self._on_epoch(copy.deepcopy(epoch))
             saver.save(state, progress)  # which is new only at length 0
             saver.wait()

@@ -32,7 +32,15 @@ CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "dat
 TENSORBOARD, EXPORT, RERANKER = "tensorboard", "export", "reranker"
 NO_RERANKER = "no-reranker"  # an empty file, which tells a run that could fit none from one that has lost it
 LEAST_SQUARES, REFIT_SGD = "least-squares", "refit-sgd"
-_PHASES = (REFIT_SGD, REFIT, CHECKPOINTS, LEAST_SQUARES)  # the folders of those with checkpoints
+CATCH_UP, CATCH_UP_SGD = "catch-up", "catch-up-sgd"
+_PHASES = (
+    CATCH_UP_SGD,
+    CATCH_UP,
+    REFIT_SGD,
+    REFIT,
+    CHECKPOINTS,
+    LEAST_SQUARES,
+)  # the folders of those with checkpoints
 _CLEARED = (RERANKER, NO_RERANKER, *_PHASES, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 

@@ -15,6 +15,7 @@ from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
+from ncf_jax.data import auto
 from ncf_jax.data.demo import SHOP_REPEATS, demo
 from ncf_jax.data.interactions import PARTS, Interactions
 from ncf_jax.data.splits import Split
@@ -53,12 +54,11 @@ class Arguments:
         return self.source is None or reading.is_read(self.source)
 
     def read(self, flags: ReadConfig, config: Config) -> Interactions:
-        source = (
-            demo(repeats=SHOP_REPEATS * bool(config.split.horizon)) if self.source is None else self.source
-        )
-        data = reading.read(
-            source, flags, has_targets=bool(config.split.target), is_appended=config.train.append
-        )
+        is_auto = config.train.preset == "auto"
+        is_shop = is_auto or bool(config.split.horizon)
+        source = demo(repeats=SHOP_REPEATS * is_shop) if self.source is None else self.source
+        has_targets = True if config.split.target else None if is_auto else False
+        data = reading.read(source, flags, has_targets=has_targets, is_appended=config.train.append)
         data.verify()
         console.note(data.describe())
         return data
@@ -128,16 +128,18 @@ def _define(arguments: Arguments) -> Job:
     data = arguments.read(trial.read, trial)
     # A store hands down the flags that it was read with.
     inherited |= dict(vars(data.read_config).items() - vars(trial.read).items())
+    is_open = trial.train.preset == "auto" and not trial.train.init_from
+    choice = auto.choose(data, given) if is_open else auto.Choice({}, {})
+    resolve = partial(resolve, chosen=choice.settings, size=Size(len(data.users), len(data.items), len(data)))
     split = start.split(data, arguments.features, replace(resolve(given, inherited), read=data.read_config))
     console.note(split.describe())
     log: Any = split if trial.train.append else data  # an append has the whole log only now
     pairs = sum(len(getattr(split, part)) for part in PARTS) if trial.train.append else len(data)
-    size = Size(len(log.users), len(log.items), pairs, split.train.times is not None)
+    size = Size(len(log.users), len(log.items), pairs, split.train.times is not None, split.method == "ready")
     validation = _validation(split, trial, start)
     resolve = partial(resolve, size=size, can_choose=bool(validation and validation.chooses))
     config = replace(resolve(given, inherited), read=data.read_config)
-    if flags := config.derived():
-        console.note(f"Derived: {', '.join(flags)}")
+    _announce(config, choice)
     net = custom.net(config.model, split)
     _require_trainable(split, net, config, custom)
     for source in start.sources.values():
@@ -152,6 +154,17 @@ def _define(arguments: Arguments) -> Job:
     facts = folder.facts_of(data) | folder.fingerprints(split)
     run = Run(arguments.path, uuid.uuid4().hex, config, facts, plan, lineage, custom.signatures(net))
     return Job(run, split, net, custom, placement, machine.resources, needs, start)
+
+
+def _announce(config: Config, choice: auto.Choice) -> None:
+    flags = config.derived()
+    if config.train.preset == "auto" and not config.train.init_from:
+        timed = "the order of events" if config.train.recency else "similar histories"
+        reasons = choice.reasons | {"rerank": f"to add counts and {timed} to the model"}
+        chosen = [f"{flags.pop(name)} ({why})" for name, why in reasons.items() if name in flags]
+        console.note(f"Chosen for this log: {', '.join(chosen) or 'the model alone'}")
+    if flags:
+        console.note(f"Derived: {', '.join(flags.values())}")
 
 
 def _validation(split: Split, config: Config, start: WarmStart) -> ValidationCaps | None:

@@ -22,7 +22,7 @@ from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.ranking.model import Model
 from ncf_jax.runs import folder, reranker
 from ncf_jax.runs.checkpoints import state
-from ncf_jax.runs.checkpoints.choice import model_of
+from ncf_jax.runs.checkpoints.choice import Choice, model_of
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
@@ -64,24 +64,32 @@ class RunInfo:
 def load(
     path: Path, custom: Custom, devices: Devices, checkpoint: str | None = None, *, to_serve: bool = False
 ) -> tuple[Model, RunInfo]:
-    """A run must be finished and whole, unless a `checkpoint` is named. `to_serve` keeps no file mapped."""
+    """A run must be finished and whole, unless a `checkpoint` is named. `to_serve` keeps no file mapped.
+
+    Of a run that has caught up it gives the model that has seen everything. The other is read when it is first needed.
+    """
     with processes.together():
         run = Run.open(path)
         split = run.split(in_memory=to_serve)
         net = custom.net(run.config.model, split)
         custom.require_same(run.custom, net)
-        # Ranking divides the items among the devices anyway, so none needs a whole table.
-        placement = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"])
-        choice = model_of(run, checkpoint)
-        params = state.load_params(choice.checkpoint, net, placement)
+        choice = model_of(run, checkpoint, served=True)
     processes.require_same({"model": choice.reason, "run": run.id})
-    model = Model(net, params, placement, split, run.config.train, choice.trained_on)
+    # Ranking divides the items among the devices anyway, so none needs a whole table.
+    placement, stored = Placement(devices, KINDS["sharded" if devices.count > 1 else "dense"]), run
     if run.plan.popularity_weight:
-        model = popularity.add(model, run.plan.popularity_weight)
         run = replace(run, config=run.config.updated({"item_bias": True}, "derived"))
+
+    def read(choice: Choice) -> Model:
+        with processes.together():
+            params = state.load_params(choice.checkpoint, net, placement)
+        model = Model(net, params, placement, split, run.config.train, choice.trained_on)
+        return popularity.add(model, weight) if (weight := run.plan.popularity_weight) else model
+
+    second_stage: dict[str, Any] = {}
     if (run.path / folder.RERANKER).exists():
         fitted, counts = reranker.load(run.path / folder.RERANKER, custom.reranker)
-        model = replace(model, reranker=fitted, counts={PARTS: counts})
+        second_stage = {"reranker": fitted, "counts": {PARTS: counts}}
     elif run.config.train.rerank:
         if not (checkpoint or run.saved or (run.path / folder.NO_RERANKER).exists()):
             raise StorageError(f"{run.path} lacks its re-ranker. Run its `ncf train` command again.")
@@ -90,7 +98,11 @@ def load(
             if checkpoint
             else "It had too little validation data to fit one."
         )
-        warn(f"{run.path} has no re-ranker, so its lists are the model's own. {why}")
+        if checkpoint or run.config.asks_for_reranker():
+            warn(f"{run.path} has no re-ranker, so its lists are the model's own. {why}")
+    model = replace(read(choice), **second_stage)
+    if not checkpoint and any(phase.catches_up for phase in run.plan.phases):
+        model = replace(model, earlier=lambda: replace(read(model_of(stored)), **second_stage))
     return model, RunInfo(
         run.config,
         run.path,
@@ -132,12 +144,17 @@ def of_state(
 
 
 def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
-    """Writes a run folder with one checkpoint, of the weights alone. It appears whole or not at all."""
+    """Writes a run folder with the weights alone. It appears whole or not at all."""
     if jax.process_count() > 1:
         raise ConfigError("Save from a single process, or train with out=.")
     path, split = files.run_path(path), model.split
     data = {"source": info.source, "synthetic": False} | folder.fingerprints(split)
-    plan = Plan((PhasePlan("saved", folder.CHECKPOINTS, model.trained_on),), is_finished=True)
+    models = {folder.CHECKPOINTS: model.tested} | ({folder.CATCH_UP: model} if model.earlier else {})
+    phases = (
+        PhasePlan("saved", name, some.trained_on, catches_up=name == folder.CATCH_UP)
+        for name, some in models.items()
+    )
+    plan = Plan(tuple(phases), is_finished=True)
     lineage = info.lineage or Lineage(learning_rate=info.config.train.learning_rate)
     saved = info.checkpoint or "a saved model"
     with folder.claim(path):
@@ -155,9 +172,12 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
             if stages := model.second_stage:
                 reranker.save(partial / folder.RERANKER, stages.reranker, stages.counts(PARTS), run.id)
             run.rewrite_log(info.history, with_tensorboard=False)
-            with closing(Saver(run.checkpoints(), model.net, model.placement, keep=1)) as saver:
-                try:
-                    saver.save(Weights(model.params), Progress(history=info.history))
-                except NotFiniteError:
-                    raise StorageError("The model's weights are not finite, so it was not saved.") from None
-                saver.wait()
+            for name, some in models.items():
+                with closing(Saver(run.checkpoints(name), some.net, some.placement, keep=1)) as saver:
+                    try:
+                        saver.save(Weights(some.params), Progress(history=info.history))
+                    except NotFiniteError:
+                        raise StorageError(
+                            "The model's weights are not finite, so it was not saved."
+                        ) from None
+                    saver.wait()

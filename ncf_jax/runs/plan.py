@@ -33,8 +33,9 @@ class PhasePlan:
         parts: The parts of the split that it learns.
         length: Its most epochs. It ends sooner once `patience` of them have brought no gain, unless that is 0.
         after: The phase whose result it starts from. By default that is the best result so far.
-        refits: The phase that it repeats on more parts. It is not validated, and without a `length` of its own it
-            takes as many epochs as validation chose there.
+        refits: The phase that it repeats on more parts. It is not validated, and its gradient steps take no more
+            epochs than validation chose there.
+        catches_up: Whether it learns the held-out parts for serving alone. No evaluation uses its result.
         options: What only its kind understands.
     """
 
@@ -45,6 +46,7 @@ class PhasePlan:
     patience: int = 0
     after: str | None = None
     refits: str | None = None
+    catches_up: bool = False
     has_checkpoints: bool = True
     options: dict[str, Any] = field(default_factory=dict)
 

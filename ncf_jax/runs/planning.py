@@ -1,5 +1,6 @@
 """Fits a run to this machine: its update rule, its windows, its devices and the place of its tables."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import numpy as np
 import optax
 
+from ncf_jax.config.derived import EPOCHS_SHARE, HIGHEST_APPEND_RATE, WARM_START_WARMUP
 from ncf_jax.config.machine import ResourceConfig
 from ncf_jax.config.run import START_ANEW
 from ncf_jax.config.training import TrainConfig
+from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, warn
 from ncf_jax.models.network import NeuMF
@@ -18,12 +21,12 @@ from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS, ShardedTables
 from ncf_jax.runs import memory
 from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import CHECKPOINTS, LEAST_SQUARES, REFIT, REFIT_SGD
+from ncf_jax.runs.folder import CATCH_UP, CATCH_UP_SGD, CHECKPOINTS, LEAST_SQUARES, REFIT, REFIT_SGD
 from ncf_jax.runs.plan import PhasePlan, Plan
 from ncf_jax.training import optimizers
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import bytes_held
-from ncf_jax.training.replay import Replay
+from ncf_jax.training.replay import Replay, with_new
 from ncf_jax.training.windows import bytes_per_pair
 
 # Updating a row through its id costs about as much as updating this many in a sweep over the table.
@@ -111,7 +114,30 @@ class Planner:
                 phases.append(replace(phases[0], name="refit-start"))
             name, epochs = REFIT_SGD if self._solves else REFIT, search.options["schedule_epochs"]
             append(self._sgd(stored, name, config.refit_parts, fitting, epochs), refits=CHECKPOINTS)
+        unlearnt = [part for part in PARTS[len(config.refit_parts) :] if len(getattr(self.split, part))]
+        if config.catch_up and unlearnt:
+            phases += self._catch_up(stored, phases, unlearnt, fitting)
         return tuple(phases)
+
+    def _catch_up(
+        self, stored: Plan, before: list[PhasePlan], unlearnt: list[str], fitting: float
+    ) -> list[PhasePlan]:
+        """Goes on from the evaluated model as an append would: by one more iteration, or by a few short epochs."""
+        config, epochs = self.config, max(int(self.config.epochs * EPOCHS_SHARE), 1)
+        common: dict[str, Any] = {"parts": PARTS, "catches_up": True}
+        if self._solves and self.net.is_factorisation():
+            last = [phase.name for phase in before if phase.kind == "least-squares"][-1]
+            solving = replace(_solving(CATCH_UP, 1, is_warm=True), after=last, refits=LEAST_SQUARES, **common)
+            tuning = self._sgd(stored, CATCH_UP_SGD, PARTS, fitting, epochs)
+            return [solving, replace(tuning, length=epochs, after=CATCH_UP, refits=CHECKPOINTS, **common)]
+        rate = min(config.learning_rate, HIGHEST_APPEND_RATE if self.net.temperature else math.inf)
+        appending = replace(
+            self, config=replace(config, learning_rate=rate), split=with_new(self.split, unlearnt)
+        )
+        steps = appending._sgd(stored, CATCH_UP, PARTS, fitting, epochs)
+        options = steps.options | {"new": unlearnt, "warmup": max(config.warmup, WARM_START_WARMUP)}
+        after = before[-1].name if before[-1].refits else None
+        return [replace(steps, length=epochs, after=after, refits=CHECKPOINTS, options=options, **common)]
 
     def _sgd(self, stored: Plan, name: str, parts: tuple[str, ...], fitting: float, epochs: int) -> PhasePlan:
         """`epochs` is the length of its schedule."""

@@ -47,7 +47,7 @@ class Results:
         self._found[phase.name] = phase, progress
 
     def history(self) -> list[Epoch]:
-        return [epoch for _, progress in self._found.values() for epoch in progress.history]
+        return [epoch for _, progress in self._judged() for epoch in progress.history]
 
     def of(self, name: str) -> Result:
         """A phase's best checkpoint, or its last one where validation chose none."""
@@ -63,18 +63,26 @@ class Results:
         return figures[max(figures)] if figures else results[-1]
 
     def final(self) -> Result:
-        """The model of the run."""
-        last = self.of(list(self._found)[-1])
+        """The model that is evaluated."""
+        last = self.of(self._judged()[-1][0].name)
         return last if last.phase.refits else self.best()
 
+    def served(self) -> Result:
+        last = self.of(list(self._found)[-1])
+        return last if last.phase.catches_up else self.final()
+
     def length(self, phase: PhasePlan) -> int:
-        if phase.length or not phase.refits:
+        if not phase.refits or phase.kind != "sgd":
             return phase.length
-        return self.best().epochs if self.best().phase.name == phase.refits else 0
+        chosen = self.best().epochs if self.best().phase.name == phase.refits else 0
+        return min(chosen, phase.length or chosen)
+
+    def _judged(self) -> list[tuple[PhasePlan, Progress]]:
+        return [(phase, progress) for phase, progress in self._found.values() if not phase.catches_up]
 
     def skips(self, phase: PhasePlan) -> bool:
         """Whether a phase would only store again the result that it starts from."""
-        return not self.length(phase) and phase.after in self._found
+        return not self.length(phase) and (phase.after in self._found or phase.catches_up)
 
 
 def criterion(epoch: Epoch) -> tuple[str, float]:

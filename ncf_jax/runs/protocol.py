@@ -9,6 +9,8 @@ from ncf_jax.config.data import ReadConfig
 from ncf_jax.config.serving import ProtocolConfig
 from ncf_jax.config.settings import flag, refuse_unknown
 from ncf_jax.config.training import EvaluationConfig
+from ncf_jax.data import merging
+from ncf_jax.data.interactions import PARTS, Interactions
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.evaluation import later
 from ncf_jax.evaluation.evaluator import Evaluator, cutoffs_of
@@ -21,7 +23,7 @@ from ncf_jax.runs.loading import RunInfo
 
 @dataclass(frozen=True)
 class Protocol:
-    """As `Recommender.evaluate` takes them. `in_training` stands for the table that `ncf train` ends with."""
+    """As `Recommender.evaluate` takes them."""
 
     k: int | Iterable[int] | None = None
     candidates: str | int | None = None
@@ -32,7 +34,6 @@ class Protocol:
     keep_seen: bool = False
     successive: int | None = None
     reading: Mapping[str, Any] = field(default_factory=dict)
-    in_training: bool = False
 
     def __post_init__(self) -> None:
         refuse_unknown(self.reading, ReadConfig)
@@ -48,21 +49,19 @@ class Protocol:
         return [self._on_split(*run) for run in runs] if self.data is None else self._on_later_log(runs)
 
     def _on_split(self, model: Model, info: RunInfo) -> Evaluation:
+        model = model.tested
         if self.on in model.trained_on[1:]:
             raise DataError(
                 f"This model was refit on the {self.on} data, so it cannot be evaluated there. "
                 "Evaluate it on a later log, with --data. Its validation metrics from before the refit are in "
                 "metrics.jsonl."
             )
-        if self.on == "validation" and model.reranker and not self.in_training:
+        if self.on == "validation" and model.reranker:
             warn(
                 "The re-ranker was fitted to the validation data, so its figures there are too high. Use the test."
             )
-        arguments = model.split, self.on, self._config(info.config.evaluation)
-        evaluator = (
-            Evaluator.in_training(*arguments)
-            if self.in_training
-            else Evaluator.of(*arguments, **self._targets())
+        evaluator = Evaluator.of(
+            model.split, self.on, self._config(info.config.evaluation), **self._targets()
         )
         baselines = Baselines(model.split, evaluator.history, model.popularity)
         origin = {"data": info.source, "checkpoint": info.checkpoint}
@@ -75,6 +74,7 @@ class Protocol:
             self.data, stored.read.further(self.reading), has_targets=bool(stored.split.target)
         )
         log.verify()
+        runs = [(_for_log(model, log), info) for model, info in runs]
         evaluator, translations = later.protocol([model for model, _ in runs], log, config, **self._targets())
         evaluator, evaluations = self._fitted(evaluator), []
         for (model, info), translation in zip(runs, translations, strict=True):
@@ -98,3 +98,12 @@ class Protocol:
         """To `quick` and `k`."""
         evaluator = evaluator.capped() if self.quick else evaluator
         return evaluator if self.k is None else evaluator.at(cutoffs_of(self.k))
+
+
+def _for_log(model: Model, log: Interactions) -> Model:
+    """The model that is served, unless the log holds events that it has learnt in catching up."""
+    if not model.earlier:
+        return model
+    split, caught_up = model.split, PARTS[len(model.config.refit_parts) :]
+    rows = split.users.rows(log.users), split.items.rows(log.items)
+    return model.tested if merging.found_in(split, caught_up, log.events(), *rows).not_later.any() else model

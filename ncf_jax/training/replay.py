@@ -1,6 +1,7 @@
 """What an epoch trains on where it is no whole pass: a fresh sample of the pairs, and in an append all new ones."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +16,11 @@ from ncf_jax.training.batching import in_whole_groups
 Indices = NDArray[np.int64]  # of pairs in the training set, rising
 
 CONTEXT = 32  # events before a user's new ones, for a history encoder
+
+
+def with_new(split: Split, parts: Sequence[str] | None) -> Split:
+    """With the pairs of those parts, if any are named, as the new ones."""
+    return replace(split, new=split.joined(*parts).bare()) if parts else split
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,8 +26,8 @@ def test_each_setting_has_its_origin():
     names = ("batch_size", "factors", "epochs", "seed", "learning_rate")
     assert [config.origins[name] for name in names] == ["given", "inherited", "preset", "preset", "derived"]
     assert config.origins.keys() == config.flat().keys()
-    assert "--batch-size 8192" in resolve({"learning_rate": 0.01}).derived()
-    assert "--user-encoder pool" in resolve({"preset": "best", "items": "cold"}).derived()
+    assert "--batch-size 8192" in resolve({"learning_rate": 0.01}).derived().values()
+    assert "--user-encoder pool" in resolve({"preset": "best", "items": "cold"}).derived().values()
 
 
 def test_large_tables_take_rowwise_adagrad_and_a_very_large_log_fewer_epochs():

@@ -54,20 +54,31 @@ def _newest_sound(checkpoints: Checkpoints) -> Checkpoint | None:
     return None
 
 
-def model_of(run: Run, name: str | None = None) -> Choice:
-    """The model that training ended with and no other in its place, or else the checkpoint with that name."""
+def model_of(run: Run, name: str | None = None, *, served: bool = False) -> Choice:
+    """The model that training ended with and no other in its place, or else the checkpoint with that name.
+
+    Of a run that has caught up, it is the one that is evaluated, unless the `served` one is asked for.
+    """
     if name is not None:
         return _named(run, name)
     try:
         if run.saved:  # whose history is that of another folder
-            checkpoint = run.checkpoints().open(max(run.checkpoints().steps(), default=0))
-            return Choice(checkpoint, run.saved, run.plan.phases[0].parts, checkpoint.progress.history)
+            phase = run.plan.phases[-1 if served else 0]
+            checkpoints = run.checkpoints(phase.name)
+            checkpoint = checkpoints.open(max(checkpoints.steps(), default=0))
+            return Choice(checkpoint, run.saved, phase.parts, checkpoint.progress.history)
         results = _results(run)
-        result = results.final()
+        result = results.served() if served else results.final()
         checkpoint = run.checkpoints(result.phase.name).open(result.step)
     except DamagedError as error:
         raise DamagedError(f"{error}. Run its `ncf train` command again to mend it.{_offer(run)}") from error
-    return Choice(checkpoint, _reason(result, results), result.phase.parts, results.history())
+    return Choice(checkpoint, _reason(results.final(), results), result.phase.parts, results.history())
+
+
+def validated(run: Run) -> str:
+    """The name of the checkpoint that validation chose."""
+    best = _results(run).best()
+    return next(name for name, place in _names(run).items() if place == (best.phase.name, best.step))
 
 
 def _results(run: Run) -> Results:

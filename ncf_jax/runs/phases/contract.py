@@ -35,7 +35,7 @@ class Phase:
     @property
     def label(self) -> str:
         """Stands before an epoch's number."""
-        return "refit" if self.plan.refits else "epoch"
+        return "catch-up" if self.plan.catches_up else "refit" if self.plan.refits else "epoch"
 
     @property
     def length(self) -> int:

@@ -31,7 +31,7 @@ class LeastSquares(Phase):
 
     @property
     def label(self) -> str:
-        return "refit by " * bool(self.plan.refits) + "least squares"
+        return f"{super().label} by " * bool(self.plan.refits) + "least squares"
 
     @property
     def steps_per_epoch(self) -> int:

@@ -26,7 +26,8 @@ class Reranking(Phase):
             fitted, _ = reranker.load(earlier.run.path / RERANKER, job.custom.reranker)
             console.note(f"Keeping the re-ranker of {earlier.run.path}.")
         if not fitted:
-            warn(
+            tell = warn if run.config.asks_for_reranker() else console.note
+            tell(
                 "There is too little validation data to fit a re-ranker, so the lists will be the model's own."
             )
             with files.writing(run.path):

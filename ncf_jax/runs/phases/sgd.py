@@ -17,6 +17,7 @@ from ncf_jax.training.loader import DeviceLoader
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.optimizers import with_encoder_rate
+from ncf_jax.training.replay import with_new
 from ncf_jax.training.state import TrainState
 from ncf_jax.training.windows import Windows
 
@@ -26,7 +27,8 @@ NOTABLE_WAIT = 5.0  # seconds
 
 class Sgd(Phase):
     """Its options are the `batching`, the peak `learning_rate` unless the optimizer is the user's own, and the
-    `schedule_epochs`, which stay whatever `--epochs` becomes later.
+    `schedule_epochs`, which stay whatever `--epochs` becomes later. With `new`, each epoch takes the pairs of those
+    parts and a sample of the others.
     """
 
     @cached_property
@@ -49,7 +51,9 @@ class Sgd(Phase):
     @cached_property
     def loader(self) -> DeviceLoader:
         job, config = self.job, self.job.run.config.train
-        windows = Windows.of(job.split, self.pairs, config, self.batching)
+        windows = Windows.of(
+            with_new(job.split, self.plan.options.get("new")), self.pairs, config, self.batching
+        )
         steps_per_call = self.batching.steps_per_call(job.net, config, job.placement)
         return DeviceLoader(windows, steps_per_call, job.placement.devices, self.train_step.microbatches)
 
@@ -69,13 +73,15 @@ class Sgd(Phase):
         job, config, options = self.job, self.job.run.config.train, self.plan.options
         self._announce()
         config = replace(config, learning_rate=options["learning_rate"] or config.learning_rate)
+        config = replace(config, warmup=options.get("warmup", config.warmup))
         optimizer = job.custom.optimizer_for(config, options["schedule_epochs"] * self.steps_per_epoch)
         optimizer = with_encoder_rate(optimizer, job.run.plan.encoder_rate)
         with ThreadPoolExecutor(1) as pool:  # compiling releases the interpreter's lock
             compiling = pool.submit(self.loader.compile, step)
             state = TrainState.of(params, job.placement, job.net, optimizer, config.seed, step)
             compiling.result()
-        if not step and self.batching.replays and config.start == "random" and job.sources:
+        is_first = not step and not self.plan.catches_up
+        if is_first and self.batching.replays and config.start == "random" and job.sources:
             state = job.transfers[0].with_moments(state, job.run)
         # Compiled now, so that epochs time training alone.
         self.train_step.compile(state, *self.loader.batches(step, state.step))
