@@ -15,7 +15,7 @@ def reranker(manifest: Manifest) -> Manifest:
 
 def store(manifest: Manifest) -> Manifest:
     """A `store.json`. Format 2 added the events and 3 the negative events, whose arrays any store may lack."""
-    return manifest | {"read_config": {"time_region": None} | manifest["read_config"]}
+    return manifest | {"read_config": dict.fromkeys(["time_region", "basket_col"]) | manifest["read_config"]}
 
 
 def split(manifest: Manifest) -> Manifest:
@@ -32,7 +32,7 @@ def split(manifest: Manifest) -> Manifest:
 
 # What a run did before each of these settings existed.
 _SETTINGS: Manifest = {
-    **dict.fromkeys(["event_col", "events", "horizon", "target", "temperature", "time_region"]),
+    **dict.fromkeys(["event_col", "events", "horizon", "target", "temperature", "time_region", "basket_col"]),
     **dict.fromkeys(["feature_cols", "feature_kinds", "iterations", "alpha", "ridge", "epoch_size"]),
     **dict.fromkeys(["item_bias", "rerank", "append", "catch_up"], False),
     **{"start": "random", "repeats": "max", "repeat_time": "first", "items": "all", "min_feature_count": 2},

@@ -10,7 +10,8 @@ from ncf_jax.errors import ConfigError
 
 K_CORE = ("min_per_user", "min_per_item")  # which make sense only for a whole log
 MEANING = ("min_value", "events", "repeats", "repeat_time")
-COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "time_format", "time_region")
+ROLE_COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "basket_col")
+COLUMNS = (*ROLE_COLUMNS, "time_format", "time_region")
 KINDS = ("category", "tags", "number", "date", "vector", "id")  # of a column of features
 # The argument that names the features of each side. Like the data, it may be a frame, and is no setting.
 SOURCES = {"items": "item_features", "users": "user_features"}
@@ -29,6 +30,12 @@ class ReadConfig(Settings):
         None, "column of ratings, counts or labels, or none", least=1, metavar="COL"
     )
     event_col: str | int | None = setting(None, "column of event types, or none", least=1, metavar="COL")
+    basket_col: str | int | None = setting(
+        None,
+        "column of orders or baskets; without it, a user's rows with one time are one",
+        least=1,
+        metavar="COL",
+    )
     events: tuple[str, ...] | None = setting(
         None, "keep only these event types, with these weights, as in view=1 cart=3 buy=5", metavar="TYPE=X"
     )

@@ -17,6 +17,9 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.models.towers import DENSE
 from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
+from ncf_jax.ranking.carts.baskets import Baskets, countable
+from ncf_jax.ranking.carts.counts import BasketCounts
+from ncf_jax.ranking.carts.stage import CartStage, Completion
 from ncf_jax.ranking.counts import ItemCounts
 from ncf_jax.ranking.lists import Eligible, Lists, Popularity, Rows, UserVectors
 from ncf_jax.ranking.programs import Programs, once
@@ -40,6 +43,7 @@ class Model:
         params: The weights, on the devices as `placement` says.
         trained_on: The parts of `split` that the weights were fitted to.
         share: See `approximate`.
+        completion: What `cart_stage` ranks by.
         reranker: What the second stage re-ranks by.
         counts: The re-ranker's, by the parts of the split that they count. They are made when first needed.
         earlier: Gives the model from before this one caught up with the held-out parts.
@@ -52,6 +56,7 @@ class Model:
     config: TrainConfig
     trained_on: tuple[str, ...] = ("train",)
     share: float | None = field(default=None, kw_only=True)
+    completion: Completion = field(default=Completion(), kw_only=True)
     reranker: FittedReranker | None = None
     counts: dict[tuple[str, ...], ItemCounts] = field(default_factory=dict)
     earlier: Callable[[], "Model"] | None = None
@@ -112,6 +117,14 @@ class Model:
     @property
     def second_stage(self) -> SecondStage | None:
         return SecondStage(self.search, self.reranker, self.counts) if self.reranker else None
+
+    @once
+    def cart_stage(self) -> CartStage:
+        """Counts that were not stored, or were for fewer items, are made now."""
+        network, counts = self.completion
+        if not counts or counts.demand.shape[1] != len(self.split.items):
+            counts = BasketCounts.of(Baskets.sample(self.split, countable(self.trained_on)), self.split)
+        return CartStage(self.vectors, network, counts)
 
     @property
     def network(self) -> Params:

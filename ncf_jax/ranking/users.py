@@ -31,6 +31,7 @@ class Users:
         repeats: How the values of an item that occurs twice in them are merged.
         keep_seen: Whether what they have had may be listed.
         rejections: In place of `split.rejected` of the rows, for users whom those do not find.
+        cart: What each has in a cart, for lists that are to complete it.
     """
 
     split: Split
@@ -41,6 +42,7 @@ class Users:
     repeats: str = "max"
     keep_seen: bool = False
     rejections: Pairs | None = None
+    cart: Pairs | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +57,8 @@ class Users:
             return self
         given = self.given and self.given.of_users(which)
         rejections = None if self.rejections is None else self.rejections.of_users(which)
-        return replace(self, rows=self.rows[which], given=given, rejections=rejections)
+        cart = None if self.cart is None else self.cart.of_users(which)
+        return replace(self, rows=self.rows[which], given=given, rejections=rejections, cart=cart)
 
     @cached_property
     def stored(self) -> Pairs:
@@ -106,9 +109,10 @@ class Users:
     @cached_property
     def hidden(self) -> Pairs:
         """What must not be listed."""
+        hidden = self.rejected.union(self.cart) if self.cart else self.rejected
         if self.keep_seen:
-            return self.rejected
-        return self.seen.union(self.rejected) if self.rejected else self.seen
+            return hidden
+        return self.seen.union(hidden) if hidden else self.seen
 
     @cached_property
     def _stored_events(self) -> Events:

@@ -1,4 +1,4 @@
-"""Events that hold a list of items, such as orders and sessions. Each item becomes a row."""
+"""Orders and sessions. A list of items becomes a row for each, and the rows of a named basket get one time."""
 
 import ast
 import json
@@ -12,8 +12,10 @@ from typing import Any
 
 from ncf_jax.config.data import COLUMNS, ReadConfig
 from ncf_jax.readers.features import cells
+from ncf_jax.readers.staging import Staged
 from ncf_jax.readers.table import BLANKS, Columns, NoId, Row, Table, cell_text, shown
 from ncf_jax.readers.tolerant.names import named_for, plain, positions
+from ncf_jax.readers.workspace import parquet
 
 _HISTORY = re.compile(r"(item|product)(id)?s?(list|seq|sequence|history)|history|hist(ory)?(item|product)\w*")
 
@@ -54,6 +56,26 @@ def warning(table: Table, chosen: Columns, config: ReadConfig) -> str | None:
                 f"that have no row of their own a row, or else {confirm}."
             )
     return None
+
+
+def with_a_time_for_each(staged: Staged, rows: str, is_return: str, has_times: bool) -> str:
+    """The relation `rows`, where a basket has its first time and no two baskets of a user have the same.
+
+    Those that would are a microsecond apart, in the order of their ids. A return keeps a time of its own.
+    """
+    first = f"coalesce(min(time) FILTER (basket NOTNULL) OVER (PARTITION BY user, basket, {is_return}), time)"
+    if not has_times:
+        staged.report.notes.append(
+            "without times, baskets are in the order of their ids, or at random unless numbers"
+        )
+        # Below 1e14, which `are_dates` would take for a date.
+        first = "(coalesce(try_cast(basket AS UBIGINT), md5_number_lower(basket)) % 10000000000000)::BIGINT"
+    earlier = f"dense_rank() OVER (PARTITION BY user, start ORDER BY {is_return}, strlen(basket), basket) - 1"
+    staged.workspace.write(
+        f"SELECT * EXCLUDE (start) REPLACE (start + {earlier} AS time) FROM (SELECT *, {first} AS start FROM {rows})",
+        path := staged.workspace.new_path(),
+    )
+    return parquet(path)
 
 
 def _item_columns(names: list[str], config: ReadConfig) -> list[int]:

@@ -30,7 +30,7 @@ _UNPIVOT = "Give each interaction a row of its own, or pass a SciPy sparse matri
 def applicable(table: Table, config: ReadConfig) -> ReadConfig:
     """Without the inherited columns that a table lacks, or has under the usual name of another role."""
     lacking: dict[str, Any] = {}
-    for role in (*ROLES, "event"):
+    for role in (*ROLES, "event", "basket"):
         if config.is_inherited(name := f"{role}_col"):
             try:
                 found = _flagged(table, role, given := getattr(config, name)) or ()
@@ -52,6 +52,12 @@ def choose(table: Table, config: ReadConfig) -> Columns:
         if taken.count(column) > 1:
             flags = " and ".join(f"--{role}-col" for role, found in columns.items() if column in found)
             raise DataError(f"{table.name}: {flags} name the same column. {listing(table)}")
+    if basket := _flagged(table, "basket", config.basket_col):
+        taken += basket
+        if "user" not in columns and (
+            (table.header and not named_for("user", table.names)) or table.width == 2
+        ):
+            columns["user"] = basket  # a log of baskets alone
     if not table.header and not columns:
         _refuse_matrix(table)
     for role in ROLES:
@@ -66,7 +72,9 @@ def choose(table: Table, config: ReadConfig) -> Columns:
             f"{shown(max(table.cells(columns['item'][0]), key=len))}. Write them as [1, 2], or give each item "
             "a row of its own; or if each cell is one id, confirm the column with --item-col."
         )
-    return {role: columns[role] for role in ROLES if columns[role]}
+    # Without times, a user's rows are one basket anyway.
+    columns["basket"] = basket if basket and (columns["time"] or basket != columns["user"]) else ()
+    return {role: columns[role] for role in (*ROLES, "basket") if columns[role]}
 
 
 def event_column(table: Table, columns: Columns, config: ReadConfig) -> Columns:
@@ -162,7 +170,7 @@ def _flagged(table: Table, role: str, given: str | int | None) -> tuple[int, ...
             f"{table.name} has {len(found)} columns called {shown(str(given))}. "
             f"Give --{role}-col the number of one: {' or '.join(str(column + 1) for column in found)}."
         )
-    if str(given).lower() == "none" and role in ("time", "value", "event"):
+    if str(given).lower() == "none" and role not in ("user", "item"):
         return ()
     raise DataError(
         f"{table.name} has no column {shown(str(given))} for --{role}-col. {listing(table)} "

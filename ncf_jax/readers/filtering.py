@@ -8,7 +8,7 @@ from ncf_jax.data.events import Kind
 from ncf_jax.data.interactions import counted, iso_time
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import DataError, warn
-from ncf_jax.readers import events, limits
+from ncf_jax.readers import baskets, events, limits
 from ncf_jax.readers.columns import fuller_column
 from ncf_jax.readers.events import Rule
 from ncf_jax.readers.sources import CANDIDATES
@@ -25,6 +25,10 @@ _WORDS = """CASE WHEN lower(value_text) IN ('true', 't', 'yes', 'y') THEN 1
 _BARE = "regexp_replace(translate(value_text, {}, {}), {}, '', 'g')".format(
     *map(literal, (*TYPOGRAPHIC, AROUND_DIGITS))
 )
+
+
+class LeftOutError(DataError):
+    """A log of which every row is left out."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ def keep(staged: Staged, source: str, is_history: bool, has_targets: bool | None
     for role, found in (("time", found_times), ("value", value)):
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
-    time = found_times or Times("NULL::BIGINT", staged.usable)
-    selected = f"user, item, part, event, status, place, file, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
+    time = found_times or Times("NULL::BIGINT", staged.usable, are_dates=False)
+    selected = f"user, item, part, event, status, basket, place, file, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
     parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source, has_targets)
     if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.
@@ -63,6 +67,8 @@ def keep(staged: Staged, source: str, is_history: bool, has_targets: bool | None
     returns, others, are_labels = _value_rules(staged, wanted, source, has_values=value is not None)
     rules = [*returns, *types.rules, *others]
     kind = f"coalesce({_first(rules, 'kind')}::TINYINT, 0::TINYINT)"
+    if any("basket" in file.columns for file in staged.inputs):
+        parsed = baskets.with_a_time_for_each(staged, parsed, f"{kind} = {Kind.RETURN:d}", bool(found_times))
     groups = workspace.query(
         f"SELECT {_first(rules, 'reason')} AS reason, {kind} AS kind, count(*), count(time), count(value), min(time), "
         f"max(time), count_if(value = 0) FROM {parsed} WHERE part <> {CANDIDATES} GROUP BY ALL ORDER BY ALL NULLS FIRST"
@@ -187,7 +193,7 @@ def nothing_left(staged: Staged, source: str) -> DataError:
     remedy = "Check --user-col, --item-col and --event-col."
     if any("value" in why or "label" in why for why in left_out):
         remedy = "Lower --min-value." if staged.config.min_value is not None else "Check --value-col."
-    return DataError(f"{source} has no interactions: every row was left out ({reasons}). {remedy}")
+    return LeftOutError(f"{source} has no interactions: every row was left out ({reasons}). {remedy}")
 
 
 def _values(staged: Staged) -> str | None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ncf_jax.config.data import ReadConfig
+from ncf_jax.config.data import ROLE_COLUMNS, ReadConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.data.interactions import PARTS, TRAIN, Report
 from ncf_jax.errors import ConfigError, DataError, warn
@@ -26,7 +26,7 @@ _KNOWN_LAYOUTS = re.compile(
 # The flags that would be ignored in each format.
 _REFUSED_FLAGS = {
     Format.DELIMITED: ("sheet",),
-    Format.LISTS: ("sheet", "user_col", "item_col", "time_col", "value_col", "event_col"),
+    Format.LISTS: ("sheet", *ROLE_COLUMNS),
     Format.JSON: ("sheet", "layout"),
     Format.WORKBOOK: ("separator", "encoding"),
     Format.PARQUET: ("separator", "encoding", "layout", "sheet"),

@@ -81,6 +81,17 @@ def prepare(source: Any, out: Path, config: ReadConfig, *, overwrite: bool = Fal
     return store.open_store(out)
 
 
+def header(source: Any, config: ReadConfig) -> list[str]:
+    """The names of the columns in its first table, if it has any. A pipe could not be read again, and has none."""
+    if any(Path(path).is_fifo() for path in _paths(source)):
+        return []
+    with open_workspace() as workspace:
+        request = ReadRequest(config, workspace)
+        if paths := _paths(source):
+            return next(file_tables(paths, request, Report()))[1].header or []
+        return open_table(_frames(source)[0], request).header or []
+
+
 def is_read(source: Any) -> bool:
     """Whether its reading flags are settled already."""
     paths = _paths(source)
@@ -107,6 +118,10 @@ def _paths(source: Any) -> list[str]:
     return [os.path.expanduser(os.fsdecode(each)) for each in members]  # noqa: PTH111 - keeps the spelling
 
 
+def _frames(source: Any) -> list[Any]:
+    return source if isinstance(source, list) and source and all(map(columnar.is_frame, source)) else [source]
+
+
 @contextmanager
 def _parsed(
     source: Any,
@@ -129,8 +144,7 @@ def _parsed(
         if paths:
             tables = file_tables(paths, request, report)
         else:
-            is_parts = isinstance(source, list) and source and all(map(columnar.is_frame, source))
-            tables = [(None, open_table(each, request)) for each in (source if is_parts else [source])]
+            tables = [(None, open_table(frame, request)) for frame in _frames(source)]
             name = tables[0][1].name
         keep = partial(filtering.keep, source=name, is_history=is_history, has_targets=has_targets)
         workspace.number_rows(is_history)

@@ -135,6 +135,7 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
         f"lower(coalesce({_trim(role)}, ''))" if role in columns else "NULL::VARCHAR"
         for role in ("event", "status")
     )
+    basket = _trim("basket") if "basket" in columns else "NULL::VARCHAR"
     if config.is_inherited("events"):  # a further row without a type is kept
         event = f"nullif({event}, '')"
     by_pattern = "%" in (config.time_format or "")
@@ -149,7 +150,7 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
     return f"""
         WITH cells AS (
             SELECT {user} AS user, {item} AS item, {time} AS time, {value} AS value, {event} AS event,
-                {status} AS status, file::INTEGER AS file
+                {status} AS status, {basket} AS basket, file::INTEGER AS file
             FROM {source}
         ), numbers AS (
             SELECT *,
@@ -166,6 +167,7 @@ def _staging_query(source: str, each: Input, config: ReadConfig, check_quotes: b
             FROM numbers
         )
         SELECT user, item, event, status, file, place() AS place, {each.part}::UTINYINT AS part, instant,
+            CASE WHEN basket NOT IN ({no_id}) THEN basket END AS basket,
             CASE WHEN isfinite(time_number) THEN time_number END AS time_number,
             CASE WHEN isfinite(time_number) OR instant IS NOT NULL THEN NULL
                 ELSE {_unless_missing("time")} END AS time_text,

@@ -38,7 +38,7 @@ class Driver:
             if plan.has_checkpoints and not self._results.skips(plan):
                 self._results.add(plan, self._resume(phase))
             elif phase.is_due():
-                phase.begin(self._first_weights(plan), 0)
+                phase.begin(self._first_weights(plan) if phase.needs_weights else {}, 0)
         self._record([], is_finished=True)
 
     def _record(self, unfinished: list[Epoch], is_finished: bool) -> None:

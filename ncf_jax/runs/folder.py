@@ -29,7 +29,7 @@ from ncf_jax.version import __version__
 
 FORMAT = 4
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
-TENSORBOARD, EXPORT, RERANKER = "tensorboard", "export", "reranker"
+TENSORBOARD, EXPORT, RERANKER, CARTS = "tensorboard", "export", "reranker", "carts"
 NO_RERANKER = "no-reranker"  # an empty file, which tells a run that could fit none from one that has lost it
 LEAST_SQUARES, REFIT_SGD = "least-squares", "refit-sgd"
 CATCH_UP, CATCH_UP_SGD = "catch-up", "catch-up-sgd"
@@ -41,7 +41,7 @@ _PHASES = (
     CHECKPOINTS,
     LEAST_SQUARES,
 )  # the folders of those with checkpoints
-_CLEARED = (RERANKER, NO_RERANKER, *_PHASES, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
+_CLEARED = (CARTS, RERANKER, NO_RERANKER, *_PHASES, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,9 @@ def claim(path: Path) -> Iterator[None]:
             raise StorageError(f"{path} holds files and is not a run. Name a new or empty folder with --out.")
         for leftover in leftovers:
             # A list of recommendations may be on its way into the folder.
-            if leftover.parent != path or leftover.name.endswith((CONFIG, METRICS, DATA, *_PHASES, RERANKER)):
+            if leftover.parent != path or leftover.name.endswith(
+                (CONFIG, METRICS, DATA, *_PHASES, RERANKER, CARTS)
+            ):
                 files.remove(leftover)
         try:
             yield

@@ -26,7 +26,7 @@ from ncf_jax.runs.checkpoints.choice import Choice, model_of
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
-from ncf_jax.runs.phases import popularity
+from ncf_jax.runs.phases import carts, popularity
 from ncf_jax.runs.phases.contract import Weights
 from ncf_jax.runs.plan import Lineage, PhasePlan, Plan
 from ncf_jax.runs.progress import Epoch, Progress
@@ -100,7 +100,7 @@ def load(
         )
         if checkpoint or run.config.asks_for_reranker():
             warn(f"{run.path} has no re-ranker, so its lists are the model's own. {why}")
-    model = replace(read(choice), **second_stage)
+    model = replace(read(choice), completion=carts.load(run.path), **second_stage)
     if not checkpoint and any(phase.catches_up for phase in run.plan.phases):
         model = replace(model, earlier=lambda: replace(read(model_of(stored)), **second_stage))
     return model, RunInfo(
@@ -171,6 +171,8 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
             run.save_split(split)
             if stages := model.second_stage:
                 reranker.save(partial / folder.RERANKER, stages.reranker, stages.counts(PARTS), run.id)
+            if model.completion.counts:
+                carts.save(partial, model.completion._replace(counts=model.cart_stage.baskets))
             run.rewrite_log(info.history, with_tensorboard=False)
             for name, some in models.items():
                 with closing(Saver(run.checkpoints(name), some.net, some.placement, keep=1)) as saver:

@@ -117,6 +117,8 @@ class Planner:
         unlearnt = [part for part in PARTS[len(config.refit_parts) :] if len(getattr(self.split, part))]
         if config.catch_up and unlearnt:
             phases += self._catch_up(stored, phases, unlearnt, fitting)
+        if config.rerank:
+            phases.append(_unstored("carts"))
         return tuple(phases)
 
     def _catch_up(

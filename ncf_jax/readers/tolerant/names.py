@@ -30,6 +30,7 @@ _ITEMS = (
     "item product movie article artist track song book video film game anime news business venue place poi "
     "recipe content app course post ad listing sku"
 )
+_BASKETS = "cart basket order invoice transaction receipt"
 _CHINESE_ITEMS = "商品 物品 产品 电影 视频 图书 歌曲"
 LABELS = {"label", "click", "clicked", "isclick", "liked", "标签"}
 _OPINIONS = {"target", "relevance", "preference", "purchased", "like", "score"}
@@ -63,6 +64,7 @@ _RANKS: dict[str, list[set[str]]] = {
         _joined(_USERS, "name") | {"u", "用户名"},
         _ids("session playlist") | {"session"},
     ],
+    "basket": [_ids(_BASKETS) | {*_BASKETS.split()} | _joined("订单 购物车", "id 号 编号")],
     "item": [
         _ids(_ITEMS)
         | {"iid", "asin", "isbn", "sku", "stockcode"}

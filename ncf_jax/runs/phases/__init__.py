@@ -1,5 +1,6 @@
 """The kinds of phase that a run is a list of. `contract` says what each must offer to the driver."""
 
+from ncf_jax.runs.phases.carts import Carts
 from ncf_jax.runs.phases.contract import Phase
 from ncf_jax.runs.phases.least_squares import LeastSquares
 from ncf_jax.runs.phases.popularity import Popularity
@@ -13,4 +14,5 @@ KINDS: dict[str, type[Phase]] = {
     "sgd": Sgd,
     "popularity": Popularity,
     "re-ranker": Reranking,
+    "carts": Carts,
 }

@@ -1,7 +1,7 @@
 """What a phase offers. The driver does everything else: resuming, signals, the log, validation and checkpoints."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ncf_jax.models.modules import Params
 from ncf_jax.runs import memory
@@ -27,6 +27,8 @@ class Phase:
     A phase with checkpoints works in `advance`, and its result is its best or last checkpoint. One without does all
     its work in `begin`, which is called when it `is_due`, and whenever a later phase starts from it.
     """
+
+    needs_weights: ClassVar[bool] = True
 
     job: Job
     plan: PhasePlan

@@ -1,0 +1,1 @@
+"""What goes into the same basket as the items of a cart."""
