@@ -4,7 +4,7 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +15,7 @@ from ncf_jax import console, files
 from ncf_jax.config.data import SOURCES, FeatureConfig, ReadConfig, SplitConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
 from ncf_jax.config.run import GROUPS
-from ncf_jax.config.serving import GateConfig
+from ncf_jax.config.serving import OWN_MODULES, GateConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data import auto, splits, splitting
@@ -263,13 +263,16 @@ def compare(
         plot: A .png, .svg or .pdf file for the learning curves.
         overwrite: Replace those files if they exist.
         escape_formulas: Put `'` before the cells of a CSV table that a spreadsheet would compute.
-        **settings: The device settings, as for `load`, and those of `read` for `data`.
+        **settings: The device settings, as for `load`, and those of `read` for `data`. Also `model`,
+            `user_encoder` and `reranker`, each a module or a list, from which a run folder takes what it needs.
     """
     from ncf_jax.evaluation import comparison, curves, evaluator, result
     from ncf_jax.recommender import Recommender, unwrap
+    from ncf_jax.runs.custom import Custom
     from ncf_jax.runs.folder import Run
     from ncf_jax.runs.protocol import Protocol
 
+    offered = {name: settings.pop(name) for name in OWN_MODULES if name in settings}
     refuse_unknown(settings, DeviceConfig, ReadConfig)
     read = {name: settings.pop(name) for name in ReadConfig.names() if name in settings}
     gate = GateConfig(max_drop=max_drop, beat_baselines=beat_baselines)
@@ -284,7 +287,13 @@ def compare(
         require_extra("matplotlib", "plot")
 
     def model_of(run: Any) -> Recommender:
-        return run if isinstance(run, Recommender) else load(run, **settings)
+        if isinstance(run, Recommender):
+            return run
+        *others, last = Custom.choices(offered, Run.open(files.run_path(run)).custom)
+        for own in others:
+            with suppress(ConfigError):
+                return load(run, **own, **settings)
+        return load(run, **last, **settings)
 
     # On a later log all models are needed at once, since they decide together what is evaluated.
     models = [] if data is None else [model_of(run) for _, _, run in named]
@@ -312,5 +321,5 @@ def compare(
     if table_path and console.is_primary():
         table.save(table_path, overwrite=overwrite, escape_formulas=escape_formulas)
     if plot_path and console.is_primary():
-        curves.plot({row: [each.history for each in group] for row, group in groups.items()}, plot_path)
+        curves.plot({row: [entry.history for entry in group] for row, group in groups.items()}, plot_path)
     return table

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
 from ncf_jax.config.data import take_sources
-from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data.pairs import Pairs
@@ -30,9 +29,10 @@ from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.protocol import Protocol
 from ncf_jax.serving import blocks, export, output, recommendations, scores
 from ncf_jax.serving.blocks import Block
-from ncf_jax.serving.ids import Ids, rows_of
+from ncf_jax.serving.ids import Ids
 from ncf_jax.serving.request import Request
 from ncf_jax.serving.rules import Listed, RulesReader, Titles, with_features
+from ncf_jax.serving.similar import read_similar
 from ncf_jax.training.state import TrainState
 
 
@@ -192,13 +192,16 @@ class Recommender:
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.
             allow: Recommend only these items: ids, or the `Path` of a file with one on each line.
             block: Never recommend these items, given in the same way.
-            exclude: Pairs of a user and an item that must not be listed, in any form that `ncf.read` takes.
+            exclude: Pairs of a user and an item that must not be listed, in any form that `history` takes.
             cap: Such as `{"brand": 2}`, the most items of a list that may share a value of an item feature. It is
                 one of the model's, or a column of `item_features`.
             where: Such as `{"brand": ["a", "b"]}`, only the items that have one of these values, in each feature.
+            pin: Items to put first, in this order and without a score, for each user whom the rules let see them.
+            boost: Such as `{"brand": {"a": 1.5}}`, factors for the odds of the items with these values.
+            novelty: From 0, as trained, to 1, far into the long tail.
             titles: An item file or a mapping from id to title, for a column `title`.
             item_features: With `user_features`, new items and users, as for `with_features`.
-            encoding: The encoding of the files of `history`, `titles` and features.
+            encoding: The encoding of all these files.
             approximate: Search an index, widely enough to keep this share of the exact lists, or 0.9 for True. The
                 first call builds the index and checks it. It needs the extra `ann`.
             retrieve_with: A GMF or MF run, or its model, that picks the candidates which this model ranks.
@@ -253,14 +256,18 @@ class Recommender:
         block: Listed = None,
         skip_unknown: bool = False,
         approximate: float | bool | None = None,
+        **options: Any,
     ) -> Frame:
         """Each item's `k` nearest others, with the columns item, similar, rank and score. None stands for all.
 
         The score is the cosine of their GMF or MF embeddings or, where the model has none, of their whole
-        vectors. The keywords are as for `recommend`, and `allow` and `block` apply to the column `similar`.
+        vectors. The keywords are as for `recommend`, with the options `where`, `item_features` and `exclude`,
+        which takes item ids. The rules apply to the column `similar`.
         An unknown item is an error, or with `skip_unknown` has no rows and gives a warning.
         """
-        lists = self._similar(items, k, titles, encoding, allow, block, skip_unknown, approximate)
+        lists = read_similar(
+            self._rules, items, k, titles, encoding, allow, block, skip_unknown, approximate, **options
+        )
         return Frame.joined([some.frame() for some in lists])
 
     def similar_items_to(
@@ -277,7 +284,9 @@ class Recommender:
     ) -> int:
         """Streams the result of `similar_items` into a file, as `recommend_to` does, and gives the number of rows."""
         writing = output.Options(spreadsheet_safe, overwrite, as_json, escape_formulas)
-        return output.write(self._similar(items, k, **options), out, blocks.SIMILAR_COLUMNS, writing)
+        return output.write(
+            read_similar(self._rules, items, k, **options), out, blocks.SIMILAR_COLUMNS, writing
+        )
 
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
         """Writes ids, vectors, the scorer and any encoder for use without ncf_jax, and gives `export.json`.
@@ -289,25 +298,6 @@ class Recommender:
         run = self._run
         origin = {"run": run.path and str(run.path), "run_id": run.id, "checkpoint": run.checkpoint}
         return export.export(self._model, files.local_path(out), origin, overwrite=overwrite)
-
-    def _similar(
-        self,
-        items: Ids | None,
-        k: int,
-        titles: Titles | None = None,
-        encoding: str | None = None,
-        allow: Listed = None,
-        block: Listed = None,
-        skip_unknown: bool = False,
-        approximate: float | bool | None = None,
-    ) -> Iterator[Block]:
-        rows = np.arange(len(self.items), dtype=np.int32)
-        if items is not None:
-            rows = rows_of(self.items, items, "item", skip_unknown=skip_unknown)
-        rules = self._rules.read({}, allow, block, titles, encoding)
-        config = ListConfig(k=k, approximate=approximate)
-        model = self._model.approximate(config.approximate)
-        return recommendations.similar(model, rows[rows >= 0], config.k, rules.eligible, rules.titles)
 
     def _lists(
         self, users: Ids | None, k: int, *, retrieve_with: Any = None, quiet: bool = False, **options: Any

@@ -183,7 +183,7 @@ def test_help_and_import_do_not_start_jax_or_change_the_environment():
     script = (
         "import contextlib, os, sys; before = dict(os.environ)\n"
         "from ncf_jax.cli.main import main\n"
-        "with contextlib.suppress(SystemExit): main(['train', '--help'])\n"
+        "with contextlib.suppress(SystemExit): main(['train', '--help-all'])\n"
         "print({'jax', 'numpy', 'duckdb'} & set(sys.modules), before == os.environ)"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -11,6 +11,7 @@ import numpy as np
 from ncf_jax import api, console
 from ncf_jax.config.data import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
+from ncf_jax.config.serving import OWN_MODULES
 from ncf_jax.data.interactions import counted
 from ncf_jax.errors import DataError
 from ncf_jax.frame import Frame
@@ -101,7 +102,7 @@ def profile(**flags: Any) -> Result:
 
 def recommend(stream_json: bool = False, **flags: Any) -> Result:
     if "users_file" in flags:
-        flags["users"] = read_ids(Path(flags.pop("users_file")))
+        flags["users"] = read_ids(flags.pop("users_file"), flags.get("encoding"))
     model = _load(flags)
     return _lists(model.recommend, model.recommend_to, "users", stream_json, flags)
 
@@ -157,6 +158,7 @@ def export(out: str | None = None, overwrite: bool = False, **flags: Any) -> Res
 
 
 def _load(flags: dict[str, Any]) -> "Recommender":
-    """Takes the run, the checkpoint and the device flags out of `flags`."""
-    settings = {name: flags.pop(name) for name in ("checkpoint", *DeviceConfig.names()) if name in flags}
+    """Takes the run, the checkpoint, the user's own modules and the device flags out of `flags`."""
+    names = "checkpoint", *OWN_MODULES, *DeviceConfig.names()
+    settings = {name: flags.pop(name) for name in names if name in flags}
     return api.load(flags.pop("run"), **settings)

@@ -1,6 +1,7 @@
 """Flags derived from the settings. One that is not given is absent, which is what resuming compares by."""
 
 import argparse
+import copy
 import dataclasses
 from contextlib import suppress
 from types import NoneType
@@ -11,7 +12,15 @@ from ncf_jax.config.settings import Settings, alternatives, as_typed, flag
 from ncf_jax.errors import ConfigError
 
 
+class _FullHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(parser.format_help(), end="")
+        parser.exit()
+
+
 class Parser(argparse.ArgumentParser):
+    _short: argparse.ArgumentParser | None = None
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today could be made ambiguous by tomorrow's flag.
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
@@ -19,20 +28,25 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
-    def add_settings(self, *groups: type[Settings], defaults: bool = True, only: str | None = None) -> None:
+    def add_settings(
+        self, *groups: type[Settings], defaults: bool = True, only: tuple[str, ...] = ()
+    ) -> None:
         for group in groups:
             section = self.add_argument_group(group.__doc__)
             for field in dataclasses.fields(group):
-                if only in (None, field.name):
+                if not only or field.name in only:
                     section.add_argument(flag(field.name), help=_help(field, defaults), **_parsing(field))
 
-    def put_first(self, title: str, *flags: str) -> None:
-        """Moves these flags into a section of the help that follows the positional arguments."""
-        section = self.add_argument_group(title)
-        for action in (self._option_string_actions[name] for name in flags):
-            action.container._group_actions.remove(action)  # type: ignore[attr-defined]
-            section._group_actions.append(action)
-        self._action_groups.insert(1, self._action_groups.pop())
+    def shorten_help(self, *flags: str) -> None:
+        """--help then shows the positional arguments and these flags, and --help-all everything."""
+        self.add_argument("--help-all", action=_FullHelp, nargs=0, help="show every flag and exit")
+        self._short = argparse.ArgumentParser(self.prog, self.usage, self.description, add_help=False)
+        named = [self._option_string_actions[name] for name in (*flags, "--help-all")]
+        for action in (*self._get_positional_actions(), *named):
+            self._short._add_action(copy.copy(action))
+
+    def print_help(self, file: Any = None) -> None:
+        argparse.ArgumentParser.print_help(self._short or self, file)
 
 
 def _help(field: dataclasses.Field[Any], with_default: bool) -> str:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ncf_jax import console, files
-from ncf_jax.cli import compiled, parser
+from ncf_jax.cli import compiled, own_code, parser
 from ncf_jax.errors import NcfError, NcfWarning, StorageError
 
 # How Gloo and NCCL word a peer that is gone, as opposed to a fault of the set-up.
@@ -78,7 +78,7 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> int:
         # Gloo reports each connection on the C library's stdout, where only results belong.
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
         _discard(1)
-    result = getattr(commands, name)(**flags)
+    result = getattr(commands, name)(**own_code.import_named(name, flags))
     if console.is_primary() and (as_json or result.text):
         print(json.dumps(result.json) if as_json else result.text)
     return int(result.status)

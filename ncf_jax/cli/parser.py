@@ -7,13 +7,18 @@ from typing import Any
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
-from ncf_jax.config.serving import GateConfig, ListConfig, ProtocolConfig, ServerConfig
+from ncf_jax.config.serving import OWN_MODULES, GateConfig, ListConfig, ProtocolConfig, ServerConfig
+from ncf_jax.config.settings import flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
 from ncf_jax.version import __version__
 
 DATA = "a file, a glob, a folder of parts or with a ready split, a store, or a MovieLens name such as ml-1m"
 RUN = "a folder that `ncf train` wrote"
 TRAINING = (ModelConfig, TrainConfig, EvaluationConfig, ReadConfig, SplitConfig, DeviceConfig, ResourceConfig)
+MOST_USED = (
+    "--out --overwrite --preset --user-col --item-col --time-col --min-value --item-features --horizon --target "
+    "--epochs --devices"
+)
 
 
 class _Cutoffs(argparse.Action):
@@ -66,10 +71,8 @@ def build() -> Parser:
     train.add_argument("--overwrite", action="store_true", help="start anew where the folder holds a run")
     _add_features(train)
     train.add_settings(*TRAINING)
-    columns = ("--user-col", "--item-col", "--time-col", "--item-features")
-    train.put_first(
-        "Most used", "--out", "--preset", "--epochs", *columns, "--horizon", "--init-from", "--devices"
-    )
+    _add_own_modules(train, "reranker")
+    train.shorten_help(*MOST_USED.split())
 
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the baselines")
     _add_model(evaluate)
@@ -91,6 +94,13 @@ def build() -> Parser:
         )
     recommend.add_argument("--exclude", metavar="PAIRS", help="never list these items for these users")
     recommend.add_argument(
+        "--pin",
+        metavar="ID",
+        nargs="+",
+        action="extend",
+        help="put these items first, where the rules let them be listed",
+    )
+    recommend.add_argument(
         "--retrieve-with", metavar="RUN", help="rank only what this GMF or MF run retrieves"
     )
     _add_lists(recommend)
@@ -103,19 +113,22 @@ def build() -> Parser:
         "--items", metavar="ID", nargs="+", action="extend", help="only for these items (default: all)"
     )
     similar.add_argument("--skip-unknown", action="store_true", help="pass over items that the model lacks")
-    similar.add_argument("--encoding", metavar="NAME", help="the encoding of --titles, such as cp1251")
+    similar.add_argument("--encoding", metavar="NAME", help="the encoding of the files, such as cp1251")
+    similar.add_argument("--exclude", metavar="ID", nargs="+", action="extend", help="leave out these items")
+    similar.add_argument("--item-features", metavar="FILE", help="the catalogue for --where and new items")
     _add_lists(similar)
-    similar.add_settings(ListConfig, only="approximate")
+    similar.add_settings(ListConfig, only=("approximate", "where"))
     similar.add_settings(DeviceConfig)
 
     serve = command("serve", "RUN", "answer requests over HTTP, and switch to a new model without a restart")
     serve.add_argument("run", metavar="RUN", help=f"{RUN}, or a symbolic link to one")
     serve.add_argument(
-        "--item-features", metavar="FILE", help="the catalogue for filters, caps and new items"
+        "--item-features", metavar="FILE", help="the catalogue for rules, boosts and new items"
     )
     _add_item_files(serve)
-    serve.add_argument("--encoding", metavar="NAME", help="the encoding of the catalogue and the titles")
-    serve.add_settings(ListConfig, only="approximate")
+    serve.add_argument("--encoding", metavar="NAME", help="the encoding of these files")
+    _add_own_modules(serve, *OWN_MODULES)
+    serve.add_settings(ListConfig, only=("approximate",))
     serve.add_settings(ServerConfig)
 
     compare = command(
@@ -138,6 +151,7 @@ def build() -> Parser:
     compare.add_argument("--plot", metavar="FILE", help="draw the learning curves: .png, .svg or .pdf")
     compare.add_argument("--overwrite", action="store_true", help="replace those files if they exist")
     _add_escaping(compare)
+    _add_own_modules(compare, *OWN_MODULES, action="append")
     compare.add_settings(GateConfig)
     _add_protocol(compare)
     # Replaces the -k that takes one number.
@@ -198,6 +212,13 @@ def _add_model(command: Parser) -> None:
     command.add_argument(
         "--checkpoint", metavar="NAME", help="use this one of the run, such as checkpoints/step-0000000120"
     )
+    _add_own_modules(command, *OWN_MODULES)
+
+
+def _add_own_modules(command: Parser, *names: str, **options: Any) -> None:
+    for name in names:
+        purpose = f"your own {OWN_MODULES[name]}, to be imported"
+        command.add_argument(flag(name), metavar="MODULE:NAME", help=purpose, **options)
 
 
 def _add_protocol(command: Parser) -> None:

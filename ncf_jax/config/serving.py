@@ -1,11 +1,15 @@
 """Settings of the lists that are recommended, and of the gate before them."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ncf_jax.config.settings import Settings, setting
 from ncf_jax.errors import ConfigError
+
+# The arguments that take a Flax module of the user's own, which a run needs again whenever it is loaded.
+OWN_MODULES = {"model": "scorer", "user_encoder": "user encoder", "reranker": "re-ranker"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +33,12 @@ class ListConfig(Settings):
     where: tuple[str, ...] | None = setting(
         None, "list only items with one of these values in each of these features", metavar="FEATURE=VALUE"
     )
+    boost: tuple[str, ...] | None = setting(
+        None,
+        "multiply the odds of the items with this value; below 1 lowers them",
+        metavar="FEATURE=VALUE:FACTOR",
+    )
+    novelty: float = setting(0.0, "from 0, as trained, to 1, far into the long tail", least=0)
     explain: bool = setting(False, "add why each item is listed")
     refit_users: bool = setting(False, "with ids alone: fit known users' vectors anew, with their --history")
 
@@ -43,9 +53,31 @@ class ListConfig(Settings):
                     raise ConfigError(f"where has no value for {name!r}. Give one or more, or leave it out.")
                 entries += [f"{name}={value}" for value in values]
             object.__setattr__(self, "where", entries)
+        if isinstance(given := vars(self)["boost"], Mapping):
+            if not all(isinstance(factors, Mapping) for factors in given.values()):
+                raise ConfigError('boost takes a factor for each value, as in {"brand": {"acme": 1.5}}.')
+            entries = [f"{name}={value}:{factor}" for name in given for value, factor in given[name].items()]
+            object.__setattr__(self, "boost", entries)
         super().__post_init__()
+        if self.novelty > 1:
+            raise ConfigError(f"--novelty must be at most 1, not {self.novelty}.")
         self.caps()
         self.filters()
+        self.boosts()
+
+    def boosts(self) -> dict[str, dict[str, float]]:
+        boosts: dict[str, dict[str, float]] = {}
+        for entry in self.boost or ():
+            name, _, rest = entry.partition("=")
+            value, _, number = rest.rpartition(":")
+            factor = float(number) if re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", number) else 0
+            if not (name and value and 0 < factor < math.inf) or value in boosts.get(name, ()):
+                raise ConfigError(
+                    f"--boost cannot take {entry!r}. Name each value once, with a factor above 0, as in "
+                    "--boost brand=acme:1.5."
+                )
+            boosts.setdefault(name, {})[value] = factor
+        return boosts
 
     def filters(self) -> dict[str, list[str]]:
         filters: dict[str, list[str]] = {}
@@ -80,6 +112,9 @@ class ServerConfig(Settings):
     without_key: bool = setting(False, "listen on another --host although NCF_API_KEY is not set")
     allowed_host: tuple[str, ...] | None = setting(
         None, "without a key, also answer requests for these host names, such as a proxy's", metavar="HOST"
+    )
+    log_lists: str | None = setting(
+        None, "append each list that is shown to this JSON Lines file", metavar="FILE"
     )
     max_k: int = setting(100, "the longest list that a request may ask for", least=10)
     max_pending: int = setting(64, "requests that may be in progress; further ones get 503", least=1)

@@ -1,5 +1,7 @@
 """A user's own scorer, encoder, optimizer and loss. A run stores their output on a fixed input, never their code."""
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +14,8 @@ import optax
 from jax import Array
 
 from ncf_jax.config.run import Config
+from ncf_jax.config.serving import OWN_MODULES
+from ncf_jax.config.settings import flag
 from ncf_jax.config.training import ModelConfig, TrainConfig
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError
@@ -28,7 +32,7 @@ _MODULE = (
     lambda value: isinstance(value, nn.Module),
     "an instance of a Flax Linen module (for NNX, flax.nnx.bridge.to_linen(YourClass, ...))",
 )
-_CHECKS = dict.fromkeys((*MODULES, "reranker"), _MODULE) | {
+_CHECKS = dict.fromkeys(OWN_MODULES, _MODULE) | {
     "optimizer": (lambda value: isinstance(value, optax.GradientTransformation), "an optax optimizer"),
     "loss": (callable, "a function of a positive's score and its negatives' scores"),
 }
@@ -57,6 +61,14 @@ class Custom:
         if own.get("reranker"):
             settings.setdefault("rerank", True)
         return cls(**own)
+
+    @staticmethod
+    def choices(offered: Mapping[str, Any], stored: dict[str, Any]) -> list[dict[str, Any]]:
+        """Where one module or a list of each kind is offered to several runs: the ways to give a run what it needs."""
+        needed = {
+            name: own if isinstance(own, list) else [own] for name, own in offered.items() if name in stored
+        }
+        return [dict(zip(needed, choice, strict=True)) for choice in itertools.product(*needed.values())]
 
     def net(self, config: ModelConfig, split: Split) -> NeuMF:
         sizes, ordered = (len(split.users), len(split.items)), split.train.times is not None
@@ -118,11 +130,12 @@ class Custom:
     def require_same(self, stored: dict[str, Any], net: NeuMF, *, resuming: bool = False) -> None:
         """Weights need only the same modules. Resuming needs all of the code, and the same behaviour in training."""
         given, probes = self.signatures(net), ("probe", "training", "losses") if resuming else ("probe",)
-        for name in _CHECKS if resuming else (*MODULES, "reranker"):
+        for name in _CHECKS if resuming else OWN_MODULES:
             if name in stored and name not in given:
                 raise ConfigError(
                     f"This run was trained with its author's own {name} ({stored[name]['name']}), and code is "
-                    f"never loaded from a run. In Python, pass it again as {name}=."
+                    f"never loaded from a run. Name it as {flag(name)} MODULE:NAME, or in Python pass it again "
+                    f"as {name}=."
                 )
             if name not in given:
                 continue

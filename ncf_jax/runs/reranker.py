@@ -118,7 +118,7 @@ def load(folder: Path, module: nn.Module | None) -> tuple[FittedReranker, ItemCo
             return reranker, ItemCounts(clock, by_item, columns.reshape(-1, len(by_item)), named)
     raise ConfigError(
         f"This run was trained with another re-ranker ({manifest['module']}), and code is never loaded from a run. "
-        "In Python, pass the same one again as reranker=."
+        "Name the same one as --reranker MODULE:NAME, or in Python pass it again as reranker=."
     )
 
 

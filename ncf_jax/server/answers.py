@@ -1,6 +1,7 @@
 """One run with its rules, which answers requests through the same path as `ncf recommend`."""
 
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,10 @@ from ncf_jax.serving.blocks import Block
 from ncf_jax.serving.history import VISITOR, GivenHistory
 from ncf_jax.serving.request import Request
 from ncf_jax.serving.rules import Rules
+from ncf_jax.serving.similar import find_similar
 
 Json = dict[str, Any]
+Method = Callable[["Answers", Any], Json]
 
 
 class UnknownIdError(DataError):
@@ -46,17 +49,19 @@ class Answers:
         settings = {name: value for name, value in query if name in ListConfig.names() and value}
         config = ListConfig(approximate=self.approximate, **settings)
         excluded = GivenHistory.of_exclusions(pairs, model, None)
-        with collected_warnings() as warnings:  # of the filters and caps
-            request = Request.of(self.rules, config, [user], history, excluded)
-        return self._listed(recommendations.answer(request)) | ({"warnings": warnings} if warnings else {})
+        with collected_warnings() as warnings:  # of the rules, which the caller can mend
+            rules = self.rules.narrow({}, query.allow)
+            request = Request.of(rules, config, [user], history, excluded, pin=query.pin or None)
+        return self._listed(recommendations.answer(request), warnings)
 
+    @collected_warnings()
     @console.silenced()  # or a terminal would get a progress bar for each
     def similar(self, query: SimilarQuery) -> Json:
-        model, _, eligible, titles = self.rules
-        rows = _row(model.split.items, query.item, "item")
-        return self._listed(
-            recommendations.similar(model.approximate(self.approximate), rows, query.k, eligible, titles)
-        )
+        rows = _row(self.rules.model.split.items, query.item, "item")
+        config = ListConfig.pick({"k": query.k, "where": query.where, "approximate": self.approximate})
+        rules = self.rules.narrow({}, exclude=query.exclude or None)
+        with collected_warnings() as warnings:
+            return self._listed(find_similar(rules.narrow(config.filters()), rows, config), warnings)
 
     def warm_up(self, longest: int) -> None:
         """Makes each kind of request, so that none has to compile, read a file or check the index later."""
@@ -67,15 +72,17 @@ class Answers:
             self.similar(SimilarQuery(item=item, k=k))
             for cap in ({}, dict.fromkeys(features[:1], k)):
                 self.recommendations(ListQuery(user=user, k=k, cap=cap))
+        self.recommendations(ListQuery(user=user, novelty=1))
         for history in ([], [Event(item=item)]):
             self.recommendations(ListQuery(history=history, explain=True))
 
-    def _listed(self, blocks: Iterator[Block]) -> Json:
+    def _listed(self, blocks: Iterator[Block], warnings: list[str]) -> Json:
         (block,) = blocks
         _, item, _, *others = (columns := block.frame().to_dict())
         shown = {"item": columns[item]} | {name: columns[name] for name in others if name != "source"}
         source = "model" if block.sources is None else str(block.sources[0])
-        return {"items": list(Frame(shown)), "source": source, "run": self.name}
+        listed = {"id": uuid.uuid4().hex, "items": list(Frame(shown)), "source": source, "run": self.name}
+        return listed | ({"warnings": warnings} if warnings else {})
 
 
 def _row(ids: Vocabulary, wanted: str, noun: str) -> np.ndarray:

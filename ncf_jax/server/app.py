@@ -6,8 +6,8 @@ import json
 import os
 import socket
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import psutil
@@ -18,17 +18,13 @@ from fastapi.security import APIKeyHeader, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ncf_jax import files
 from ncf_jax.config.serving import ServerConfig
 from ncf_jax.errors import NcfError
 from ncf_jax.server import browsing
-from ncf_jax.server.answers import Answers, Json, UnknownIdError
-from ncf_jax.server.messages import (
-    MOST_BYTES,
-    Error,
-    Items,
-    ListQuery,
-    SimilarQuery,
-)
+from ncf_jax.server.answers import Answers, Json, Method, UnknownIdError
+from ncf_jax.server.list_log import ListLog
+from ncf_jax.server.messages import MOST_BYTES, Error, Items, ListQuery, SimilarQuery
 from ncf_jax.server.metrics import Metrics
 from ncf_jax.server.watcher import Watcher
 from ncf_jax.version import __version__
@@ -56,12 +52,14 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
     schemes = APIKeyHeader(name="X-API-Key", auto_error=False), HTTPBearer(auto_error=False)
     keyed = [Security(scheme) for scheme in schemes if key]
 
+    log = ListLog(files.local_path(config.log_lists), watcher.metrics.unlogged) if config.log_lists else None
+
     def ready() -> Answers:
         if watcher.answers is None:
             raise HTTPException(503, "The model is still loading.", {"Retry-After": "1"})
         return watcher.answers
 
-    async def answer(method: Callable[[Answers, Any], Json], query: Any, k: int = 1) -> Json:
+    async def answer(method: Method, query: Any, k: int = 1) -> Json:
         nonlocal pending
         if k > config.max_k:
             raise HTTPException(422, f"k must be at most {config.max_k}, the service's --max-k.")
@@ -76,12 +74,15 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
         finally:
             pending -= 1
 
+    def logged(method: Method) -> Method:
+        return partial(log.record, method) if log else method
+
     @app.post(
         "/v1/recommendations", response_model=Items, dependencies=keyed, responses=_errors(401, 413, 422, 503)
     )
     async def recommendations(query: ListQuery) -> Response:
         """The best items for a known user, or for a visitor with a history."""
-        listed = await answer(Answers.recommendations, query, query.k)
+        listed = await answer(logged(Answers.recommendations), query, query.k)
         watcher.metrics.lists.labels(listed["source"]).inc()
         return _json(listed)
 
@@ -90,7 +91,7 @@ def build(watcher: Watcher, config: ServerConfig, key: str | None) -> ASGIApp:
     )
     async def similar(query: SimilarQuery) -> Response:
         """An item's nearest others."""
-        return _json(await answer(Answers.similar, query, query.k))
+        return _json(await answer(logged(Answers.similar), query, query.k))
 
     app.include_router(browsing.page)
     app.include_router(

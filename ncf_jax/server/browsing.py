@@ -165,7 +165,7 @@ class Directory:
     def _features(self) -> dict[str, Categories]:
         """Without those whose values mostly belong to one item, such as the title."""
         catalogue = self._rules.catalogue
-        columns = {name: catalogue._column(name, "--where") for name in catalogue.read_all()}
+        columns = {name: catalogue.column(name, "--where") for name in catalogue.read_all()}
         return {
             name: column
             for name, column in columns.items()

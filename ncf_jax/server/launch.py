@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ncf_jax import console, files
 from ncf_jax.config.machine import DeviceConfig
-from ncf_jax.config.serving import ListConfig, ServerConfig
+from ncf_jax.config.serving import OWN_MODULES, ListConfig, ServerConfig
 from ncf_jax.errors import ConfigError, require_extra
 
 FILES = ("item_features", "titles", "allow", "block")
@@ -34,7 +34,10 @@ def serve(run: str, encoding: str | None = None, **flags: Any) -> NoReturn:
     from ncf_jax.server.watcher import Watcher
 
     paths = {name: Path(flags[name]) for name in FILES if name in flags}
-    watcher = Watcher(files.run_path(run), paths, encoding, ListConfig.pick(flags).approximate, config)
+    modules = {name: flags[name] for name in OWN_MODULES if name in flags}
+    watcher = Watcher(
+        files.run_path(run), paths, encoding, ListConfig.pick(flags).approximate, config, modules
+    )
     # There is no access log, since paths hold ids.
     settings = uvicorn.Config(
         app.build(watcher, config, key),

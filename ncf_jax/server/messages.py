@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-MOST_BYTES, MOST_EVENTS, MOST_FEATURES = 1 << 18, 1000, 16
+MOST_BYTES, MOST_EVENTS, MOST_FEATURES, MOST_PINS, MOST_ALLOWED = 1 << 18, 1000, 16, 100, 10_000
 
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
 Id = Annotated[ShortText, BeforeValidator(lambda id: str(id) if type(id) is int else id, ShortText | int)]
@@ -13,6 +13,8 @@ Value = Annotated[ShortText, BeforeValidator(lambda v: str(v) if isinstance(v, i
 Values = Annotated[
     list[Value], BeforeValidator(lambda v: v if isinstance(v, list) else [v], list[Scalar] | Scalar)
 ]
+Factor = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
+Factors = Annotated[dict[ShortText, Factor], Field(max_length=MOST_EVENTS)]
 Count = Annotated[int, Field(ge=1, lt=10**18, strict=True)]
 # No time in seconds reaches 1e11, and JavaScript's milliseconds have passed it.
 Time = Annotated[
@@ -40,6 +42,12 @@ class ListQuery(BaseModel, extra="forbid"):
     where: dict[ShortText, Values] = Field(default={}, max_length=MOST_FEATURES)
     cap: dict[ShortText, Count] = Field(default={}, max_length=MOST_FEATURES)
     exclude: list[Id] = Field(default=[], max_length=MOST_EVENTS)
+    allow: list[Id] | None = Field(default=None, max_length=MOST_ALLOWED, description="Only these items")
+    pin: list[Id] = Field(default=[], max_length=MOST_PINS, description="Items to put first")
+    boost: dict[ShortText, Factors] = Field(
+        default={}, max_length=MOST_FEATURES, description="Factors for the odds, by feature and value"
+    )
+    novelty: float = Field(default=0, ge=0, le=1, strict=True, description="1 goes far into the long tail")
     explain: bool = False
     refit_users: bool = False
 
@@ -47,6 +55,8 @@ class ListQuery(BaseModel, extra="forbid"):
 class SimilarQuery(BaseModel, extra="forbid"):
     item: Id
     k: Count = 10
+    where: dict[ShortText, Values] = Field(default={}, max_length=MOST_FEATURES)
+    exclude: list[Id] = Field(default=[], max_length=MOST_EVENTS)
 
 
 class Item(BaseModel):
@@ -58,6 +68,7 @@ class Item(BaseModel):
 
 
 class Items(BaseModel):
+    id: str = Field(description="Of this answer, as --log-lists records it")
     items: list[Item]
     source: str = Field(description="model, history or popular")
     run: str = Field(description="The name of the run's folder")

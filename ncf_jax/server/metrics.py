@@ -14,6 +14,7 @@ class Metrics:
             "ncf_request_seconds", "Latency", ["route"], buckets=BUCKETS, registry=registry
         )
         self.lists = Counter("ncf_lists", "Recommendation lists", ["source"], registry=registry)
+        self.unlogged = Counter("ncf_unlogged_lists", "Lists that --log-lists lost", registry=registry)
         self.loads = Counter("ncf_loads", "Loads of a run and its files", ["result"], registry=registry)
         self.stale = Gauge("ncf_last_load_failed", "1 while a change is not served", registry=registry)
         self.age = Gauge("ncf_model_age_seconds", "Since the served run was written", registry=registry)

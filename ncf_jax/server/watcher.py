@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ncf_jax import console, files
 from ncf_jax.config.serving import ServerConfig
@@ -44,6 +44,7 @@ class Watcher:
     encoding: str | None
     approximate: float | None
     config: ServerConfig
+    modules: Mapping[str, Any] = field(default_factory=dict)  # the user's own, for the runs that need them
     answers: Answers | None = None
     metrics: Metrics = field(default_factory=Metrics)
     _loaded: _Loaded | None = None
@@ -78,7 +79,8 @@ class Watcher:
         stamp = _stamp_of_run(path)
         if loaded is None or loaded.stamp != stamp:
             with memory.explained():
-                model, run = loading.load(path, Custom(), devices, to_serve=True)
+                (own,) = Custom.choices(self.modules, folder.Run.open(path).custom)
+                model, run = loading.load(path, Custom.take_from(own), devices, to_serve=True)
             loaded = _Loaded(path, stamp, RulesReader(model, run.config), run)
         written = max(map(_modified, _files_of_run(path)))
         self._switch(loaded, started)

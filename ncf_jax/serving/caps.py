@@ -22,7 +22,7 @@ class Caps:
 
     def applied(self, ranked: Lists, k: int, eligible: Bool[np.ndarray, "items"], again: RankAgain) -> Lists:
         """The capped lists. Users whose `ranked` items run out are ranked again, without their full categories."""
-        capped, has_more = self._admitted(ranked, k), ranked.items[:, -1] != NO_ITEM
+        capped, has_more = self._admitted(ranked, k), ranked.items[:, k - 1] != NO_ITEM
         while (short := np.flatnonzero(has_more & (capped.items[:, -1] == NO_ITEM))).size:
             alike = defaultdict(list)
             for user in short:
@@ -32,7 +32,7 @@ class Caps:
                 for (pairs, _), values in zip(self.limits, full, strict=True):
                     remaining[pairs.users()[np.isin(pairs.items, values)]] = False
                 listed, more = Lists(capped.items[users], capped.scores[users]), again(users, remaining)
-                has_more[users] = more.items[:, -1] != NO_ITEM
+                has_more[users] = more.items[:, k - 1] != NO_ITEM
                 more.items[listed.pairs().contains(np.arange(len(users))[:, None], more.items)] = NO_ITEM
                 both = Lists(*map(np.hstack, zip(listed, more, strict=True)))
                 capped.items[users], capped.scores[users] = self._admitted(both, k)

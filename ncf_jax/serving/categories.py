@@ -1,9 +1,7 @@
-"""Each item's values in the columns of categories or tags, by which lists are capped and filtered."""
+"""Each item's values in the columns of categories or tags, by which lists are capped, filtered and boosted."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from ncf_jax.data.features import DISCRETE, Categories
 from ncf_jax.data.pairs import Pairs
@@ -14,7 +12,6 @@ from ncf_jax.readers.features import reading
 from ncf_jax.readers.features.cells import canonical
 from ncf_jax.readers.tolerant.names import called
 from ncf_jax.serving.caps import Caps
-from ncf_jax.shapes import Bool
 
 
 class Catalogue:
@@ -38,7 +35,7 @@ class Catalogue:
         return self._names()
 
     def caps(self, wanted: Mapping[str, int]) -> Caps:
-        limits = [(self._column(name, "--cap").of_items, most) for name, most in wanted.items()]
+        limits = [(self.column(name, "--cap").of_items, most) for name, most in wanted.items()]
         if self._pooled_below - 1 > min(wanted.values()):
             warn(
                 f"The run pooled the values that fewer than {self._pooled_below} items have, and --cap does not "
@@ -46,22 +43,20 @@ class Catalogue:
             )
         return Caps(limits)
 
-    def having(self, name: str, values: Sequence[str]) -> Bool[np.ndarray, "items"]:
-        """The items with any of these values."""
-        pairs, names = self._column(name, "--where")
-        rows = names.rows(map(canonical, values))
-        if UNKNOWN in rows:
+    def holders(self, name: str, values: Sequence[str], flag: str) -> Pairs:
+        """The items that have each of these values. It warns of the values that none has."""
+        pairs, names = self.column(name, flag)
+        if pairs not in self._holders:  # with an empty last line, for an unknown value
+            self._holders[pairs] = Pairs.of(pairs.items, pairs.users(), len(names) + 1)
+        holders = self._holders[pairs].of_users(names.rows(map(canonical, values)) % (len(names) + 1))
+        if lacking := [
+            repr(value) for value, count in zip(values, holders.counts(), strict=True) if not count
+        ]:
             hint = " The run pooled rare values, so give the item file again, as --item-features."
-            warn(
-                f"No item has {values[int(rows.argmin())]!r} as its {name!r}.{hint * (self._pooled_below > 1)}"
-            )
-        if pairs not in self._holders:
-            self._holders[pairs] = Pairs.of(pairs.items, pairs.users(), len(names))
-        found = np.zeros(len(self._items), bool)
-        found[self._holders[pairs].of_users(np.unique(rows[rows != UNKNOWN])).items] = True
-        return found
+            warn(f"No item has {' or '.join(lacking)} as its {name!r}.{hint * (self._pooled_below > 1)}")
+        return holders
 
-    def _column(self, name: str, flag: str) -> Categories:
+    def column(self, name: str, flag: str) -> Categories:
         if name not in self._columns and self._source is not None:
             self._columns[name] = self._columns[self._read(name)[0]]
         if found := called(name, names := list(self._columns)):

@@ -89,7 +89,7 @@ def with_user(source: Any, users: list[str] | None, items: Vocabulary) -> Any:
         return source
     if users is not None and len(users) != 1:
         raise ConfigError(
-            "A history that names no user is for one user. For several, give (user, item) pairs."
+            "A list of items that names no user is for one user. For several, give (user, item) pairs."
         )
     return [{"user": users[0] if users else VISITOR} | row for row in rows]
 

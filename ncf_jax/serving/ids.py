@@ -1,6 +1,6 @@
 """Ids as callers give them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def as_text(ids: Ids, what: str) -> list[str]:
         [ids] if isinstance(ids, str | bytes | Path) or not isinstance(ids, Iterable) else list(ids)
     )
     for value in values:
-        if not is_id(value):
+        if type(value) is not str and not is_id(value):
             raise ConfigError(f"{what} must be ids, as text or whole numbers, and {value!r} is neither.")
     return [str(value) for value in values]
 
@@ -35,7 +35,7 @@ def as_text(ids: Ids, what: str) -> list[str]:
 def rows_of(vocabulary: Vocabulary, ids: Ids, what: str, *, skip_unknown: bool) -> NDArray[np.int32]:
     """An unknown id is an error, or with `skip_unknown` a warning and UNKNOWN. `what` is as in "3 items of a list"."""
     noun, _, where = what.partition(" ")
-    texts = as_text(ids, f"{noun}s")
+    texts = as_text(ids, f"The {noun}s {where}".strip())
     rows = vocabulary.rows(texts)
     if (unknown := np.flatnonzero(rows == UNKNOWN)).size:
         some, example = f"{counted(len(unknown), noun)} {where}".strip(), texts[unknown[0]]
@@ -45,3 +45,14 @@ def rows_of(vocabulary: Vocabulary, ids: Ids, what: str, *, skip_unknown: bool) 
             )
         warn(f"Skipped {some} that the model does not know, such as {example!r}.")
     return rows
+
+
+def listed_rows(items: Vocabulary, ids: Ids, name: str) -> NDArray[np.int32]:
+    """Those of the known items in the list of a rule, such as "allow"."""
+    if isinstance(ids, Mapping):
+        raise ConfigError(
+            f"{name}= takes one list of item ids for all users, not a dict. For lists that differ by user, "
+            "call recommend once for each user."
+        )
+    rows = rows_of(items, ids, f"item of the {name} list", skip_unknown=True)
+    return rows[rows != UNKNOWN]

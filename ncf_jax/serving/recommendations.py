@@ -1,8 +1,9 @@
 """The one path from a request to its lists: users, vectors, candidates, rules, blocks."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +12,20 @@ from ncf_jax import console
 from ncf_jax.data.interactions import PARTS, counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Rows
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Popularity, Rows
 from ncf_jax.ranking.model import Model
 from ncf_jax.ranking.search import Context
 from ncf_jax.ranking.users import Users
-from ncf_jax.serving.blocks import COLUMNS, SIMILAR_COLUMNS, Block
+from ncf_jax.serving import steering
+from ncf_jax.serving.blocks import COLUMNS, Block
 from ncf_jax.serving.history import usable_weights
 from ncf_jax.serving.reasons import explain
 from ncf_jax.serving.request import Request
 from ncf_jax.shapes import Bool
 
 LONG_SECONDS, _MANY_ITEMS = 60, 20_000
-_RANKED_PER_CAPPED = 4
-_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
+_RANKED_PER_CAPPED, _SAME_CANDIDATES_UP_TO = 4, 100
+MOST_USERS_AT_ONCE, MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
 
 
 def answer(request: Request) -> Iterator[Block]:
@@ -55,35 +57,14 @@ def answer(request: Request) -> Iterator[Block]:
             made = block(some)
             if first == size:  # the first block has paid for compiling
                 seconds = (time.monotonic() - started) * (len(users) - 2 * size) / size
-                _forecast(request.retriever or request.model, seconds)
+                forecast(request.retriever or request.model, seconds)
             personal = made.lists.items[sources[some] != "popular"]
             np.add.at(listed, personal[personal != NO_ITEM], 1)
             yield made
             advance(first + len(some), f"{first + len(some):,} users")
-    if not request.model.reranker:  # which may rightly list what is in demand for nearly everyone
+    # A re-ranker or a shop may rightly list the same items for nearly everyone.
+    if not request.model.reranker and request.pins is None and request.bias is None:
         _check_variety(request, listed)
-
-
-def similar(
-    model: Model, rows: Rows, k: int, eligible: Bool[np.ndarray, "items"], titles: Mapping[str, str] | None
-) -> Iterator[Block]:
-    """The related-items table, in one block or more."""
-    items, is_trained = model.split.items, model.trained_items[rows]
-    if (untrained := rows[~is_trained]).size:
-        warn(
-            f"There are no similar items for {counted(len(untrained), 'item')} without training interactions or "
-            f"features, such as {items[int(untrained[0])]!r}."
-        )
-    rows = rows[is_trained]
-    size = min(_MOST_USERS_AT_ONCE, max(_MOST_ROWS_AT_ONCE // min(k, len(items)), 1))
-    with console.progress("Finding similar items", max(len(rows), 1)) as advance:
-        for first in range(0, max(len(rows), 1), size):
-            started, some = time.monotonic(), rows[first : first + size]
-            lists = model.search.similar_items(some, k, eligible)
-            if first == size:
-                _forecast(model, (time.monotonic() - started) * (len(rows) - 2 * size) / size, similar=True)
-            yield Block(SIMILAR_COLUMNS, items.ids(some), lists, items, titles)
-            advance(first + len(some), "")
 
 
 def _users(request: Request) -> Users:
@@ -147,27 +128,38 @@ def _ranked(
     is_cold: Bool[np.ndarray, "users"],
     eligible: Bool[np.ndarray, "items"],
 ) -> Lists:
-    model, depth = request.model, _depth(request)
+    model, depth, bias = request.model, _depth(request), request.bias
     stages = model.second_stage
     if is_cold.all():
         lists = Lists.empty(len(is_cold), depth)
     elif stages:
-        lists = stages.top_k(context, excluded, depth, eligible)
+        # The usual candidates know nothing of the bias, so the first stage adds those that it favours.
+        k, favoured = request.config.k, None
+        if bias is not None:
+            count = min(max(k, _SAME_CANDIDATES_UP_TO), len(eligible))
+            favoured = context.first_stage(model.search, excluded, count, eligible, bias).pairs()
+        scored: Any = stages.scored(context, excluded, min(k, len(eligible)), eligible, favoured)
+        lists = Lists.best_of(scored, scored.values, depth, bias=bias)
     else:
-        lists = context.first_stage(model.search, excluded, depth, eligible)
+        lists = context.first_stage(model.search, excluded, depth, eligible, bias)
     if (cold := np.flatnonzero(is_cold)).size:
-        popularity = stages.counts(PARTS).popular if stages else model.popularity
-        lists.items[cold], lists.scores[cold] = (
-            popularity.top_k(excluded.of_users(cold), depth, eligible).items,
-            LOWEST,
-        )
-    return lists
+        popular = _popularity(request).top_k(excluded.of_users(cold), depth, eligible)
+        lists.items[cold], lists.scores[cold] = popular.items, LOWEST
+    return lists if request.pins is None else steering.pin(lists, request.pins, excluded, eligible)
+
+
+def _popularity(request: Request) -> Popularity:
+    stages = request.model.second_stage
+    popularity = stages.counts(PARTS).popular if stages else request.model.popularity
+    return popularity if request.bias is None else Popularity(np.log1p(popularity.counts) + request.bias)
 
 
 def _depth(request: Request) -> int:
-    """How many items are ranked. Caps pass over some."""
+    """How many items are ranked. Caps pass over some, and walk the same re-ranked candidates whatever `k` is."""
     depth = request.config.k
-    if request.caps:
+    if request.caps and request.model.reranker:
+        depth = _RANKED_PER_CAPPED * max(depth, _SAME_CANDIDATES_UP_TO)
+    elif request.caps:
         depth = request.config.retrieve if request.retriever else _RANKED_PER_CAPPED * depth
     return min(depth, len(request.eligible))
 
@@ -177,12 +169,12 @@ def _block_size(request: Request) -> int:
     num_items, first = len(request.eligible), request.retriever or request.model
     longest = min(request.config.retrieve, num_items) if request.retriever else _depth(request)
     pairs = _PAIRS_AT_ONCE * (16 if first.programs.ranker.factors else 1)
-    size = min(_MOST_USERS_AT_ONCE, _MOST_ROWS_AT_ONCE // longest, pairs // num_items)
+    size = min(MOST_USERS_AT_ONCE, MOST_ROWS_AT_ONCE // longest, pairs // num_items)
     per_call = first.programs.ranker.users_per_call(longest)
     return max(size // per_call, 1) * per_call
 
 
-def _forecast(first: Model, seconds: float, *, similar: bool = False) -> None:
+def forecast(first: Model, seconds: float, *, similar: bool = False) -> None:
     """`first` is the model that searches the whole catalogue."""
     if seconds > LONG_SECONDS:
         hint = " To rank only what a GMF or MF run retrieves, use --retrieve-with RUN."

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,9 @@ from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.ranking.lists import Bias, Rows
 from ncf_jax.ranking.model import Model
+from ncf_jax.serving import steering
 from ncf_jax.serving.caps import Caps
 from ncf_jax.serving.history import GivenHistory, with_user
 from ncf_jax.serving.ids import Ids, as_text
@@ -38,6 +38,8 @@ class Request:
         eligible: The items that may be listed for anybody.
         excluded: Its `seen` pairs are never listed.
         retriever: The model ranks only what this one finds.
+        pins: The items that go first.
+        bias: What boosts and novelty add to each item's score.
     """
 
     model: Model
@@ -49,6 +51,8 @@ class Request:
     caps: Caps | None = None
     retriever: Model | None = None
     titles: Mapping[str, str] | None = None
+    pins: Rows | None = None
+    bias: Bias = None
 
     @classmethod
     def read(
@@ -63,6 +67,7 @@ class Request:
         allow: Listed = None,
         block: Listed = None,
         exclude: Any = None,
+        pin: Ids | None = None,
         titles: Titles | None = None,
         **settings: Any,
     ) -> "Request":
@@ -70,21 +75,16 @@ class Request:
         described = take_sources(settings)
         refuse_unknown(settings, ListConfig, ReadConfig)
         reading = {name: settings.pop(name) for name in list(settings) if name in vars(reader.run.read)}
-        config = ListConfig(k=k, **settings) if settings or type(k) is not int else _plain_config(k)
+        config = ListConfig(k=k, **settings)
         encoding = ReadConfig(**reading).encoding if reading else None
-        has_files = any(isinstance(given, str | PathLike) for given in (titles, exclude, *described.values()))
-        usable = {"encoding": encoding} if has_files else {}
-        if history is None and reading and ReadConfig(**reading) != ReadConfig.pick(usable):
-            raise ConfigError(
-                "The reading flags apply to --history, and --encoding also to --titles. Leave them out, or add "
-                "the file that they are for."
-            )
+        if history is None and reading and ReadConfig(**reading) != ReadConfig(encoding=encoding):
+            raise ConfigError("The reading flags apply to --history. Leave them out, or add that file.")
         if "retrieve" in settings and retriever is None:
             raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
         if config.refit_users and history is None:
             raise ConfigError("--refit-users applies to --history, and none was given.")
 
-        if not (config.cap or config.where):
+        if not (config.cap or config.where or config.boost):
             require_trained_with(reader.model, described)
 
         rules = reader.read(described, allow, block, titles, encoding)
@@ -97,8 +97,10 @@ class Request:
             history = with_user(history, ids, model.split.items)
             given = GivenHistory.read(history, model, reading, reader.run.read)
             ids = list(given.users) if ids is None else ids
-        excluded = GivenHistory.of_exclusions(exclude, model, encoding)
-        request = cls.of(rules, config, ids, given, excluded, retriever)
+        excluded = GivenHistory.of_exclusions(
+            with_user(exclude, ids or [], model.split.items), model, encoding
+        )
+        request = cls.of(rules, config, ids, given, excluded, retriever, pin)
         if config.where:
             require_items(request.eligible, "--where")
         return request
@@ -112,23 +114,22 @@ class Request:
         history: GivenHistory | None = None,
         excluded: GivenHistory | None = None,
         retriever: Model | None = None,
+        pin: Ids | None = None,
     ) -> "Request":
         """From parts that have been read already."""
-        model, eligible = rules.model, rules.eligible
+        model, rules = rules.model, rules.narrow(config.filters())
         if retriever:
             retriever = retriever.approximate(config.approximate)
         else:
             model = model.approximate(config.approximate)
         caps = rules.catalogue.caps(config.caps()) if config.cap else None
-        for name, values in config.filters().items():
-            eligible = eligible & rules.catalogue.having(name, values)
-        return cls(model, config, users, eligible, history, excluded, caps, retriever, rules.titles)
-
-
-@lru_cache(1024)
-def _plain_config(k: int) -> ListConfig:
-    """Checking the defaults anew would take a good part of a live request's time."""
-    return ListConfig(k=k)
+        pins, bias = (
+            None if pin is None else steering.find_pins(rules, pin),
+            steering.find_bias(rules, config),
+        )
+        return cls(
+            model, config, users, rules.eligible, history, excluded, caps, retriever, rules.titles, pins, bias
+        )
 
 
 def _check_retriever(model: Model, retriever: Model, config: ListConfig) -> None:

@@ -1,6 +1,6 @@
 """What is the same for many requests: the catalogue, the stock and the titles. A file is read once."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,11 +13,12 @@ from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
+from ncf_jax.ranking.lists import Rows
 from ncf_jax.ranking.model import Model
 from ncf_jax.readers import item_files
 from ncf_jax.readers.features.reading import further
 from ncf_jax.serving.categories import Catalogue
-from ncf_jax.serving.ids import Ids, as_text, rows_of
+from ncf_jax.serving.ids import Ids, as_text, listed_rows
 from ncf_jax.shapes import Bool
 
 T = TypeVar("T")
@@ -30,6 +31,19 @@ class Rules(NamedTuple):
     catalogue: Catalogue
     eligible: Bool[np.ndarray, "items"]
     titles: Mapping[str, str] | None
+
+    def narrow(
+        self, where: Mapping[str, Sequence[str]], allow: Ids | None = None, exclude: Ids | None = None
+    ) -> "Rules":
+        """With the further limits of one request, which may leave no item."""
+        eligible, items = self.eligible, self.model.split.items
+        for name, values in where.items():
+            eligible = eligible & _mark(len(items), self.catalogue.holders(name, values, "--where").items)
+        if allow is not None:
+            eligible = eligible & _mark_ids(items, allow, "allow")
+        if exclude is not None:
+            eligible = eligible & ~_mark_ids(items, exclude, "exclude")
+        return self._replace(eligible=eligible)
 
 
 class RulesReader:
@@ -60,7 +74,9 @@ class RulesReader:
         model, catalogue = self._once("features", [*map(described.get, SOURCES)], encoding, with_catalogue)
         items = model.split.items
         lists = [[ids] if isinstance(ids, str) else ids for ids in (allow, block)]  # there, text is an id
-        eligible = self._once("lists", lists, items, lambda: _eligible(items, allow, block))
+        eligible = self._once(
+            "lists", lists, (items, encoding), lambda: _eligible(items, allow, block, encoding)
+        )
         named = self._once("titles", [titles], encoding, lambda: _titles(titles, encoding, items))
         return Rules(model, catalogue, eligible, named)
 
@@ -112,17 +128,23 @@ def _titles(given: Titles | None, encoding: str | None, items: Vocabulary) -> Ma
     return dict(zip(ids, named.values(), strict=True))
 
 
-def _eligible(items: Vocabulary, allow: Listed, block: Listed) -> Bool[np.ndarray, "items"]:
-    eligible = np.full(len(items), allow is None)
+def _eligible(
+    items: Vocabulary, allow: Listed, block: Listed, encoding: str | None
+) -> Bool[np.ndarray, "items"]:
+    eligible = np.ones(len(items), bool)
     for name, ids in (("allow", allow), ("block", block)):
-        if isinstance(ids, Mapping):
-            raise ConfigError(
-                f"{name}= takes one list of item ids for all users, not a dict. For lists that differ by user, "
-                "call recommend once for each user."
-            )
         if ids is not None:
-            texts = item_files.read_ids(Path(ids)) if isinstance(ids, PathLike) else as_text(ids, name)
-            rows = rows_of(items, texts, f"item of the {name} list", skip_unknown=True)
-            eligible[rows[rows != UNKNOWN]] = name == "allow"
+            texts = item_files.read_ids(Path(ids), encoding) if isinstance(ids, PathLike) else ids
+            eligible &= _mark_ids(items, texts, name) == (name == "allow")
             require_items(eligible, f"--{name}")
     return eligible
+
+
+def _mark_ids(items: Vocabulary, ids: Ids, name: str) -> Bool[np.ndarray, "items"]:
+    return _mark(len(items), listed_rows(items, ids, name))
+
+
+def _mark(count: int, rows: Rows) -> Bool[np.ndarray, "items"]:
+    marked = np.zeros(count, bool)
+    marked[rows] = True
+    return marked

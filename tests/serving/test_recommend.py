@@ -259,8 +259,8 @@ def test_encoding_applies_to_titles_without_a_history(model, tmp_path):
     path = tmp_path / "items.csv"
     path.write_text("item,title\n" + "".join(f"{item},Michał\n" for item in model.items), "cp1250")
     assert model.recommend("u1", 1, titles=path, encoding="cp1250")["title"] == ["Michał"]
-    with pytest.raises(ncf.ConfigError, match="--titles"):
-        model.recommend("u1", encoding="cp1250")
+    with pytest.raises(ncf.ConfigError, match="--history"):
+        model.recommend("u1", separator=";")
 
 
 def test_a_huge_k_lists_everything(model):
@@ -268,7 +268,7 @@ def test_a_huge_k_lists_everything(model):
 
 
 def test_json_is_streamed_block_by_block(model, trained, command, monkeypatch):
-    monkeypatch.setattr(recommendations, "_MOST_USERS_AT_ONCE", 1)
+    monkeypatch.setattr(recommendations, "MOST_USERS_AT_ONCE", 1)
     users, run = list(model.users) * 6, trained(learning_rate=0.03)
     output = command("recommend", run, "--json", "--devices", 1, "--users", *users)[1]
     assert json.loads(output) == {"recommendations": list(model.recommend(users))}

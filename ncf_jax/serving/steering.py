@@ -1,0 +1,53 @@
+"""What a shop adds to the model's order: items that are pinned, boosts, and novelty."""
+
+import math
+
+import numpy as np
+
+from ncf_jax.config.serving import ListConfig
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.errors import warn
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists, Rows
+from ncf_jax.serving.ids import Ids, listed_rows
+from ncf_jax.serving.rules import Rules
+from ncf_jax.shapes import Bool
+
+# A novelty of 1 divides the odds of a popular item by its number of users to this power.
+NOVELTY_POWER = 2.0
+
+
+def find_bias(rules: Rules, config: ListConfig) -> Bias:
+    """Scores are log-odds, so a factor is added as its logarithm, whatever a score's sign."""
+    if not (config.boost or config.novelty):
+        return None
+    bias = np.zeros(len(rules.eligible), np.float32)
+    for name, factors in config.boosts().items():
+        holders = rules.catalogue.holders(name, list(factors), "--boost")
+        logarithms = np.array([math.log(factor) for factor in factors.values()], np.float32)
+        np.add.at(bias, holders.items, logarithms[holders.users()])
+    if config.novelty:
+        # Items far below the mean differ little, or the very rarest would fill every list.
+        counts = rules.model.popularity.counts
+        bias -= config.novelty * NOVELTY_POWER * np.log1p(counts / counts.mean(), dtype=np.float32)
+    return bias
+
+
+def find_pins(rules: Rules, ids: Ids) -> Rows:
+    """In the order given, and each once."""
+    items = rules.model.split.items
+    rows = np.fromiter(dict.fromkeys(listed_rows(items, ids, "pin").tolist()), np.int32)
+    if (ruled_out := rows[~rules.eligible[rows]]).size:
+        names = ", ".join(map(repr, items.ids(ruled_out)))
+        warn(f"A pin does not override allow, block or where, which leave out {names}.")
+    return rows
+
+
+def pin(lists: Lists, pins: Rows, excluded: Pairs, eligible: Bool[np.ndarray, "items"]) -> Lists:
+    """Puts first, and without a score, those of the pins that each user may be shown."""
+    users, length = lists.items.shape
+    may_list = eligible[pins][None] & ~excluded.contains(np.arange(users)[:, None], pins[None])
+    others = np.where(np.isin(lists.items, pins), NO_ITEM, lists.items)
+    items = np.hstack([np.where(may_list, pins[None], NO_ITEM), others])
+    scores = np.hstack([np.full(may_list.shape, LOWEST, np.float32), lists.scores])
+    lines, _ = present = np.nonzero(items != NO_ITEM)
+    return Lists.first_of(users, length, lines, items[present], scores[present])
