@@ -24,6 +24,7 @@ class Kind(IntEnum):
     RETURN = 1  # which takes back earlier purchases
     CANCELLED = 2  # an order that its own status undoes
     LEFT_OUT = 3  # which says nothing
+    FAILED = 4  # an order that came to nothing, and says only that an earlier export's row of it is void
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +139,7 @@ def copies(
     """Marks the events that an earlier one of several logs has too. Equal events within one log are no copies.
 
     `keys` name the pairs, and `columns` are those of `Events`. An order that one log has as cancelled is that.
+    Whether it has failed is for the last log to say, since a payment can be tried again.
     """
     is_copy = np.zeros(len(keys), bool)
     if "times" not in columns:
@@ -146,7 +148,8 @@ def copies(
     ordered = np.sort(hashes)
     suspects = np.flatnonzero(np.isin(hashes, ordered[~starts_of_runs(ordered)]))
     kinds = columns["kinds"][suspects] if "kinds" in columns else np.zeros(len(suspects), np.int8)
-    stands, logs = kinds != Kind.CANCELLED, logs[suspects]
+    has_failed, is_uncancelled, logs = kinds == Kind.FAILED, kinds != Kind.CANCELLED, logs[suspects]
+    stands = is_uncancelled & ~has_failed
     told = {name: columns[name][suspects] for name in _TELL_APART if name in columns}
     if "types" in told:
         # Where the statuses are the types, a cancelled order no longer has the type and the weight that it had.
@@ -154,13 +157,14 @@ def copies(
         for name in told.keys() & {"types", "values"}:
             told[name][is_cancelled] = 0
     same = [*told.values(), kinds * stands, keys[suspects]]
-    order = np.lexsort((stands, logs, *same))
+    order = np.lexsort((has_failed, is_uncancelled, logs, *same))
     starts = np.any([starts_of_runs(column[order]) for column in same], axis=0)
     # The nth of some equal events in one log is the nth in another.
     places = np.arange(len(order))
     nth = places - np.maximum.accumulate(places * (starts | starts_of_runs(logs[order])))
     events = np.cumsum(starts) << 32 | nth
-    preferred = np.lexsort((stands[order], events))
+    has_ever_failed = np.isin(events, events[has_failed[order]])
+    preferred = np.lexsort((-logs[order].astype(np.int64) * has_ever_failed, is_uncancelled[order], events))
     is_copy[suspects[order[preferred]]] = ~starts_of_runs(events[preferred])
     return is_copy
 

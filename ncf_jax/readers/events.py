@@ -90,7 +90,8 @@ def _status_rules(staged: Staged) -> list[Rule]:
         if status in _TRUE and UNDONE.fullmatch(plain(names[0])):
             rules.append(Rule(f"status = {literal(status)}", Kind.CANCELLED, f"marked {shown(names[0])}"))
         elif kind := kind_of(status):
-            rules.append(_rule("status", status, Kind.CANCELLED if kind == Kind.RETURN else kind))
+            of_status = {Kind.RETURN: Kind.CANCELLED, Kind.LEFT_OUT: Kind.FAILED}
+            rules.append(_rule("status", status, of_status.get(kind, kind)))
     return rules
 
 

@@ -15,7 +15,7 @@ from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.formats.text import as_text
 from ncf_jax.readers.sources import CANDIDATES
 from ncf_jax.readers.staging import Input
-from ncf_jax.readers.table import Columns, EmptyError, Format, ReadRequest, Table, shown
+from ncf_jax.readers.table import Columns, EmptyError, File, Format, ReadRequest, Table, shown
 from ncf_jax.readers.tolerant.fields import SPACE
 from ncf_jax.readers.tolerant.names import plain
 
@@ -35,7 +35,7 @@ _REFUSED_FLAGS = {
 
 
 def file_tables(
-    paths: Sequence[str], request: ReadRequest, report: Report
+    paths: Sequence[str | File], request: ReadRequest, report: Report
 ) -> Iterator[tuple[int | None, Table]]:
     """Each table that has rows, with its part in a ready split or None."""
     empty, any_rows = None, False

@@ -20,7 +20,7 @@ from ncf_jax.readers.formats.dispatch import open_table
 from ncf_jax.readers.inputs import file_tables, with_columns
 from ncf_jax.readers.sources import printable
 from ncf_jax.readers.staging import Input
-from ncf_jax.readers.table import ReadRequest, Table
+from ncf_jax.readers.table import File, ReadRequest, Table
 from ncf_jax.readers.times import check_time_format
 from ncf_jax.readers.workspace import QueryError, open_workspace
 
@@ -143,6 +143,9 @@ def _parsed(
         tables: Iterable[tuple[int | None, Table]]
         if paths:
             tables = file_tables(paths, request, report)
+        elif isinstance(source, list) and source and isinstance(source[0], File):
+            tables = file_tables(source, request, report)
+            name = ", ".join(file.name for file in source[:3]) + (", ..." if len(source) > 3 else "")
         else:
             tables = [(None, open_table(frame, request)) for frame in _frames(source)]
             name = tables[0][1].name

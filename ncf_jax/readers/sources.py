@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from ncf_jax.data.interactions import TEST, TRAIN, VALIDATION, Report, counted
@@ -37,8 +38,12 @@ _DELTA = (
 _MAIN_FILES = (r"u\.data", r"(ratings|interactions)\..*", r".*\.inter", r"user_artists\.dat")
 
 
-def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iterator[tuple[int | None, File]]:
-    """Each file with its part, train first, unpacked only when it is reached."""
+def files_of(paths: Sequence[Any], workspace: Workspace, report: Report) -> Iterator[tuple[int | None, File]]:
+    """Each file with its part, train first, unpacked only when it is reached. `paths` may come from `find`."""
+    if isinstance(paths[0], File):
+        for file in paths:
+            yield from _open(None, file, workspace, report, depth=0)
+        return
     if len(paths) == 1 and os.path.isdir(paths[0]):  # noqa: PTH112 - Path.is_dir raises on bad names
         names = {path.relative_to(paths[0]).as_posix(): path for path in _below(Path(paths[0]))}
         chosen, depth = _choose(paths[0], sorted(names), report, by_name=True), 0
@@ -49,6 +54,13 @@ def files_of(paths: Sequence[str], workspace: Workspace, report: Report) -> Iter
     for part, name in chosen:
         file = File(printable(names[name]), names[name], _partitions(PurePosixPath(name).parts[depth:-1]))
         yield from _open(part, file, workspace, report, depth=0)
+
+
+def find(pattern: str) -> list[File]:
+    """All data files that a path, a folder or a glob names, so that some of them can be read as one log."""
+    depth = len((Path(pattern) if os.path.isdir(pattern) else _base(pattern)).parts)  # noqa: PTH112
+    paths = sorted(_matches(pattern, Report()))
+    return [File(printable(path), path, _partitions(path.parts[depth:-1])) for path in paths]
 
 
 def printable(path: str | Path) -> str:
