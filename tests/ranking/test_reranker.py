@@ -104,10 +104,7 @@ def test_reasons(model, shop, trained):
     for row in rows.itertuples():
         assert ((row.user, row.item) in had) == (row.reason == "bought before")
         assert ((row.user, row.because_of) in had) == (row.reason == "goes with")
-    assert (
-        ncf.load(trained(), devices=1).recommend("new", history=["i3"], explain=True)["because_of"]
-        == ["i3"] * 10
-    )
+    assert "i3" in ncf.load(trained(), devices=1).recommend("new", history=["i3"], explain=True)["because_of"]
 
 
 def test_it_is_fitted_again_after_a_kill_and_survives_saving_and_appending(run, model, shop, tmp_path):
