@@ -174,8 +174,8 @@ class Recommender:
         The score is the logit or, where the model has a re-ranker, that one's.
 
         A user whom the model was not trained on is fitted to their `history`, or else gets popular items.
-        Where that can happen, a column `source` says "model", "history" or "popular". A call for one user
-        compiles nothing after the first of its kind, and may come from any thread.
+        Where that can happen, a column `source` says "model", "history", "cart" or "popular". A call for one
+        user compiles nothing after the first of its kind, and may come from any thread.
 
         Args:
             users: One id or several. The default is everyone in `history`, or without that all of `self.users`.
@@ -187,6 +187,8 @@ class Recommender:
                 follow what the run has stored, in the order of their times and then in the order given. They are
                 read with the run's flags, unless settings of `ncf.read` are given. All of their items count as
                 seen, also those that are labelled 0 or below `min_value`.
+            cart: The items of one cart. The list is what goes into the same basket, for each of `users` or a visitor.
+            carts: Many carts, as a log such as `cart,item`, perhaps with users. The lists' `user` is the cart.
             explain: Add the columns `reason` and `because_of`, which names an item of the history.
             refit_users: With a model of ids alone, fit the known users of `history` anew, to all their items.
             keep_seen: Do not leave out what a user has had, in the run's data or in `history`.

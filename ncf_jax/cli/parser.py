@@ -88,6 +88,9 @@ def build() -> Parser:
     recommend.add_argument(
         "--history", metavar="DATA", help="interactions of the users to recommend for, new ones too"
     )
+    recommend.add_argument(
+        "--carts", metavar="DATA", help="complete these carts: a log such as cart,item, perhaps with users"
+    )
     for side in ("item", "user"):
         recommend.add_argument(
             f"--{side}-features", metavar="FILE", help=f"add new {side}s by their features, with no training"

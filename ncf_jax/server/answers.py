@@ -17,6 +17,7 @@ from ncf_jax.runs.loading import RunInfo
 from ncf_jax.server.messages import Event, ListQuery, SimilarQuery
 from ncf_jax.serving import recommendations
 from ncf_jax.serving.blocks import Block
+from ncf_jax.serving.carts import Carts
 from ncf_jax.serving.history import VISITOR, GivenHistory
 from ncf_jax.serving.request import Request
 from ncf_jax.serving.rules import Rules
@@ -49,9 +50,10 @@ class Answers:
         settings = {name: value for name, value in query if name in ListConfig.names() and value}
         config = ListConfig(approximate=self.approximate, **settings)
         excluded = GivenHistory.of_exclusions(pairs, model, None)
+        carts = Carts.of_items(query.cart, [user], model) if query.cart else None
         with collected_warnings() as warnings:  # of the rules, which the caller can mend
             rules = self.rules.narrow({}, query.allow)
-            request = Request.of(rules, config, [user], history, excluded, pin=query.pin or None)
+            request = Request.of(rules, config, [user], history, excluded, pin=query.pin or None, carts=carts)
         return self._listed(recommendations.answer(request), warnings)
 
     @collected_warnings()
@@ -72,7 +74,8 @@ class Answers:
             self.similar(SimilarQuery(item=item, k=k))
             for cap in ({}, dict.fromkeys(features[:1], k)):
                 self.recommendations(ListQuery(user=user, k=k, cap=cap))
-        self.recommendations(ListQuery(user=user, novelty=1))
+        for cart in ([], [item]):
+            self.recommendations(ListQuery(user=user, cart=cart, novelty=1, explain=True))
         for history in ([], [Event(item=item)]):
             self.recommendations(ListQuery(history=history, explain=True))
 

@@ -38,6 +38,7 @@ class ListQuery(BaseModel, extra="forbid"):
     history: list[Annotated[Event, BeforeValidator(_as_event, Event | ShortText | int)]] = Field(
         default=[], max_length=MOST_EVENTS, description="Oldest first"
     )
+    cart: list[Id] = Field(default=[], max_length=MOST_EVENTS, description="List what goes with these items")
     keep_seen: bool = False
     where: dict[ShortText, Values] = Field(default={}, max_length=MOST_FEATURES)
     cap: dict[ShortText, Count] = Field(default={}, max_length=MOST_FEATURES)
@@ -70,7 +71,7 @@ class Item(BaseModel):
 class Items(BaseModel):
     id: str = Field(description="Of this answer, as --log-lists records it")
     items: list[Item]
-    source: str = Field(description="model, history or popular")
+    source: str = Field(description="model, history, cart or popular")
     run: str = Field(description="The name of the run's folder")
     warnings: list[str] = Field(default=[], description="Such as that no item has a value of `where`")
 

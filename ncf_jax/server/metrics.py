@@ -21,5 +21,5 @@ class Metrics:
         # A series would otherwise appear at 1, and `increase()` would miss its first event.
         for result in ("served", "failed"):
             self.loads.labels(result)
-        for source in ("model", "history", "popular"):
+        for source in ("model", "history", "cart", "popular"):
             self.lists.labels(source)

@@ -32,11 +32,12 @@ def answer(request: Request) -> Iterator[Block]:
     """At least one block, so that a file gets its header."""
     split, ids = request.model.split, request.users
     users = _users(request)
-    sources = _sources(request, users)
+    users = request.carts.attach(users) if request.carts else users
+    sources, names = _sources(request, users), request.carts.ids if request.carts else ids
     if (cold := np.flatnonzero(sources == "popular")).size:
         warn(
             f"Popular items go to {counted(len(cold), 'user')} whom the model does not know from training "
-            f"and who came with no usable --history, such as {(ids or split.users)[int(cold[0])]!r}."
+            f"and who came with no usable --history, such as {(names or split.users)[int(cold[0])]!r}."
         )
 
     def block(some: Rows) -> Block:
@@ -44,7 +45,8 @@ def answer(request: Request) -> Iterator[Block]:
         context, is_cold = _context(request, users.take(some), owners), sources[some] == "popular"
         lists = _lists(request, context, owners, is_cold)
         reasons = explain(request.model, context, lists, is_cold) if request.config.explain else None
-        shown = sources[some] if request.history or cold.size else None
+        shown = sources[some] if request.history or request.carts or cold.size else None
+        owners = [request.carts.ids[line] for line in some.tolist()] if request.carts else owners
         return Block(COLUMNS, owners, lists, split.items, request.titles, shown, reasons)
 
     if len(users) <= 1:  # a live request shows no progress
@@ -63,7 +65,7 @@ def answer(request: Request) -> Iterator[Block]:
             yield made
             advance(first + len(some), f"{first + len(some):,} users")
     # A re-ranker or a shop may rightly list the same items for nearly everyone.
-    if not request.model.reranker and request.pins is None and request.bias is None:
+    if not request.stage and request.pins is None and request.bias is None:
         _check_variety(request, listed)
 
 
@@ -89,7 +91,8 @@ def _stages(request: Request) -> list[Model]:
 
 def _sources(request: Request, users: Users) -> NDArray[np.str_]:
     sources, *others = (stage.sources(users.within(stage.split)) for stage in _stages(request))
-    return np.where(others[0] == "popular", "popular", sources) if others else sources
+    sources = np.where(others[0] == "popular", "popular", sources) if others else sources
+    return np.where(users.cart.counts() > 0, "cart", sources) if users.cart else sources
 
 
 def _context(request: Request, users: Users, ids: list[str]) -> Context:
@@ -128,24 +131,32 @@ def _ranked(
     is_cold: Bool[np.ndarray, "users"],
     eligible: Bool[np.ndarray, "items"],
 ) -> Lists:
-    model, depth, bias = request.model, _depth(request), request.bias
-    stages = model.second_stage
+    depth, k = _depth(request), min(request.config.k, len(eligible))
     if is_cold.all():
         lists = Lists.empty(len(is_cold), depth)
-    elif stages:
-        # The usual candidates know nothing of the bias, so the first stage adds those that it favours.
-        k, favoured = request.config.k, None
-        if bias is not None:
-            count = min(max(k, _SAME_CANDIDATES_UP_TO), len(eligible))
-            favoured = context.first_stage(model.search, excluded, count, eligible, bias).pairs()
-        scored: Any = stages.scored(context, excluded, min(k, len(eligible)), eligible, favoured)
-        lists = Lists.best_of(scored, scored.values, depth, bias=bias)
+    elif stage := request.stage:
+        scored: Any = stage.scored(
+            context, excluded, k, eligible, _favoured(request, context, excluded, eligible)
+        )
+        lists = Lists.best_of(scored, scored.values, depth, bias=request.bias)
     else:
-        lists = context.first_stage(model.search, excluded, depth, eligible, bias)
+        lists = context.first_stage(request.model.search, excluded, depth, eligible, request.bias)
     if (cold := np.flatnonzero(is_cold)).size:
         popular = _popularity(request).top_k(excluded.of_users(cold), depth, eligible)
         lists.items[cold], lists.scores[cold] = popular.items, LOWEST
     return lists if request.pins is None else steering.pin(lists, request.pins, excluded, eligible)
+
+
+def _favoured(
+    request: Request, context: Context, excluded: Pairs, eligible: Bool[np.ndarray, "items"]
+) -> Pairs | None:
+    """Further candidates, since the usual ones know nothing of the bias."""
+    if request.bias is None:
+        return None
+    count = min(max(request.config.k, _SAME_CANDIDATES_UP_TO), len(eligible))
+    if request.carts:  # which need have no user's vector
+        return _popularity(request).top_k(excluded, count, eligible).pairs()
+    return context.first_stage(request.model.search, excluded, count, eligible, request.bias).pairs()
 
 
 def _popularity(request: Request) -> Popularity:
@@ -157,7 +168,7 @@ def _popularity(request: Request) -> Popularity:
 def _depth(request: Request) -> int:
     """How many items are ranked. Caps pass over some, and walk the same re-ranked candidates whatever `k` is."""
     depth = request.config.k
-    if request.caps and request.model.reranker:
+    if request.caps and request.stage:
         depth = _RANKED_PER_CAPPED * max(depth, _SAME_CANDIDATES_UP_TO)
     elif request.caps:
         depth = request.config.retrieve if request.retriever else _RANKED_PER_CAPPED * depth

@@ -10,10 +10,12 @@ from ncf_jax.config.data import ReadConfig, take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.errors import ConfigError, DataError
+from ncf_jax.ranking.carts.stage import CartStage
 from ncf_jax.ranking.lists import Bias, Rows
 from ncf_jax.ranking.model import Model
-from ncf_jax.serving import steering
+from ncf_jax.ranking.reranking import SecondStage
 from ncf_jax.serving.caps import Caps
+from ncf_jax.serving.carts import Carts
 from ncf_jax.serving.history import GivenHistory, with_user
 from ncf_jax.serving.ids import Ids, as_text
 from ncf_jax.serving.rules import (
@@ -25,6 +27,7 @@ from ncf_jax.serving.rules import (
     require_trained_with,
     with_features,
 )
+from ncf_jax.serving.steering import find_bias, find_pins
 from ncf_jax.shapes import Bool
 
 
@@ -53,6 +56,7 @@ class Request:
     titles: Mapping[str, str] | None = None
     pins: Rows | None = None
     bias: Bias = None
+    carts: Carts | None = None
 
     @classmethod
     def read(
@@ -64,6 +68,8 @@ class Request:
         /,
         *,
         history: Any = None,
+        cart: Ids | None = None,
+        carts: Any = None,
         allow: Listed = None,
         block: Listed = None,
         exclude: Any = None,
@@ -77,8 +83,13 @@ class Request:
         reading = {name: settings.pop(name) for name in list(settings) if name in vars(reader.run.read)}
         config = ListConfig(k=k, **settings)
         encoding = ReadConfig(**reading).encoding if reading else None
-        if history is None and reading and ReadConfig(**reading) != ReadConfig(encoding=encoding):
-            raise ConfigError("The reading flags apply to --history. Leave them out, or add that file.")
+        if (
+            history is None
+            and carts is None
+            and reading
+            and ReadConfig(**reading) != ReadConfig(encoding=encoding)
+        ):
+            raise ConfigError("The reading flags apply to --history and --carts. Leave them out, or add one.")
         if "retrieve" in settings and retriever is None:
             raise ConfigError("--retrieve applies to --retrieve-with, and none was given.")
         if config.refit_users and history is None:
@@ -92,6 +103,8 @@ class Request:
         if retriever:
             retriever = with_features(retriever, reader.for_the_model(described), encoding)
             _check_retriever(model, retriever, config)
+        if found := Carts.read(cart, carts, ids, model, reading, reader.run.read):
+            ids = found.users
         is_empty = ids is not None and isinstance(history, list | tuple) and not history
         if history is not None and not is_empty:
             history = with_user(history, ids, model.split.items)
@@ -100,7 +113,7 @@ class Request:
         excluded = GivenHistory.of_exclusions(
             with_user(exclude, ids or [], model.split.items), model, encoding
         )
-        request = cls.of(rules, config, ids, given, excluded, retriever, pin)
+        request = cls.of(rules, config, ids, given, excluded, retriever, pin, found)
         if config.where:
             require_items(request.eligible, "--where")
         return request
@@ -115,6 +128,7 @@ class Request:
         excluded: GivenHistory | None = None,
         retriever: Model | None = None,
         pin: Ids | None = None,
+        carts: Carts | None = None,
     ) -> "Request":
         """From parts that have been read already."""
         model, rules = rules.model, rules.narrow(config.filters())
@@ -123,13 +137,14 @@ class Request:
         else:
             model = model.approximate(config.approximate)
         caps = rules.catalogue.caps(config.caps()) if config.cap else None
-        pins, bias = (
-            None if pin is None else steering.find_pins(rules, pin),
-            steering.find_bias(rules, config),
-        )
-        return cls(
-            model, config, users, rules.eligible, history, excluded, caps, retriever, rules.titles, pins, bias
-        )
+        pins, bias = None if pin is None else find_pins(rules, pin), find_bias(rules, config)
+        limits = rules.eligible, history, excluded, caps
+        return cls(model, config, users, *limits, retriever, rules.titles, pins, bias, carts)
+
+    @property
+    def stage(self) -> CartStage | SecondStage | None:
+        """What ranks in place of the first stage."""
+        return self.model.cart_stage if self.carts else self.model.second_stage
 
 
 def _check_retriever(model: Model, retriever: Model, config: ListConfig) -> None:

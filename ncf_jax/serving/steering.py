@@ -12,8 +12,8 @@ from ncf_jax.serving.ids import Ids, listed_rows
 from ncf_jax.serving.rules import Rules
 from ncf_jax.shapes import Bool
 
-# A novelty of 1 divides the odds of a popular item by its number of users to this power.
-NOVELTY_POWER = 2.0
+# A novelty of 1 divides an item's odds by its popularity to this power. Beyond it, coverage falls again.
+NOVELTY_POWER = 1.5
 
 
 def find_bias(rules: Rules, config: ListConfig) -> Bias:
