@@ -124,8 +124,9 @@ def _ranges(
         members = np.arange(*rows[0].searchsorted([first, stop]))
         some = entries.of_users(members).renumbered(rows[0][members] - first, rows[1], stop - first)
         columns: dict[str, Any] = {"parts": np.full(len(some), part, np.uint8)}
-        if old.train.values is not None:  # a day whose values are all 1 has none, since they look like labels
-            columns["values"] = np.ones(len(some), np.float32)
+        # A day whose positives are all 1 has no values, since they look like labels. Its cancelled rows may have more.
+        if old.train.values is not None:
+            columns["values"] = some.columns().get("amounts", np.ones(len(some), np.float32))
         return Events(some.offsets, **columns | some.columns()).retyped(names, types)
 
     def as_read(log: Split | Interactions, *span: int) -> Events:
