@@ -56,7 +56,8 @@ def keep(staged: Staged, source: str, is_history: bool, has_targets: bool | None
         if not found and role in report.columns:
             report.notes.append(f"the {role} column is empty")
     time = found_times or Times("NULL::BIGINT", staged.usable, are_dates=False)
-    selected = f"user, item, part, event, status, basket, place, file, {time.sql} AS time, {value or 'NULL::DOUBLE'} AS value"
+    selected = f"user, item, part, event, status, basket, place, file, {time.sql} AS time"
+    selected += f", {value or 'NULL::DOUBLE'} AS value"
     parsed, types = f"(SELECT {selected} FROM {time.source})", events.of(staged, source, has_targets)
     if time.source != staged.usable:
         # Dates that take a regular expression to read are read once.

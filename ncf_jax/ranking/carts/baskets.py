@@ -21,7 +21,7 @@ LEAST_SHARE, EVENTS_IN_A_ROW = 0.1, 8
 
 @dataclass(frozen=True)
 class Baskets:
-    """Of two items or more, newest first. Without dates, those are newest that have the fewest of their user's after."""
+    """Of two items or more, newest first. Without dates, each user's last is among the newest."""
 
     items: Pairs
     users: Rows
@@ -35,7 +35,7 @@ class Baskets:
     def sample(cls, split: Split, parts: tuple[str, ...]) -> "Baskets":
         """The newest, as many as `MOST_WORK` allows."""
         random, are_real, kept = np.random.default_rng(0), has_baskets(split, parts), None
-        for rows in _ranges(split, parts):
+        for rows in ranges_of_users(split, parts):
             found = cls._of(targets(split, split.events(*parts, users=rows)), rows, are_real, split, random)
             found = found._joined(kept) if kept else found
             order = np.argsort(found.ages, kind="stable")
@@ -83,7 +83,8 @@ def targets(split: Split, events: Events) -> Events:
     return events.where(split.task.is_target(events, split.event_types))
 
 
-def _ranges(split: Split, parts: tuple[str, ...]) -> Iterator[Rows]:
+def ranges_of_users(split: Split, parts: tuple[str, ...]) -> Iterator[Rows]:
+    """The rows of all users, a bounded number of events at a time."""
     offsets = np.sum([split.entries(part).offsets for part in parts], 0)
     return (np.arange(first, stop) for first, stop in user_ranges(offsets))
 

@@ -103,7 +103,7 @@ class CartStage:
             yield some, Candidates(self.baskets, self._with_stand_ins(users.cart), history)
 
     def _with_stand_ins(self, carts: Pairs) -> Pairs:
-        """A cart of which no item was in a counted basket gains the solved item whose vector is nearest to its first."""
+        """A cart with no item from a counted basket gains the solved item whose vector is nearest to its first."""
         owners = carts.users()
         is_linked = np.bincount(owners, self.baskets.demand[0, carts.items], carts.num_users) > 0
         usable = ~is_linked[owners] & self.vectors.trained_items[carts.items]
