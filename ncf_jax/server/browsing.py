@@ -30,7 +30,7 @@ MOST_FOUND, MOST_VALUES, MOST_WORDS = 100, 200, 8
 _FOLDER = resources.files(__package__) / "page"
 PAGE_FILES = {"/" if file.name == "index.html" else f"/page/{file.name}": file for file in _FOLDER.iterdir()}
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; connect-src 'self'; script-src 'self'; style-src 'self'",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; form-action 'none'",
     "Cache-Control": "no-cache",
 }
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax.data.events import Events
-from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.pairs import Pairs, Ragged
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.ranking.lists import NO_ITEM, Lists, Rows
 from ncf_jax.ranking.model import Model
@@ -23,35 +22,37 @@ MOST_ITEMS, MOST_TRIALS = 128, 10  # of a history, that are looked at and that a
 LEAST_COSINE, LEAST_RISE = 0.2, 0.01
 _USERS_AT_ONCE, _PAIRS_AT_ONCE = 512, 1 << 16
 
+Listed = Int[np.ndarray, "users k"]  # rows of items, or NO_ITEM
+
 
 class Reasons(NamedTuple):
     codes: Int[np.ndarray, "users k"]  # places in REASONS
-    items: Int[np.ndarray, "users k"]  # of the history, or NO_ITEM
+    items: Listed  # of the history or the cart
 
 
 def explain(model: Model, context: Context, lists: Lists, is_cold: NDArray[np.bool_]) -> Reasons:
     count, k = lists.items.shape
     reasons = Reasons(np.full((count, k), IN_DEMAND, np.int8), np.full((count, k), NO_ITEM, np.int32))
     lines = np.flatnonzero(~is_cold & (lists.items != NO_ITEM).any(1))
-    size = int(np.clip(_PAIRS_AT_ONCE // max(k, 1), 1, _USERS_AT_ONCE))
+    size = min(_PAIRS_AT_ONCE // (k + 1) + 1, _USERS_AT_ONCE)
     for first in range(0, len(lines), size):
         some = lines[first : first + size]
         reasons.codes[some], reasons.items[some] = _explain(model, context.take(some), lists.items[some])
     return reasons
 
 
-def _explain(model: Model, context: Context, listed: Int[np.ndarray, "users k"]) -> Reasons:
-    users, lines = context.users, np.arange(len(listed))[:, None]
-    codes = np.full(listed.shape, GOES_WITH)
-    if stages := model.second_stage:
-        pairs = Lists(listed, None).pairs()
-        codes = _compare_inputs(stages, context, pairs)[pairs.find(lines, listed)]
+def _explain(model: Model, context: Context, listed: Listed) -> Reasons:
+    users, lines, pairs = context.users, np.arange(len(listed))[:, None], Lists(listed, None).pairs()
+    places, own = pairs.find(lines, listed), np.where(users.seen.contains(lines, listed), BOUGHT, VIEWED)
+    if users.cart is not None:
+        causes = _find_in_cart(model, users, listed, model.cart_stage.closest(context, pairs)[places])
+        return Reasons(np.select([causes != NO_ITEM, own == BOUGHT], [GOES_WITH, BOUGHT], OVERALL), causes)
+    stages = model.second_stage
     had = users.events.bare().merged() if stages or model.net.user_encoder else _in_vector(model, users)
-    is_own = had.contains(lines, listed)
-    codes[is_own] = np.where(users.seen.contains(lines, listed), BOUGHT, VIEWED)[is_own]
-    causes = _find_causes(model, users, np.where(codes == GOES_WITH, listed, NO_ITEM))
-    codes[(codes == GOES_WITH) & (causes == NO_ITEM)] = OVERALL
-    return Reasons(codes, causes)
+    codes = _compare_inputs(stages, context, pairs)[places] if stages else GOES_WITH
+    codes = np.where(had.contains(lines, listed), own, codes)
+    causes = _find_in_history(model, users, np.where(codes == GOES_WITH, listed, NO_ITEM))
+    return Reasons(np.where((codes == GOES_WITH) & (causes == NO_ITEM), OVERALL, codes), causes)
 
 
 def _compare_inputs(stages: SecondStage, context: Context, pairs: Pairs) -> NDArray[np.int64]:
@@ -73,14 +74,14 @@ def _in_vector(model: Model, users: Users) -> Pairs:
     return trained.union(had.where((model.sources(users) == "history")[had.users()]))
 
 
-def _find_causes(
-    model: Model, users: Users, listed: Int[np.ndarray, "users k"]
-) -> Int[np.ndarray, "users k"]:
-    """For each listed item, the nearest item of the history that raised its score, or NO_ITEM.
+def _find_in_cart(model: Model, users: Users, listed: Listed, closest: Listed) -> Listed:
+    cart = _padded(users.cart)
+    is_closest = (closest[..., None] == cart[:, None]) & (cart != NO_ITEM)[:, None]
+    return _find_causes(model, users, listed, cart, is_closest.astype(float), np.zeros(cart.shape, bool))
 
-    A trained row cannot be had without one of its items, so those count if they are near enough. An item that is
-    read with the request is left out, to see whether the score falls.
-    """
+
+def _find_in_history(model: Model, users: Users, listed: Listed) -> Listed:
+    """A trained row cannot be had without one of its items, so those need no trial if they are near enough."""
     low = _of_low_value(model, users)
     if model.net.user_encoder is not None:  # which reads the stored events with the request too
         events = users.events if model.reranker else users.sequences()
@@ -89,43 +90,56 @@ def _find_causes(
     usable = stored.union(users.given.bare().merged()) if users.given else stored
     events = users.events.bare().last_of_each_item()
     keys = events.users(), events.items
-    events = events.where(usable.contains(*keys) & ~low.contains(*keys))
-    history, lines = _padded(events.latest(MOST_ITEMS)), np.arange(len(users))[:, None]
+    history = _padded(events.where(usable.contains(*keys) & ~low.contains(*keys)))
+    is_stored = stored.contains(np.arange(len(users))[:, None], history)
+    cosines = model.vectors.directions[listed] @ model.vectors.directions[history].swapaxes(1, 2)
+    cosines *= (history != NO_ITEM)[:, None] & (~is_stored[:, None] | (cosines >= LEAST_COSINE))
+    return _find_causes(model, users, listed, history, cosines, is_stored)
 
-    directions = model.vectors.directions
-    cosines = directions[listed] @ directions[history].swapaxes(1, 2)
-    is_certain = stored.contains(lines, history)
-    is_possible = (listed != NO_ITEM)[..., None] & (history != NO_ITEM)[:, None]
-    is_possible &= cosines > np.where(is_certain, LEAST_COSINE, 0)[:, None]
-    cosines[~is_possible] = -np.inf
+
+def _find_causes(
+    model: Model,
+    users: Users,
+    listed: Listed,
+    history: Int[np.ndarray, "users items"],
+    nearness: Float[np.ndarray, "users k items"],
+    is_checked: Bool[np.ndarray, "users items"],
+) -> Listed:
+    """For each listed item, the nearest one of the history that raises its score, or NO_ITEM.
+
+    Only a `nearness` above 0 counts. Each trial checks one more item of every user, for the top of the list first.
+    """
+    lines = np.arange(len(users))[:, None]
+    nearness[listed == NO_ITEM] = 0
     for _ in range(MOST_TRIALS):
-        nearest = cosines.argmax(2)
-        is_open = ~is_certain[lines, nearest] & (cosines.max(2) > -np.inf)
+        nearest = nearness.argmax(2)
+        is_open = ~is_checked[lines, nearest] & (nearness.max(2) > 0)
         if not (some := np.flatnonzero(is_open.any(1))).size:
             break
         tried = nearest[some, is_open[some].argmax(1)]
-        is_raised = _raises(model, users.take(some), history[some, tried], listed[some])
-        cosines[some, :, tried] = np.where(is_raised, cosines[some, :, tried], -np.inf)
-        is_certain[some, tried] = True
-    cosines = np.where(is_certain[:, None], cosines, -np.inf)
-    return np.where(cosines.max(2) > -np.inf, history[lines, cosines.argmax(2)], NO_ITEM)
+        nearness[some, :, tried] *= _raises(model, users.take(some), history[some, tried], listed[some])
+        is_checked[some, tried] = True
+    nearness *= is_checked[:, None]
+    return np.where(nearness.max(2) > 0, history[lines, nearness.argmax(2)], NO_ITEM)
 
 
-def _raises(
-    model: Model, users: Users, items: Rows, listed: Int[np.ndarray, "users k"]
-) -> Bool[np.ndarray, "users k"]:
-    """Whether each user's given events with this item raise the listed items, or are all that the list rests on."""
-    given: Any = users.given
-    without = replace(users, given=given.where(given.items != items[given.users()]))
-    is_lower = _scores(model, without, listed) < _scores(model, users, listed) - LEAST_RISE
-    return is_lower | (model.sources(without) == "popular")[:, None]
+def _raises(model: Model, users: Users, items: Rows, listed: Listed) -> Bool[np.ndarray, "users k"]:
+    """Whether the scores fall without this item of each user's request, or there is then nothing to rank by."""
+    if (cart := users.cart) is not None:
+        without = replace(users, cart=(rest := cart.where(cart.items != items[cart.users()])))
+        is_all = rest.counts() == 0
+    else:
+        given: Any = users.given
+        without = replace(users, given=given.where(given.items != items[given.users()]))
+        is_all = model.sources(without) == "popular"
+    return is_all[:, None] | (_score(model, without, listed) < _score(model, users, listed) - LEAST_RISE)
 
 
-def _scores(model: Model, users: Users, items: Int[np.ndarray, "users k"]) -> Float[np.ndarray, "users k"]:
-    pairs, context = Lists(items, None).pairs(), Context.of(users, model.search)
-    stages = model.second_stage
-    scores = stages.pair_scores(context, pairs) if stages else model.pair_scores(context.vectors, pairs)
-    return scores[pairs.find(np.arange(len(users))[:, None], items)]
+def _score(model: Model, users: Users, listed: Listed) -> Float[np.ndarray, "users k"]:
+    pairs, context = Lists(listed, None).pairs(), Context.of(users, model.search)
+    stage = model.second_stage if users.cart is None else model.cart_stage
+    scores = stage.pair_scores(context, pairs) if stage else model.pair_scores(context.vectors, pairs)
+    return scores[pairs.find(np.arange(len(users))[:, None], listed)]
 
 
 def _of_low_value(model: Model, users: Users) -> Pairs:
@@ -139,8 +153,9 @@ def _of_low_value(model: Model, users: Users) -> Pairs:
     return low
 
 
-def _padded(events: Events) -> Int[np.ndarray, "users items"]:
-    """Each user's items, the latest first."""
-    items = np.full((events.num_users, events.counts().max(initial=1)), NO_ITEM)
-    items[events.users(), events.places_from_end()] = events.items
+def _padded(entries: Ragged) -> Int[np.ndarray, "users items"]:
+    """Each user's last items, the latest first."""
+    entries = entries.where(entries.places_from_end() < MOST_ITEMS)
+    items = np.full((entries.num_users, entries.counts().max(initial=1)), NO_ITEM)
+    items[entries.users(), entries.places_from_end()] = entries.items
     return items
