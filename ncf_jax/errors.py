@@ -1,7 +1,7 @@
 """The errors and warnings that users see. Each names its cause and what to do next."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib.util import find_spec
@@ -28,6 +28,14 @@ class StorageError(NcfError):
 
 class TrainingError(NcfError):
     """Training cannot go on. The run keeps its last good checkpoint."""
+
+
+class GateError(NcfError):
+    """An update was refused for these `reasons`, and its link was left alone. The command exits with 1."""
+
+    def __init__(self, message: str, reasons: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.reasons = list(reasons)
 
 
 class NcfWarning(UserWarning):

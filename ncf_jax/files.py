@@ -1,11 +1,14 @@
 """Files that appear whole or not at all, and that show when they are damaged."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
+import signal
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -78,6 +81,19 @@ def stamp(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
         if S_ISREG((status := Path(path).expanduser().stat()).st_mode):
             return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
     return None
+
+
+def is_open_for_writing(path: Path) -> bool:
+    """Linux refuses a read lease on such a file. It tells only the file's owner and root."""
+    if sys.platform == "linux":
+        with suppress(OSError), path.expanduser().open("rb") as file:
+            # A writer that comes now would send a fatal SIGIO.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                return True
+    return False
 
 
 def cache_folder() -> Path:

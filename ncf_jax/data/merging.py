@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ncf_jax.config.data import ReadConfig
 from ncf_jax.data import arrays, negatives, store
 from ncf_jax.data.events import Events, copies
 from ncf_jax.data.interactions import COPY, PARTS, TRAIN, Interactions, Report, assemble
 from ncf_jax.data.negatives import NegativeEvents
 from ncf_jax.data.pairs import Pairs, Ragged, user_ranges
 from ncf_jax.data.splits import Split
-from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
+from ncf_jax.data.vocabulary import NO_IDS, UNKNOWN, Vocabulary
 from ncf_jax.shapes import Bool
+
+_ODD = 0x5851F42D4C957F2D  # spreads the keys, so that with a time each makes a hash of an event
 
 
 class Found(NamedTuple):
@@ -47,6 +50,36 @@ def found_in(
             for marks, marked in zip(found, (hits, same, earlier), strict=True):
                 marks[span.start + marked] = True
     return found
+
+
+def are_stored(day: Interactions, old: Split) -> Bool[np.ndarray, "entries"]:
+    """Marks the day's entries whose user, item and time a split has, also where a return has taken them back."""
+    entries, found = day.entries, np.zeros(len(day.entries), bool)
+    if entries.times is None or old.train.times is None or not len(entries):
+        return found
+    logs: list[Any] = [(old, old.entries(part)) for part in PARTS]
+    logs += [(old.negative_events, old.negative_events.events)] if old.negative_events else []
+    for ids, log in logs:
+        if len(log := log.at(np.flatnonzero(log.times >= entries.times.min()))):
+            users, items = (
+                ids.users.rows(day.users)[entries.users()],
+                ids.items.rows(day.items)[entries.items],
+            )
+            keys = users.astype(np.int64) << 32 | items
+            found |= np.isin(keys * _ODD + entries.times, log.keys() * _ODD + log.times)
+    return found
+
+
+def no_rows(old: Split, config: ReadConfig) -> Interactions:
+    """A day without rows, which has the columns of a split."""
+    nobody = np.zeros(0, np.int64)
+    events = old.events(users=nobody) if old.part_events else None
+    return Interactions(NO_IDS, NO_IDS, old.train.of_users(nobody), "", config, Report(), kept_events=events)
+
+
+def count_new(whole: Interactions) -> int:
+    """How many of the day's rows `merged` has not found in the split."""
+    return whole.report.rows - whole.report.left_out.get(COPY, 0)
 
 
 class _Ids(NamedTuple):

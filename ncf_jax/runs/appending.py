@@ -1,6 +1,7 @@
-"""The data of a run with `--append`: a day's rows, checked against the old run's and merged with them."""
+"""A day's rows and features, checked against an old run's, and for `--append` merged with them."""
 
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ncf_jax import console, files
-from ncf_jax.config.data import K_CORE
+from ncf_jax.config.data import K_CORE, FeatureConfig
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data import merging
@@ -19,6 +20,7 @@ from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 from ncf_jax.errors import ConfigError, DataError, warn
 from ncf_jax.readers.features import reading
+from ncf_jax.runs.folder import Run
 from ncf_jax.runs.transfer import Source
 
 _COMPARED_IDS = 20_000
@@ -40,8 +42,7 @@ def require_usable(config: Config, has_data: bool) -> None:
 
 
 def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
-    _require_alike(day, old)
-    _require_same_spelling(day, old)
+    require_alike(day, old.run, old.split)
     # The fingerprint does not cover negative events. With times, merging shows whether anything is new.
     is_covered = len(day) and not (day.negative_events and day.pairs.times is not None)
     if is_covered and day.fingerprint() in old.run.lineage.logs:
@@ -57,7 +58,8 @@ def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     # The files stay mapped after their folder is gone.
     with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ncf-") as scratch:
         whole = merging.merged(old.split, day, Path(scratch) / "merged")
-    if (known := whole.report.left_out.get(COPY, 0)) == whole.report.rows:
+    known = whole.report.left_out.get(COPY, 0)
+    if not merging.count_new(whole):
         raise DataError(f"{old.run.path} has every interaction of {day.source} already, so nothing is new.")
     remark = strays(whole.entries.times)
     if remark and day.entries.times.max(initial=0) == whole.entries.times.max():
@@ -111,49 +113,73 @@ def with_new_pairs(split: Split, old: Source) -> Split:
     return replace(split, new=first.union(*others))
 
 
-def is_partial(source: Any, old: Features, encoding: str | None) -> bool:
+def features(
+    given: Mapping[str, Any],
+    earlier: Mapping[str, Features],
+    data: Interactions,
+    config: FeatureConfig,
+    *,
+    may_be_partial: bool,
+) -> dict[str, Features]:
+    """A side that is not given is the old run's, and one that is has the same columns.
+
+    A file that may be partial and names only some of the ids adds to and updates the old features, in their encoding.
+    """
+    earlier, updated = {side: old.without_blanks() for side, old in earlier.items()}, {}
+    for side in given.keys() & earlier.keys() if may_be_partial else ():
+        if _is_partial(given[side], earlier[side], data.read_config.encoding):
+            updated[side] = reading.further(given[side], earlier[side], data.read_config.encoding)
+    whole = {side: source for side, source in given.items() if side not in updated}
+    found = reading.for_log(whole, data, config, earlier)
+    for read in (found | updated).values():
+        console.note(read.describe())
+    return earlier | found | {side: earlier[side].updated(new) for side, new in updated.items()}
+
+
+def _is_partial(source: Any, old: Features, encoding: str | None) -> bool:
     """Whether a file or frame of features leaves out ids that have some."""
     given, _ = reading.read(source, old.of, None, encoding, like=old.schema)
     return bool((given.ids.rows(old.ids) < 0).any())
 
 
-def _require_alike(day: Interactions, old: Source) -> None:
+def require_alike(day: Interactions, run: Run, split: Split) -> None:
     if day.parts is not None:
         raise DataError(
-            f"{day.source} is a ready split, and --append takes a plain log. Name its train file."
+            f"{day.source} is a ready split, and only a plain log can be added. Name its train file."
         )
     for name, column in (("times", "--time-col"), ("values", "--value-col")):
         is_given = getattr(day.pairs, name) is not None or (
             name == "values" and day.summary()["columns"]["value"]
         )
-        if getattr(old.split.train, name) is not None and not is_given:
+        if getattr(split.train, name) is not None and not is_given:
             raise DataError(
-                f"The data of {old.run.path} has {name}, and {day.source} has none. Name their column with {column}."
+                f"The data of {run.path} has {name}, and {day.source} has none. Name their column with {column}."
             )
     times = (day.negative_events.events if day.negative_events and not len(day) else day.entries).times
-    if old.split.train.times is not None and are_dates(times) != old.split.has_dates:
-        theirs, ours = ("dates", "only an order")[:: 1 if old.split.has_dates else -1]
+    if split.train.times is not None and are_dates(times) != split.has_dates:
+        theirs, ours = ("dates", "only an order")[:: 1 if split.has_dates else -1]
         raise DataError(
-            f"The times of {old.run.path} give {theirs}, and those of {day.source} give {ours}. Check them with "
+            f"The times of {run.path} give {theirs}, and those of {day.source} give {ours}. Check them with "
             "`ncf inspect`, and name the right column with --time-col or its format with --time-format."
         )
-    if old.split.task.targets and len(day) and not day.event_types:
+    if split.task.targets and len(day) and not day.event_types:
         raise DataError(
-            f"{old.run.path} predicts {' and '.join(old.split.task.targets)}, and {day.source} has no event types. "
+            f"{run.path} predicts {' and '.join(split.task.targets)}, and {day.source} has no event types. "
             "Name their column with --event-col."
         )
     for name in ("repeats", "repeat_time"):
-        if (ours := getattr(day.read_config, name)) != (theirs := getattr(old.run.config.read, name)):
+        if (ours := getattr(day.read_config, name)) != (theirs := getattr(run.config.read, name)):
             raise ConfigError(
-                f"{old.run.path} merged repeated rows by {flag(name)} {theirs}, and {day.source} is read with "
-                f"{ours}. Read it in the same way, or train on the whole log without --append."
+                f"{run.path} merged repeated rows by {flag(name)} {theirs}, and {day.source} is read with "
+                f"{ours}. Read it in the same way, or train anew on the whole log."
             )
+    _require_same_spelling(day, run, split)
 
 
-def _require_same_spelling(day: Interactions, old: Source) -> None:
+def _require_same_spelling(day: Interactions, run: Run, split: Split) -> None:
     """More of the day's ids must not be respelt than of the run's own, in which `7` and `007` may be two."""
     for side in ("users", "items"):
-        known = getattr(old.split, side)
+        known = getattr(split, side)
         ours, theirs = (ids[:: len(ids) // _COMPARED_IDS + 1] for ids in (getattr(day, side), known))
         unknown = [name for name, row in zip(ours, known.rows(ours), strict=True) if row == UNKNOWN]
         found = _respelt(unknown, known)
@@ -161,9 +187,9 @@ def _require_same_spelling(day: Interactions, old: Source) -> None:
         if share > 0.01 and share > 2 * len(_respelt(theirs, known)) / len(theirs):
             new, usual = min(found.items())
             raise DataError(
-                f"{day.source} spells the ids of {side} in another way than {old.run.path}: it has {new!r} for "
-                f"{usual!r}. Export the ids as text, as the run has them. If these are different {side}, train on "
-                "the whole log without --append."
+                f"{day.source} spells the ids of {side} in another way than {run.path}: it has {new!r} for "
+                f"{usual!r}. Export the ids as text, as the run has them. If these are different {side}, train "
+                "anew on the whole log."
             )
 
 

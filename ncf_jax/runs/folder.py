@@ -31,6 +31,7 @@ FORMAT = 4
 CONFIG, METRICS, DATA, CHECKPOINTS, REFIT = "config.json", "metrics.jsonl", "data", "checkpoints", "refit"
 TENSORBOARD, EXPORT, RERANKER, CARTS = "tensorboard", "export", "reranker", "carts"
 NO_RERANKER = "no-reranker"  # an empty file, which tells a run that could fit none from one that has lost it
+RECORD = "update.json"
 LEAST_SQUARES, REFIT_SGD = "least-squares", "refit-sgd"
 CATCH_UP, CATCH_UP_SGD = "catch-up", "catch-up-sgd"
 _PHASES = (
@@ -41,7 +42,16 @@ _PHASES = (
     CHECKPOINTS,
     LEAST_SQUARES,
 )  # the folders of those with checkpoints
-_CLEARED = (CARTS, RERANKER, NO_RERANKER, *_PHASES, METRICS, DATA, f"{TENSORBOARD}/{tensorboard.EVENTS}")
+_CLEARED = (
+    RECORD,
+    CARTS,
+    RERANKER,
+    NO_RERANKER,
+    *_PHASES,
+    METRICS,
+    DATA,
+    f"{TENSORBOARD}/{tensorboard.EVENTS}",
+)
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,14 @@ class Arguments:
 
 @contextmanager
 def job(
-    path: Path, source: Any, given: dict[str, Any], custom: Custom, devices: Devices, *, overwrite: bool
+    path: Path,
+    source: Any,
+    given: dict[str, Any],
+    custom: Custom,
+    devices: Devices,
+    *,
+    overwrite: bool,
+    start: WarmStart | None = None,
 ) -> Iterator[Job]:
     """Holds the run for this writer. Nothing is written or removed until the arguments have passed every check."""
     arguments = Arguments(path, source, take_sources(given), given, custom, Machine.of(devices, given))
@@ -79,7 +86,7 @@ def job(
         with processes.together():
             if overwrite and folder.is_run(path):
                 _require_other_data(path, source)
-            job, is_stored = (_define(arguments), False) if is_new else _reopen(arguments)
+            job, is_stored = (_define(arguments, start), False) if is_new else _reopen(arguments)
             estimates = [Driver(job).phase(phase).estimate() for phase in job.run.plan.phases]
             console.note(f"Memory: {max(filter(None, estimates), key=lambda needs: needs.total)}")
         facts = {flag(name): value for name, value in (job.run.config.flat() | vars(job.resources)).items()}
@@ -108,12 +115,12 @@ def _require_other_data(path: Path, source: Any) -> None:
         raise ConfigError(f"--overwrite would remove {source} with the run. Move it away first.")
 
 
-def _define(arguments: Arguments) -> Job:
-    """A new run, not yet written."""
+def _define(arguments: Arguments, start: WarmStart | None) -> Job:
+    """A new run, not yet written. By default it starts from the runs that its settings name."""
     given, custom, machine = arguments.given, arguments.custom, arguments.machine
     if custom.optimizer and (ignored := sorted({"learning_rate", "schedule", "warmup"} & set(given))):
         raise ConfigError(f"An optax optimizer brings its own rate and schedule. Leave out {ignored[0]}=.")
-    start = WarmStart.open(given, arguments.path)
+    start = start or WarmStart.open(given, arguments.path)
     inherited = start.inherited(given, filters=not arguments.is_read)
     own = [*(name for name, code in vars(custom).items() if code), *arguments.features, *start.features]
     resolve = partial(derived.resolve, own=own, earlier_epochs=start.epochs)
@@ -145,7 +152,9 @@ def _define(arguments: Arguments) -> Job:
     for source in start.sources.values():
         custom.require_same(source.run.custom, net)
 
-    plan, placement, needs = Planner(config.train, split, net, custom, machine).plan(None)
+    start = start.settled(split, config)
+    planner = Planner(config.train, split, net, custom, machine, is_warm=bool(start.sources))
+    plan, placement, needs = planner.plan(None)
     plan = replace(plan, validation=validation, encoder_rate=custom.encoder_rate(config))
     if (old := start.sources.get("init_from")) and not config.train.rerank:
         plan = replace(plan, popularity_weight=old.run.plan.popularity_weight)

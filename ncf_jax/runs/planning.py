@@ -67,6 +67,7 @@ class Planner:
     net: NeuMF
     custom: Custom
     machine: Machine
+    is_warm: bool = False  # whether a new run starts from the weights of another
 
     def plan(self, stored: Plan | None) -> tuple[Plan, Placement, memory.Estimate]:
         """Decides what a `stored` plan leaves open, or for a new run everything but validation."""
@@ -95,10 +96,7 @@ class Planner:
             phases.append(replace(replace(phase, after=phases[-1].name), **changes))
 
         if self._solves:
-            append(
-                stored.phase(LEAST_SQUARES)
-                or _solving(LEAST_SQUARES, config.iterations, bool(config.init_from))
-            )
+            append(stored.phase(LEAST_SQUARES) or _solving(LEAST_SQUARES, config.iterations, self.is_warm))
         search = self._sgd(stored, CHECKPOINTS, ("train",), fitting, config.epochs)
         append(search, length=config.epochs, patience=config.patience)
         if config.rerank:

@@ -18,7 +18,7 @@ from ncf_jax.models.towers import feature_table
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs.checkpoints.choice import Choice, model_of
 from ncf_jax.runs.checkpoints.state import leaf_name
-from ncf_jax.runs.folder import Run
+from ncf_jax.runs.folder import LEAST_SQUARES, Run
 from ncf_jax.training.state import TrainState, table_of
 
 MOST_DROPPED = 0.1  # of the old run's users or items, before that looks like a mistake
@@ -36,6 +36,13 @@ class Source:
     def open(cls, path: Path) -> "Source":
         run = Run.open(path)
         return cls(run, run.split(), model_of(run))
+
+    @classmethod
+    def solved(cls, run: Run, split: Split) -> "Source":
+        """With the last factors that it solved on train alone."""
+        checkpoints = run.checkpoints(LEAST_SQUARES)
+        name = f"{LEAST_SQUARES}/{checkpoints.path(max(checkpoints.steps(), default=0)).name}"
+        return cls(run, split, model_of(run, name))
 
     def identity(self) -> dict[str, str]:
         checkpoint = "/".join(self.choice.checkpoint.path.parts[-2:])

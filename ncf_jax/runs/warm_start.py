@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ncf_jax import console, files
+from ncf_jax import files
 from ncf_jax.config.data import K_CORE, MEANING, ReadConfig
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import as_typed, flag
@@ -19,7 +19,6 @@ from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.pairs import Ragged
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, StorageError
-from ncf_jax.readers.features import reading
 from ncf_jax.runs import appending
 from ncf_jax.runs.custom import MODULES
 from ncf_jax.runs.folder import Run
@@ -32,6 +31,7 @@ SOURCES = {
     "pretrained_gmf": ["factors"],
     "pretrained_mlp": ["layers"],
 }
+SOLVED = "solved"  # in a lineage, the run whose least squares an update went on from
 FILTERS = (*MEANING, *K_CORE)
 ENOUGH_USERS = 1000
 
@@ -57,7 +57,8 @@ class WarmStart:
         sources = {}
         for name, stored in run.lineage.sources.items():
             path = Path(stored["path"])
-            sources[name] = Source.open(path if path.exists() else Path(getattr(run.config.train, name)))
+            source = Source.open(path if path.exists() else Path(getattr(run.config.train, name, path)))
+            sources[name] = Source.solved(source.run, source.split) if name == SOLVED else source
             if sources[name].identity()["model"] != stored["model"]:
                 raise StorageError(
                     f"{sources[name].run.path} has changed since this run started from it. Put it back as it was, "
@@ -148,16 +149,16 @@ class WarmStart:
         split = splits.with_features(split, found)
         return appending.with_new_pairs(split, appended_to) if appended_to else split
 
+    def settled(self, split: Split, config: Config) -> "WarmStart":
+        """What the run starts from, now that its split and its settings are known."""
+        return self
+
     def can_choose(self, split: Split, validated: int) -> bool:
         """Whether so many validation users are more than the few who have had something since an earlier run."""
         users = int(np.count_nonzero(split.train.counts()))
         return not self.sources or validated >= min(ENOUGH_USERS, users / 2)
 
     def _features(self, given: dict[str, Any], data: Interactions, config: Config) -> dict[str, Features]:
-        """A side that is not given is the old run's, and one that is has the same columns.
-
-        An append that names only some of the ids adds to and updates the old features, in their encoding.
-        """
         earlier = {
             side: old for source in self.sources.values() for side, old in source.split.features.items()
         }
@@ -168,15 +169,7 @@ class WarmStart:
                 raise ConfigError(
                     f"--init-from goes on with the old run's feature columns. Leave out {flag(name)}."
                 )
-        earlier, updated = {side: old.without_blanks() for side, old in earlier.items()}, {}
-        for side in given.keys() & earlier.keys() if config.train.append else ():
-            if appending.is_partial(given[side], earlier[side], config.read.encoding):
-                updated[side] = reading.further(given[side], earlier[side], config.read.encoding)
-        whole = {side: source for side, source in given.items() if side not in updated}
-        found = reading.for_log(whole, data, config.features, earlier)
-        for features in (found | updated).values():
-            console.note(features.describe())
-        return earlier | found | {side: earlier[side].updated(new) for side, new in updated.items()}
+        return appending.features(given, earlier, data, config.features, may_be_partial=config.train.append)
 
     def _learnt(self, data: Interactions, held_out: Ragged, are_events: bool) -> NDArray[np.bool_]:
         """What an earlier run was trained on. A later repeat of that is new as an event, but not as a pair."""

@@ -18,7 +18,7 @@ class Reranking(Phase):
 
     def begin(self, params: Params, step: int) -> None:
         job, run, caps = self.job, self.job.run, self.job.run.plan.validation
-        fitted, earlier = None, job.sources.get("init_from")
+        fitted, earlier = None, job.sources["init_from"] if run.config.train.init_from else None
         has_earlier = earlier and (earlier.run.path / RERANKER).exists()
         if caps and (not has_earlier or (caps.chooses and not run.config.train.append)):
             fitted = reranker.fit(job.model(params), job.evaluator(), job.custom.reranker)
