@@ -1,0 +1,1 @@
+"""`ncf update`: new rows, a gate, a new run, and the move of a link."""

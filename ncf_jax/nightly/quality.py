@@ -1,0 +1,130 @@
+"""The gate's two measures of a model: how well it foresees new rows, and its NDCG on what it has not learnt.
+
+Both refuse only what is clearly below the usual, so little evidence passes.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.data.interactions import PARTS
+from ncf_jax.data.pairs import Pairs, distinct
+from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.errors import DataError
+from ncf_jax.evaluation.baselines import Decays
+from ncf_jax.evaluation.evaluator import Evaluator, Part
+from ncf_jax.nightly.days import Rows
+from ncf_jax.nightly.record import Day, usual
+from ncf_jax.ranking.model import Model
+from ncf_jax.ranking.users import Users
+from ncf_jax.runs import loading
+from ncf_jax.runs.checkpoints import choice
+from ncf_jax.runs.custom import Custom
+from ncf_jax.runs.folder import Run
+
+MOST_USERS, FEWEST_USERS, RIVALS = 2000, 5, 4
+CHANCE, USUAL_FORESIGHT = 0.5, 0.6  # the second stands in where a first run held nothing out
+LEAST_EDGE = 0.04  # over chance. With less, a model tells no day from a shuffled one.
+# Of the usual edge over chance, and of the usual NDCG.
+LEAST_SHARE_OF_EDGE, LEAST_SHARE_OF_NDCG = 0.4, 0.8
+STANDARD_ERRORS = 2
+
+Values = NDArray[np.float64]  # one for each user
+
+
+def foresee(model: Model, rows: Rows, parts: tuple[str, ...] = PARTS) -> Values:
+    """For a sample of the users, how often their item scores above that of another user's row.
+
+    What is popular wins as often as it loses, so rows whose items belong to other users get one half.
+    """
+    random, rows = np.random.default_rng(0), rows.where((rows.users != UNKNOWN) & (rows.items != UNKNOWN))
+    rows = rows.where(model.trained_items[rows.items])
+    sample = np.sort(random.permutation(distinct(rows.users.astype(np.int64)))[:MOST_USERS])
+    users = Users(model.split, sample, parts)
+    users = users.take(np.flatnonzero(model.sources(users) != "popular"))
+    if len(users) < FEWEST_USERS:
+        return np.zeros(0)
+    own = np.flatnonzero(np.isin(rows.users, users.rows)).repeat(RIVALS)
+    rivals = random.integers(len(rows.users), size=len(own))
+    own, rivals = (places[rows.users[own] != rows.users[rivals]] for places in (own, rivals))
+    lines, items = users.rows.searchsorted(rows.users[own]), rows.items[[own, rivals]]
+    pairs = Pairs.of(np.tile(lines, 2), items.ravel(), len(users))
+    ours, theirs = model.pair_scores(model.user_vectors(users), pairs)[pairs.find(lines, items)]
+    wins, trials = np.bincount(lines, (ours > theirs) + (ours == theirs) / 2), np.bincount(lines)
+    return wins[trials > 0] / trials[trials > 0]
+
+
+def mean(values: Values) -> float | None:
+    return float(values.mean()) if len(values) >= FEWEST_USERS else None
+
+
+def blindness(foresight: Values, recorded: list[Day]) -> str | None:
+    """Says how far it is below the usual, if that is too far."""
+    expected = usual(day.foresight for day in recorded) or USUAL_FORESIGHT
+    least = CHANCE + LEAST_SHARE_OF_EDGE * (expected - CHANCE)
+    if expected < CHANCE + LEAST_EDGE or not _is_clearly_negative(foresight - least):
+        return None
+    return f"a foresight of {foresight.mean():.2f}, where {expected:.2f} is usual and {CHANCE} is chance"
+
+
+class HeldOut(NamedTuple):
+    """A model with a part of its split that it has not learnt."""
+
+    model: Model
+    evaluator: Evaluator
+
+    @classmethod
+    def of(cls, path: Path, model: Model, custom: Custom) -> "HeldOut | None":
+        """The test or, where the run has learnt that or has none, validation without the re-ranker."""
+        run, split = Run.open(path), model.split
+        part: Part = "test" if len(split.test) and "test" not in model.tested.trained_on else "validation"
+        if part == "validation" and (run.saved or not len(split.validation)):
+            return None
+        try:
+            evaluator = Evaluator.in_training(split, part, run.config.evaluation).capped().sample(MOST_USERS)
+        except DataError:
+            return None
+        if part == "test":
+            return cls(model.tested, evaluator)
+        model, _ = loading.load(path, custom, model.placement.devices, choice.validated(run))
+        return cls(replace(model, reranker=None), evaluator)
+
+    def foresee(self) -> Values:
+        queries = self.evaluator.queries
+        users = queries.rows[queries.targets.users()]
+        return foresee(self.model, Rows(users, queries.targets.items, users), self.evaluator.history)
+
+    def judge(self, recorded: list[Day]) -> tuple[dict[str, Any], list[str]]:
+        """The figures for the record, and the objections to them.
+
+        A model must be below the usual both by itself and beside the baselines, since a quiet week lowers all of
+        them, and one item that everybody wants lifts the baselines.
+        """
+        model, evaluator, task = self.model, self.evaluator, self.model.split.task
+        metric, protocol = f"ndcg@{evaluator.cutoffs[0]}", (evaluator.part, task.horizon, *task.targets)
+        found = Decays().baselines(model.split, evaluator.history, evaluator.ranks_own_items)
+        figures = evaluator.figures(model.second_stage or model, *(scoring for scoring, _ in found.values()))
+        ndcg, *others = (scored.per_user[metric] for scored in figures)
+        baseline, name = max(others, key=np.mean), " ".join(filter(None, protocol))
+        entry = {"ndcg": float(ndcg.mean()), "baseline": float(baseline.mean()), "protocol": name}
+        alike: Any = [day for day in recorded if day.protocol == name and day.baseline]
+        expected, lead = usual(day.ndcg for day in alike), usual(day.ndcg / day.baseline for day in alike)
+        if not (expected and lead) or not all(
+            _is_clearly_negative(ndcg - LEAST_SHARE_OF_NDCG * bar) for bar in (expected, lead * baseline)
+        ):
+            return entry, []
+        return entry, [
+            f"The new model has an {metric} of {ndcg.mean():.4f} beside the best baseline's {baseline.mean():.4f}, "
+            f"where {expected:.4f} and {expected / lead:.4f} are usual."
+        ]
+
+
+def _is_clearly_negative(values: Values) -> bool:
+    if len(values) < FEWEST_USERS:
+        return False
+    # The second term keeps a handful of users who happen to agree from deciding.
+    error = values.std(ddof=1) / len(values) ** 0.5 + 0.25 / len(values)
+    return bool(values.mean() + STANDARD_ERRORS * error < 0)
