@@ -1,152 +1,154 @@
-"""Whether a chain of nightly runs stays as good as training from scratch, and what an append costs.
+"""Runs a chain of `ncf update` over some days of a real log, each after corrupted copies of it.
 
-    python experiments/nightly.py weeks transactions.parquet --preset next
-    python experiments/nightly.py tenth ratings.csv --preset fast
-    python experiments/nightly.py cost --rows 20000000
+    python experiments/nightly.py FOLDER online-retail
 
-weeks  Trains on 40 weeks of The Complete Journey, appends 12 more one by one, and evaluates each model on the
-       week after its data. Runs from scratch are trained for the weeks of --scratch.
-tenth  Trains on the first 90% of ml-latest-small by time, less a random tenth on which every model is evaluated,
-       and adds the rest in five nights: with --append, and with plain --init-from.
-cost   Times a run on a generated log, and an append of its last 1%, as whole processes.
-
+FOLDER holds the sets under the names in SETS. The first run has the default settings. After --nights updates, the chain is
+compared with a new run on the days that are left, and --through goes on with the chain to the end of the log.
 Everything is kept under --out, so the same command again goes on where it was stopped.
 """
 
-import resource
-import shutil
+import time
+import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from support.common import Row, cached, make_parser, ncf_command, print_rows, run_measured
+from support.common import Row, cached, make_parser, print_rows
 
 import ncf_jax as ncf
 
-WEEK = pd.Timedelta(weeks=1)
+
+class Set(NamedTuple):
+    path: str
+    columns: tuple[str, str, str]  # of the user, the item and the time
+    week: int = 7  # its days with rows
 
 
-def against(scratch: Path, chain: Path, later: pd.DataFrame, **protocol: Any) -> Row:
-    """Both on the same users, with the paired 95% interval of the ratio."""
-    first, second, popularity = ncf.compare([scratch, chain], [10, 100], data=later, **protocol)
-    base = first["ndcg@10"]
+SETS = {
+    "online-retail": Set("online-retail/log.csv.gz", ("CustomerID", "StockCode", "InvoiceDate"), 6),
+    "complete-journey": Set(
+        "complete-journey/transactions.parquet", ("household_id", "product_id", "transaction_timestamp")
+    ),
+    "deskdrop": Set("deskdrop/log.csv.gz", ("personId", "contentId", "timestamp")),
+}
+
+
+def read(path: Path, columns: tuple[str, str, str]) -> pd.DataFrame:
+    log = pd.read_parquet(path) if path.suffix == ".parquet" else pd.read_csv(path, dtype=str)
+    log = log.rename(columns=dict(zip(columns, ("user", "item", "time"), strict=True)))
+    is_seconds = str(log.time.iloc[0]).isdigit()
+    return log.assign(
+        time=pd.to_datetime(log.time.astype(int), unit="s") if is_seconds else pd.to_datetime(log.time)
+    )
+
+
+def corrupted(day: pd.DataFrame, items: np.ndarray, night: int) -> dict[str, pd.DataFrame]:
+    """Renumbered items keep to the ids that the shop has, so that all of them stay known."""
+    random = np.random.default_rng(night)
     return {
-        "NDCG@10 from scratch": f"{base:.4f}",
-        "Of the chain": f"{second['ndcg@10']:.4f}",
-        "Ratio": second["ndcg@10"] / base,
-        "95% interval": f"{1 + second['low'] / base:.2f} to {1 + second['high'] / base:.2f}",
-        "Ratio at 100": second["ndcg@100"] / first["ndcg@100"],
-        "Popularity": f"{popularity['ndcg@10']:.4f}",
+        "Items shuffled": day.assign(item=random.permutation(day.item.to_numpy())),
+        "Items renumbered": day.assign(
+            item=day.item.map(dict(zip(items, random.permutation(items), strict=True)))
+        ),
+        "Columns swapped": day.assign(user=day.item, item=day.user),
+        "Year wrong": day.assign(time=day.time + pd.DateOffset(years=(-1) ** night)),
     }
 
 
-def trained(data: pd.DataFrame, run: Path, **settings: Any) -> Path:
-    cached(run.with_suffix(".json"), lambda: len(ncf.train(data, run, quiet=True, **settings).history))
-    return run
+def refusal(link: Path, data: Path) -> str:
+    try:
+        ncf.update(link, data, keep=2 if link.name == "current" else None, quiet=True)
+    except ncf.GateError as error:
+        return " ".join(error.reasons)
+    return ""
 
 
-def ndcg(run: Path, later: pd.DataFrame) -> str:
-    return f"{ncf.load(run).evaluate(data=later)['ndcg@10']:.4f}"
+def try_out(day: pd.DataFrame, out: Path) -> str:
+    """Through a link of its own, so that a day which passes does not enter the chain."""
+    day.to_csv(out / "corrupted.csv", index=False)
+    (link := out / "runs/trial").unlink(missing_ok=True)
+    link.symlink_to((out / "runs/current").readlink())
+    reason = refusal(link, out / "corrupted.csv")
+    link.unlink()
+    return reason
 
 
-def weeks(path: str, out: Path, settings: Row, scratch: list[int]) -> list[Row]:
-    log = pd.read_parquet(path, columns=["household_id", "product_id", "transaction_timestamp"])
-    log.columns = pd.Index(["user", "item", "time"])
-    # Counted back from the end, so that the last week to be evaluated on is a whole one.
-    week = 53 - (log.time.max() - log.time) // WEEK
-    run, rows = trained(log[week <= 40], out / "week-40", **settings), []
-    for now in range(41, 53):
-        run, later = (
-            trained(log[week == now], out / f"week-{now}", init_from=run, append=True),
-            log[week == now + 1],
-        )
-        rows.append(
-            {"Week": now, "Of the chain": cached(out / f"next-{now}.json", partial(ndcg, run, later))}
-        )
-        if now in scratch:
-            anew = trained(log[week <= now], out / f"scratch-{now}", **settings)
-            rows[-1] |= cached(out / f"against-{now}.json", partial(against, anew, run, later))
-    return rows
+def take_in(day: pd.DataFrame, date: str, out: Path) -> Row:
+    """A day that is refused is then forced, as its shop would."""
+    day.to_csv(out / f"exports/{date}.csv", index=False)
+    started, link = time.process_time(), out / "runs/current"
+    if reason := cached(out / f"{date}-refusal.json", partial(refusal, link, out / "exports")):
+        ncf.update(link, out / "exports", force=True, quiet=True)
+    return {"Refusal": reason, "CPU seconds": round(time.process_time() - started)}
 
 
-def tenth(path: str, out: Path, settings: Row, chains: list[str]) -> list[Row]:
-    log = pd.read_csv(path).sort_values("timestamp", kind="stable").drop(columns="rating")
-    night = np.maximum(np.arange(len(log)) * 50 // len(log) - 44, 0)
-    held = (night == 0) & (np.random.RandomState(0).rand(len(log)) < 0.1)
-    later, log, night = log[held], log[~held], night[~held]
-    base, anew, rows = (
-        trained(log[night == 0], out / "base", **settings),
-        trained(log, out / "scratch", **settings),
-        [],
-    )
-    rows.append({"Chain": "none"} | cached(out / "none.json", partial(against, anew, base, later)))
-    for chain in chains:
-        run, append = base, chain == "append"
-        for now in range(1, 6):
-            data = log[night == now] if append else log[night <= now]
-            run = trained(data, out / f"{chain}-{now}", init_from=run, append=append)
-        rows.append({"Chain": chain} | cached(out / f"{chain}.json", partial(against, anew, run, later)))
-    return rows
+def train(log: pd.DataFrame, run: Path) -> int:
+    log.to_csv(history := run.with_suffix(".csv"), index=False)
+    started = time.process_time()
+    ncf.train(history, run, quiet=True)
+    return round(time.process_time() - started)
 
 
-def cost(count: int, out: Path, flags: list[str]) -> list[Row]:
-    def write() -> None:
-        log = ncf.demo(count // 100, count // 400, count)
-        assert log.pairs.times is not None
-        frame = pd.DataFrame(
-            {"user": log.pairs.users(), "item": log.pairs.items, "time": log.pairs.times // 10**6}
-        )
-        is_new = frame.time > frame.time.quantile(0.99)
-        out.mkdir(parents=True, exist_ok=True)
-        frame[~is_new].to_parquet(out / "old.parquet")
-        frame[is_new].to_parquet(out / "day.parquet")
-
-    def timed(data: str, run: str, *flags: object) -> Row:
-        shutil.rmtree(out / run, ignore_errors=True)
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        _, seconds, peak = run_measured(ncf_command("train", out / data, "--out", out / run, *flags))
-        used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        return {"Wall seconds": seconds, "CPU seconds": used, "Peak GB": peak}
-
-    cached(out / "written.json", write)
-    full = cached(out / "full.json", lambda: timed("old.parquet", "full", *flags))
-    append = cached(
-        out / "append.json", lambda: timed("day.parquet", "append", "--init-from", out / "full", "--append")
-    )
-    ratio = {name: append[name] / full[name] for name in full}
-    return [{"Run": "full"} | full, {"Run": "append"} | append, {"Run": "ratio"} | ratio]
+def against_new_run(log: pd.DataFrame, later: pd.DataFrame, out: Path) -> Row:
+    """Both on the same users, with the paired 95% interval of the ratio."""
+    seconds = train(log, out / "runs/anew")
+    anew, chain, *_ = ncf.compare([out / "runs/anew", out / "runs/current"], data=later, keep_seen=True)
+    base = anew["ndcg@10"]
+    return {
+        "NDCG@10 of a new run": f"{base:.4f}",
+        "Of the chain": f"{chain['ndcg@10']:.4f}",
+        "Ratio": chain["ndcg@10"] / base,
+        "95% interval": f"{1 + chain['low'] / base:.3f} to {1 + chain['high'] / base:.3f}",
+        "CPU seconds of the new run": seconds,
+    }
 
 
 def main() -> None:
     parser = make_parser(__doc__, ml_1m=False)
-    parser.add_argument("study", choices=["weeks", "tenth", "cost"])
-    parser.add_argument("data", nargs="?")
-    parser.add_argument("--preset", default="fast")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--epochs", type=int, help="of the runs from scratch (default: the preset's)")
-    parser.add_argument("--scratch", type=int, nargs="*", default=[52], metavar="WEEK")
-    parser.add_argument(
-        "--chains", nargs="*", choices=["append", "init-from"], default=["append", "init-from"]
-    )
-    parser.add_argument("--start", choices=["least-squares", "random"])
-    parser.add_argument("--rows", type=int, default=20_000_000)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("set", choices=SETS)
+    parser.add_argument("--nights", type=int, default=20)
+    parser.add_argument("--until", metavar="DATE", help="leave out the rows from this date on")
+    parser.add_argument("--through", action="store_true", help="also update with the last week's days")
     parser.add_argument("--out", type=Path, default=Path("runs/nightly"))
     arguments = parser.parse_args()
-    chosen = {name: getattr(arguments, name) for name in ("preset", "start", "seed", "epochs")}
-    chosen = {name: value for name, value in chosen.items() if value is not None}
-    out = arguments.out / "-".join(map(str, [arguments.study, *chosen.values()]))
-    settings = chosen | {"split": "none", "refit": "none"}
-    if arguments.study == "cost":
-        flags = [f"--{name}={value}" for name, value in chosen.items()]
-        print_rows(cost(arguments.rows, out / str(arguments.rows), flags))
-    elif not arguments.data:
-        parser.error("this study needs its data")
-    elif arguments.study == "weeks":
-        print_rows(weeks(arguments.data, out, settings, arguments.scratch))
-    else:
-        print_rows(tenth(arguments.data, out, settings, arguments.chains))
+    warnings.simplefilter("ignore", ncf.NcfWarning)
+    case, nights = SETS[arguments.set], arguments.nights
+    out = arguments.out / "-".join(map(str, filter(None, [arguments.set, nights, arguments.until])))
+    log = read(arguments.folder / case.path, case.columns)
+    log = log[log.time < arguments.until] if arguments.until else log
+    dates = log.time.dt.floor("D")
+    days = sorted(dates.unique())[-nights - case.week :]
+
+    def once(name: str, compute: Callable[..., object], *values: object) -> Row:
+        result: Row = cached(out / f"{name}.json", partial(compute, *values))
+        return result
+
+    for folder in ("exports", "runs"):
+        (out / folder).mkdir(parents=True, exist_ok=True)
+    once("first", train, log[dates < days[0]], out / "runs/first")
+    if not (out / "runs/current").is_symlink():
+        (out / "runs/current").symlink_to("first")
+    rows = []
+    for night, start in enumerate(days[: None if arguments.through else nights], 1):
+        day, date = log[dates == start], str(start.date())
+        copies = corrupted(day, log.item[dates <= start].unique(), night)
+        row = {
+            name: "refused" if once(f"{date} {name}", try_out, copy, out) else "PASSED"
+            for name, copy in copies.items()
+        }
+        rows.append({"Date": date} | row | once(date, take_in, day, date, out))
+        if night == nights:
+            comparison = once("against", against_new_run, log[dates <= start], log[dates > start], out)
+    print_rows(rows)
+    counts = {f"{name}: refused": sum(row[name] == "refused" for row in rows[-nights:]) for name in copies}
+    print_rows(
+        [{"The last days": nights, "Passed": sum(not row["Refusal"] for row in rows[-nights:])} | counts]
+    )
+    print_rows([comparison])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 import json
-import re
-import shlex
 import shutil
-import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -222,23 +219,18 @@ def test_a_kept_appended_run_resumes_and_knows_its_rows(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The lists have collapsed")
-def test_the_manuals_recipe(log, command, tmp_path, monkeypatch):
+def test_an_append_that_is_gated_by_compare(log, command, tmp_path, monkeypatch):
     """The first run is barely trained, so that the gate passes by more than the noise of so small a day."""
-    page = (Path(__file__).parents[2] / "docs/nightly.md").read_text()
-    first, night = (block.splitlines() for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[:2])
     monkeypatch.chdir(tmp_path)
     rows = frame_of(log).sort_values("time")
     rows[:2000].to_csv("history.csv", index=False)
     rows[2000:].to_csv("today.csv", index=False)
-    assert len(night) <= 5
-    for line in [f"{first[0]} --model gmf --factors 8 --batch-size 500 --epochs 1", *night]:
-        if line.startswith("ncf "):
-            epochs = ["--epochs", 8] * ("--append" in line)
-            status, out, notes = command(*shlex.split(line)[1:], *epochs, "--devices", 1)
-            assert status == 0, out + notes
-        else:
-            subprocess.run(line, shell=True, check=True)
-    assert (
-        ncf.load("runs/today", devices=1).split.fingerprint() == ncf.split(rows, split="none").fingerprint()
-    )
-    assert pd.read_parquet("candidates.parquet").user.nunique() == 200
+    for line in [
+        "train history.csv --horizon 7d --split none --out old --model gmf --factors 8 --batch-size 500 --epochs 1",
+        "train today.csv --init-from old --append --hold-out 0.2 --out trial --epochs 8",
+        "compare old trial --data today.csv --keep-seen --max-drop 0.02 --beat-baselines",
+        "train today.csv --init-from old --append --out new --epochs 8",
+    ]:
+        status, out, notes = command(*line.split(), "--devices", 1)
+        assert status == 0, out + notes
+    assert ncf.load("new", devices=1).split.fingerprint() == ncf.split(rows, split="none").fingerprint()
