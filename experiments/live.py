@@ -1,9 +1,10 @@
 """How long one live request takes, beside a bare NumPy product and partition, in the process and over HTTP.
 
-    python experiments/live.py [--only kinds http large memory] [--large-run RUN]
+    python experiments/live.py [--only kinds steering http large memory] [--large-run RUN]
+    python experiments/live.py --only reranked --against OTHER-CHECKOUT
 
 What is compared is timed in turns. The models are trained for one epoch on generated logs, and kept under --out.
-`memory` is left out unless it is named. The service listens on loopback, and the clients share the machine with it.
+`memory` and `reranked` need naming. The service listens on loopback, and the clients share the machine with it.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +30,12 @@ from support.common import Row, make_parser, ncf_command, print_rows, seconds_of
 import ncf_jax as ncf
 
 USERS, INTERACTIONS, ITEMS, CLICKS, K, BRANDS = 500, 50_000, 10_000, 10, 100, 200
-MODELS: dict[str, dict[str, Any]] = {"default": {}, "next": {"preset": "next"}, "horizon": {"horizon": "4w"}}
+MODELS: dict[str, dict[str, Any]] = {
+    "fast": {"preset": "fast"},
+    "next": {"preset": "next"},
+    "horizon": {"preset": "fast", "horizon": "4w"},
+}
+ALLOWED = 1000  # the items of an allow list that comes with a request
 CALLS = 25  # in a turn
 RANDOM = np.random.default_rng(0)
 
@@ -37,6 +44,13 @@ def trained(out: Path, name: str, items: int = ITEMS) -> Path:
     log, run = ncf.demo(USERS, items, INTERACTIONS), out / f"{name}-{items}"
     ncf.train(log, run, start="random", epochs=1, split="none", quiet=True, **MODELS[name])
     return run
+
+
+def write_catalogue(out: Path) -> Path:
+    (path := out / "items.csv").write_text(
+        "item,brand\n" + "".join(f"i{n},b{n % BRANDS}\n" for n in range(ITEMS))
+    )
+    return path
 
 
 def some(ids: Any, count: int = 1) -> list[str]:
@@ -61,8 +75,7 @@ def kinds(arguments: argparse.Namespace) -> list[Row]:
 
 
 def kinds_of(out: Path, name: str) -> list[Row]:
-    model, catalogue, stock = ncf.load(trained(out, name)), out / "items.csv", out / "stock.txt"
-    catalogue.write_text("item,brand\n" + "".join(f"i{n},b{n % BRANDS}\n" for n in range(ITEMS)))
+    model, catalogue, stock = ncf.load(trained(out, name)), write_catalogue(out), out / "stock.txt"
     stock.write_text("".join(f"i{n}\n" for n in range(0, ITEMS, 2)))
 
     def known(**rules: Any) -> object:
@@ -91,7 +104,7 @@ def kinds_of(out: Path, name: str) -> list[Row]:
 
 
 def large(arguments: argparse.Namespace) -> list[Row]:
-    model = ncf.load(arguments.large_run or trained(arguments.out, "default", 1_000_000))
+    model = ncf.load(arguments.large_run or trained(arguments.out, "fast", 1_000_000))
     ways = {"bare NumPy": bare_numpy(model)}
     ways["--approximate"] = lambda: model.recommend(some(model.users), K, approximate=True)
     timed = medians(ways, turns=6)
@@ -102,8 +115,8 @@ def large(arguments: argparse.Namespace) -> list[Row]:
 
 
 @contextmanager
-def service(run: Path) -> Iterator[tuple[int, psutil.Process]]:
-    command, environment = ncf_command("serve", run, "--port", 0), os.environ | {"NCF_API_KEY": ""}
+def service(run: Path, *flags: object) -> Iterator[tuple[int, psutil.Process]]:
+    command, environment = ncf_command("serve", run, "--port", 0, *flags), os.environ | {"NCF_API_KEY": ""}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             log = "".join(
@@ -114,14 +127,15 @@ def service(run: Path) -> Iterator[tuple[int, psutil.Process]]:
             process.terminate()
 
 
+def post(connection: HTTPConnection, body: dict[str, Any]) -> None:
+    connection.request("POST", "/v1/recommendations", json.dumps(body).encode())
+    response = connection.getresponse()
+    answer = response.read()
+    assert response.status == 200, answer
+
+
 def posted(port: int, bodies: list[dict[str, Any]], clients: int) -> list[float]:
     """The seconds that each request took. A client sends its next one as soon as it has an answer."""
-
-    def post(connection: HTTPConnection, body: dict[str, Any]) -> None:
-        connection.request("POST", "/v1/recommendations", json.dumps(body).encode())
-        response = connection.getresponse()
-        answer = response.read()
-        assert response.status == 200, answer
 
     def client(number: int) -> list[float]:
         with closing(HTTPConnection("127.0.0.1", port)) as connection:
@@ -133,7 +147,7 @@ def posted(port: int, bodies: list[dict[str, Any]], clients: int) -> list[float]
 
 def http(arguments: argparse.Namespace) -> list[Row]:
     """The top 10 of known users."""
-    model = ncf.load(run := trained(arguments.out, "default"))
+    model = ncf.load(run := trained(arguments.out, "fast"))
     users = some(model.users, 400)
     with service(run) as (port, _):
         ways = {"in the process": lambda: [seconds_of(partial(model.recommend, user)) for user in users]}
@@ -155,10 +169,75 @@ def http(arguments: argparse.Namespace) -> list[Row]:
     ]
 
 
+def steering(arguments: argparse.Namespace) -> list[Row]:
+    return [row for name in arguments.models for row in steering_of(arguments.out, name)]
+
+
+def steering_of(out: Path, name: str) -> list[Row]:
+    """A known user's list with pins, boosts, an allow list and novelty at once, against a plain one."""
+    model, catalogue = ncf.load(run := trained(out, name)), write_catalogue(out)
+    allow = some(model.items, ALLOWED)
+    controls: Row = {
+        "pin": allow[:3],
+        "boost": {"brand": {"b1": 2, "b2": 0.5}},
+        "allow": allow,
+        "novelty": 0.3,
+    }
+
+    def in_process(k: int, options: Row) -> object:
+        return model.recommend(some(model.users), k, **options)
+
+    def over_http(k: int, options: Row) -> None:
+        post(connection, {"user": some(model.users)[0], "k": k} | options)
+
+    rows = []
+    ways = {"Python": (in_process, controls | {"item_features": catalogue}), "HTTP": (over_http, controls)}
+    with (
+        service(run, "--item-features", catalogue) as (port, _),
+        closing(HTTPConnection("127.0.0.1", port)) as connection,
+    ):
+        for (way, (ask, options)), k in itertools.product(reversed(ways.items()), (10, K)):
+            timed = medians(
+                {"Plain, ms": partial(ask, k, {}), "Steered, ms": partial(ask, k, options)}, turns=5
+            )
+            rows.append(
+                {"Model": name, "Way": way, "k": k}
+                | timed
+                | {"Ratio": timed["Steered, ms"] / timed["Plain, ms"]}
+            )
+    return rows
+
+
+def reranked(arguments: argparse.Namespace) -> list[Row]:
+    """A plain re-ranked request, with this code and with that of --against. Each trains its own default model."""
+    trees = {"this": Path(__file__).parents[1]} | ({"other": arguments.against} if arguments.against else {})
+    found: dict[str, list[list[float]]] = {name: [] for name in trees}
+    for _, (name, tree) in itertools.product(range(3), trees.items()):
+        command = [sys.executable, __file__, "--time-reranked", arguments.out / f"reranked-{name}"]
+        environment = os.environ | {"PYTHONPATH": str(tree.resolve())}
+        found[name].append(json.loads(subprocess.check_output(command, env=environment)))
+    return [
+        {"Code": name}
+        | {f"Top {k}, ms": ms for k, ms in zip((10, K), np.median(rounds, 0).tolist(), strict=True)}
+        for name, rounds in found.items()
+    ]
+
+
+def time_reranked(run: Path) -> list[float]:
+    if not run.exists():
+        ncf.train(ncf.demo(USERS, ITEMS, INTERACTIONS), run, horizon="4w", epochs=1, quiet=True)
+    model = ncf.load(run)
+
+    def ask(k: int) -> object:
+        return model.recommend(some(model.users), k)
+
+    return list(medians({str(k): partial(ask, k) for k in (10, K)}, turns=8).values())
+
+
 def memory(arguments: argparse.Namespace) -> list[Row]:
     """Each request has a new user id, and every tenth also has clicks, one of them on a new item id."""
     sizes = {}
-    with service(trained(arguments.out, "default")) as (port, process):
+    with service(trained(arguments.out, "fast")) as (port, process):
         for first, stop in ((0, 10_000), (10_000, 100_000)):
             bodies = [
                 {"user": f"new{n}", "history": [f"i{n % 9973}", f"new{n}"] * (n % 10 == 0)}
@@ -172,16 +251,25 @@ def memory(arguments: argparse.Namespace) -> list[Row]:
     ]
 
 
-PARTS = {"kinds": kinds, "http": http, "large": large, "memory": memory}
+PARTS = {part.__name__: part for part in (kinds, steering, http, large, memory, reranked)}
 
 
 def main() -> None:
     parser = make_parser(__doc__, ml_1m=False)
-    parser.add_argument("--only", nargs="+", choices=list(PARTS), default=["kinds", "http", "large"])
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="for `kinds`")
+    parser.add_argument(
+        "--only", nargs="+", choices=list(PARTS), default=["kinds", "steering", "http", "large"]
+    )
+    parser.add_argument(
+        "--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="for `kinds` and `steering`"
+    )
     parser.add_argument("--large-run", type=Path, help="for `large`, in place of a run that is trained here")
     parser.add_argument("--out", type=Path, default=Path("runs/live"))
+    parser.add_argument("--against", type=Path, help="for `reranked`, another checkout to time in turns")
+    parser.add_argument("--time-reranked", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.time_reranked:
+        print(json.dumps(time_reranked(arguments.time_reranked)))
+        return
     for part in arguments.only:
         print_rows(PARTS[part](arguments))
 

@@ -19,7 +19,7 @@ from ncf_jax.ranking.users import Users
 from ncf_jax.serving import steering
 from ncf_jax.serving.blocks import COLUMNS, Block
 from ncf_jax.serving.history import usable_weights
-from ncf_jax.serving.reasons import explain
+from ncf_jax.serving.reasons import PINNED, Reasons, explain
 from ncf_jax.serving.request import Request
 from ncf_jax.shapes import Bool
 
@@ -44,7 +44,7 @@ def answer(request: Request) -> Iterator[Block]:
         owners = split.users.ids(some) if ids is None else [ids[line] for line in some.tolist()]
         context, is_cold = _context(request, users.take(some), owners), sources[some] == "popular"
         lists = _lists(request, context, owners, is_cold)
-        reasons = explain(request.model, context, lists, is_cold) if request.config.explain else None
+        reasons = _reasons(request, context, lists, is_cold) if request.config.explain else None
         shown = sources[some] if request.history or request.carts or cold.size else None
         owners = [request.carts.ids[line] for line in some.tolist()] if request.carts else owners
         return Block(COLUMNS, owners, lists, split.items, request.titles, shown, reasons)
@@ -122,6 +122,14 @@ def _lists(request: Request, context: Context, ids: list[str], is_cold: Bool[np.
         return _ranked(request, context.take(some), excluded.of_users(some), is_cold[some], eligible)
 
     return request.caps.applied(lists, min(request.config.k, len(request.eligible)), request.eligible, again)
+
+
+def _reasons(request: Request, context: Context, lists: Lists, is_cold: Bool[np.ndarray, "users"]) -> Reasons:
+    reasons = explain(request.model, context, lists, is_cold)
+    if request.pins is not None:
+        is_pinned = np.isin(lists.items, request.pins)
+        reasons.codes[is_pinned], reasons.items[is_pinned] = PINNED, NO_ITEM
+    return reasons
 
 
 def _ranked(

@@ -62,7 +62,7 @@ CASES = [
     # With ln 2 more for y: c 0.15, a -0.08, e -0.64.
     ("ann", {"novelty": 1, "boost": {"brand": {"y": 2}}, "pin": ["f", "g"], "allow": list("abcdeg")}, "gcae"),
     ("visitor", {}, "abcd"),
-    # By 1 + users: a 13, f and g 2 × 5, b 9.
+    # By 1 + users: a 13, f and g 2 * 5, b 9.
     ("visitor", {"boost": {"brand": {"z": 5}}, "pin": ["é"]}, "éafg"),
     # (1 + users) / (1 + users / 4)^1.5: c and d 1.77, b 1.73, a 1.63, the others 1.43.
     ("visitor", {"novelty": 1}, "cdba"),
@@ -216,7 +216,8 @@ def test_a_reranked_list_takes_a_boost_from_beyond_its_candidates(reranked, cata
         return dict(zip(frame["item"], frame["score"], strict=True))
 
     plain, mild = scores(), scores(boost={"brand": {"b1": 2}}, item_features=catalogue)
-    assert len(common := plain.keys() & mild.keys()) > 50
+    common = plain.keys() & mild.keys()
+    assert len(common) > 50
     for item in common:
         is_boosted = int(item[1:]) % 7 == 1 and int(item[1:]) % 200
         assert mild[item] == pytest.approx(plain[item] + math.log(2) * bool(is_boosted), abs=1e-4)
