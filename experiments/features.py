@@ -5,7 +5,8 @@
     python experiments/features.py events LOG LATER --out FOLDER
     python experiments/features.py large --out FOLDER
 
-cold     Recall@20 among the cold test items of a ready split, beside tf-idf kNN and LightFM.
+cold     Recall@20 among the cold test items of a ready split, beside tf-idf kNN and LightFM. With
+         --hold-out-items, SPLIT is a log, and a fifth of its items each are held out for validation and for test.
 warm     Quality on warm items, and speed, with features and with ids alone.
 events   Buys alone, all events alike and weighted events, judged on later purchases.
 large    The peak memory of training with the features of many generated items.
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_matrix, save_npz
 from support.common import Row, cached, make_parser, ncf_command, print_rows, run_measured
 from support.peers import python_of, run_peer
@@ -99,6 +101,19 @@ def lightfm(split: ncf.Split, folder: Path) -> Row:
     return best | fit(best["settings"], [best["epochs"]], "test", "train", "validation")[0]
 
 
+def hold_out_items(log: str, folder: Path) -> str:
+    """Writes a ready split."""
+    data = ncf.read(log)
+    pairs = pd.DataFrame(
+        {"user": data.users.ids(data.pairs.users()), "item": data.items.ids(data.pairs.items)}
+    )
+    parts = np.random.default_rng(0).choice(["train", "valid", "test"], len(data.items), p=[0.6, 0.2, 0.2])
+    folder.mkdir(exist_ok=True)
+    for part, rows in pairs.groupby(parts[data.pairs.items]):
+        rows.to_csv(folder / f"{part}.csv", index=False)
+    return str(folder)
+
+
 def cold(data: str, settings: Row, out: Path, only: list[str] | None) -> list[Row]:
     def ours() -> Row:
         train = partial(ncf.train, data, out / "run", k=20, items="cold", **(BEST | settings))
@@ -107,7 +122,7 @@ def cold(data: str, settings: Row, out: Path, only: list[str] | None) -> list[Ro
         test = train(refit="validation").evaluate()["recall@20"]
         return {"validation": validation, "test": test, "CPU seconds": round(time.process_time() - started)}
 
-    split = ncf.split(data, item_features=settings["item_features"])
+    split = ncf.split(data, **{name: settings[name] for name in settings if "feature" in name})
     methods: dict[str, Callable[[], Row]] = {
         "ncf_jax": ours,
         "kNN": partial(knn, split),
@@ -214,6 +229,7 @@ def main() -> None:
         "--set", nargs="+", type=setting, default=[], metavar="NAME=VALUE", help="of ncf.train"
     )
     parser.add_argument("--only", nargs="+", choices=["ncf_jax", "kNN", "LightFM"], help="for cold")
+    parser.add_argument("--hold-out-items", action="store_true", help="for cold")
     parser.add_argument("--items", type=int, default=1_000_000, help="for large")
     for name in ("--item-features", "--user-features"):
         parser.add_argument(name, metavar="FILE", default=argparse.SUPPRESS)
@@ -226,6 +242,8 @@ def main() -> None:
         name: value for name, value in vars(arguments).items() if "feature" in name
     }
     out.mkdir(parents=True, exist_ok=True)
+    if arguments.hold_out_items:
+        data = [hold_out_items(data[0], out / "split")]
     studies = {
         "cold": lambda: cold(data[0], settings, out, arguments.only),
         "warm": lambda: warm(data[0], settings, out),

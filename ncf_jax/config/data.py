@@ -12,7 +12,7 @@ K_CORE = ("min_per_user", "min_per_item")  # which make sense only for a whole l
 MEANING = ("min_value", "events", "repeats", "repeat_time")
 ROLE_COLUMNS = ("user_col", "item_col", "time_col", "value_col", "event_col", "basket_col")
 COLUMNS = (*ROLE_COLUMNS, "time_format", "time_region")
-KINDS = ("category", "tags", "number", "date", "vector", "id")  # of a column of features
+KINDS = ("category", "tags", "text", "number", "date", "vector", "id")  # of a column of features
 # The argument that names the features of each side. Like the data, it may be a frame, and is no setting.
 SOURCES = {"items": "item_features", "users": "user_features"}
 
@@ -163,7 +163,7 @@ class FeatureConfig(Settings):
     )
     feature_kinds: tuple[str, ...] | None = setting(
         None,
-        "read these columns as category, tags, number, date, vector or id, and keep the others",
+        "read these columns as category, tags, text, number, date, vector or id, and keep the others",
         metavar="NAME:KIND",
     )
     min_feature_count: int = setting(

@@ -6,6 +6,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import ncf_jax as ncf
+
 from ncf_jax.errors import DataError, NcfWarning
 
 DAY = 1704153600
@@ -76,3 +78,44 @@ def test_lists_that_are_not_read_are_pointed_out(read):
     with pytest.warns(NcfWarning, match="'item_id_list:token_seq' seems to hold each row's earlier items"):
         read(text)
     assert list(read(text, item_col="item_id_list").items) == ["p0", "p1"]
+
+
+def baskets_of(data):
+    """Each user's baskets, oldest first."""
+    events, found = data.events(), {}
+    for user, item, starts in zip(events.users(), events.items, events.basket_starts(), strict=True):
+        baskets = found.setdefault(data.users[user], [])
+        baskets += [""] * int(starts)
+        baskets[-1] += data.items[item]
+    return found
+
+
+ORDERS = """user,item,time,quantity,order
+u,a,2024-01-01 10:00,1,10
+u,b,2024-01-01 10:07,1,10
+u,c,2024-01-01 10:00,1,9
+u,d,2024-01-02 09:00,1,
+u,e,2024-01-03 09:00,1,NULL
+v,a,2024-01-01 11:00,1,10
+v,b,2024-01-01 11:00,1,12
+v,b,2024-01-01 11:00,-1,11
+"""
+
+
+def test_a_column_of_baskets_joins_and_parts_the_rows_that_times_would_not(read):
+    assert baskets_of(read(ORDERS)) == {"u": ["ac", "b", "d", "e"], "v": ["a"]}
+    data = read(ORDERS, basket_col="order")
+    assert baskets_of(data) == {"u": ["c", "ab", "d", "e"], "v": ["a"]}
+    assert "basket = 'order'" in data.describe()
+    assert data.summary()["first_time"] == "2024-01-01T10:00:00Z"
+
+
+def test_baskets_without_times_or_users(read):
+    data = read("user,item,order\nu,a,1700000002\nu,b,7\nu,c,1700000002\n", basket_col="order")
+    assert baskets_of(data) == {"u": ["b", "ac"]}
+    assert data.summary()["first_time"] is None
+    data = read("receipt,item\nx,a\ny,b\nx,c\n", basket_col="receipt")
+    assert baskets_of(data) == {"x": ["ac"], "y": ["b"]}
+    assert data.pairs.times is None
+    with pytest.raises(ncf.DataError, match="no column 'bag' for --basket-col"):
+        read("receipt,item\nx,a\n", basket_col="bag")

@@ -173,7 +173,7 @@ def test_inspect_says_how_each_column_is_used(command, tmp_path):
         ("user,item,x\nu,a,1\nu,b,2\nv,a,1\n", {}, "looks like a log.*--feature-cols"),
         ("item,x\na,1\nb,2\n", {"feature_kinds": ["y:tags"]}, "--feature-kinds names 'y:tags'"),
         ("item,x\n1,1\n2,2\n", {}, "matches none of the items.*such as '1'.*such as 'a'"),
-        ("item,name\na,Tea\nb,Jam\n", {}, "no column of features"),
+        ("item,link\na,x.test/tea\nb,x.test/jam\n", {}, "no column of features"),
         ("item,sku,x\na,b,1\nb,a,2\n", {}, "could be in 'item' or 'sku'"),
         ("item,x\na,1\nb,2\n", {"feature_cols": ["y"]}, "names 'y'"),
         ("item,x\na,1\nb,many\n", {"feature_cols": ["x:number"]}, "line 3: 'many' in 'x' is not a number"),

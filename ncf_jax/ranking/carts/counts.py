@@ -17,7 +17,7 @@ from ncf_jax.shapes import Float, Int
 
 # As shares of the baskets. The first is that of the neighbours and of EASE.
 HALF_LIVES = (0.2, 0.03, 0.005, np.inf)
-NEIGHBOURS, MOST_SOLVED, RIDGE = 64, 3000, 1.5
+NEIGHBOURS, MOST_SOLVED, RIDGE = 64, 3000, 1.0
 
 
 @dataclass(frozen=True, eq=False)

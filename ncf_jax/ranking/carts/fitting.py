@@ -13,8 +13,8 @@ from ncf_jax.ranking.carts.candidates import CARTS_AT_ONCE, MOST_EVENTS, Candida
 from ncf_jax.ranking.carts.counts import BasketCounts
 from ncf_jax.ranking.carts.stage import CartNetwork
 
-HELD_OUT, FEWEST_BASKETS, MOST_BASKETS = 0.1, 200, 3000
-CARTS_PER_BASKET, MOST_CARTS = 4, 6000
+HELD_OUT, FEWEST_BASKETS, MOST_BASKETS = 0.06, 100, 3000
+CARTS_PER_BASKET, MOST_CARTS = 8, 6000
 SAMPLED = 48  # of a cart's candidates, with the hidden item
 
 

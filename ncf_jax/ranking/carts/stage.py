@@ -22,7 +22,14 @@ from ncf_jax.ranking.vectors import Vectors
 from ncf_jax.shapes import Float
 
 # The weights of the inputs, for a model that has no network for carts.
-WEIGHTS = {"ease": 1.0, "cosine": 0.3, "demand_0.03": 0.3, "own_recent": 0.5}
+WEIGHTS = {
+    "ease": 0.8,
+    "cosine": 0.3,
+    "chance": 0.4,
+    "demand_0.005": 0.3,
+    "own_recent": 0.6,
+    "own_share": 0.4,
+}
 _ROWS_PER_CALL = 512
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from ncf_jax.data.features import Column
+from ncf_jax.readers.features.words import words
 from ncf_jax.readers.table import BLANKS, MISSING
 from ncf_jax.readers.tolerant.dates import YEAR_FIRST, Day, parse_date
 from ncf_jax.readers.tolerant.literals import is_date, parse_number
@@ -31,7 +32,9 @@ def tags(cell: str, separator: str) -> list[str]:
 
 
 def split(cell: str, column: Column) -> set[str]:
-    """The values of a cell of categories or tags, as they are written."""
+    """The values of a cell of categories or tags, as they are written, or the words of one of text."""
+    if column.kind == "text":
+        return words(cell)
     return set(tags(cell, column.separator)) if cell and column.kind == "tags" else {cell}
 
 

@@ -30,7 +30,7 @@ Owners = NDArray[np.int32]  # the row of each line's id
 
 
 class Discrete:
-    """A column of categories or tags. It is the `index`-th of its schema."""
+    """A column of categories, tags or text. It is the `index`-th of its schema."""
 
     def __init__(self, column: Column, index: int) -> None:
         self.column, self._prefix, self.description = column, f"{index}:", column.kind
@@ -58,8 +58,9 @@ class Discrete:
             kept[name if count >= least else self._prefix] += count
         rare = sum(count < least for count in counts.values())
         pooled = f" ({rare:,} pooled, which fewer than {least} ids have)" if rare else ""
-        kind = "tags" if counts.total() > self._pairs.num_users else self.column.kind
-        self.description = f"{kind}, {counted(len(counts), 'value')}{pooled}"
+        kind, noun = self.column.kind, "word" if self.column.kind == "text" else "value"
+        kind = "tags" if kind == "category" and counts.total() > self._pairs.num_users else kind
+        self.description = f"{kind}, {counted(len(counts), noun)}{pooled}"
         if remark := near_duplicates([name.removeprefix(self._prefix) for name in sorted(counts)], "value"):
             self.description += f"; {remark}"
         return kept

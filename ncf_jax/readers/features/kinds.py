@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ncf_jax.config.data import KINDS
-from ncf_jax.data.features import Column
+from ncf_jax.data.features import DISCRETE, Column
 from ncf_jax.errors import DataError, warn
 from ncf_jax.readers.features import cells
+from ncf_jax.readers.features.words import UNSPACED
 from ncf_jax.readers.table import Table, shown
 from ncf_jax.readers.tolerant.literals import CURRENCY_CODE, decimal_mark, is_number, parse_number
-from ncf_jax.readers.tolerant.names import called, id_columns
+from ncf_jax.readers.tolerant.names import TITLE, called, id_columns, plain
 
 ID = "id"
 # A column is judged by its first distinct cells, counted over the whole table.
@@ -82,6 +83,16 @@ def is_free_text(column: Column, seen: Counter[str]) -> bool:
     lists = sum(column.separator in cell or cells.is_list(cell) for cell in seen)
     is_text = column.kind == "category" or (column.kind == "tags" and lists < len(seen) / 2)
     return is_text and sum(count == 1 for count in seen.values()) > 0.9 * seen.total()
+
+
+def has_words(column: Column, seen: Counter[str]) -> bool:
+    """Whether it is a title or a description, by its name or by cells that are neither ids nor addresses."""
+    if column.kind not in DISCRETE:
+        return False
+    if TITLE.fullmatch(plain(column.name)):
+        return any(map(_WORD.search, seen))
+    phrases = sum(bool(" " in cell or UNSPACED.search(cell)) for cell in seen)
+    return is_free_text(column, seen) and phrases > len(seen) / 2
 
 
 def _has_lists(seen: Collection[str]) -> bool:

@@ -28,7 +28,11 @@ FEW_MATCHED = 0.5  # of the log's ids, before that looks like a mistake
 
 
 def for_log(
-    sources: Mapping[str, Any], data: Interactions, config: FeatureConfig, like: Mapping[str, Features] = {}
+    sources: Mapping[str, Any],
+    data: Interactions,
+    config: FeatureConfig,
+    like: Mapping[str, Features] = {},
+    for_cold_items: bool = False,
 ) -> dict[str, Features]:
     """The features of each side, checked against the log. A side of `like` sets the columns of the same side."""
     features, found = {}, set()
@@ -36,7 +40,9 @@ def for_log(
         name = data.summary()["columns"][side.removesuffix("s")]
         earlier = like[side].schema if side in like else None
         settings = data.read_config
-        features[side], named = read(source, side, config, settings.encoding, name, earlier, settings.decimal)
+        features[side], named = read(
+            source, side, config, settings.encoding, name, earlier, settings.decimal, for_cold_items
+        )
         features[side] = _match(features[side], getattr(data, side), data.source)
         found |= named
     for name in () if like else ("feature_cols", "feature_kinds"):
@@ -110,6 +116,7 @@ def read(
     id_name: str | int | None = None,
     like: Schema | None = None,
     decimal: str = "auto",
+    for_cold_items: bool = False,
 ) -> tuple[Features, set[str]]:
     """The features in a file or frame, and the entries of `--feature-cols` and `-kinds` that name a column of it.
 
@@ -124,7 +131,7 @@ def read(
         if like:
             columns = {rows.position(column.name): column for column in like.columns}
         else:
-            columns = _choose(rows, chosen, seen, lines, uses)
+            columns = _choose(rows, chosen, seen, lines, uses, for_cold_items)
         collectors = {
             place: _collector(table, column, index, seen[place], decimal)
             for index, (place, column) in enumerate(columns.items())
@@ -170,10 +177,18 @@ def _table(source: Any, side: str, text_encoding: str | None) -> Iterator[Table]
 
 
 def _choose(
-    rows: Rows, chosen: Sequence[str], seen: list[Counter[str]], lines: Counter[str], uses: dict[str, str]
+    rows: Rows,
+    chosen: Sequence[str],
+    seen: list[Counter[str]],
+    lines: Counter[str],
+    uses: dict[str, str],
+    for_cold_items: bool,
 ) -> dict[int, Column]:
-    """The columns to use, by position. `uses` is told why each other one is left out."""
-    table, columns, named = rows.table, {}, dict(rows.named.values())
+    """The columns to use, by position. `uses` is told why each other one is left out.
+
+    Words add little to an item that has interactions, so titles are used only for cold items, or for want of all else.
+    """
+    table, columns, titles, named = rows.table, {}, {}, dict(rows.named.values())
     is_selection = any(entry in chosen and kind != kinds.ID for entry, (_, kind) in rows.named.items())
     if not is_selection and rows.is_log(lines):
         raise DataError(
@@ -184,20 +199,30 @@ def _choose(
         if place == rows.id or (is_selection and place not in named):
             continue
         column = kinds.column_of(table, name, named.get(place), seen[place], len(lines))
+        if (
+            isinstance(column, Column)
+            and rows.key == "item"
+            and not named.get(place)
+            and kinds.has_words(column, seen[place])
+        ):
+            titles[place] = Column(name, "text")
         if isinstance(column, Column) and place not in named:
             if rows.header and not rows.header[place]:
                 column = "it has no name"
             elif kinds.is_free_text(column, seen[place]):
                 column = "nearly every cell differs, as in free text or ids"
+                column += ". --items cold or the kind text would use its words" * (place in titles)
         if isinstance(column, Column):
             columns[place] = column
         else:
             uses[name] = f"not used, since {column}"
+    if for_cold_items or not columns:
+        columns = dict(sorted((columns | titles).items()))
     if not columns:
         reasons = "; ".join(f"{shown(name)} is {use}" for name, use in list(uses.items())[:12])
         raise DataError(
             f"{table.name} has no column of features: {reasons}. To use a column anyway, add --feature-kinds "
-            "NAME:category. Free text needs an embedding model to turn it into vectors first."
+            "NAME:category, or NAME:text for its words."
         )
     return columns
 
@@ -224,7 +249,7 @@ def _collect(rows: Rows, collectors: Mapping[int, Collector]) -> tuple[Vocabular
 
 
 def _collector(table: Table, column: Column, index: int, seen: Counter[str], decimal: str) -> Collector:
-    if column.kind in DISCRETE:
+    if column.kind in (*DISCRETE, "text"):
         return Discrete(column, index)
     if column.kind == "vector":
         if any("..." in cell for cell in seen):
