@@ -76,3 +76,11 @@ def test_a_batch_has_the_reasons_of_single_requests_and_few_trials(solved, monke
     batch = solved.recommend(k=30, history=pairs, explain=True)
     assert batch["because_of"] == [item for lists in single for item in lists["because_of"]]
     assert len(trials) == reasons.MOST_TRIALS
+
+
+def test_without_the_named_item_of_a_cart_the_score_is_lower(solved):
+    rows = named(solved.recommend(k=30, cart=CLICKS, explain=True))
+    assert len({row["because_of"] for row in rows}) > 1
+    for row in rows:
+        others = [item for item in CLICKS if item != row["because_of"]]
+        assert solved.recommend(cart=others, allow=[row["item"]])["score"][0] < row["score"]

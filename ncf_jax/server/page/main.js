@@ -55,7 +55,7 @@ async function refresh(propose = () => state, unsuccessful = "") {
     }
     view.showReady(model);
     view.showChips(state, known);
-    view.showList(list, known);
+    view.showList(list, known, userOf(state) && !stored);
     view.showHistory(state, stored, known);
   } catch (error) {
     if (own !== turn) return;

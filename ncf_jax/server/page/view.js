@@ -5,11 +5,12 @@ import { requestOf, stepsOf, userOf } from "./state.js";
 export const $ = id => document.getElementById(id);
 
 const SOURCES = {
-  model: "Ranked by what the model has learnt about this user.",
+  model: "Ranked by the model.",
   history: "Ranked from the history.",
   popular: "Popular items, since there is no history to go by.",
   cart: "Ranked to complete the cart.",
 };
+const STRANGER = "The model does not know this user.";
 const ACTIONS = { cart: "Cart", pin: "Pin", exclude: "Hide", allow: "Allow" };
 const CHIPS = { cart: "In the cart", pin: "Pinned", exclude: "Hidden", allow: "Allowed" };
 
@@ -113,16 +114,17 @@ export function showChips(state, known) {
     return `${CHIPS[kind] ?? `Added ${name}`.trim()}: ${titleOf(item, known)}`;
   };
   const chip = step => element("button", { ariaLabel: `Remove: ${describe(step)}`, step }, describe(step));
-  fill("chips", stepsOf(state).map(step => element("li", {}, chip(step))));
+  fill("chips", stepsOf(state).map(step => element("li", {}, chip(step))).reverse());
 }
 
-export function showList(list, known) {
+export function showList(list, known, isStranger) {
   const rows = list.items.map(({ item, score, reason, because_of }) => {
     const why = capitalise(because_of ? `${reason} ${titleOf(because_of, known)}` : reason);
     const remark = score === null ? "" : `score ${score.toFixed(2)}`;
     return itemRow(known.get(item) ?? { item }, ["cart", "pin", "exclude"], remark, why);
   });
-  say("list-note", rows.length ? SOURCES[list.source] : "These rules leave no item.");
+  const source = rows.length ? SOURCES[list.source] : "These rules leave no item.";
+  say("list-note", isStranger ? `${STRANGER} ${source}` : source);
   say("warnings", list.warnings?.join(" "));
   fill("items", rows);
   $("list-panel").scrollTop = 0;
@@ -138,11 +140,11 @@ export function showHistory(state, stored, known) {
     const line = row(known.get(item) ?? { item }, [remark, name], [button("Remove", titleOf(item, known), step)]);
     return Object.assign(line, { className: "added" });
   });
-  let note = userOf(state) ? "The model does not know this user." : "A visitor has only what you add.";
+  let note = userOf(state) ? STRANGER : "A visitor has only what you add.";
   if (stored) {
     const all = counted(stored.total, "stored event");
     note = stored.total > events.length ? `The last ${events.length.toLocaleString("en")} of ${all}.` : `${all}.`;
-  } else if (userOf(state)) say("list-note", `${note} ${$("list-note").textContent}`);
+  }
   say("history-note", note);
   fill("history", [...events, ...added].reverse());
 }
