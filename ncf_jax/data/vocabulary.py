@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 UNKNOWN = -1
+_MOST_IN_A_DICT = 1 << 16  # which is many times faster than a search, and takes about 120 bytes an id
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,6 +62,8 @@ class Vocabulary:
         if isinstance(ids, Vocabulary):
             count = len(ids)
             groups = ((length, rows, ids._texts(length)) for length, rows in ids._spans.items())
+        elif len(self) <= _MOST_IN_A_DICT:
+            return np.fromiter(map(self._row_of.get, map(str, ids), repeat(UNKNOWN)), np.int32)
         else:
             encoded = [str(each).encode(errors="surrogatepass") for each in ids]
             count, places = len(encoded), defaultdict(list)
@@ -94,6 +97,10 @@ class Vocabulary:
         lengths = np.repeat([each.itemsize for each in groups], list(map(len, groups)))
         text = np.concatenate([each.view(np.uint8) for each in groups])
         return Vocabulary(text, np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64))
+
+    @cached_property
+    def _row_of(self) -> dict[str, int]:
+        return {text: row for row, text in enumerate(self) if text}
 
     @cached_property
     def _spans(self) -> dict[int, slice]:
