@@ -14,6 +14,7 @@ from .data.splits import Split as Split
 from .errors import (
     ConfigError as ConfigError,
     DataError as DataError,
+    GateError as GateError,
     NcfError as NcfError,
     NcfWarning as NcfWarning,
     StorageError as StorageError,
@@ -27,6 +28,7 @@ from .models.encoders import (
     RecurrentEncoder as RecurrentEncoder,
 )
 from .models.network import NeuMF as NeuMF
+from .nightly.update import status as status, update as update
 from .recommender import Recommender as Recommender
 from .training.batch import Batch as Batch, shard as shard
 from .training.loader import Loader as Loader

@@ -11,14 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from ncf_jax import console, files
 from ncf_jax.config.data import take_sources
+from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
-from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, warn
-from ncf_jax.evaluation import metrics
-from ncf_jax.evaluation.later import earlier_parts
+from ncf_jax.evaluation import labelled
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.evaluation.scoring import IS_EVALUATED
 from ncf_jax.frame import Frame
@@ -27,9 +26,9 @@ from ncf_jax.ranking.model import Model
 from ncf_jax.runs import loading
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.protocol import Protocol
-from ncf_jax.serving import blocks, export, output, recommendations, scores
+from ncf_jax.serving import audience as audiences, blocks, export, output, recommendations, scores
 from ncf_jax.serving.blocks import Block
-from ncf_jax.serving.ids import Ids
+from ncf_jax.serving.ids import Ids, rows_of
 from ncf_jax.serving.request import Request
 from ncf_jax.serving.rules import Listed, RulesReader, Titles, with_features
 from ncf_jax.serving.similar import read_similar
@@ -143,9 +142,12 @@ class Recommender:
                 stands for 1. The metrics are then means over the events, and new users count too.
             **settings: Those of `ncf.read` for `data`. Its columns and filters default to the run's.
         """
-        return evaluate(
-            self, Protocol(k, candidates, on, quick, items, data, keep_seen, successive, settings)
-        )
+        protocol = Protocol(k, candidates, on, quick, items, data, keep_seen, successive, settings)
+        (evaluation,) = protocol.evaluate([unwrap(self)])
+        evaluation._warn_of_shortfall(is_reranked=bool(self._model.reranker))
+        if self._run.doubt:
+            warn(self._run.doubt)
+        return evaluation
 
     def evaluate_pairs(
         self, users: Ids, items: Ids, labels: ArrayLike, threshold: float = 0.5
@@ -160,13 +162,7 @@ class Recommender:
             labels: 0 or 1 for each pair.
             threshold: A pair is predicted as 1 where its probability reaches this.
         """
-        model = self._model.tested
-        rows, labels = scores.paired(model, users, items), np.asarray(labels)
-        if labels.shape == (is_trained := (rows >= 0).all(0)).shape:
-            rows, labels = rows[:, is_trained], labels[is_trained]
-        pairs = Pairs(np.arange(len(rows[0]) + 1), rows[1])
-        parts = earlier_parts(model, pairs, rows[0], np.arange(len(self.items), dtype=np.int32))
-        return metrics.of_labelled_pairs(scores.scores(model, rows[0], rows[1], parts), labels, threshold)
+        return labelled.evaluate(self._model.tested, users, items, labels, threshold)
 
     def recommend(self, users: Ids | None = None, k: int = 10, **options: Any) -> Frame:
         """The `k` best items for each user, with the columns user, item, rank and score.
@@ -290,6 +286,23 @@ class Recommender:
             read_similar(self._rules, items, k, **options), out, blocks.SIMILAR_COLUMNS, writing
         )
 
+    def audience(self, items: Ids, k: int = audiences.K, **options: Any) -> Frame:
+        """The `k` users who are most likely to take each item soon, with the columns item, rank, user and score.
+
+        One item's scores can be compared across users. Those who rejected it are left out, and without the option
+        `keep_seen` those who have had it. The option `skip_unknown` is as for `similar_items`.
+        """
+        return Frame.joined([some.frame() for some in self._audiences(items, k, **options)])
+
+    def audience_to(
+        self, out: str | PathLike[str] | TextIO, items: Ids, k: int = audiences.K, **options: Any
+    ) -> int:
+        """Streams the result of `audience` into a file, with the keywords of `recommend_to`."""
+        writing = output.Options(
+            **{name: options.pop(name) for name in output.Options._fields if name in options}
+        )
+        return output.write(self._audiences(items, k, **options), out, audiences.COLUMNS, writing)
+
     def export(self, out: str | PathLike[str], *, overwrite: bool = False) -> dict[str, Any]:
         """Writes ids, vectors, the scorer and any encoder for use without ncf_jax, and gives `export.json`.
 
@@ -300,6 +313,12 @@ class Recommender:
         run = self._run
         origin = {"run": run.path and str(run.path), "run_id": run.id, "checkpoint": run.checkpoint}
         return export.export(self._model, files.local_path(out), origin, overwrite=overwrite)
+
+    def _audiences(
+        self, items: Ids, k: int, keep_seen: bool = False, skip_unknown: bool = False
+    ) -> Iterator[Block]:
+        rows = rows_of(self.items, items, "item", skip_unknown=skip_unknown)
+        return audiences.answer(self._model, rows[rows >= 0], ListConfig(k=k).k, keep_seen)
 
     def _lists(
         self, users: Ids | None, k: int, *, retrieve_with: Any = None, quiet: bool = False, **options: Any
@@ -319,13 +338,3 @@ class Recommender:
 def unwrap(recommender: Recommender) -> tuple[Model, loading.RunInfo]:
     """What it was made of, for the rest of the package."""
     return recommender._model, recommender._run
-
-
-def evaluate(recommender: Recommender, protocol: Protocol) -> Evaluation:
-    """With the warnings that one model's figures call for."""
-    model, run = unwrap(recommender)
-    (evaluation,) = protocol.evaluate([(model, run)])
-    evaluation._warn_of_shortfall(is_reranked=bool(model.reranker))
-    if run.doubt:
-        warn(run.doubt)
-    return evaluation

@@ -13,7 +13,7 @@ from ncf_jax.config.data import SOURCES, FeatureConfig, take_sources
 from ncf_jax.config.machine import DeviceConfig
 from ncf_jax.config.serving import OWN_MODULES
 from ncf_jax.data.interactions import counted
-from ncf_jax.errors import DataError
+from ncf_jax.errors import DataError, GateError
 from ncf_jax.frame import Frame
 from ncf_jax.readers.features.reading import for_log
 from ncf_jax.readers.item_files import read_ids
@@ -82,6 +82,24 @@ def _advice(model: "Recommender") -> str | None:
     return None
 
 
+def update(**flags: Any) -> Result:
+    from ncf_jax.nightly.update import update
+
+    try:
+        outcome = update(**flags)
+    except GateError as refusal:
+        return Result({"link": flags["link"], "refused": refusal.reasons}, str(refusal), status=1)
+    return Result(outcome.to_dict(), repr(outcome))
+
+
+def status(link: str) -> Result:
+    from ncf_jax.nightly import record
+    from ncf_jax.nightly.update import status
+
+    days = status(link)
+    return Result({"days": list(days)}, record.describe(days))
+
+
 def evaluate(**flags: Any) -> Result:
     evaluation = _load(flags).evaluate(**flags)
     return Result(evaluation.to_dict(), repr(evaluation))
@@ -110,6 +128,11 @@ def recommend(stream_json: bool = False, **flags: Any) -> Result:
 def similar(stream_json: bool = False, **flags: Any) -> Result:
     model = _load(flags)
     return _lists(model.similar_items, model.similar_items_to, "items", stream_json, flags)
+
+
+def audience(stream_json: bool = False, k: int = 1000, **flags: Any) -> Result:
+    model = _load(flags)
+    return _lists(model.audience, model.audience_to, "items", stream_json, flags | {"k": k})
 
 
 def _lists(

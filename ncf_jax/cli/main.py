@@ -86,7 +86,7 @@ def _run(name: str, as_json: bool, flags: dict[str, Any]) -> int:
 
 def _tune_process(command: str, flags: dict[str, Any]) -> None:
     """What the command may do because it owns its process, and the library may not."""
-    if command not in ("train", "profile"):
+    if command not in ("train", "update", "profile"):
         # JAX would reserve three quarters of a GPU, on which a run may be training.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     elif platform.libc_ver()[0] == "glibc":
@@ -94,7 +94,10 @@ def _tune_process(command: str, flags: dict[str, Any]) -> None:
     is_chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     # LLVM unrolls the loops over a narrow layer before it would vectorise them, which costs a quarter of a step.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling")
-    if command in ("train", "profile", "evaluate", "recommend", "similar") and not is_chosen:
+    if (
+        command in ("train", "update", "profile", "evaluate", "recommend", "similar", "audience")
+        and not is_chosen
+    ):
         flags.setdefault("devices", "auto")
 
 

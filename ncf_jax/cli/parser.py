@@ -7,6 +7,7 @@ from typing import Any
 from ncf_jax.cli.flags import Parser
 from ncf_jax.config.data import FeatureConfig, ReadConfig, SplitConfig
 from ncf_jax.config.machine import DeviceConfig, ResourceConfig
+from ncf_jax.config.nightly import UpdateConfig
 from ncf_jax.config.serving import OWN_MODULES, GateConfig, ListConfig, ProtocolConfig, ServerConfig
 from ncf_jax.config.settings import flag
 from ncf_jax.config.training import EvaluationConfig, ModelConfig, TrainConfig
@@ -74,6 +75,26 @@ def build() -> Parser:
     _add_own_modules(train, "reranker")
     train.shorten_help(*MOST_USED.split())
 
+    update = command("update", "LINK [DATA...]", "add new rows to a link's run, check, and move the link")
+    update.add_argument("link", metavar="LINK", help="a symbolic link to a run")
+    exports = update.add_argument(
+        "data", metavar="DATA", nargs="+", help="files, globs or folders of exports"
+    )
+    exports.required = False  # with "*", they could not follow a flag
+    for side in ("user", "item"):
+        update.add_argument(
+            f"--erase-{side}s", metavar="FILE", type=Path, help="remove these ids, one a line"
+        )
+        update.add_argument(f"--{side}-features", metavar="FILE", help=f"add or change those of some {side}s")
+    _add_own_modules(update, *OWN_MODULES)
+    for name in ("--optimizer", "--loss"):
+        update.add_argument(name, metavar="MODULE:NAME", help="your own, if the run was trained with it")
+    update.add_settings(UpdateConfig, ReadConfig, ResourceConfig)
+    update.add_settings(DeviceConfig, only=("devices",))
+
+    status = command("status", "LINK", "show the record that updates have kept of each day")
+    status.add_argument("link", metavar="LINK", help="the link, or any run of its chain")
+
     evaluate = command("evaluate", "RUN", "rank the held-out items, beside the baselines")
     _add_model(evaluate)
     _add_protocol(evaluate)
@@ -106,7 +127,8 @@ def build() -> Parser:
     recommend.add_argument(
         "--retrieve-with", metavar="RUN", help="rank only what this GMF or MF run retrieves"
     )
-    _add_lists(recommend)
+    _add_item_files(recommend)
+    _add_output(recommend)
     recommend.add_settings(ListConfig, DeviceConfig, ReadConfig)
 
     similar = command("similar", "RUN", "list the nearest other items for items", json="stream_json")
@@ -119,9 +141,26 @@ def build() -> Parser:
     similar.add_argument("--encoding", metavar="NAME", help="the encoding of the files, such as cp1251")
     similar.add_argument("--exclude", metavar="ID", nargs="+", action="extend", help="leave out these items")
     similar.add_argument("--item-features", metavar="FILE", help="the catalogue for --where and new items")
-    _add_lists(similar)
+    _add_item_files(similar)
+    _add_output(similar)
     similar.add_settings(ListConfig, only=("approximate", "where"))
     similar.add_settings(DeviceConfig)
+
+    audience = command(
+        "audience",
+        "RUN --items ID...",
+        "list the users who are most likely to take items",
+        json="stream_json",
+    )
+    _add_model(audience)
+    audience.add_argument(
+        "--items", metavar="ID", nargs="+", action="extend", required=True, help="each gets a list"
+    )
+    audience.add_argument("-k", metavar="N", type=int, help="users for each item (default: 1000)")
+    audience.add_argument("--keep-seen", action="store_true", help="also list those who have had the item")
+    audience.add_argument("--skip-unknown", action="store_true", help="pass over items that the model lacks")
+    _add_output(audience)
+    audience.add_settings(DeviceConfig)
 
     serve = command("serve", "RUN", "answer requests over HTTP, and switch to a new model without a restart")
     serve.add_argument("run", metavar="RUN", help=f"{RUN}, or a symbolic link to one")
@@ -191,8 +230,7 @@ def _add_item_files(command: Parser) -> None:
     command.add_argument("--titles", metavar="FILE", help="add titles from an item file such as movies.csv")
 
 
-def _add_lists(command: Parser) -> None:
-    _add_item_files(command)
+def _add_output(command: Parser) -> None:
     command.add_argument("--out", metavar="FILE", help="a .csv, .jsonl or .parquet file (default: stdout)")
     command.add_argument("--overwrite", action="store_true", help="replace a file that holds more than lists")
     command.add_argument(

@@ -22,6 +22,16 @@ Time = Annotated[
 ]
 
 
+def _as_texts(ids: object) -> object:
+    """For a long list, where a call for each id would take much of a request's time."""
+    return [str(id) if type(id) is int else id for id in ids] if isinstance(ids, list) else ids
+
+
+Allowed = Annotated[
+    list[ShortText], Field(max_length=MOST_ALLOWED), BeforeValidator(_as_texts, list[ShortText | int])
+]
+
+
 class Event(BaseModel, extra="forbid"):
     item: Id
     time: Time | None = Field(default=None, description="Unix seconds or milliseconds")
@@ -43,7 +53,7 @@ class ListQuery(BaseModel, extra="forbid"):
     where: dict[ShortText, Values] = Field(default={}, max_length=MOST_FEATURES)
     cap: dict[ShortText, Count] = Field(default={}, max_length=MOST_FEATURES)
     exclude: list[Id] = Field(default=[], max_length=MOST_EVENTS)
-    allow: list[Id] | None = Field(default=None, max_length=MOST_ALLOWED, description="Only these items")
+    allow: Allowed | None = Field(default=None, description="Only these items")
     pin: list[Id] = Field(default=[], max_length=MOST_PINS, description="Items to put first")
     boost: dict[ShortText, Factors] = Field(
         default={}, max_length=MOST_FEATURES, description="Factors for the odds, by feature and value"

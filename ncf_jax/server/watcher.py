@@ -1,10 +1,7 @@
 """Keeps the answers up to date with the run that a path leads to, and with the files of the rules."""
 
-import fcntl
 import gc
 import os
-import signal
-import sys
 import time
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -120,27 +117,14 @@ class Watcher:
         """A served file that is written over, as by `cp` or `>`, is whole only when its writer closes it."""
         served = self._loaded.rules if self._loaded else ()
         for path, now, before in zip(self.paths.values(), stamps, served, strict=False):
-            if now and before and now != before and now[:2] == before[:2] and _is_open_for_writing(path):
+            if now and before and now != before and now[:2] == before[:2] and files.is_open_for_writing(path):
                 console.note(f"Waiting until {shown(path)} is closed by the program that writes it.")
                 self.metrics.stale.set(1)
-                while _is_open_for_writing(path):
+                while files.is_open_for_writing(path):
                     time.sleep(self.config.poll_seconds)
 
     def _stamps_of_rules(self) -> Stamps:
         return tuple(map(files.stamp, self.paths.values()))
-
-
-def _is_open_for_writing(path: Path) -> bool:
-    """Linux refuses a read lease on such a file. It tells only the file's owner and root."""
-    if sys.platform == "linux":
-        with suppress(OSError), path.expanduser().open("rb") as file:
-            # A writer that comes now would send a fatal SIGIO.
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-            try:
-                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            except BlockingIOError:
-                return True
-    return False
 
 
 def _files_of_run(path: Path) -> list[Path]:

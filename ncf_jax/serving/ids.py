@@ -26,8 +26,10 @@ def as_text(ids: Ids, what: str) -> list[str]:
     values: list[Any] = (
         [ids] if isinstance(ids, str | bytes | Path) or not isinstance(ids, Iterable) else list(ids)
     )
+    if set(map(type, values)) == {str}:
+        return values
     for value in values:
-        if type(value) is not str and not is_id(value):
+        if not is_id(value):
             raise ConfigError(f"{what} must be ids, as text or whole numbers, and {value!r} is neither.")
     return [str(value) for value in values]
 

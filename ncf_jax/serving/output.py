@@ -46,7 +46,9 @@ def write(
     """Gives the number of rows."""
     if not isinstance(out, str | os.PathLike):
         if options.as_json:
-            key = "recommendations" if columns == COLUMNS else "similar"
+            key = (
+                "recommendations" if columns == COLUMNS else "similar" if "similar" in columns else "audience"
+            )
             return _together(blocks, lambda: formats.write_json(map(Block.frame, blocks), out, key))
         tables = map(Block.table, blocks)
         return _together(blocks, lambda: formats.write_csv(tables, out, options.escaped()))

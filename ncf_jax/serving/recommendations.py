@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ncf_jax import console
-from ncf_jax.data.interactions import PARTS, counted
+from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
 from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Popularity, Rows
@@ -168,8 +168,7 @@ def _favoured(
 
 
 def _popularity(request: Request) -> Popularity:
-    stages = request.model.second_stage
-    popularity = stages.counts(PARTS).popular if stages else request.model.popularity
+    popularity = steering.popularity(request.model)
     return popularity if request.bias is None else Popularity(np.log1p(popularity.counts) + request.bias)
 
 

@@ -5,15 +5,23 @@ import math
 import numpy as np
 
 from ncf_jax.config.serving import ListConfig
+from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import warn
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists, Rows
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists, Popularity, Rows
+from ncf_jax.ranking.model import Model
 from ncf_jax.serving.ids import Ids, listed_rows
 from ncf_jax.serving.rules import Rules
 from ncf_jax.shapes import Bool
 
-# A novelty of 1 divides an item's odds by its popularity to this power. Beyond it, coverage falls again.
+# A novelty of 1 divides an item's odds by its popularity to this power. Beyond it, coverage often falls again.
 NOVELTY_POWER = 1.5
+
+
+def popularity(model: Model) -> Popularity:
+    """A re-ranker follows what is in demand now, so its popularity is the recent one."""
+    stages = model.second_stage
+    return stages.counts(PARTS).popular if stages else model.popularity
 
 
 def find_bias(rules: Rules, config: ListConfig) -> Bias:
@@ -27,7 +35,7 @@ def find_bias(rules: Rules, config: ListConfig) -> Bias:
         np.add.at(bias, holders.items, logarithms[holders.users()])
     if config.novelty:
         # Items far below the mean differ little, or the very rarest would fill every list.
-        counts = rules.model.popularity.counts
+        counts = popularity(rules.model).counts
         bias -= config.novelty * NOVELTY_POWER * np.log1p(counts / counts.mean(), dtype=np.float32)
     return bias
 
