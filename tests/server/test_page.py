@@ -256,7 +256,9 @@ def test_a_service_that_switches_hangs_and_stops(page, serving, trained, log, sm
     pairs, link = log.pairs, tmp_path / "current"
     events = pd.DataFrame({"user": log.users.ids(pairs.users()), "item": log.items.ids(pairs.items)})
     events = events.assign(time=pairs.times // 10**6, event=["view", "buy"] * (len(pairs) // 2), rating=2.5)
-    ncf.train(events, tmp_path / "tonight", **small | {"preset": "fast", "split": "last", "seed": 1})
+    ncf.train(
+        events, tmp_path / "tonight", **small | {"preset": "fast", "split": "last", "events": ["view", "buy"]}
+    )
     link.symlink_to(trained())
     with serving(link) as service:
         page.open(service.base_url.copy_with(fragment="user=u3"))
