@@ -257,7 +257,7 @@ def test_a_service_that_switches_hangs_and_stops(page, serving, trained, log, sm
     events = pd.DataFrame({"user": log.users.ids(pairs.users()), "item": log.items.ids(pairs.items)})
     events = events.assign(time=pairs.times // 10**6, event=["view", "buy"] * (len(pairs) // 2), rating=2.5)
     ncf.train(
-        events, tmp_path / "tonight", **small | {"preset": "fast", "split": "last", "events": ["view", "buy"]}
+        events, tmp_path / "tonight", **small | {"preset": "fast", "seed": 1, "events": ["view", "buy"]}
     )
     link.symlink_to(trained())
     with serving(link) as service:

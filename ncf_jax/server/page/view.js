@@ -15,6 +15,7 @@ const ACTIONS = { cart: "Cart", pin: "Pin", exclude: "Hide", allow: "Allow" };
 const CHIPS = { cart: "In the cart", pin: "Pinned", exclude: "Hidden", allow: "Allowed" };
 
 const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const abridge = (texts, most) => (texts.length > most ? [...texts.slice(0, most), "…"] : texts);
 const capitalise = text => text[0].toUpperCase() + text.slice(1);
 const titleOf = (item, known) => known.get(item)?.title ?? item;
 
@@ -57,7 +58,7 @@ function row({ item, title }, remarks, buttons = [], reason = "") {
 
 function itemRow(found, kinds, remark, reason) {
   const title = found.title ?? found.item, type = $("type").value;
-  const features = Object.values(found.features ?? {}).slice(0, 3).map(values => values.slice(0, 4).join(", "));
+  const features = abridge(Object.values(found.features ?? {}).map(values => abridge(values, 7).join(", ")), 4);
   const buttons = [[type ? `event.${type}` : "event", `Add ${type}`.trim()], ...kinds.map(kind => [kind, ACTIONS[kind]])];
   const actions = buttons.map(([key, label]) => button(label, title, { key, item: found.item, title }));
   return row(found, [...features, remark], actions, reason);
@@ -120,7 +121,7 @@ export function showChips(state, known) {
 export function showList(list, known, isStranger) {
   const rows = list.items.map(({ item, score, reason, because_of }) => {
     const why = capitalise(because_of ? `${reason} ${titleOf(because_of, known)}` : reason);
-    const remark = score === null ? "" : `score ${score.toFixed(2)}`;
+    const remark = score === null ? "" : `score\u00a0${score.toFixed(2)}`;
     return itemRow(known.get(item) ?? { item }, ["cart", "pin", "exclude"], remark, why);
   });
   const source = rows.length ? SOURCES[list.source] : "These rules leave no item.";
