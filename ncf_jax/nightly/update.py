@@ -222,8 +222,9 @@ class _Night:
         split, day = self._split, self._day or merging.no_rows(self._split, self._read_config)
         ids = {side: getattr(split, side).union(getattr(day, side)) for side in self.described}
         log = replace(day, source=str(self.chain.link), **ids)
-        config = self.chain.run.config.features
-        found = appending.features(self.described, split.features, log, config, may_be_partial=True)
+        config = self.chain.run.config
+        options = {"may_be_partial": True, "for_cold_items": config.evaluation.items == "cold"}
+        found = appending.features(self.described, split.features, log, config.features, **options)
         return {side: self.erased.from_features(features) for side, features in found.items()}
 
     @cached_property

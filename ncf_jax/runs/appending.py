@@ -120,6 +120,7 @@ def features(
     config: FeatureConfig,
     *,
     may_be_partial: bool,
+    for_cold_items: bool = False,
 ) -> dict[str, Features]:
     """A side that is not given is the old run's, and one that is has the same columns.
 
@@ -130,7 +131,7 @@ def features(
         if _is_partial(given[side], earlier[side], data.read_config.encoding):
             updated[side] = reading.further(given[side], earlier[side], data.read_config.encoding)
     whole = {side: source for side, source in given.items() if side not in updated}
-    found = reading.for_log(whole, data, config, earlier)
+    found = reading.for_log(whole, data, config, earlier, for_cold_items)
     for read in (found | updated).values():
         console.note(read.describe())
     return earlier | found | {side: earlier[side].updated(new) for side, new in updated.items()}

@@ -169,7 +169,10 @@ class WarmStart:
                 raise ConfigError(
                     f"--init-from goes on with the old run's feature columns. Leave out {flag(name)}."
                 )
-        return appending.features(given, earlier, data, config.features, may_be_partial=config.train.append)
+        is_append, is_cold = config.train.append, config.evaluation.items == "cold"
+        return appending.features(
+            given, earlier, data, config.features, may_be_partial=is_append, for_cold_items=is_cold
+        )
 
     def _learnt(self, data: Interactions, held_out: Ragged, are_events: bool) -> NDArray[np.bool_]:
         """What an earlier run was trained on. A later repeat of that is new as an event, but not as a pair."""
