@@ -31,13 +31,17 @@ Count = int | Literal["auto"] | None
 def request_virtual(count: Count) -> None:
     """Asks for `count` CPU devices, unless JAX has started or the user has already chosen a number."""
     if count == "auto":  # one CPU device makes little use of a second core
-        count = min(_cores(), *cgroups.cpu_quotas(), MOST_CORES_USED)
+        count = usable_cores()
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.getenv(
         "XLA_FLAGS", ""
     )
     if count and 1 < count <= MOST_VIRTUAL_DEVICES and not chosen:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
+
+
+def usable_cores() -> int:
+    return min(_cores(), *cgroups.cpu_quotas(), MOST_CORES_USED)
 
 
 def _cores() -> int:

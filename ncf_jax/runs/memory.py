@@ -17,14 +17,15 @@ from ncf_jax.parallel.devices import Devices
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import batch_cost
+from ncf_jax.training.segments import SLOTS_IN_A_STACK
 from ncf_jax.training.state import table_of
 
 GB = 1e9
 # The share of what the model leaves free that training data may take by default.
 DATA_SHARE = 0.5
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
-# For each pair of least squares: on a device, with padding and for both sides, and on the host.
-SOLVED_BYTES_HELD, SOLVED_BYTES_BUILT = 24, 40
+# What least squares needs for each pair on the host while it arranges them, and on a device for streamed stacks.
+SOLVED_BYTES_BUILT, STREAMED_BYTES = 12, 20 * SLOTS_IN_A_STACK
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 
@@ -95,10 +96,12 @@ class Estimate:
         return cls(parts, remedies, free, placement.devices, host_free)
 
     def for_least_squares(self, net: NeuMF, placement: Placement) -> "Estimate":
-        """Without the data. A device holds its tables, its share of the factors twice, one side whole, and a chunk."""
+        """Without the data. A device holds its tables, all factors of both sides, and a few chunks' vectors."""
         count, tables = placement.devices.count, _bytes(net.outline())[0]
-        factors = 4 * net.factors * max(net.num_users, net.num_items) * (2 / count + (count > 1))
-        factors += 16 * net.factors * placement.devices.hardware.pairs_per_chunk
+        vectors = net.num_users + net.num_items + 6 * placement.devices.hardware.pairs_per_chunk
+        factors = 4 * net.factors * vectors
+        if placement.tables.axis is None and count > 1:  # whole tables are divided, and gathered anew
+            factors += tables * (1 + 1 / count)
         parts = {"tables": tables / (1 if placement.tables.axis is None else count), "factors": factors}
         remedies = dict.fromkeys(parts, "Lower --factors, or use more devices with --tables sharded.")
         remedies["data"] = (
@@ -139,6 +142,11 @@ class Estimate:
             largest = max(needs.parts, key=needs.parts.__getitem__) if needs.total > self.free else "data"
             raise TrainingError(f"Training needs {needs}. {self.remedies[largest]}")
         return needs
+
+
+def solved_bytes(pairs: int, net: NeuMF) -> float:
+    """What the arranged pairs of least squares take on all devices together, for both sides and with padding."""
+    return 20 * pairs + 48 * (net.num_users + net.num_items)
 
 
 def _bytes(tree: object) -> tuple[float, float]:

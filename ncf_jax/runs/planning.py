@@ -33,7 +33,7 @@ from ncf_jax.training.windows import bytes_per_pair
 ROWS_SWEPT_PER_ID = 3
 # Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
 DENSE_NUMBERS_PER_SAMPLE = 400
-ITERATIONS, WARM_ITERATIONS = 5, 2
+ITERATIONS, WARM_ITERATIONS = 3, 2
 # With fewer, least squares gains less from a further device than its start costs.
 PAIRS_SOLVED_PER_DEVICE = 200_000
 SOLVING_SHARE = 0.7  # of the free memory, which least squares may take for the sake of more cores
@@ -172,7 +172,7 @@ class Planner:
 
     def _can_solve(self, share: memory.Estimate, placement: Placement) -> bool:
         """Whether all these virtual devices together leave room to spare in least squares."""
-        data = len(self.split.train) * (memory.SOLVED_BYTES_HELD + memory.SOLVED_BYTES_BUILT)
+        data = memory.solved_bytes(len(self.split.train), self.net)
         total = placement.devices.count * share.for_least_squares(self.net, placement).total + data
         return not self._solves or total <= SOLVING_SHARE * self.machine.free
 

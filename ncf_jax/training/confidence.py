@@ -1,5 +1,6 @@
 """How much each pair counts: by its value, by its age and, for least squares, by how often it was repeated."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import DataError
 
-USERS_SAMPLED, USERS_AT_ONCE = 20_000, 2048
+USERS_SAMPLED, USERS_AT_ONCE = 20_000, 8192
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,12 @@ class Confidence:
         sample = plain.of_users(users[:: len(users) // USERS_SAMPLED + 1])
         return replace(plain, scale=(config.alpha or 1.0) / float(np.mean(sample.values)))  # type: ignore[arg-type]
 
-    def of_all(self) -> Pairs:
+    def of_all(self, pool: Executor) -> Pairs:
         """The pairs, with their confidence as their values."""
         users = np.arange(len(self.split.users))
-        return Pairs.concatenated(map(self.of_users, np.split(users, users[USERS_AT_ONCE::USERS_AT_ONCE])))
+        return Pairs.concatenated(
+            pool.map(self.of_users, np.split(users, users[USERS_AT_ONCE::USERS_AT_ONCE]))
+        )
 
     def of_users(self, users: NDArray[np.integer]) -> Pairs:
         if self.split.part_events:

@@ -1,10 +1,16 @@
-"""Arranges the pairs of one side for least squares, in NumPy.
+"""Arranges the pairs of one side for least squares, in NumPy and on all cores.
 
 A program needs fixed shapes, and histories have any length. So each row's pairs are cut into segments of one of a few
-lengths, and the segments are packed into chunks that hold whole rows and fit in a core's cache.
+lengths, and the segments are packed into chunks that hold whole rows and fit in a core's cache. A call takes a stack
+of chunks. All sizes are rounded, so that a phase with somewhat more pairs can use the same programs.
 """
 
+import math
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,151 +20,168 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.shapes import PADDING, AnyArray, Float, Int
 
 # Rows with up to so many pairs are cut into segments of this length. Longer ones are summed over all devices.
-LENGTHS = {16: 4, 256: 16, 8192: 64}
+LENGTHS = {48: 8, 8192: 32}
 LONG_SEGMENT = 1024
-# A length with a smaller share of the pairs is not worth compiling for.
-LEAST_SHARE = 0.03
-SLOTS_AT_ONCE = 1 << 18
+FEWEST_ROWS = 8192  # for which a shorter length is worth compiling
+SLOTS_IN_A_STACK = PAIRS_SORTED_AT_ONCE = 1 << 20
 
 
 class Chunk(NamedTuple):
-    rows: Int[AnyArray, "rows"]  # their places on this device, or PADDING
-    owners: Int[AnyArray, "segments"]  # each segment's place in `rows`, or among the long rows
+    """Stacked, each array has the axes `devices` and `chunks` in front, and any empty chunks come last."""
+
+    rows: Int[AnyArray, "rows"]  # their places on this device or among the long rows, or PADDING
+    owners: Int[AnyArray, "segments"]  # each segment's place in `rows`, or PADDING
     others: Int[AnyArray, "segments length"]  # rows of the other table
     weights: Float[AnyArray, "segments length"]  # 0 where there is no pair
 
 
-class Segmented(NamedTuple):
-    """A window, with stacked chunks for each length of segment."""
+class Segments(NamedTuple):
+    """The stacks of one side, and each row's sum of weights. Row `r` is at `[r % devices, r // devices]`."""
 
-    short: tuple[Chunk, ...]
-    long: Chunk | None
+    short: list[Chunk]
+    long: list[Chunk]
+    long_rows: NDArray[np.int32]
+    degrees: Float[np.ndarray, "devices rows"]
 
 
-class _Layout(NamedTuple):
-    """Chunks `[devices, chunks, ...]` that say only where their segments lie among the pairs."""
+class _Spans(NamedTuple):
+    """One device's rows, or pieces of long rows: where each lies among the pairs, and its entry in `Chunk.rows`."""
 
-    length: int
-    rows: NDArray[np.int32]
-    owners: NDArray[np.int32]
     starts: NDArray[np.int64]
-    counts: NDArray[np.int16]
-
-    @property
-    def segments(self) -> tuple[AnyArray, ...]:
-        return self.owners, self.starts, self.counts
+    counts: NDArray[np.int64]
+    labels: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Segments:
-    """Of `pairs`, whose users are the rows to solve and whose values are the weights."""
+class Arranger:
+    """Makes the stacks of the `local` ones of all `devices`, and hands each to `keep` as soon as it is filled."""
 
-    pairs: Pairs
-    long_rows: NDArray[np.int32]
-    short: list[_Layout]
-    long: _Layout | None
-    windows: int
+    pool: Executor
+    devices: int
+    local: range
+    chunk_pairs: int
+    keep: Callable[[Chunk], Chunk]
 
-    @classmethod
-    def of(cls, pairs: Pairs, devices: int, windows: int, chunk_pairs: int) -> "Segments":
+    def __call__(self, pairs: Pairs) -> Segments:
+        """The users of `pairs` are the rows to solve, and its values are the weights."""
         counts, short, fewest = pairs.counts(), [], 0
         for most, length in LENGTHS.items():
-            rows = np.flatnonzero((counts > fewest) & (counts <= most))
-            if counts[rows].sum() > LEAST_SHARE * len(pairs) * (most < max(LENGTHS)):
-                shares = [rows[rows % devices == device] for device in range(devices)]
-                short.append(_short_layout(pairs.offsets, shares, length, chunk_pairs // length, windows))
+            is_taken = (counts > fewest) & (counts <= most)
+            if np.count_nonzero(is_taken) > FEWEST_ROWS * (most < max(LENGTHS)):
+                shares = self.pool.map(partial(self._own_rows, pairs, is_taken), range(self.devices))
+                short += self._stacks(pairs, list(shares), length)
                 fewest = most
-        rows = np.flatnonzero(counts > max(LENGTHS))
-        long = _long_layout(pairs.offsets, rows, devices, chunk_pairs, windows) if len(rows) else None
-        return cls(pairs, rows.astype(np.int32), short, long, windows)
+        rows = np.flatnonzero(counts > max(LENGTHS)).astype(np.int32)
+        long = self._stacks(pairs, self._dealt_pieces(pairs, rows), LONG_SEGMENT) if len(rows) else []
 
-    def window(self, index: int, devices: slice) -> Segmented:
-        """For these devices. All windows have the same shapes."""
+        degrees = np.zeros(-(-len(counts) // self.devices) * self.devices, np.float32)
+        filled = np.flatnonzero(counts)
+        degrees[filled] = np.add.reduceat(np.asarray(pairs.values), pairs.offsets[filled])
+        return Segments(short, long, rows, degrees.reshape(-1, self.devices).T[self.local])
 
-        def filled(layout: _Layout) -> Chunk:
-            rows, owners, starts, counts = (array[devices, index :: self.windows] for array in layout[1:])
-            return Chunk(rows, owners, *self._slots(starts, counts, layout.length))
+    def _own_rows(self, pairs: Pairs, is_taken: NDArray[np.bool_], device: int) -> _Spans:
+        places = np.flatnonzero(is_taken[device :: self.devices])
+        starts, ends = (pairs.offsets[first :: self.devices][places] for first in (device, device + 1))
+        return _Spans(starts, ends - starts, places)
 
-        return Segmented(tuple(map(filled, self.short)), filled(self.long) if self.long else None)
+    def _dealt_pieces(self, pairs: Pairs, rows: NDArray[np.int32]) -> list[_Spans]:
+        """The devices take turns, so that none has more than its share of a long row."""
+        pieces = -(-(pairs.offsets[rows + 1] - pairs.offsets[rows]) // LONG_SEGMENT)
+        labels = np.arange(len(rows)).repeat(pieces)
+        starts = pairs.offsets[rows][labels] + LONG_SEGMENT * _ranges(np.zeros_like(pieces), pieces)
+        columns = starts, np.minimum(pairs.offsets[rows + 1][labels] - starts, LONG_SEGMENT), labels
+        return [
+            _Spans(*(column[device :: self.devices] for column in columns)) for device in range(self.devices)
+        ]
 
-    def _slots(self, starts: AnyArray, counts: AnyArray, length: int) -> tuple[AnyArray, AnyArray]:
-        assert self.pairs.values is not None
-        shape, starts, counts, slots = (
-            (*starts.shape, length),
-            starts.ravel(),
-            counts.ravel(),
-            np.arange(length),
+    def _stacks(self, pairs: Pairs, shares: list[_Spans], length: int) -> list[Chunk]:
+        firsts = list(
+            self.pool.map(lambda spans: np.append(0, np.cumsum(-(-spans.counts // length))), shares)
         )
-        others, weights = (np.empty((len(starts), length), kind) for kind in (np.int32, np.float32))
-        for first in range(0, len(starts), SLOTS_AT_ONCE // length):
-            block = slice(first, first + SLOTS_AT_ONCE // length)
-            is_pair = slots < counts[block, None]
-            places = (starts[block, None] + slots) * is_pair
-            others[block], weights[block] = self.pairs.items[places], self.pairs.values[places] * is_pair
-        return others.reshape(shape), weights.reshape(shape)
+        size, width = self._chunk_shape(shares, firsts, length)
+        ends = [_pack(bounds, size, width) for bounds in firsts]
+        chunks = max(map(len, ends)) - 1
+        depth = min(_power_above(chunks, 4), max(SLOTS_IN_A_STACK // max(size * length, self.chunk_pairs), 1))
+
+        def stack(first: int) -> Chunk:
+            shape = len(self.local), depth
+            result = Chunk(
+                *(np.full((*shape, count), PADDING, np.int32) for count in (width, size)),
+                *(np.zeros((*shape, size, length), kind) for kind in (np.int32, np.float32)),
+            )
+            for place, device in enumerate(self.local):
+                if len(bounds := ends[device][first : first + depth + 1]) > 1:
+                    _fill(Chunk(*(array[place] for array in result)), pairs, shares[device], bounds)
+            return self.keep(result)
+
+        return list(self.pool.map(stack, range(0, chunks, depth)))
+
+    def _chunk_shape(self, shares: list[_Spans], firsts: list[AnyArray], length: int) -> tuple[int, int]:
+        """Its segments, which the longest row must fit in, and its rows, which are enough for most chunks."""
+        longest = max(spans.counts.max(initial=0) for spans in shares)
+        size = min(self.chunk_pairs // length, _power_above(max(bounds[-1] for bounds in firsts), 4))
+        size = max(size, _power_above(longest / length, 2))
+        starts = (bounds[:-1].searchsorted(range(0, bounds[-1] + size, size)) for bounds in firsts)
+        rows = np.quantile(np.concatenate([*map(np.diff, starts)]), 0.75, method="higher")
+        step = max(_power_above(rows, 2) // 4, 1)
+        return size, max(math.ceil(rows / step), 1) * step
 
 
-def by_item(pairs: Pairs, num_items: int) -> Pairs:
-    """The same pairs with the two sides exchanged."""
-    assert pairs.values is not None
-    bits = len(pairs).bit_length()
-    order = pairs.items.astype(np.int64) << bits
-    order |= np.arange(len(pairs))
-    order.sort()  # which is several times as fast as an argsort
-    offsets = order.searchsorted(np.arange(num_items + 1) << bits)
-    order &= (1 << bits) - 1
-    return Pairs(offsets, pairs.users()[order], values=pairs.values[order])
+def by_item(pairs: Pairs, num_items: int, pool: Executor) -> Pairs:
+    """The same pairs with the two sides exchanged. Each block is sorted, and written behind the earlier ones' pairs."""
+    size = max(PAIRS_SORTED_AT_ONCE, 4 * num_items)  # so that the counts stay small beside the pairs
+    cuts = [*pairs.offsets.searchsorted(range(0, len(pairs), size)), pairs.num_users]
+    items = [pairs.items[pairs.offsets[first] : pairs.offsets[stop]] for first, stop in pairwise(cuts)]
+    counts = np.stack(
+        [*pool.map(lambda some: np.bincount(some, minlength=num_items).astype(np.int32), items)]
+    )
+    offsets, ends = np.append(0, np.cumsum(counts.sum(0))), counts.cumsum(0)
+    users, values = np.empty(len(pairs), np.int32), np.empty(len(pairs), np.float32)
+
+    def write(block: int) -> None:
+        first, stop = cuts[block : block + 2]
+        order = items[block].astype(np.int64) << 32
+        order |= np.arange(len(order))
+        order.sort()  # which is several times as fast as an argsort
+        order &= (1 << 32) - 1
+        places = _ranges(offsets[:-1] + ends[block] - counts[block], counts[block])
+        owners = np.arange(first, stop, dtype=np.int32).repeat(np.diff(pairs.offsets[first : stop + 1]))
+        users[places] = owners[order]
+        values[places] = np.asarray(pairs.values)[pairs.offsets[first] :][order]
+
+    list(pool.map(write, range(len(items))))
+    return Pairs(offsets, users, values=values)
 
 
-def _cut(offsets: AnyArray, rows: AnyArray, length: int) -> tuple[AnyArray, AnyArray, AnyArray, AnyArray]:
-    """Each row's first segment; and each segment's place in `rows`, first pair and number of pairs."""
-    segments = -(-(offsets[rows + 1] - offsets[rows]) // length)
-    firsts, owners = np.append(0, np.cumsum(segments)), np.arange(len(rows)).repeat(segments)
-    starts = (offsets[rows] - firsts[:-1] * length)[owners] + np.arange(len(owners)) * length
-    return firsts, owners, starts, np.minimum(offsets[rows + 1][owners] - starts, length)
-
-
-def _short_layout(offsets: AnyArray, shares: list[AnyArray], length: int, size: int, windows: int) -> _Layout:
-    """`shares` holds each device's rows, and a chunk has about `size` segments."""
-    cut = [_cut(offsets, rows, length) for rows in shares]
-    size = min(size, -(-max(firsts[-1] for firsts, *_ in cut) // windows))
-    size = max(size, *(np.diff(firsts).max(initial=0) for firsts, *_ in cut))
-    bounds = [_pack(firsts, size) for firsts, *_ in cut]
-    shape = len(shares), -(-(max(map(len, bounds)) - 1) // windows) * windows
-    width = max(np.diff(ends).max(initial=1) for ends in bounds)
-    layout = _empty(length, shape, width, size, width - 1)
-    for device, (rows, (firsts, owners, starts, counts), ends) in enumerate(
-        zip(shares, cut, bounds, strict=True)
-    ):
-        chunks = np.arange(len(ends) - 1).repeat(np.diff(ends))
-        places = np.arange(len(rows)) - ends[chunks]
-        layout.rows[device, chunks, places] = rows // len(shares)
-        at = (chunks * size - firsts[ends[chunks]])[owners] + np.arange(len(owners))
-        for array, values in zip(layout.segments, (places[owners], starts, counts), strict=True):
-            array[device].ravel()[at] = values
-    return layout
-
-
-def _pack(firsts: AnyArray, size: int) -> AnyArray:
-    """The first row of each chunk, and the end of the last."""
+def _pack(firsts: NDArray[np.int64], size: int, width: int) -> NDArray[np.int64]:
+    """The first row of each chunk, and the end of the last. `firsts` holds each row's first segment."""
     ends = [0]
-    while ends[-1] < len(firsts) - 1:
-        ends.append(firsts.searchsorted(firsts[ends[-1]] + size, "right") - 1)
+    while (first := ends[-1]) < len(firsts) - 1:
+        ends.append(min(int(firsts.searchsorted(firsts[first] + size, "right")) - 1, first + width))
     return np.array(ends)
 
 
-def _long_layout(offsets: AnyArray, rows: AnyArray, devices: int, chunk_pairs: int, windows: int) -> _Layout:
-    """These rows' segments are dealt to the devices in turn, so that no device has more than its share."""
-    _, *columns = _cut(offsets, rows, LONG_SEGMENT)
-    share = -(-len(columns[0]) // (devices * windows))
-    size = min(max(chunk_pairs // LONG_SEGMENT, 1), share)
-    layout = _empty(LONG_SEGMENT, (devices, -(-share // size) * windows), 1, size, PADDING)
-    at, device = np.divmod(np.arange(len(columns[0])), devices)
-    for array, values in zip(layout.segments, columns, strict=True):
-        array.reshape(devices, -1)[device, at] = values
-    return layout
+def _fill(stack: Chunk, pairs: Pairs, spans: _Spans, bounds: NDArray[np.int64]) -> None:
+    """Writes the spans between each two `bounds` into a chunk of one device's stack."""
+    starts, counts, labels = (column[bounds[0] : bounds[-1]] for column in spans)
+    (_, size, length), bounds = stack.others.shape, bounds - bounds[0]
+    chunks = np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+    places, segments = np.arange(len(chunks)) - bounds[chunks], -(-counts // length)
+    firsts = np.cumsum(segments) - segments
+    firsts += chunks * size - firsts[bounds[chunks]]
+    stack.rows[chunks, places] = labels
+    stack.owners.ravel()[_ranges(firsts, segments)] = places.repeat(segments)
+    sources, slots = _ranges(starts, counts), _ranges(firsts * length, counts)
+    stack.others.ravel()[slots] = pairs.items[sources]
+    stack.weights.ravel()[slots] = np.asarray(pairs.values)[sources]
 
 
-def _empty(length: int, shape: tuple[int, int], width: int, size: int, owner: int) -> _Layout:
-    rows, owners = np.full((*shape, width), PADDING, np.int32), np.full((*shape, size), owner, np.int32)
-    return _Layout(length, rows, owners, np.zeros(owners.shape, np.int64), np.zeros(owners.shape, np.int16))
+def _ranges(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`counts` numbers from each of `starts` on, one range after another."""
+    numbers = np.repeat(starts + counts - np.cumsum(counts), counts)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
+def _power_above(number: float, base: int) -> int:
+    return int(base ** math.ceil(math.log2(max(number, 1)) / math.log2(base)))

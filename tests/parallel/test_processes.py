@@ -133,7 +133,7 @@ def test_two_processes_solve_fine_tune_and_refit_the_same_model_as_one(
         "--refit",
     ]
     first, second = results(launch(*[[*command, "--tables", "sharded", "--data-memory", 1e-5]] * 2))
-    assert (first[0], second[0], "Solving 8 factors in 5 iterations on 4" in first[2]) == (0, 0, True), first[
+    assert (first[0], second[0], "Solving 8 factors in 3 iterations on 4" in first[2]) == (0, 0, True), first[
         2
     ]
     alone = trained(start="least-squares", epochs=0, refit=True)

@@ -30,7 +30,7 @@ def phases_of(model):
 def test_the_default_solves_and_then_fine_tunes_and_beats_popularity(log):
     model = ncf.train(log, **ONE)
     assert phases_of(model) == ["least-squares", "sgd", "sgd"]
-    assert (model.history[0]["step"], all("validation" in line for line in model.history)) == (5, True)
+    assert (model.history[0]["step"], all("validation" in line for line in model.history)) == (3, True)
     result = model.evaluate()
     assert result["ndcg@10"] > 1.5 * result.popularity["ndcg@10"]
 
@@ -152,7 +152,7 @@ def test_without_validation_there_is_no_fine_tuning_unless_it_is_asked_for(log):
 
 def test_a_large_log_is_fine_tuned_on_a_sample(trained):
     model = ncf.load(trained(**SOLVED | {"epochs": 1, "epoch_size": 1000}), devices=1)
-    assert [line["samples"] for line in model.history[-2:]] == [3600 * 5, 1000 * 5]
+    assert [line["samples"] for line in model.history[-2:]] == [3600 * 3, 1000 * 5]
     assert resolve({}, size=Size(10**6, 10**5, 10**7)).train.epoch_size < 10**6
     assert resolve({"epochs": 3}, size=Size(10**6, 10**5, 10**7)).train.epoch_size is None
 

@@ -91,4 +91,4 @@ def test_a_gpus_host_bounds_its_windows_and_the_limit_is_named(log, monkeypatch)
     with pytest.raises(ncf.TrainingError, match="JAX's share of the card.*XLA_CLIENT_MEM_FRACTION"):
         plan(1e4, 1e9)
     with pytest.raises(ncf.TrainingError, match="Least squares holds all pairs on the host"):
-        plan(1e9, 1e5, start="least-squares")
+        plan(1e9, 4e4, start="least-squares")
