@@ -22,7 +22,7 @@ Both = tuple[Array, Array]  # the tables of the users and of the items
 
 
 class Programs:
-    """For tables with these numbers of rows. Those of `pmap` below consume their first argument, and give its successor."""
+    """For tables with these numbers of rows. From `whiten` on, each consumes its first argument and gives it anew."""
 
     def __init__(self, devices: Devices, factors: int, counts: tuple[int, int]) -> None:
         def pmap(function: Callable[..., Any], *in_axes: int | None) -> Program:
