@@ -247,3 +247,16 @@ def test_a_repeated_flag_adds_its_names():
         ["recommend", "run", "--where", "a=1", "b=2", "--users", "x", "--where", "c=3", "--users", "y"]
     )
     assert (flags.where, flags.users) == (["a=1", "b=2", "c=3"], ["x", "y"])
+
+
+def test_the_help_of_train_has_a_dozen_flags_and_names_the_way_to_all(command, capsys):
+    shown = {}
+    for name in ("--help", "--help-all"):
+        with pytest.raises(SystemExit, match="0"):
+            command("train", name)
+        shown[name] = {
+            line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  --")
+        }
+    assert len(shown["--help"] - {"--help-all"}) == 12
+    assert {"--help-all", "--out"} < shown["--help"] < shown["--help-all"]
+    assert {"--batch-size", "--reranker"} < shown["--help-all"]

@@ -75,7 +75,7 @@ def answers(client):
     queries = [{"user": "u1", "k": 100, "explain": True}, {"history": ["i5"], "where": {"brand": "b1"}}, {}]
     responses = [client.post(LISTS, json=query) for query in queries]
     responses += [client.post("/v1/similar", json={"item": "i5"}), client.get("/v1/users/u99/history")]
-    return [response.raise_for_status().json() for response in responses]
+    return [response.raise_for_status().json() | {"id": None} for response in responses]
 
 
 def is_stale(client):

@@ -175,10 +175,10 @@ def test_bad_input_gets_a_message(service, body, status):
 
 def test_a_filter_takes_numbers_and_says_which_value_no_item_has(service):
     def ask(**where):
-        return service.post(LISTS, json={"user": "u3", "where": where}).json()
+        return service.post(LISTS, json={"user": "u3", "where": where}).json() | {"id": None}
 
     assert ask(size=[39.5]) == ask(size="39.5") != ask(size=40) == ask(size=[40.0]) == ask(size=["40"])
-    assert ask(size=39.5).keys() == {"items", "source", "run"}
+    assert ask(size=39.5).keys() == {"id", "items", "source", "run"}
     assert {int(row["item"][1:]) % 2 for row in ask(size=39.5)["items"]} == {1}
     warned = {"warnings": ["No item has 'books' as its 'brand'."]}
     assert ask(brand=["b1", "books"]) == ask(brand="b1") | warned
