@@ -1,7 +1,7 @@
 """One run with its rules, which answers requests through the same path as `ncf recommend`."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from ncf_jax.serving.history import VISITOR, GivenHistory
 from ncf_jax.serving.request import Request
 from ncf_jax.serving.rules import Rules
 from ncf_jax.serving.similar import find_similar
+from ncf_jax.serving.steering import check_pins
 
 Json = dict[str, Any]
 Method = Callable[["Answers", Any], Json]
@@ -54,7 +55,10 @@ class Answers:
         with collected_warnings() as warnings:  # of the rules, which the caller can mend
             rules = self.rules.narrow({}, query.allow)
             request = Request.of(rules, config, [user], history, excluded, pin=query.pin or None, carts=carts)
-        return self._listed(recommendations.answer(request), warnings)
+            with collected_warnings():  # such as that the user is unknown, which `source` says
+                (block,) = recommendations.answer(request)
+            check_pins(request.pins, block)
+        return self._listed(block, warnings)
 
     @collected_warnings()
     @console.silenced()  # or a terminal would get a progress bar for each
@@ -63,7 +67,8 @@ class Answers:
         config = ListConfig.pick({"k": query.k, "where": query.where, "approximate": self.approximate})
         rules = self.rules.narrow({}, exclude=query.exclude or None)
         with collected_warnings() as warnings:
-            return self._listed(find_similar(rules.narrow(config.filters()), rows, config), warnings)
+            (block,) = find_similar(rules.narrow(config.filters()), rows, config)
+        return self._listed(block, warnings)
 
     def warm_up(self, longest: int) -> None:
         """Makes each kind of request, so that none has to compile, read a file or check the index later."""
@@ -79,8 +84,7 @@ class Answers:
         for history in ([], [Event(item=item)]):
             self.recommendations(ListQuery(history=history, explain=True))
 
-    def _listed(self, blocks: Iterator[Block], warnings: list[str]) -> Json:
-        (block,) = blocks
+    def _listed(self, block: Block, warnings: list[str]) -> Json:
         _, item, _, *others = (columns := block.frame().to_dict())
         shown = {"item": columns[item]} | {name: columns[name] for name in others if name != "source"}
         source = "model" if block.sources is None else str(block.sources[0])

@@ -50,7 +50,9 @@ def answer(request: Request) -> Iterator[Block]:
         return Block(COLUMNS, owners, lists, split.items, request.titles, shown, reasons)
 
     if len(users) <= 1:  # a live request shows no progress
-        yield block(np.arange(len(users)))
+        made = block(np.arange(len(users)))
+        steering.check_pins(request.pins if len(users) else None, made)
+        yield made
         return
     size, listed = _block_size(request), np.zeros(len(split.items), np.int64)
     with console.progress("Recommending", len(users)) as advance:

@@ -10,6 +10,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import warn
 from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists, Popularity, Rows
 from ncf_jax.ranking.model import Model
+from ncf_jax.serving.blocks import Block
 from ncf_jax.serving.ids import Ids, listed_rows
 from ncf_jax.serving.rules import Rules
 from ncf_jax.shapes import Bool
@@ -47,7 +48,17 @@ def find_pins(rules: Rules, ids: Ids) -> Rows:
     if (ruled_out := rows[~rules.eligible[rows]]).size:
         names = ", ".join(map(repr, items.ids(ruled_out)))
         warn(f"A pin does not override allow, block or where, which leave out {names}.")
-    return rows
+    return rows[rules.eligible[rows]]
+
+
+def check_pins(pins: Rows | None, block: Block) -> None:
+    """For one user's list. Among many, it is usual that some have had an item."""
+    if pins is not None:
+        wanted, listed = pins[: block.lists.items.shape[1]], block.lists.items.ravel().tolist()
+        if missing := [repr(block.items[row]) for row in wanted.tolist() if row not in listed]:
+            warn(
+                f"A pin does not override exclude, cap or what the user has had, which leave out {', '.join(missing)}."
+            )
 
 
 def pin(lists: Lists, pins: Rows, excluded: Pairs, eligible: Bool[np.ndarray, "items"]) -> Lists:

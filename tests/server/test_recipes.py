@@ -41,7 +41,7 @@ def test_steering(folder, command):
     exec(*blocks("serving.md", "Steering", "python"), names)
     rows = json.loads(command(*commands("serving.md", "Steering")[0], "--json")[1])["recommendations"]
     assert [row["item"] for row in rows] == names["lists"]["item"]
-    assert rows[0]["item"] == "i7" != names["model"].recommend("u17")["item"][0]
+    assert rows[0]["item"] == "i107" != names["model"].recommend("u17")["item"][0]
 
 
 def test_an_ab_test(folder, serving, monkeypatch):
@@ -59,7 +59,7 @@ def test_an_ab_test(folder, serving, monkeypatch):
     ]
     pd.DataFrame({"list": clicks}).to_csv("clicks.csv")
     exec(analyse, names)
-    assert names["rates"]["mean"].to_dict() == {0: 1, 0.3: 0}
+    assert names["rates"]["mean"].to_dict() == {0: 1, 0.5: 0}
 
 
 @pytest.mark.filterwarnings("ignore:The model is")
@@ -99,7 +99,7 @@ def test_the_example_scorer_is_served_and_only_a_flag_imports_it(folder, serving
     assert result("export", *own)["items"] == len(model.items)
     offered = "--model", "scorers:wide", "--model", "scorers:Projected"
     table = result("compare", "runs/shop", "runs/mine", "--data", "orders.csv", "--keep-seen", *offered)
-    assert len(table["runs"]) == 2
+    assert [row["run"] for row in table["runs"][:2]] == ["runs/shop", "runs/mine"]
     for name, cause in {
         "scorers:wide": "does not behave",
         "scorers:Other": "there is no Other",

@@ -142,7 +142,11 @@ def test_scores_include_the_boost_and_a_pin_has_none(shop):
 
 def test_what_has_no_effect_is_reported_and_the_services_block_list_holds(shop):
     client = client_of(shop, shop.catalogue, block=["c"])
-    query = {"pin": ["c", "?", "g"], "allow": [*"acg", "!"], "boost": {"brand": {"v": 2, "x": 2, "w": 2}}}
+    query = {
+        "pin": ["c", "?", "b", "g"],
+        "allow": [*"abcg", "!"],
+        "boost": {"brand": {"v": 2, "x": 2, "w": 2}},
+    }
     response = client.post(LISTS, json={"user": "ann"} | query)
     assert listed(response) == "ga"
     assert response.json()["warnings"] == [
@@ -150,6 +154,7 @@ def test_what_has_no_effect_is_reported_and_the_services_block_list_holds(shop):
         "Skipped 1 item of the pin list that the model does not know, such as '?'.",
         "A pin does not override allow, block or where, which leave out 'c'.",
         "No item has 'v' or 'w' as its 'brand'.",
+        "A pin does not override exclude, cap or what the user has had, which leave out 'b'.",
     ]
     assert listed(client.post(LISTS, json={"user": "ann", "allow": [], "pin": ["a"]})) == ""
 
