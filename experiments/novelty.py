@@ -54,11 +54,11 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
             elinewidth=0.6,
             label=name,
         )
-        for row in line[line.Novelty.isin([0, 0.2, 0.4, 0.6, 1])].to_dict("records"):
+        for row in line[line.Novelty.isin([0, 0.3, 1])].to_dict("records"):
             point = row["Items listed"], row["NDCG@10"]
             axes.annotate(f"{row['Novelty']:g}", point, xytext=(5, 4), textcoords="offset points")
     axes.set(xlabel="Items in any list", ylabel="NDCG@10 on new items", ylim=(0, None), title=title)
-    axes.legend(title="Each point is a --novelty", frameon=False, loc="lower left")
+    axes.legend(title="The numbers are --novelty", frameon=False, loc="lower left")
     figure.savefig(path)
 
 

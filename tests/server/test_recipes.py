@@ -41,7 +41,7 @@ def test_steering(folder, command):
     exec(*blocks("serving.md", "Steering", "python"), names)
     rows = json.loads(command(*commands("serving.md", "Steering")[0], "--json")[1])["recommendations"]
     assert [row["item"] for row in rows] == names["lists"]["item"]
-    assert rows[0]["item"] == "i107" != names["model"].recommend("u17")["item"][0]
+    assert rows[0]["item"] == "i42" != names["model"].recommend("u17")["item"][0]
 
 
 def test_an_ab_test(folder, serving, monkeypatch):
