@@ -116,6 +116,9 @@ class Ragged:
         """For each entry, how many of the same user's follow it."""
         return (self.offsets[1:] - 1).repeat(self.counts()) - np.arange(len(self))
 
+    def by_item(self) -> Self:
+        return self._picked(self.offsets, self.order_by(self.items.view(np.uint32)))
+
     def order_by(self, keys: NDArray[np.uint32]) -> NDArray[np.int64]:
         """The indices that sort each user's entries by their `keys`. Equal ones keep their order."""
         counts = self.counts()

@@ -7,6 +7,7 @@ from functools import partial
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ncf_jax.config.training import ModelConfig
@@ -16,7 +17,7 @@ from ncf_jax.models import modules
 from ncf_jax.models.encoders import History, PoolEncoder, RecurrentEncoder
 from ncf_jax.models.modules import Params
 from ncf_jax.models.randomness import bits_of, mix, normal
-from ncf_jax.models.scorers import MFScorer, NeuMFScorer
+from ncf_jax.models.scorers import GMFPart, MFScorer, NeuMFScorer
 from ncf_jax.models.towers import ENCODER, FEATURES, ITEMS, TABLE, USERS, TableSpec, Tower
 from ncf_jax.shapes import Float
 
@@ -118,13 +119,30 @@ class NeuMF(nn.Module):
         """How many numbers the scorer computes for one pair on the way to its score. A guess for the user's own."""
         if self.scorer is None:
             return sum(self.layers[1:])
-        return 0 if type(self.scorer) is MFScorer else 2 * self.widths()[1]
+        return 0 if self.is_product() else 2 * self.widths()[1]
 
     @nn.nowrap
     def is_factorisation(self) -> bool:
         """Whether the product of a user's and an item's own factors can be the whole score."""
         is_plain = self.user_encoder is None and not (self.features or self.temperature)
         return is_plain and self.factors > 0 and (self.scorer is None or type(self.scorer) is MFScorer)
+
+    @nn.nowrap
+    def simplified(self, network: Params) -> "NeuMF":
+        """A model with the same scores under these weights. After least squares alone, it needs no MLP."""
+        is_unused = (
+            self.scorer is None and self.layers and not np.asarray(network["output"])[self.factors :].any()
+        )
+        return (
+            self.clone(scorer=GMFPart(self.factors, tuple(self.layers), 0.0, self.bound_gmf))
+            if is_unused and self.factors
+            else self
+        )
+
+    @nn.nowrap
+    def is_product(self) -> bool:
+        """Whether the scorer is a built-in one that only multiplies factors."""
+        return type(self.scorer) in (MFScorer, GMFPart)
 
     # First weights
 

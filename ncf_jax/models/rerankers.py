@@ -17,8 +17,8 @@ from ncf_jax.models import modules
 from ncf_jax.models.modules import Params
 from ncf_jax.shapes import AnyArray, Bool, Float
 
-USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 64, 25, 60, 40
-RATE, HELD_OUT = 0.007, 0.1
+USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 32, 25, 32, 20
+RATE, HELD_OUT = 0.012, 0.1
 # The weight decay falls with the number of users, as a prior counts less beside more data.
 DECAY_TIMES_USERS = 750
 
@@ -33,6 +33,14 @@ class Reranker(nn.Module):
         hidden = nn.relu(nn.Dense(self.hidden, name="hidden")(inputs))
         output = nn.Dense(1, use_bias=False, kernel_init=nn.initializers.zeros, name="output")
         return output(jnp.concatenate([inputs, hidden], axis=-1))[:, 0]
+
+    @staticmethod
+    def layers(params: Params) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A kernel, a bias and an output, in which the linear term is a last hidden unit without a ReLU."""
+        hidden, output = params["hidden"], np.asarray(params["output"]["kernel"])
+        linear, rest = np.split(output, [len(hidden["kernel"])])
+        one = np.ones(1, np.float32)
+        return np.hstack([hidden["kernel"], linear]), np.append(hidden["bias"], 0 * one), np.append(rest, one)
 
 
 class Examples(NamedTuple):

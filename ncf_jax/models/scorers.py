@@ -154,6 +154,15 @@ class NeuMFScorer(nn.Module):
         return [(params[f"kernel_{n}"], params[f"bias_{n}"]) for n in range(1, len(self.layers) - 1)]
 
 
+class GMFPart(NeuMFScorer):
+    """The same weights and vectors without the MLP, for where its output weights are all 0."""
+
+    def _mlp(self, user: Array, items: Array, train: bool) -> Array:
+        return jnp.zeros((len(items), self.layers[-1]))
+
+    all_pairs = None  # type: ignore[assignment]
+
+
 class MFScorer(nn.Module):
     """Matrix factorisation, `p . q + b`. An item's vector ends with its bias `b`, if there is a `bias`."""
 

@@ -16,7 +16,7 @@ from ncf_jax import console
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.parallel import cgroups, processes
-from ncf_jax.ranking.lists import Eligible, Lists, UserVectors
+from ncf_jax.ranking.lists import USUAL_LENGTH, Eligible, Lists, UserVectors
 from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.ranking.retrieval import Retrieval, estimates
 
@@ -53,8 +53,8 @@ class Index:
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
         """A filter is checked too for `MANY_USERS`. Otherwise the search widens as the filter narrows."""
-        # Few lengths are checked, so that requests of many lengths wait for few checks.
-        power = 10 ** max(len(str(k)) - 1, 1)
+        # Few lengths are checked, so that requests wait for few checks, and a short list starts a longer one.
+        power = max(10 ** (len(str(k)) - 1), USUAL_LENGTH)
         length = next(size * power for size in (1, 2, 5, 10) if size * power >= k)
         eligible = None if eligible is None or eligible.all() else eligible
         key = length, None if eligible is None else np.packbits(eligible).tobytes()

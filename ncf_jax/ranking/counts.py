@@ -16,7 +16,7 @@ from ncf_jax.data.splits import Split
 from ncf_jax.ranking.lists import Popularity
 from ncf_jax.shapes import Float
 
-Inputs = dict[str, NDArray[Any]]
+Columns = dict[str, NDArray[Any]]
 
 HALF_LIVES = (0.25, 1.0, 4.0, 16.0)
 PERIODS_IN_A_LOG = 50  # where no duration is the horizon

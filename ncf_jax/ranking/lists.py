@@ -14,6 +14,7 @@ Eligible = Bool[np.ndarray, "items"] | None
 Bias = Float[np.ndarray, "items"] | None  # added to every user's scores before they are ranked
 
 NO_ITEM = -1
+USUAL_LENGTH = 100  # up to which the start of a list does not depend on its length
 # Stands for NaN and minus infinity, which leaves minus infinity itself to mean that there is no item.
 LOWEST = float(np.finfo(np.float32).min)
 

@@ -8,7 +8,6 @@ import jax
 
 from ncf_jax.models.fast_paths import FastPaths
 from ncf_jax.models.network import NeuMF
-from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import OWN_TABLES
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.ranking import fold_in
@@ -45,7 +44,7 @@ class Programs:
         self.histories = TowerProgram(net.tower("users").precomputed(), placement)
         self.live = LivePrograms(net, self.ranker)
         self.fold_in = jax.jit(partial(fold_in.fit, net), static_argnums=(0, 1, 2))
-        is_built_in = net.scorer is None or type(net.scorer) is MFScorer
+        is_built_in = net.scorer is None or net.is_product()
         self.cosines = Ranker.of_cosines(
             (net.factors or None) if is_built_in else None, net.num_items, placement
         )

@@ -13,10 +13,11 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.models import modules
 from ncf_jax.models.modules import Params
-from ncf_jax.models.rerankers import Scaling
+from ncf_jax.models.rerankers import Reranker, Scaling
 from ncf_jax.parallel.placement import padded
 from ncf_jax.ranking import signals
-from ncf_jax.ranking.counts import EventLog, Inputs, ItemCounts
+from ncf_jax.ranking.counts import EventLog, ItemCounts
+from ncf_jax.ranking.inputs import ByParts, PairInputs
 from ncf_jax.ranking.lists import Eligible, Lists
 from ncf_jax.ranking.search import Context, Search
 from ncf_jax.ranking.signals.contract import Batch
@@ -45,17 +46,16 @@ class FittedReranker:
     half_life: float
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "function"}
+        return {name: value for name, value in vars(self).items() if name not in ("function", "_by_parts")}
 
     def count(self, split: Split, parts: tuple[str, ...]) -> ItemCounts:
         return signals.count(self.signals, EventLog(split, parts), self.half_life)
 
-    def inputs(self, columns: Inputs, pairs: int) -> Float[np.ndarray, "pairs inputs"]:
-        """One that a run has kept may read a type of event, or dates, that the run's data lacks. Those are 0."""
-        inputs = np.empty((len(self.names), pairs), np.float32)
-        for row, name in zip(inputs, self.names, strict=True):
-            row[:] = columns.get(name, 0)
-        return inputs.T
+    def rank(self, inputs: PairInputs) -> Float[np.ndarray, "pairs"]:
+        """As `scores` of their matrix. The built-in network is cheaper to work out part by part."""
+        if type(self.module) is Reranker:
+            return self._by_parts(inputs)
+        return self.scores(inputs.matrix(self.names))
 
     def scores(self, inputs: Float[np.ndarray, "pairs inputs"]) -> Float[np.ndarray, "pairs"]:
         size = _ROWS_PER_CALL[len(inputs) > 16 * _ROWS_PER_CALL[0]]
@@ -63,6 +63,10 @@ class FittedReranker:
             self.function(padded(inputs[first : first + size], size)) for first in range(0, len(inputs), size)
         ]
         return np.concatenate([np.zeros(0, np.float32), *pieces])[: len(inputs)]
+
+    @cached_property
+    def _by_parts(self) -> ByParts:
+        return ByParts(self.names, self.scaling, *Reranker.layers(self.params))
 
     @cached_property
     def function(self) -> Any:
@@ -97,8 +101,7 @@ class SecondStage:
         for some in _batches(len(context.users)):
             found = self._candidates(context.take(some), excluded.of_users(some), k, eligible)
             pairs = found.pairs().union(also.of_users(some)) if also else found.pairs()
-            inputs = self.reranker.inputs(found.columns(pairs), len(pairs))
-            pieces.append(Pairs(pairs.offsets, pairs.items, values=self.reranker.scores(inputs)))
+            pieces.append(Pairs(pairs.offsets, pairs.items, values=self.reranker.rank(found.inputs(pairs))))
         return Pairs.concatenated(pieces)
 
     def top_k(self, context: Context, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
@@ -117,14 +120,16 @@ class SecondStage:
         return Lists.best_of(others, others.values, k, nan=np.inf), of_excluded
 
     def pair_inputs(self, context: Context, pairs: Pairs) -> Float[np.ndarray, "pairs inputs"]:
-        found = self._candidates(context, context.users.hidden, 1, None)
-        return self.reranker.inputs(found.columns(pairs), len(pairs))
+        return self._inputs(context, pairs).matrix(self.reranker.names)
 
     def pair_scores(self, context: Context, pairs: Pairs) -> NDArray[np.float32]:
         inputs = (
-            self.pair_inputs(context.take(some), pairs.of_users(some)) for some in _batches(pairs.num_users)
+            self._inputs(context.take(some), pairs.of_users(some)) for some in _batches(pairs.num_users)
         )
-        return np.concatenate(list(map(self.reranker.scores, inputs)))
+        return np.concatenate(list(map(self.reranker.rank, inputs)))
+
+    def _inputs(self, context: Context, pairs: Pairs) -> PairInputs:
+        return self._candidates(context, context.users.hidden, 1, None).inputs(pairs)
 
     def _candidates(
         self, context: Context, excluded: Pairs, k: int, eligible: Eligible

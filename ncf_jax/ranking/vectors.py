@@ -80,7 +80,7 @@ class Vectors:
 
     @once
     def programs(self) -> Programs:
-        return Programs.of(self.net, self.placement)
+        return Programs.of(self.net.simplified(self.params["network"]), self.placement)
 
     @once
     def popularity(self) -> Popularity:

@@ -26,6 +26,7 @@ from ncf_jax.ranking.signals.contract import Batch
 
 FORMAT, MANIFEST = 2, "reranker.json"
 MOST_USERS, FEWEST_USERS = 20_000, 10
+_WIDTHS = 64  # the candidates are padded to a multiple of this, so that one program serves similar runs
 
 
 def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> FittedReranker | None:
@@ -33,24 +34,29 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
     module, queries = module or Reranker(), validation.sample(MOST_USERS).queries
     half_life, chosen = Decays.choose(validation, with_own=False).recent, signals.defaults()
     counts, pieces = signals.count(chosen, EventLog(model.split, validation.history), half_life), []
+    names: tuple[str, ...] = ()
     with console.progress("Finding candidates for the re-ranker", len(queries)) as advance:
         for first in range(0, len(queries), USERS_AT_ONCE):
             some = queries.take(np.arange(first, min(first + USERS_AT_ONCE, len(queries))))
             users = some.users(model.split, "validation", keep_seen=True)
             batch = Batch(model.search, counts, Context.of(users, model.search), users.hidden)
             candidates = signals.Candidates(chosen, batch)
-            columns = candidates.columns(pairs := candidates.pairs())
+            found = candidates.inputs(pairs := candidates.pairs())
+            names = names or found.names
             marks = (among.contains(pairs.users(), pairs.items) for among in (users.seen, some.targets))
-            inputs = np.stack(list(columns.values()), dtype=np.float16).T
+            inputs = found.matrix(names).astype(np.float16)
             pieces.append(_examples(pairs, sum(chosen.values()), inputs, *marks))
             advance(first, "")
-    examples = Examples(*map(np.concatenate, zip(*pieces, strict=True)))
+    width = _WIDTHS * -(-max(piece.is_real.sum(1).max(initial=1) for piece in pieces) // _WIDTHS)
+    examples = Examples(
+        *(np.concatenate([part[:, :width] for part in parts]) for parts in zip(*pieces, strict=True))
+    )
     if len(examples.inputs) < FEWEST_USERS:
         return None
     console.note(f"Fitting the re-ranker to {counted(len(examples.inputs), 'validation user')}")
     scaling = Scaling.of(examples)
     params = rerankers.fit(module, scaling, examples, model.config.seed)
-    return FittedReranker(module, params, chosen, tuple(columns), scaling, half_life)
+    return FittedReranker(module, params, chosen, names, scaling, half_life)
 
 
 def _examples(

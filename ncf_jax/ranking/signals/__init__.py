@@ -6,14 +6,28 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.counts import EventLog, Inputs, ItemCounts
-from ncf_jax.ranking.signals import covisits, demand, history, items, model, similarity
+from ncf_jax.ranking.counts import EventLog, ItemCounts
+from ncf_jax.ranking.inputs import PairInputs, Shared
+from ncf_jax.ranking.signals import (
+    categories,
+    covisits,
+    demand,
+    history,
+    items,
+    model,
+    neighbours,
+    repeats,
+    similarity,
+)
 from ncf_jax.ranking.signals.contract import Batch, Signal
 
 SIGNALS: dict[str, type[Signal]] = {
     "model": model.ModelScore,
     "history": history.OwnEvents,
+    "repeats": repeats.Repeats,
+    "categories": categories.Categories,
     "covisits": covisits.Covisits,
+    "neighbours": neighbours.Neighbours,
     "demand": demand.Demand,
     "items": items.ItemStatistics,
     "similarity": similarity.Similarity,
@@ -46,13 +60,20 @@ class Candidates:
     """What all the signals propose to a batch of users, and the inputs of any of those users' pairs."""
 
     def __init__(self, signals: Mapping[str, int], batch: Batch) -> None:
-        self._counts = batch.counts
+        self._batch = batch
         self._signals = [SIGNALS[name](batch, least) for name, least in signals.items()]
 
     def pairs(self) -> Pairs:
         first, *others = (signal.propose() for signal in self._signals if signal.least)
         return first.union(*others)
 
-    def columns(self, pairs: Pairs) -> Inputs:
-        columns = {name: column for signal in self._signals for name, column in signal.columns(pairs).items()}
-        return columns | dict(zip(self._counts.names, self._counts.columns[pairs.items].T, strict=True))
+    def inputs(self, pairs: Pairs) -> PairInputs:
+        counts, owners = self._batch.counts, pairs.users()
+        places = self._batch.context.users.own.pairs.find(owners, pairs.items)
+        of_users, of_own, of_pairs = {}, {}, {}
+        for signal in self._signals:
+            of_users |= signal.of_users()
+            of_own |= signal.of_own_items() if places.max(initial=-1) >= 0 else {}
+            of_pairs |= signal.columns(pairs)
+        of_items = Shared(counts.names, counts.columns, pairs.items)
+        return PairInputs(of_items, Shared.of(of_users, owners), Shared.of(of_own, places), of_pairs)

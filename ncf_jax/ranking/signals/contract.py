@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ncf_jax.data.arrays import Arrays
 from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.counts import EventLog, Inputs, ItemCounts
-from ncf_jax.ranking.lists import Eligible, Lists
+from ncf_jax.ranking.counts import Columns, EventLog, ItemCounts
+from ncf_jax.ranking.lists import USUAL_LENGTH, Eligible, best_pairs
 from ncf_jax.ranking.search import Context, Search
 
 LATEST_ITEMS = 8
@@ -21,7 +21,7 @@ LATEST_ITEMS = 8
 class Fitted:
     """The inputs that depend on the item alone, and any other flat arrays. All are stored with the run by name."""
 
-    item_columns: Inputs = field(default_factory=dict)
+    item_columns: Columns = field(default_factory=dict)
     arrays: Arrays = field(default_factory=dict)
 
 
@@ -74,22 +74,34 @@ class Signal:
         """At most `depth` items for each user, among those that the batch may list."""
         raise NotImplementedError
 
-    def columns(self, pairs: Pairs) -> Inputs:
-        """The inputs that depend on the user, for any pairs."""
+    def columns(self, pairs: Pairs) -> Columns:
+        """The inputs that depend on both the user and the item, for any pairs."""
+        return {}
+
+    def of_own_items(self) -> Columns:
+        """Those that are 0 unless the user has had the item, beside the users' `own.pairs`."""
+        return {}
+
+    def of_users(self) -> Columns:
+        """Those that depend on the user alone."""
         return {}
 
     @property
     def depth(self) -> int:
-        return max(self.least, 2 * self.batch.k)
+        """It is the same for all usual lengths, so that a short list is the start of a longer one."""
+        return self.least if self.batch.k <= USUAL_LENGTH else max(self.least, self.batch.k)
 
     def best(self, pairs: Pairs, scores: NDArray[Any], left_out: Pairs) -> Pairs:
         """A proposal from scored pairs. The rules apply before it is cut."""
         keep = ~left_out.contains(pairs.users(), pairs.items)
         keep &= True if self.batch.eligible is None else self.batch.eligible[pairs.items]
-        return Lists.best_of(pairs.where(keep), scores[keep], self.depth).pairs()
+        return best_pairs(pairs.bare().where(keep), scores[keep].astype("f"), self.depth)
 
 
-def look_up(columns: Inputs, among: Pairs, pairs: Pairs) -> Inputs:
+def look_up(columns: Columns, among: Pairs, pairs: Pairs) -> Columns:
     """Columns that run beside `among`, at the given pairs. A pair that is not among those gets 0."""
     places = among.find(pairs.users(), pairs.items)
-    return {name: np.append(column.astype("f"), np.float32(0))[places] for name, column in columns.items()}
+    return {
+        name: np.append(column, column.dtype.type(0))[places].astype("f", copy=False)
+        for name, column in columns.items()
+    }

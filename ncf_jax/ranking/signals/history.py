@@ -1,10 +1,13 @@
 """The user's own items, with how often and how lately they had each, and how active they are."""
 
+from functools import cached_property
+
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.counts import HALF_LIVES, Clock, Inputs, by_type, decayed
-from ncf_jax.ranking.signals.contract import Signal, look_up
+from ncf_jax.ranking.counts import HALF_LIVES, Clock, Columns, by_type, decayed
+from ncf_jax.ranking.signals.contract import Signal
+from ncf_jax.shapes import Float
 
 _UNITS = ("time", "baskets")
 
@@ -26,35 +29,51 @@ class OwnEvents(Signal):
         own, clock = self.batch.context.users.own, self.batch.counts.clock
         return self.best(own.pairs, own.total(decayed(clock.ages(own.events), 8.0)), self.batch.excluded)
 
-    def columns(self, pairs: Pairs) -> Inputs:
+    def of_own_items(self) -> Columns:
         users, clock = self.batch.context.users, self.batch.counts.clock
-        own, events, counts = users.own, users.events, users.own.total()
-        baskets = np.bincount(events.users(), events.basket_starts(), events.num_users)
-        by_pair = {
+        own, counts = users.own, users.own.total()
+        columns = {
             "own": np.ones(len(counts)),
             "own_count": np.log(counts),
-            "own_share": counts / baskets[own.pairs.users()],
+            "own_share": counts / self._baskets[own.pairs.users()],
         }
-        by_user = {
-            "user_events": np.log1p(events.counts()),
-            "user_baskets": np.log1p(baskets),
-            "user_distinct": own.pairs.counts() / np.maximum(events.counts(), 1),
-        }
-        clocks = {"time": clock} if clock.now is not None else {}
-        for unit, timer in (clocks | {"baskets": Clock()} if events.times is not None else {}).items():
-            ages = timer.ages(events)
+        for unit, ages in self._ages.items():
             first, last = np.zeros(len(counts), "f"), np.full(len(counts), np.inf, "f")
             np.maximum.at(first, own.index, ages)
             np.minimum.at(last, own.index, ages)
-            by_pair |= {
+            columns |= {
                 f"own_{unit}_{half:g}": np.log1p(own.total(decayed(ages, half))) for half in HALF_LIVES
             }
-            by_pair |= {f"own_first_{unit}": np.log1p(first), f"own_last_{unit}": np.log1p(last)}
-            by_pair[f"own_gap_{unit}"] = np.log1p((first - last) / np.maximum(counts - 1, 1))
-            recent = np.bincount(events.users(), decayed(ages, 1.0), events.num_users)
-            by_user[f"user_recent_{unit}"] = np.log1p(recent)
-        for name, is_type in by_type(users.split, events):
-            by_pair[f"own_type_{name}"] = np.log1p(own.total(is_type))
-            by_pair[f"own_recent_{name}"] = np.log1p(own.total(is_type * decayed(clock.ages(events), 1.0)))
-        owners = pairs.users()
-        return look_up(by_pair, own.pairs, pairs) | {name: column[owners] for name, column in by_user.items()}
+            columns |= {f"own_first_{unit}": np.log1p(first), f"own_last_{unit}": np.log1p(last)}
+            columns[f"own_gap_{unit}"] = np.log1p((first - last) / np.maximum(counts - 1, 1))
+        for name, is_type in by_type(users.split, users.events):
+            columns[f"own_type_{name}"] = np.log1p(own.total(is_type))
+            columns[f"own_recent_{name}"] = np.log1p(
+                own.total(is_type * decayed(clock.ages(users.events), 1.0))
+            )
+        return columns
+
+    def of_users(self) -> Columns:
+        own, events = self.batch.context.users.own, self.batch.context.users.events
+        columns = {
+            "user_events": np.log1p(events.counts()),
+            "user_baskets": np.log1p(self._baskets),
+            "user_distinct": own.pairs.counts() / np.maximum(events.counts(), 1),
+        }
+        for unit, ages in self._ages.items():
+            columns[f"user_recent_{unit}"] = np.log1p(
+                np.bincount(events.users(), decayed(ages, 1.0), events.num_users)
+            )
+        return columns
+
+    @cached_property
+    def _baskets(self) -> Float[np.ndarray, "users"]:
+        events = self.batch.context.users.events
+        return np.bincount(events.users(), events.basket_starts(), events.num_users)
+
+    @cached_property
+    def _ages(self) -> Columns:
+        """Of the events, in each unit that the log has."""
+        events, clock = self.batch.context.users.events, self.batch.counts.clock
+        clocks = {"time": clock, "baskets": Clock()} if clock.now is not None else {"baskets": Clock()}
+        return {unit: timer.ages(events) for unit, timer in clocks.items() if events.times is not None}

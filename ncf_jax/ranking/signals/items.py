@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ncf_jax.ranking.counts import EventLog, Inputs, OwnItems, by_type
+from ncf_jax.ranking.counts import Columns, EventLog, OwnItems, by_type
 from ncf_jax.ranking.signals.contract import Fitted, Signal
 
 _RATES = {"item_repeat": ("repeating", "users"), "item_conversion": ("converted", "viewing")}
@@ -13,7 +13,7 @@ class ItemStatistics(Signal):
 
     @staticmethod
     def fit(log: EventLog, half_life: float) -> Fitted:
-        sums: Inputs = {}
+        sums: Columns = {}
         count, columns = len(log.split.items), {}
         oldest, newest = np.zeros(count, "f"), np.full(count, 1e3, "f")
         for events, is_target in log.ranges():

@@ -5,9 +5,10 @@ from functools import cached_property
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.counts import Inputs
+from ncf_jax.ranking.counts import Columns
 from ncf_jax.ranking.lists import Lists
 from ncf_jax.ranking.signals.contract import Signal
+from ncf_jax.shapes import Float
 
 _LOWEST = -1e4
 
@@ -18,14 +19,23 @@ class ModelScore(Signal):
     def propose(self) -> Pairs:
         return self._lists.pairs()
 
-    def columns(self, pairs: Pairs) -> Inputs:
-        scores = np.fmax(self.batch.search.pair_scores(self.batch.context.vectors, pairs), _LOWEST)
-        best, owners = np.maximum(self._lists.scores, _LOWEST), pairs.users()
-        total = best[:, 0] + np.log(np.exp(best[:, : self.least] - best[:, :1]).sum(1))
-        return {
-            "model": np.clip(scores - total[owners], -20, 10),
-            "user_certainty": (best[:, 0] - total)[owners],
-        }
+    def columns(self, pairs: Pairs) -> Columns:
+        batch, lists, owners = self.batch, self._lists, pairs.users()
+        scores = np.full(
+            len(pairs) + 1, np.nan, np.float32
+        )  # of which the last takes what is not among the pairs
+        scores[pairs.find(np.arange(pairs.num_users)[:, None], lists.items)] = lists.scores
+        scores, is_open = scores[:-1], np.isnan(scores[:-1])
+        scores[is_open] = batch.search.pair_scores(batch.context.vectors, pairs.where(is_open))
+        return {"model": np.clip(np.fmax(scores, _LOWEST) - self._total[owners], -20, 10)}
+
+    def of_users(self) -> Columns:
+        return {"user_certainty": np.maximum(self._lists.scores[:, 0], _LOWEST) - self._total}
+
+    @cached_property
+    def _total(self) -> Float[np.ndarray, "users"]:
+        best = np.maximum(self._lists.scores[:, : self.least], _LOWEST)
+        return best[:, 0] + np.log(np.exp(best - best[:, :1]).sum(1))
 
     @cached_property
     def _lists(self) -> Lists:
