@@ -130,14 +130,10 @@ class NeuMF(nn.Module):
     @nn.nowrap
     def simplified(self, network: Params) -> "NeuMF":
         """A model with the same scores under these weights. After least squares alone, it needs no MLP."""
-        is_unused = (
-            self.scorer is None and self.layers and not np.asarray(network["output"])[self.factors :].any()
-        )
-        return (
-            self.clone(scorer=GMFPart(self.factors, tuple(self.layers), 0.0, self.bound_gmf))
-            if is_unused and self.factors
-            else self
-        )
+        if self.scorer is not None or not (self.layers and self.factors):
+            return self
+        gmf = GMFPart(self.factors, tuple(self.layers), bound_gmf=self.bound_gmf, parent=None)
+        return self if np.asarray(network["output"])[self.factors :].any() else self.clone(scorer=gmf)
 
     @nn.nowrap
     def is_product(self) -> bool:

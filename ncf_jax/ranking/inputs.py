@@ -45,7 +45,7 @@ class PairInputs:
         return *self.of_pairs, *self.of_own.names, *self.of_users.names, *self.of_items.names
 
     def matrix(self, names: Sequence[str]) -> Float[np.ndarray, "pairs names"]:
-        """A re-ranker that a run has kept may read a type of event, or dates, that the run's data lacks. Those are 0."""
+        """A re-ranker may read a type of event, or dates, that a later log lacks. Those are 0."""
         columns = dict(self.of_pairs)
         for shared in (self.of_items, self.of_users, self.of_own):
             columns |= zip(shared.names, shared.values[shared.rows].T, strict=True)

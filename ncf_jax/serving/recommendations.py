@@ -12,7 +12,7 @@ from ncf_jax import console
 from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Lists, Popularity, Rows
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, USUAL_LENGTH, Lists, Popularity, Rows
 from ncf_jax.ranking.model import Model
 from ncf_jax.ranking.search import Context
 from ncf_jax.ranking.users import Users
@@ -24,7 +24,7 @@ from ncf_jax.serving.request import Request
 from ncf_jax.shapes import Bool
 
 LONG_SECONDS, _MANY_ITEMS = 60, 20_000
-_RANKED_PER_CAPPED, _SAME_CANDIDATES_UP_TO = 4, 100
+_RANKED_PER_CAPPED = 4
 MOST_USERS_AT_ONCE, MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
 
 
@@ -163,7 +163,7 @@ def _favoured(
     """Further candidates, since the usual ones know nothing of the bias."""
     if request.bias is None:
         return None
-    count = min(max(request.config.k, _SAME_CANDIDATES_UP_TO), len(eligible))
+    count = min(max(request.config.k, USUAL_LENGTH), len(eligible))
     if request.carts:  # which need have no user's vector
         return _popularity(request).top_k(excluded, count, eligible).pairs()
     return context.first_stage(request.model.search, excluded, count, eligible, request.bias).pairs()
@@ -178,7 +178,7 @@ def _depth(request: Request) -> int:
     """How many items are ranked. Caps pass over some, and walk the same re-ranked candidates whatever `k` is."""
     depth = request.config.k
     if request.caps and request.stage:
-        depth = _RANKED_PER_CAPPED * max(depth, _SAME_CANDIDATES_UP_TO)
+        depth = _RANKED_PER_CAPPED * max(depth, USUAL_LENGTH)
     elif request.caps:
         depth = request.config.retrieve if request.retriever else _RANKED_PER_CAPPED * depth
     return min(depth, len(request.eligible))

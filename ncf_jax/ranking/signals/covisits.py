@@ -57,7 +57,7 @@ class Covisits(Signal):
 def _count(own: OwnItems, count: int) -> Pairs:
     """Pairs of items with their weights. An event `d` places later counts `1 / d`, and an earlier one half as much.
 
-    A user counts once for a pair, with their highest weight. Each sort is of numbers that end in the weight's inverse.
+    A user counts once for a pair, with their highest weight. The sorted numbers end in the weight's inverse.
     """
     owners, items, pieces = own.events.users(), own.events.items, []
     for distance in range(1, WINDOW + 1):
