@@ -144,9 +144,9 @@ def main() -> None:
         if night == nights:
             comparison = once("against", against_new_run, log[dates <= start], log[dates > start], out)
     print_rows(rows)
-    counts = {f"{name}: refused": sum(row[name] == "refused" for row in rows[-nights:]) for name in copies}
+    counts = {f"{name}: refused": sum(row[name] == "refused" for row in rows) for name in copies}
     print_rows(
-        [{"The last days": nights, "Passed": sum(not row["Refusal"] for row in rows[-nights:])} | counts]
+        [{"Days": len(rows), "Passed": sum(not row["Refusal"] for row in rows)} | counts]
     )
     print_rows([comparison])
 

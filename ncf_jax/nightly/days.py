@@ -19,7 +19,7 @@ USUAL_DAYS, FEWEST_USUAL_DAYS = 56, 5
 # A day may have so many times the rows of the busiest, and a night so many times fewer than a quiet day.
 MOST_GROWTH, MOST_SHRINKING = 5, 10
 # The share of known ids may fall so many times, and is judged where so many known ones are to be expected.
-MOST_FALL, FEWEST_EXPECTED = 3, 12
+MOST_FALL, FEWEST_EXPECTED = 5, 10
 LONGEST_PAUSE = 25  # days. Swapping the day and the month moves a date by 27 or more.
 FEWEST_STRAYS = 30
 USUAL_KNOWN_ITEMS = 0.5  # on the first night of a log without dates

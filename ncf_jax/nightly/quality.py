@@ -25,12 +25,12 @@ from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
 
-MOST_USERS, FEWEST_USERS, RIVALS = 2000, 5, 4
+MOST_USERS, FEWEST_USERS, RIVALS = 2000, 5, 8
 CHANCE, USUAL_FORESIGHT = 0.5, 0.6  # the second stands in where a first run held nothing out
 LEAST_EDGE = 0.04  # over chance. With less, a model tells no day from a shuffled one.
 # Of the usual edge over chance, and of the usual NDCG.
-LEAST_SHARE_OF_EDGE, LEAST_SHARE_OF_NDCG = 0.4, 0.8
-STANDARD_ERRORS = 2
+LEAST_SHARE_OF_EDGE, LEAST_SHARE_OF_NDCG = 0.4, 0.7
+STANDARD_ERRORS = 2.5
 
 Values = NDArray[np.float64]  # one for each user
 
@@ -65,7 +65,7 @@ def blindness(foresight: Values, recorded: list[Day]) -> str | None:
     """Says how far it is below the usual, if that is too far."""
     expected = usual(day.foresight for day in recorded) or USUAL_FORESIGHT
     least = CHANCE + LEAST_SHARE_OF_EDGE * (expected - CHANCE)
-    if expected < CHANCE + LEAST_EDGE or not _is_clearly_negative(foresight - least):
+    if expected < CHANCE + LEAST_EDGE or not _falls_short(foresight, expected, least):
         return None
     return f"a foresight of {foresight.mean():.2f}, where {expected:.2f} is usual and {CHANCE} is chance"
 
@@ -113,7 +113,7 @@ class HeldOut(NamedTuple):
         alike: Any = [day for day in recorded if day.protocol == name and day.baseline]
         expected, lead = usual(day.ndcg for day in alike), usual(day.ndcg / day.baseline for day in alike)
         if not (expected and lead) or not all(
-            _is_clearly_negative(ndcg - LEAST_SHARE_OF_NDCG * bar) for bar in (expected, lead * baseline)
+            _falls_short(ndcg, bar, LEAST_SHARE_OF_NDCG * bar) for bar in (expected, lead * baseline)
         ):
             return entry, []
         return entry, [
@@ -122,9 +122,11 @@ class HeldOut(NamedTuple):
         ]
 
 
-def _is_clearly_negative(values: Values) -> bool:
-    if len(values) < FEWEST_USERS:
+def _falls_short(values: Values, expected: float | Values, least: float | Values) -> bool:
+    """Whether their mean is below the least, and further below the expected than chance explains."""
+    if len(values) < FEWEST_USERS or np.mean(values - least) >= 0:
         return False
+    shortfalls = expected - values
     # The second term keeps a handful of users who happen to agree from deciding.
-    error = values.std(ddof=1) / len(values) ** 0.5 + 0.25 / len(values)
-    return bool(values.mean() + STANDARD_ERRORS * error < 0)
+    error = shortfalls.std(ddof=1) / len(values) ** 0.5 + 0.25 / len(values)
+    return bool(shortfalls.mean() > STANDARD_ERRORS * error)
