@@ -2,7 +2,7 @@
 
     python experiments/nightly.py FOLDER online-retail
 
-FOLDER holds the sets under the names in SETS. The first run has the default settings. After --nights updates, the chain is
+FOLDER holds the sets under the names in SETS. The first run has the default settings. After --nights days, the chain is
 compared with a new run on the days that are left, and --through goes on with the chain to the end of the log.
 Everything is kept under --out, so the same command again goes on where it was stopped.
 """
@@ -19,6 +19,7 @@ import pandas as pd
 from support.common import Row, cached, make_parser, print_rows
 
 import ncf_jax as ncf
+from ncf_jax import files
 
 
 class Set(NamedTuple):
@@ -46,13 +47,12 @@ def read(path: Path, columns: tuple[str, str, str]) -> pd.DataFrame:
 
 
 def corrupted(day: pd.DataFrame, items: np.ndarray, night: int) -> dict[str, pd.DataFrame]:
-    """Renumbered items keep to the ids that the shop has, so that all of them stay known."""
+    """Renumbered items keep to the ids that the shop has, so that as many stay known."""
     random = np.random.default_rng(night)
+    numbers = dict(zip(items, random.permutation(items), strict=True))
     return {
         "Items shuffled": day.assign(item=random.permutation(day.item.to_numpy())),
-        "Items renumbered": day.assign(
-            item=day.item.map(dict(zip(items, random.permutation(items), strict=True)))
-        ),
+        "Items renumbered": day.assign(item=day.item.map(numbers).fillna(day.item).astype(day.item.dtype)),
         "Columns swapped": day.assign(user=day.item, item=day.user),
         "Year wrong": day.assign(time=day.time + pd.DateOffset(years=(-1) ** night)),
     }
@@ -76,9 +76,8 @@ def try_out(day: pd.DataFrame, out: Path) -> str:
     return reason
 
 
-def take_in(day: pd.DataFrame, date: str, out: Path) -> Row:
+def take_in(date: str, out: Path) -> Row:
     """A day that is refused is then forced, as its shop would."""
-    day.to_csv(out / f"exports/{date}.csv", index=False)
     started, link = time.process_time(), out / "runs/current"
     if reason := cached(out / f"{date}-refusal.json", partial(refusal, link, out / "exports")):
         ncf.update(link, out / "exports", force=True, quiet=True)
@@ -111,6 +110,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("set", choices=SETS)
     parser.add_argument("--nights", type=int, default=20)
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="catch up with N days in each update")
     parser.add_argument("--until", metavar="DATE", help="leave out the rows from this date on")
     parser.add_argument("--through", action="store_true", help="also update with the last week's days")
     parser.add_argument("--out", type=Path, default=Path("runs/nightly"))
@@ -132,22 +132,23 @@ def main() -> None:
     once("first", train, log[dates < days[0]], out / "runs/first")
     if not (out / "runs/current").is_symlink():
         (out / "runs/current").symlink_to("first")
-    rows = []
-    for night, start in enumerate(days[: None if arguments.through else nights], 1):
+    rows, nights_run = [], days if arguments.through else days[:nights]
+    for night, start in enumerate(nights_run, 1):
         day, date = log[dates == start], str(start.date())
-        copies = corrupted(day, log.item[dates <= start].unique(), night)
-        row = {
-            name: "refused" if once(f"{date} {name}", try_out, copy, out) else "PASSED"
-            for name, copy in copies.items()
-        }
-        rows.append({"Date": date} | row | once(date, take_in, day, date, out))
+        copies = corrupted(day, log.item[(dates < start) & log.user.notna()].unique(), night)
+        refusals = {name: once(f"{date} {name}", try_out, copy, out) for name, copy in copies.items()}
+        rows.append({"Date": date} | {name: "refused" if why else "PASSED" for name, why in refusals.items()})
+        if not (export := out / f"exports/{date}.csv").exists():
+            with files.atomic(export) as unfinished:
+                day.to_csv(unfinished, index=False)
+        if night % arguments.every == 0 or night in (nights, len(nights_run)) or (out / f"{date}.json").exists():
+            rows[-1] |= once(date, take_in, date, out)
         if night == nights:
             comparison = once("against", against_new_run, log[dates <= start], log[dates > start], out)
     print_rows(rows)
+    updates = [row["Refusal"] for row in rows if "Refusal" in row]
     counts = {f"{name}: refused": sum(row[name] == "refused" for row in rows) for name in copies}
-    print_rows(
-        [{"Days": len(rows), "Passed": sum(not row["Refusal"] for row in rows)} | counts]
-    )
+    print_rows([{"Days": len(rows), "Updates": len(updates), "Passed": updates.count("")} | counts])
     print_rows([comparison])
 
 

@@ -13,6 +13,7 @@ from ncf_jax.data.pairs import distinct
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
 from ncf_jax.nightly.record import Day
+from ncf_jax.runs import appending
 
 DAY = 86_400_000_000
 USUAL_DAYS, FEWEST_USUAL_DAYS = 56, 5
@@ -69,7 +70,8 @@ class Batch:
 
     def objections(self) -> list[str]:
         by_day = (self._objections_to(day) for day in self.days.values())
-        return [*self._misdated(), *self._too_few(), *(text for texts in by_day for text in texts)]
+        spelling = filter(None, [appending.respelling(self.log, self.split)])
+        return [*spelling, *self._misdated(), *self._too_few(), *(text for texts in by_day for text in texts)]
 
     def gap(self) -> str:
         """Names the dates without rows, leaving aside the days of the week that seldom have any."""

@@ -43,6 +43,8 @@ def require_usable(config: Config, has_data: bool) -> None:
 
 def merged(day: Interactions, old: Source, hold_out: float) -> Interactions:
     require_alike(day, old.run, old.split)
+    if problem := respelling(day, old.split):
+        raise DataError(f"{problem} If these are different ids, train on the whole log without --append.")
     # The fingerprint does not cover negative events. With times, merging shows whether anything is new.
     is_covered = len(day) and not (day.negative_events and day.pairs.times is not None)
     if is_covered and day.fingerprint() in old.run.lineage.logs:
@@ -174,11 +176,10 @@ def require_alike(day: Interactions, run: Run, split: Split) -> None:
                 f"{run.path} merged repeated rows by {flag(name)} {theirs}, and {day.source} is read with "
                 f"{ours}. Read it in the same way, or train anew on the whole log."
             )
-    _require_same_spelling(day, run, split)
 
 
-def _require_same_spelling(day: Interactions, run: Run, split: Split) -> None:
-    """More of the day's ids must not be respelt than of the run's own, in which `7` and `007` may be two."""
+def respelling(day: Interactions, split: Split) -> str | None:
+    """Says so if more of the day's ids are respelt than of the run's own, in which `7` and `007` may be two."""
     for side in ("users", "items"):
         known = getattr(split, side)
         ours, theirs = (ids[:: len(ids) // _COMPARED_IDS + 1] for ids in (getattr(day, side), known))
@@ -187,11 +188,11 @@ def _require_same_spelling(day: Interactions, run: Run, split: Split) -> None:
         share = len(found) / max(len(ours), 1)
         if share > 0.01 and share > 2 * len(_respelt(theirs, known)) / len(theirs):
             new, usual = min(found.items())
-            raise DataError(
-                f"{day.source} spells the ids of {side} in another way than {run.path}: it has {new!r} for "
-                f"{usual!r}. Export the ids as text, as the run has them. If these are different {side}, train "
-                "anew on the whole log."
+            return (
+                f"{day.source} spells the ids of {side} in another way than the run: it has {new!r} for {usual!r}. "
+                "Export the ids as text, as the run has them."
             )
+    return None
 
 
 def _respelt(ids: list[str], known: Vocabulary) -> dict[str, str]:
