@@ -75,7 +75,7 @@ def _in_vector(model: Model, users: Users) -> Pairs:
 
 
 def _find_in_cart(model: Model, users: Users, listed: Listed, closest: Listed) -> Listed:
-    cart = _padded(users.cart)
+    cart = _padded(users.cart or Pairs.empty(len(users)))
     is_closest = (closest[..., None] == cart[:, None]) & (cart != NO_ITEM)[:, None]
     return _find_causes(model, users, listed, cart, is_closest.astype(float), np.zeros(cart.shape, bool))
 
