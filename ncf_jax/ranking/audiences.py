@@ -19,6 +19,7 @@ from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.ranking.carts.baskets import countable, ranges_of_users
+from ncf_jax.ranking.carts.counts import as_matrix
 from ncf_jax.ranking.counts import Clock, decayed
 from ncf_jax.ranking.lists import Lists, Rows, UserVectors, best_pairs
 from ncf_jax.ranking.search import Search
@@ -108,34 +109,33 @@ class Audiences:
     def top_k(self, items: Rows, k: int, keep_seen: bool) -> Lists:
         """For each of some distinct items the rows of its best users, in two passes over the log."""
         split = self.search.vectors.split
-        clock, best = Clock.of(split, PARTS), replace(Pairs.empty(len(items)), values=np.zeros(0, np.float32))
-        ranges = [*ranges_of_users(split, PARTS)]
+        clock, ranges = Clock.of(split, PARTS), [*ranges_of_users(split, PARTS)]
         links = _links(
             (_Histories.of(split.events(*PARTS, users=rows), split, clock) for rows in ranges), items
         )
         usual = self._model_scores(self.search.vectors.sample[0], items)
-        lowest = np.full((len(items), 1), -np.inf)
+        best: Any = replace(Pairs.empty(len(items)), values=np.zeros(0, np.float32))
+        lists = Lists.empty(len(items), k)
         for rows in ranges:
             users = Users(split, rows, keep_seen=keep_seen)
-            model = (self._model_scores(self.search.vectors.of_users(users), items) - usual.mean(0)) / (
-                usual.std(0) + 1e-6
-            )
-            scores = (
-                MODEL_WEIGHT * np.arcsinh(model) * (self.search.vectors.sources(users) != "popular")[:, None]
-            )
+            scores = MODEL_WEIGHT * self._standardised(users, items, usual)
             for name, values in _Histories.of(users.events, split, clock).inputs(links):
                 scores += self._weights[name] * values
-            hidden = sparse.csr_array(
-                (np.ones(len(users.hidden), bool), users.hidden.items, users.hidden.offsets),
-                (len(rows), len(split.items)),
+            scores[as_matrix(users.hidden.bare(), len(split.items))[:, items].nonzero()] = -np.inf
+            lines, places = np.nonzero(np.greater(scores.T, lists.scores[:, -1:]))
+            best = best.union(
+                Pairs.of_keys(len(items), lines << 32 | rows[places], values=scores[places, lines])
             )
-            lines, places = np.nonzero((lowest < scores.T) & ~hidden[:, items].toarray().T)
-            found = Pairs.of_keys(len(items), lines << 32 | rows[places], values=scores[places, lines])
-            best = best.union(found)
-            best = best_pairs(best, np.asarray(best.values), k)
-            lists = Lists.best_of(best, np.asarray(best.values), k)
-            lowest = lists.scores[:, -1:]
+            best, lists = best_pairs(best, best.values, k), Lists.best_of(best, best.values, k)
         return lists
+
+    def _standardised(self, users: Users, items: Rows, usual: Float[np.ndarray, "sample items"]) -> Any:
+        """The model's scores against each item's `usual` ones, with damped tails. A user without a vector has 0."""
+        vectors = self.search.vectors
+        deviations = (self._model_scores(vectors.of_users(users), items) - usual.mean(0)) / (
+            usual.std(0) + 1e-6
+        )
+        return np.arcsinh(deviations) * (vectors.sources(users) != "popular")[:, None]
 
     def _model_scores(self, users: UserVectors, items: Rows) -> Float[np.ndarray, "users items"]:
         """All 0 for an item without a vector."""

@@ -120,10 +120,10 @@ class Model:
 
     @once
     def cart_stage(self) -> CartStage:
-        """Counts that were not stored, or were for fewer items, are made now."""
-        network, counts = self.completion
-        if not counts or counts.demand.shape[1] != len(self.split.items):
-            counts = BasketCounts.of(Baskets.sample(self.split, countable(self.trained_on)), self.split)
+        """Counts that were not stored, or were for other parts or fewer items, are made now."""
+        (network, counts, counted), parts = self.completion, countable(self.trained_on)
+        if not counts or (counted, counts.demand.shape[1]) != (parts, len(self.split.items)):
+            counts = BasketCounts.of(Baskets.sample(self.split, parts), self.split)
         return CartStage(self.vectors, network, counts)
 
     @property

@@ -172,7 +172,7 @@ def save(model: Model, info: RunInfo, path: Path, *, overwrite: bool) -> None:
             if stages := model.second_stage:
                 reranker.save(partial / folder.RERANKER, stages.reranker, stages.counts(PARTS), run.id)
             if model.completion.counts:
-                carts.save(partial, model.completion._replace(counts=model.cart_stage.baskets))
+                carts.save(partial, model.cart_stage.network, model.cart_stage.baskets, model.trained_on)
             run.rewrite_log(info.history, with_tensorboard=False)
             for name, some in models.items():
                 with closing(Saver(run.checkpoints(name), some.net, some.placement, keep=1)) as saver:

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import ncf_jax as ncf
@@ -33,3 +37,12 @@ def test_a_log_with_no_last_period_has_audiences_too(quickly, times):
     ]
     model = ncf.train(log, preset="fast", split="none", **quickly)
     assert model.audience("p10", 1)["user"] == ["u5"]
+
+
+@pytest.mark.experiments
+def test_the_experiment_runs_small(tmp_path):
+    script = Path(__file__).parents[2] / "experiments/carts.py"
+    output = subprocess.check_output([sys.executable, script, "--out", tmp_path, "--mails", "30"], text=True)
+    rows = [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("| ncf_jax")]
+    assert [len(row) for row in rows] == [4, 3]
+    assert min(float(cell) for row in rows for cell in row[1:]) > 0.12  # chance has 0.07 and 0.1

@@ -23,9 +23,9 @@ def test_a_cart_is_completed_from_its_baskets_and_its_user(shop):
     assert unwrap(shop)[0].completion.network
     found = shop.recommend(cart=["r7-0"], k=3)
     assert (set(found["item"]), set(found["source"])) == ({"r7-1", "r7-2", "r7-3"}, {"cart"})
-    cart = ["r7-0", "r7-1", "r7-2"]
-    assert shop.recommend("u73", 1, cart=cart, keep_seen=True)["item"] == ["extra13"]
-    assert shop.recommend("u74", 1, cart=cart, keep_seen=True)["item"] == ["extra14"]
+    cart = ["r7-0", "r7-1"]
+    for user, extra in {"u73": "extra13", "u74": "extra14"}.items():
+        assert set(shop.recommend(user, 3, cart=cart, keep_seen=True)["item"]) == {"r7-2", "r7-3", extra}
     assert "extra13" not in shop.recommend("u73", 100, cart=cart)["item"]
 
 
@@ -35,7 +35,8 @@ def test_rules_apply_and_the_first_ten_do_not_depend_on_k(shop):
     assert len(longest) == 100
     assert not {*cart, "r0-0"} & set(longest)  # which was returned
     assert shop.recommend("u60", 10, cart=cart, keep_seen=True)["item"] == longest[:10]
-    steered = shop.recommend("u60", 3, cart=cart, keep_seen=True, block=longest[:1], pin=["r9-0", "r0-1"])
+    with pytest.warns(ncf.NcfWarning, match="pin does not override.*'r0-1'"):
+        steered = shop.recommend("u60", 3, cart=cart, keep_seen=True, block=longest[:1], pin=["r9-0", "r0-1"])
     assert steered["item"] == ["r9-0", *longest[1:3]]
     assert shop.recommend(cart=cart, allow=["r5-1", "r0-1"])["item"] == ["r5-1"]
 
@@ -101,7 +102,7 @@ def test_a_run_without_stored_carts_counts_them_but_not_the_users_own_test(order
     secret = [(f"u{user}", item, 1_710_400_000, 1) for user in range(200) for item in ("r1-0", "r2-0")]
     log = pd.concat([orders, pd.DataFrame(secret, columns=orders.columns)])
     model = ncf.train(log, preset="fast", split="time", **quickly)
-    assert unwrap(model)[0].completion == (None, None)
+    assert unwrap(model)[0].completion == (None, None, ())
     assert set(model.recommend(cart=["r1-0"], k=3)["item"]) == {"r1-1", "r1-2", "r1-3"}
     assert "r2-0" not in model.recommend(cart=["r1-0"], k=6)["item"]
 
@@ -111,6 +112,11 @@ def test_without_baskets_events_in_a_row_stand_in_for_them():
     assert not baskets.has_baskets(split, PARTS)
     found = baskets.Baskets.sample(split, PARTS).items
     assert (found.items.tolist(), found.counts().tolist()) == ([*range(3, 11), 0, 1, 2], [8, 3])
+
+
+def test_a_log_of_single_events_answers_with_any_other_items(quickly):
+    model = ncf.train([("u", "a"), ("v", "b"), ("w", "c")], preset="fast", split="none", **quickly)
+    assert sorted(model.recommend(cart=["a"])["item"]) == ["b", "c"]
 
 
 def test_a_large_log_is_cut_to_its_newest_baskets(shop, orders, monkeypatch):

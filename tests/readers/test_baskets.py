@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 
 import ncf_jax as ncf
-
 from ncf_jax.errors import DataError, NcfWarning
 
 DAY = 1704153600

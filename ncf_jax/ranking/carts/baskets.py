@@ -15,6 +15,7 @@ from ncf_jax.shapes import Float, Int
 
 # Counting a basket of `n` items takes `n * (n + WORK_PER_ITEM)` units. Of a longer one, about `LONGEST` count.
 MOST_WORK, WORK_PER_ITEM, LONGEST = 60_000_000, 6, 200
+MOST_RANGES = 12  # of users, that are read
 # With a smaller share of its events in baskets, a log has none, and so many events in a row stand in for one.
 LEAST_SHARE, EVENTS_IN_A_ROW = 0.1, 8
 
@@ -33,9 +34,10 @@ class Baskets:
 
     @classmethod
     def sample(cls, split: Split, parts: tuple[str, ...]) -> "Baskets":
-        """The newest, as many as `MOST_WORK` allows."""
+        """The newest, as many as `MOST_WORK` allows, of all users or in a very large log of some."""
         random, are_real, kept = np.random.default_rng(0), has_baskets(split, parts), None
-        for rows in ranges_of_users(split, parts):
+        ranges = [*ranges_of_users(split, parts)]
+        for rows in ranges[:: len(ranges) // MOST_RANGES + 1]:
             found = cls._of(targets(split, split.events(*parts, users=rows)), rows, are_real, split, random)
             found = found._joined(kept) if kept else found
             order = np.argsort(found.ages, kind="stable")

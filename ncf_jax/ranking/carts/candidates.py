@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.carts.counts import HALF_LIVES, BasketCounts, as_matrix
+from ncf_jax.ranking.counts import OwnItems
 from ncf_jax.ranking.lists import NO_ITEM, Eligible, Rows, best_pairs
 from ncf_jax.shapes import Float
 
@@ -100,15 +101,15 @@ class Candidates:
     def _linked(self) -> tuple[Pairs, Columns]:
         """`chance` is the share of a cart item's baskets that hold the neighbour."""
         links, sources, cosines = self._links
-        pairs, index = _grouped(links)
+        linked = OwnItems.of(links)
         chances = links.values / (self.counts.demand[0, sources] + SHRINK)
-        sizes = self.carts.counts()[pairs.users()]
-        return pairs, {
-            "cosine": np.bincount(index, cosines, len(pairs)),
-            "cosine_max": _highest(index, cosines, len(pairs)),
-            "chance": np.bincount(index, chances, len(pairs)) / sizes,
-            "chance_max": _highest(index, chances, len(pairs)),
-            "linked": np.bincount(index, None, len(pairs)) / sizes,
+        sizes = self.carts.counts()[linked.pairs.users()]
+        return linked.pairs, {
+            "cosine": linked.total(cosines),
+            "cosine_max": _highest(linked, cosines),
+            "chance": linked.total(chances) / sizes,
+            "chance_max": _highest(linked, chances),
+            "linked": linked.total() / sizes,
         }
 
     @cached_property
@@ -118,29 +119,23 @@ class Candidates:
     @cached_property
     def _own(self) -> tuple[Pairs, Columns]:
         """`own_alike` weighs each of the user's baskets by its cosine with the cart."""
-        events, (pairs, index) = self.history, _grouped(self.history)
+        events, own = self.history, OwnItems.of(self.history)
         later, baskets = events.later_baskets(), np.cumsum(events.basket_starts()) - 1
         shared = np.bincount(baskets, self.carts.contains(events.users(), events.items))
         alike = (
             shared[baskets] ** 2 / np.bincount(baskets)[baskets] / self.carts.counts().clip(1)[events.users()]
         )
-        return pairs, {
-            "own_share": np.bincount(index, None, len(pairs)) / self._baskets[pairs.users()],
-            "own_recent": np.bincount(index, 0.9**later, len(pairs)) / 10,
-            "own_last": _highest(index, 1 / (1 + later), len(pairs)),
-            "own_alike": np.bincount(index, alike, len(pairs)),
+        return own.pairs, {
+            "own_share": own.total() / self._baskets[own.pairs.users()],
+            "own_recent": own.total(0.9**later) / 10,
+            "own_last": _highest(own, 1 / (1 + later)),
+            "own_alike": own.total(alike),
         }
 
 
-def _grouped(events: Events) -> tuple[Pairs, NDArray[np.int64]]:
-    """The distinct pairs, and the place of each event among them."""
-    keys, index = np.unique(events.keys(), return_inverse=True)
-    return Pairs.of_keys(events.num_users, keys), index
-
-
-def _highest(index: NDArray[np.int64], values: NDArray[Any], count: int) -> NDArray[Any]:
-    highest = np.zeros(count, values.dtype)
-    np.maximum.at(highest, index, values)
+def _highest(grouped: OwnItems, values: NDArray[Any]) -> NDArray[Any]:
+    highest = np.zeros(len(grouped.pairs), values.dtype)
+    np.maximum.at(highest, grouped.index, values)
     return highest
 
 

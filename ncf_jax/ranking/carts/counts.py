@@ -42,11 +42,9 @@ class BasketCounts:
         ages = np.arange(len(baskets)) / max(len(baskets), 1) * split.has_dates
         lengths = np.sqrt(items.counts() * len(baskets) / max(len(items), 1))
         weights = np.array([np.exp2(-ages / half) / lengths for half in HALF_LIVES], np.float32)
-        demand = np.array(
-            [np.bincount(items.items, row[items.users()], count) for row in weights], np.float32
-        )
+        demand = weights @ as_matrix(items, count)
         best = np.argsort(-demand[0], kind="stable")[:MOST_SOLVED]
-        solved = np.sort(best[demand[0, best] > 0]).astype(np.int32)
+        solved = np.sort(best[: max(np.count_nonzero(demand[0]), 1)]).astype(np.int32)
         weighted = replace(items, values=weights[0, items.users()])
         ease = _ease(as_matrix(weighted, count)[:, solved].sqrt())
         return cls(demand, nearest(weighted, count, NEIGHBOURS), solved, ease)
@@ -87,6 +85,6 @@ def as_matrix(pairs: Pairs, columns: int) -> Any:
 def _ease(matrix: Any) -> Any:
     """Rounded as it is stored, so that a model gives the same lists after it has been loaded."""
     gram = (matrix.T @ matrix).toarray()
-    gram[np.diag_indices_from(gram)] += RIDGE * gram.trace() / max(len(gram), 1)
+    gram[np.diag_indices_from(gram)] += RIDGE * gram.trace() / len(gram) or 1
     inverse = linalg.inv(gram, overwrite_a=True)
     return (np.eye(len(gram), dtype=np.float32) - inverse / inverse.diagonal()).astype(np.float16).astype("f")

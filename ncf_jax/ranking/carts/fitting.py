@@ -23,10 +23,8 @@ def fit(baskets: Baskets, split: Split, parts: tuple[str, ...], seed: int) -> Ca
     held_out = min(int(HELD_OUT * len(baskets)), MOST_BASKETS)
     if held_out < FEWEST_BASKETS:
         return None
-    counts, random = (
-        BasketCounts.of(baskets.take(np.arange(held_out, len(baskets))), split),
-        np.random.default_rng(seed),
-    )
+    counts = BasketCounts.of(baskets.take(np.arange(held_out, len(baskets))), split)
+    random = np.random.default_rng(seed)
     lines = np.arange(min(CARTS_PER_BASKET * held_out, MOST_CARTS)) % held_out
     pieces = [
         _examples(baskets.take(some), counts, split, parts, random)

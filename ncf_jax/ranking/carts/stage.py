@@ -60,6 +60,7 @@ class Completion(NamedTuple):
 
     network: CartNetwork | None = None
     counts: BasketCounts | None = None
+    parts: tuple[str, ...] = ()  # of the split, that were counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,16 +116,16 @@ class CartStage:
         is_linked = np.bincount(owners, self.baskets.demand[0, carts.items], carts.num_users) > 0
         usable = ~is_linked[owners] & self.vectors.trained_items[carts.items]
         lines, firsts = np.unique(owners[usable], return_index=True)
-        if not self._directions.size or not len(lines):
+        if not len(lines):
             return carts
-        vectors = self.vectors.of_items(carts.items[usable][firsts])[:, : self._directions.shape[1]]
+        vectors = self.vectors.of_items(carts.items[usable][firsts])[:, : self.vectors.net.factors or None]
         nearest = self.baskets.solved[(vectors @ self._directions.T).argmax(1)]
         return carts.union(Pairs.of(lines, nearest, carts.num_users))
 
     @once
     def _directions(self) -> Float[np.ndarray, "solved width"]:
-        if not len(solved := self.baskets.solved):
-            return np.zeros((0, 0))
+        solved = self.baskets.solved
         vectors = self.vectors.of_items(solved)[:, : self.vectors.net.factors or None]
         lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors / lengths * self.vectors.trained_items[solved, None]
+        directions: NDArray[Any] = vectors / lengths * self.vectors.trained_items[solved, None]
+        return directions

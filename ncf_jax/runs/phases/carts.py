@@ -20,6 +20,7 @@ from ncf_jax.runs.folder import CARTS
 from ncf_jax.runs.phases.contract import Phase
 
 FORMAT, MANIFEST = 1, "carts.json"
+LONGEST_MEAN = 30  # of the users of a log without times, who are then whole histories and not baskets
 
 
 class Carts(Phase):
@@ -28,11 +29,14 @@ class Carts(Phase):
     needs_weights = False
 
     def is_due(self) -> bool:
+        split = self.job.split
+        if split.train.times is None and len(split.train) > LONGEST_MEAN * len(split.users):
+            return False
         try:
-            is_stored = load(self.job.run.path).counts is not None
+            is_stored = load(self.job.run.path).parts == self._parts
         except files.DamagedError:
             is_stored = False
-        return processes.anyone(not is_stored and has_baskets(self.job.split, self._parts))[0]
+        return processes.anyone(not is_stored and has_baskets(split, self._parts))[0]
 
     def begin(self, params: Params, step: int) -> None:
         split, run = self.job.split, self.job.run
@@ -41,19 +45,18 @@ class Carts(Phase):
                 baskets = Baskets.sample(split, self._parts)
                 console.note(f"Learning what goes into a cart from {counted(len(baskets), 'basket')}")
                 network = fitting.fit(baskets, split, self._parts, run.config.train.seed)
-                save(run.path, Completion(network, BasketCounts.of(baskets, split)))
+                save(run.path, network, BasketCounts.of(baskets, split), self._parts)
 
     @property
     def _parts(self) -> tuple[str, ...]:
         return countable(max((phase.parts for phase in self.job.run.plan.phases), key=len))
 
 
-def save(run: Path, completion: Completion) -> None:
-    assert completion.counts
-    network = completion.network
+def save(run: Path, network: CartNetwork | None, counts: BasketCounts, trained_on: tuple[str, ...]) -> None:
     weights = network and jax.tree.map(np.ndarray.tolist, [list(network.scaling), network.params])
     with files.replacing(run / CARTS) as partial:
-        content = store.write_arrays(completion.counts.arrays().items(), partial) | {"format": FORMAT}
+        content = store.write_arrays(counts.arrays().items(), partial)
+        content |= {"format": FORMAT, "parts": countable(trained_on)}
         files.write_sealed(partial / MANIFEST, content | {"network": network and [network.names, *weights]})
 
 
@@ -66,11 +69,14 @@ def load(run: Path) -> Completion:
         counts = BasketCounts.of_arrays(store.read_arrays(run / CARTS, manifest))
     except files.DamagedError as error:
         raise files.DamagedError(f"{error}. Run the same `ncf train` command to write it again.") from error
-    if not manifest["network"]:
-        return Completion(None, counts)
-    names, scaling, params = manifest["network"]
+    return Completion(
+        manifest["network"] and _network(*manifest["network"]), counts, tuple(manifest["parts"])
+    )
+
+
+def _network(names: list[str], scaling: list[Any], params: Params) -> CartNetwork:
     params = jax.tree.map(_as_array, params, is_leaf=lambda node: isinstance(node, list))
-    return Completion(CartNetwork(tuple(names), Scaling(*_as_array(scaling)), params), counts)
+    return CartNetwork(tuple(names), Scaling(*_as_array(scaling)), params)
 
 
 def _as_array(numbers: list[Any]) -> np.ndarray:
