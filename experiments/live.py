@@ -15,6 +15,7 @@ import re
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -267,6 +268,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, help="for `reranked`, another checkout to time in turns")
     parser.add_argument("--time-reranked", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "A pin does not")
     if arguments.time_reranked:
         print(json.dumps(time_reranked(arguments.time_reranked)))
         return

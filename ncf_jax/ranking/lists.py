@@ -1,5 +1,6 @@
 """Ranked lists, and the two ways to make them on the host: from scored pairs, and by popularity."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,6 +88,11 @@ class Popularity:
     def of(cls, num_items: int, *parts: Pairs) -> "Popularity":
         """By how many users had it in each of the parts."""
         return cls(np.sum([np.bincount(part.items, minlength=num_items) for part in parts], 0, float))
+
+    @cached_property
+    def log_ratios(self) -> Float[np.ndarray, "items"]:
+        """Of the counts to their mean. Those far below it differ little, so that rarity alone wins nothing."""
+        return np.log1p(self.counts / self.counts.mean()).astype(np.float32)
 
     def user_vectors(self, users: Any) -> Rows:
         return users.rows

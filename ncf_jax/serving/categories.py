@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ncf_jax.data.features import DISCRETE, Categories
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
@@ -43,15 +46,14 @@ class Catalogue:
             )
         return Caps(limits)
 
-    def holders(self, name: str, values: Sequence[str], flag: str) -> Pairs:
+    def holders(self, name: str, values: Sequence[str], flag: str) -> list[NDArray[np.int32]]:
         """The items that have each of these values. It warns of the values that none has."""
         pairs, names = self.column(name, flag)
         if pairs not in self._holders:  # with an empty last line, for an unknown value
             self._holders[pairs] = Pairs.of(pairs.items, pairs.users(), len(names) + 1)
-        holders = self._holders[pairs].of_users(names.rows(map(canonical, values)) % (len(names) + 1))
-        if lacking := [
-            repr(value) for value, count in zip(values, holders.counts(), strict=True) if not count
-        ]:
+        by_value, lines = self._holders[pairs], names.rows(map(canonical, values)) % (len(names) + 1)
+        holders = [by_value.items[by_value.offsets[line] : by_value.offsets[line + 1]] for line in lines]
+        if lacking := [repr(value) for value, items in zip(values, holders, strict=True) if not len(items)]:
             hint = " The run pooled rare values, so give the item file again, as --item-features."
             warn(f"No item has {' or '.join(lacking)} as its {name!r}.{hint * (self._pooled_below > 1)}")
         return holders

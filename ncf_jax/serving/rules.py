@@ -38,7 +38,9 @@ class Rules(NamedTuple):
         """With the further limits of one request, which may leave no item."""
         eligible, items = self.eligible, self.model.split.items
         for name, values in where.items():
-            eligible = eligible & _mark(len(items), self.catalogue.holders(name, values, "--where").items)
+            eligible = eligible & _mark(
+                len(items), np.concatenate(self.catalogue.holders(name, values, "--where"))
+            )
         if allow is not None:
             eligible = eligible & _mark_ids(items, allow, "allow")
         if exclude is not None:

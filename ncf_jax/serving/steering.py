@@ -29,15 +29,15 @@ def find_bias(rules: Rules, config: ListConfig) -> Bias:
     """Scores are log-odds, so a factor is added as its logarithm, whatever a score's sign."""
     if not (config.boost or config.novelty):
         return None
-    bias = np.zeros(len(rules.eligible), np.float32)
-    for name, factors in config.boosts().items():
-        holders = rules.catalogue.holders(name, list(factors), "--boost")
-        logarithms = np.array([math.log(factor) for factor in factors.values()], np.float32)
-        np.add.at(bias, holders.items, logarithms[holders.users()])
     if config.novelty:
-        # Items far below the mean differ little, or the very rarest would fill every list.
-        counts = popularity(rules.model).counts
-        bias -= config.novelty * NOVELTY_POWER * np.log1p(counts / counts.mean(), dtype=np.float32)
+        bias = popularity(rules.model).log_ratios * np.float32(-config.novelty * NOVELTY_POWER)
+    else:
+        bias = np.zeros(len(rules.eligible), np.float32)
+    for name, factors in config.boosts().items():
+        for items, factor in zip(
+            rules.catalogue.holders(name, list(factors), "--boost"), factors.values(), strict=True
+        ):
+            bias[items] += math.log(factor)
     return bias
 
 
@@ -65,8 +65,12 @@ def pin(lists: Lists, pins: Rows, excluded: Pairs, eligible: Bool[np.ndarray, "i
     """Puts first, and without a score, those of the pins that each user may be shown."""
     users, length = lists.items.shape
     may_list = eligible[pins][None] & ~excluded.contains(np.arange(users)[:, None], pins[None])
-    others = np.where(np.isin(lists.items, pins), NO_ITEM, lists.items)
-    items = np.hstack([np.where(may_list, pins[None], NO_ITEM), others])
+    is_pin = np.zeros(len(eligible), bool)
+    is_pin[pins] = True
+    items = np.hstack(
+        [np.where(may_list, pins, NO_ITEM), np.where(is_pin[lists.items], NO_ITEM, lists.items)]
+    )
     scores = np.hstack([np.full(may_list.shape, LOWEST, np.float32), lists.scores])
-    lines, _ = present = np.nonzero(items != NO_ITEM)
-    return Lists.first_of(users, length, lines, items[present], scores[present])
+    scores[items == NO_ITEM] = -np.inf
+    places = np.arange(users)[:, None], (items == NO_ITEM).argsort(kind="stable")[:, :length]
+    return Lists(items[places], scores[places])
