@@ -12,7 +12,7 @@ from ncf_jax.data.pairs import Pairs, Ragged, distinct, starts_of_runs
 from ncf_jax.data.vocabulary import UNKNOWN, Vocabulary
 
 NO_TYPE, OTHER_TYPE = -1, -2
-_DAY = 86_400_000_000
+_DAY, _SIGN = 86_400_000_000, np.uint64(1 << 63)
 _TELL_APART = ("amounts", "values", "types", "parts", "times")  # two events of one pair
 
 
@@ -51,7 +51,9 @@ class Events(Ragged):
         if self.times is None:
             return self
         ranges: Iterator[Any] = (some for *_, some in self.ranges())
-        return Events.concatenated(some.ordered(np.lexsort((some.times, some.users()))) for some in ranges)
+        return Events.concatenated(
+            some.ordered(some.order_by(some.times.view(np.uint64) ^ _SIGN)) for some in ranges
+        )
 
     def ordered(self, order: NDArray[np.integer]) -> "Events":
         """In another order, which keeps each user's events together."""

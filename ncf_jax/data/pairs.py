@@ -119,8 +119,11 @@ class Ragged:
     def by_item(self) -> Self:
         return self._picked(self.offsets, self.order_by(self.items.view(np.uint32)))
 
-    def order_by(self, keys: NDArray[np.uint32]) -> NDArray[np.int64]:
+    def order_by(self, keys: NDArray[np.unsignedinteger]) -> NDArray[np.int64]:
         """The indices that sort each user's entries by their `keys`. Equal ones keep their order."""
+        if keys.itemsize == 8:
+            order = self.order_by(keys.astype(np.uint32))  # the lower half
+            return order[self.order_by((keys[order] >> 32).astype(np.uint32))]
         counts = self.counts()
         bits = int(counts.max(initial=0)).bit_length()
         if self.num_users.bit_length() + bits > 31:
@@ -187,6 +190,17 @@ class Pairs(Ragged):
         keys = np.append(self.keys(), np.iinfo(np.int64).max)
         places = keys.searchsorted(wanted)
         return np.where(keys[places] == wanted, places, -1)
+
+    def places_of(self, others: "Pairs") -> NDArray[np.int64]:
+        """As `find`, for pairs of the same users. It searches for whichever are fewer."""
+        if len(others) <= len(self):
+            return self.find(others.users(), others.items)
+        places = np.full(len(others) + 1, -1)
+        places[others.find(self.users(), self.items)] = np.arange(len(self))
+        return places[:-1]
+
+    def has(self, others: "Pairs") -> NDArray[np.bool_]:
+        return self.places_of(others) >= 0
 
     def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:
         return self.find(users, items) >= 0

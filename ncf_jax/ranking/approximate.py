@@ -68,18 +68,20 @@ class Index:
     def _top_k(
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, width: Width | None
     ) -> Lists:
-        """A user with many excluded items gets more candidates, and one who has too few an exact list."""
+        """A user for whom too few are left gets more clusters and candidates, and in the end an exact list."""
         if width is None:
             return self._exact.top_k(users, excluded, k, eligible)
         depths = [width.candidates << doubling for doubling in range(7)]
         depths = [depth for depth in depths if depth <= MOST_SEARCHED * len(self._clusters)]
-        search = partial(self._search, width.clusters)
-        return self._exact.rescored(users, excluded, k, eligible, search, depths)
+        lists = self._exact.rescored(
+            users, excluded, max(k, USUAL_LENGTH), eligible, partial(self._search, width), depths
+        )
+        return Lists(lists.items[:, :k], lists.scores[:, :k])
 
     def _search(
-        self, clusters: int, users: UserVectors, depth: int, eligible: Eligible
+        self, width: Width, users: UserVectors, depth: int, eligible: Eligible
     ) -> tuple[Lists, NDArray[np.float32]]:
-        faiss = self._faiss()
+        faiss, clusters = self._faiss(), width.clusters * depth // width.candidates
         bits = None if eligible is None else np.packbits(eligible, bitorder="little")
         selector = None if bits is None else faiss.IDSelectorBitmap(bits)
         options = faiss.SearchParametersIVF(nprobe=min(clusters, len(self._centroids)), sel=selector)

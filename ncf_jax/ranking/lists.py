@@ -62,11 +62,9 @@ class Lists(NamedTuple):
 def ranked(pairs: Pairs, scores: NDArray[np.floating]) -> NDArray[np.int64]:
     """The indices of each user's pairs, by falling score. Equal scores go to the lower row."""
     bits = (scores + 0).view(f"i{scores.itemsize}")  # the sum has no negative zero
-    falling = np.where(bits < 0, bits, np.iinfo(bits.dtype).max - bits).view(np.uint32)
-    if scores.itemsize == 4:
-        return pairs.order_by(falling)
-    order = pairs.order_by(falling[::2])  # the lower half of each number
-    return order[pairs.order_by(falling[1::2][order])]
+    return pairs.order_by(
+        np.where(bits < 0, bits, np.iinfo(bits.dtype).max - bits).view(f"u{scores.itemsize}")
+    )
 
 
 def best_pairs(pairs: Pairs, scores: NDArray[np.floating], k: int) -> Pairs:

@@ -17,7 +17,8 @@ from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel.devices import AXIS, all_gather, local_slice
 from ncf_jax.parallel.placement import Placement, padded
 from ncf_jax.parallel.tables import PADDING, rows_of
-from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists, Rows
+from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Lists
+from ncf_jax.ranking.products import in_lines
 from ncf_jax.shapes import Float, Int
 
 # Takes the network's weights, user vectors `[n, width]` and item vectors `[m, width]` or `[n, m, width]`.
@@ -134,9 +135,7 @@ class Ranker:
         width = 1 if len(pairs) < 16 * pairs.num_users else -(-_PAIRS_PER_LINE // max(count // 2, 1))
         size, program = self._lines_per_call(width), self.program(self._lines, 2)
         shares = [pairs.items % count == device for device in range(count)]
-        matrices, owners, cells = zip(
-            *(_in_lines(pairs.where(share), width) for share in shares), strict=True
-        )
+        matrices, owners, cells = zip(*(in_lines(pairs.where(share), width) for share in shares), strict=True)
 
         results = np.empty((count, -(-max(map(len, owners)) // size) * size, width), np.float32)
         for start in range(0, results.shape[1], size):
@@ -263,17 +262,6 @@ def tile_for(hidden_units: int, placement: Placement) -> tuple[int, int]:
     if placement.devices.hardware.fits_cache:
         return height, max(width * 64 // max(hidden_units, 64), 256)
     return 256, max(2**20 // (8 + hidden_units), 256)
-
-
-def _in_lines(pairs: Pairs, width: int) -> tuple[Int[np.ndarray, "lines width"], Rows, Rows]:
-    """Lines of one user's items each, their users, and each pair's place among all their cells."""
-    lines = -(-pairs.counts() // width)
-    cells = np.arange(len(pairs)) + np.repeat(
-        (np.cumsum(lines) - lines) * width - pairs.offsets[:-1], pairs.counts()
-    )
-    matrix = np.full(lines.sum() * width, PADDING, np.int32)
-    matrix[cells] = pairs.items
-    return matrix.reshape(-1, width), np.repeat(np.arange(pairs.num_users), lines), cells
 
 
 def _calls(excluded: Pairs, most_users: int) -> Iterator[tuple[int, int]]:

@@ -42,6 +42,7 @@ class Retrieval:
         live: Ranks and scores for a single vector, if it is given.
         uses_bounds: Whether the ranker's bounds are worth trying.
         is_product: Whether a score is just an inner product.
+        on_host: Scores given pairs in place of the devices, if it is given.
     """
 
     ranker: Ranker
@@ -50,6 +51,7 @@ class Retrieval:
     live: Live | None
     uses_bounds: bool
     is_product: bool
+    on_host: Callable[[UserVectors, Pairs], NDArray[np.float32]] | None = None
 
     def top_k(
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias = None
@@ -81,7 +83,7 @@ class Retrieval:
             if (some := np.flatnonzero(is_open & (needed <= depth))).size:
                 found, to_exceed = search(users[some], depth, eligible)
                 pairs = found.pairs()
-                pairs = pairs.where(~excluded.of_users(some).contains(pairs.users(), pairs.items))
+                pairs = pairs.where(~excluded.of_users(some).has(pairs))
                 best = Lists.best_of(pairs, self.pair_scores(users[some], pairs), k, bias=bias)
                 lists.items[some], lists.scores[some] = best
                 is_open[some] = ~(best.scores[:, -1] > to_exceed)
@@ -92,6 +94,8 @@ class Retrieval:
         return lists
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
+        if self.on_host:
+            return self.on_host(users, pairs)
         if self.live and len(users) == 1:
             return self.live.scores(users[0], pairs.items)
         with DEVICES:

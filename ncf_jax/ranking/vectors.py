@@ -115,9 +115,13 @@ class Vectors:
         return self.net.tower("items").scale(self.tables[ITEMS])
 
     @once
+    def on_host(self) -> Float[np.ndarray, "items width"]:
+        return self.of_items(np.arange(self.net.num_items))
+
+    @once
     def directions(self) -> Float[np.ndarray, "items width"]:
         """The items' factors, or else their whole vectors, at length 1 and on the host. Untrained ones are 0."""
-        vectors = self.of_items(np.arange(self.net.num_items))[:, : self.net.factors or None]
+        vectors = self.on_host[:, : self.net.factors or None]
         lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors / lengths * self.trained_items[:, None]
 

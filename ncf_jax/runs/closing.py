@@ -7,7 +7,7 @@ from ncf_jax.evaluation.evaluator import FEWEST_USERS, Evaluator
 from ncf_jax.evaluation.reports import Baselines, report
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.ranking.model import Model
-from ncf_jax.runs import loading, reranker
+from ncf_jax.runs import loading, reranker_fit
 from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
@@ -42,10 +42,10 @@ def evaluate(model: Model, info: loading.RunInfo, custom: Custom) -> Evaluation 
 def _apart(model: Model, validation: Evaluator) -> tuple[Model, Evaluator]:
     """A re-ranker, and the users that it was not fitted to. If those would be few, a new one is fitted to half."""
     assert model.reranker
-    fitted_to = validation.sample(reranker.MOST_USERS)
+    fitted_to = validation.sample(reranker_fit.MOST_USERS)
     if len(validation.queries) - len(fitted_to.queries) < FEWEST_USERS:
         fitted_to = validation.sample(len(validation.queries) // 2)
-        if not (fitted := reranker.fit(replace(model, reranker=None), fitted_to, model.reranker.module)):
+        if not (fitted := reranker_fit.fit(replace(model, reranker=None), fitted_to, model.reranker.module)):
             raise DataError("there are too few validation users to judge the re-ranker by.")
         model = replace(model, reranker=fitted, counts={})
     return model, validation.without(fitted_to)

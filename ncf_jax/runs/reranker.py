@@ -1,4 +1,4 @@
-"""The re-ranker of a run: fitted on validation, which the model has not seen, and stored beside the checkpoints."""
+"""The re-ranker of a run: stored beside the checkpoints."""
 
 from pathlib import Path
 from typing import Any
@@ -8,71 +8,16 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from ncf_jax import console, files, migrations
+from ncf_jax import files, migrations
 from ncf_jax.data import store
-from ncf_jax.data.interactions import counted
-from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError, StorageError
-from ncf_jax.evaluation.baselines import Decays
-from ncf_jax.evaluation.evaluator import Evaluator
-from ncf_jax.models import modules, rerankers
-from ncf_jax.models.rerankers import Examples, Reranker, Scaling
+from ncf_jax.models import modules
+from ncf_jax.models.rerankers import Reranker, Scaling
 from ncf_jax.ranking import signals
-from ncf_jax.ranking.counts import Clock, EventLog, ItemCounts
-from ncf_jax.ranking.model import Model
-from ncf_jax.ranking.reranking import USERS_AT_ONCE, FittedReranker
-from ncf_jax.ranking.search import Context
-from ncf_jax.ranking.signals.contract import Batch
+from ncf_jax.ranking.counts import Clock, ItemCounts
+from ncf_jax.ranking.reranking import FittedReranker
 
 FORMAT, MANIFEST = 2, "reranker.json"
-MOST_USERS, FEWEST_USERS = 20_000, 10
-_WIDTHS = 64  # the candidates are padded to a multiple of this, so that one program serves similar runs
-
-
-def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> FittedReranker | None:
-    """None if too few users have a held-out item among their candidates."""
-    module, queries = module or Reranker(), validation.sample(MOST_USERS).queries
-    half_life, chosen = Decays.choose(validation, with_own=False).recent, signals.defaults()
-    counts, pieces = signals.count(chosen, EventLog(model.split, validation.history), half_life), []
-    names: tuple[str, ...] = ()
-    with console.progress("Finding candidates for the re-ranker", len(queries)) as advance:
-        for first in range(0, len(queries), USERS_AT_ONCE):
-            some = queries.take(np.arange(first, min(first + USERS_AT_ONCE, len(queries))))
-            users = some.users(model.split, "validation", keep_seen=True)
-            batch = Batch(model.search, counts, Context.of(users, model.search), users.hidden)
-            candidates = signals.Candidates(chosen, batch)
-            found = candidates.inputs(pairs := candidates.pairs())
-            names = names or found.names
-            marks = (among.contains(pairs.users(), pairs.items) for among in (users.seen, some.targets))
-            inputs = found.matrix(names).astype(np.float16)
-            pieces.append(_examples(pairs, sum(chosen.values()), inputs, *marks))
-            advance(first, "")
-    width = _WIDTHS * -(-max(piece.is_real.sum(1).max(initial=1) for piece in pieces) // _WIDTHS)
-    examples = Examples(
-        *(np.concatenate([part[:, :width] for part in parts]) for parts in zip(*pieces, strict=True))
-    )
-    if len(examples.inputs) < FEWEST_USERS:
-        return None
-    console.note(f"Fitting the re-ranker to {counted(len(examples.inputs), 'validation user')}")
-    scaling = Scaling.of(examples)
-    params = rerankers.fit(module, scaling, examples, model.config.seed)
-    return FittedReranker(module, params, chosen, names, scaling, half_life)
-
-
-def _examples(
-    pairs: Pairs, most: int, inputs: np.ndarray, is_seen: np.ndarray, is_target: np.ndarray
-) -> Examples:
-    """Of the users who have a target among their candidates, of which none has more than `most`."""
-    owners = pairs.users()
-    is_useful = np.bincount(owners, is_target, pairs.num_users) > 0
-    places = np.arange(len(pairs)) - pairs.offsets[owners]
-
-    def by_user(values: np.ndarray) -> np.ndarray:
-        table = np.zeros((pairs.num_users, most, *values.shape[1:]), values.dtype)
-        table[owners, places] = values
-        return table[is_useful]
-
-    return Examples(*map(by_user, (inputs, np.ones(len(pairs), bool), ~is_seen, is_target)))
 
 
 def save(folder: Path, reranker: FittedReranker, counts: ItemCounts, origin: str) -> None:

@@ -12,6 +12,7 @@ from ncf_jax import console
 from ncf_jax.data.interactions import counted
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import DataError, warn
+from ncf_jax.parallel import threads
 from ncf_jax.ranking.lists import LOWEST, NO_ITEM, USUAL_LENGTH, Lists, Popularity, Rows
 from ncf_jax.ranking.model import Model
 from ncf_jax.ranking.search import Context
@@ -24,7 +25,7 @@ from ncf_jax.serving.request import Request
 from ncf_jax.shapes import Bool
 
 LONG_SECONDS, _MANY_ITEMS = 60, 20_000
-_RANKED_PER_CAPPED = 4
+_RANKED_PER_CAPPED, _BLOCKS_TIMED = 4, 2
 MOST_USERS_AT_ONCE, MOST_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 4096, 1 << 19, 1 << 28
 
 
@@ -56,16 +57,17 @@ def answer(request: Request) -> Iterator[Block]:
         return
     size, listed = _block_size(request), np.zeros(len(split.items), np.int64)
     with console.progress("Recommending", len(users)) as advance:
-        for first in range(0, len(users), size):
-            started, some = time.monotonic(), np.arange(first, min(first + size, len(users)))
-            made = block(some)
-            if first == size:  # the first block has paid for compiling
-                seconds = (time.monotonic() - started) * (len(users) - 2 * size) / size
+        batches = np.split(np.arange(len(users)), range(size, len(users), size))
+        for number, (some, made) in enumerate(zip(batches, threads.in_order(block, batches), strict=True)):
+            if not number:  # which has paid for compiling
+                started = time.monotonic()
+            elif number == _BLOCKS_TIMED:
+                seconds = (time.monotonic() - started) * (len(batches) - 1 - number) / number
                 forecast(request.retriever or request.model, seconds)
             personal = made.lists.items[sources[some] != "popular"]
-            np.add.at(listed, personal[personal != NO_ITEM], 1)
+            listed += np.bincount(personal[personal != NO_ITEM], minlength=len(listed))
             yield made
-            advance(first + len(some), f"{first + len(some):,} users")
+            advance(int(some[-1]) + 1, f"{some[-1] + 1:,} users")
     # A re-ranker or a shop may rightly list the same items for nearly everyone.
     if not request.stage and request.pins is None and request.bias is None:
         _check_variety(request, listed)

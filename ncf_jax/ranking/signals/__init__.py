@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.counts import EventLog, ItemCounts
+from ncf_jax.parallel import threads
+from ncf_jax.ranking.counts import Columns, EventLog, ItemCounts
 from ncf_jax.ranking.inputs import PairInputs, Shared
 from ncf_jax.ranking.signals import (
     categories,
@@ -19,7 +20,7 @@ from ncf_jax.ranking.signals import (
     repeats,
     similarity,
 )
-from ncf_jax.ranking.signals.contract import Batch, Signal
+from ncf_jax.ranking.signals.contract import Batch, Signal, cached
 
 SIGNALS: dict[str, type[Signal]] = {
     "model": model.ModelScore,
@@ -48,7 +49,7 @@ def unknown(signals: Mapping[str, int], inputs: Sequence[str]) -> list[str]:
 
 
 def count(signals: Mapping[str, int], log: EventLog, half_life: float) -> ItemCounts:
-    fitted = [SIGNALS[name].fit(log, half_life) for name in signals]
+    fitted = list(threads.in_order(lambda name: SIGNALS[name].fit(log, half_life), list(signals)))
     columns = {name: column for part in fitted for name, column in part.item_columns.items()}
     arrays = {name: array for part in fitted for name, array in part.arrays.items()}
     return ItemCounts(
@@ -63,17 +64,25 @@ class Candidates:
         self._batch = batch
         self._signals = [SIGNALS[name](batch, least) for name, least in signals.items()]
 
-    def pairs(self) -> Pairs:
-        first, *others = (signal.propose() for signal in self._signals if signal.least)
-        return first.union(*others)
+    @cached
+    def proposals(self) -> list[Pairs]:
+        """Each signal's."""
+        nothing = Pairs.empty(self._batch.excluded.num_users)
+        return [signal.propose() if signal.least else nothing for signal in self._signals]
 
-    def inputs(self, pairs: Pairs) -> PairInputs:
+    def pairs(self) -> Pairs:
+        return self.proposals[0].union(*self.proposals[1:])
+
+    def inputs(self, pairs: Pairs, with_all: bool = False) -> PairInputs:
+        """Those of own items are left out where no pair has one, unless it is `with_all`."""
         counts, owners = self._batch.counts, pairs.users()
-        places = self._batch.context.users.own.pairs.find(owners, pairs.items)
-        of_users, of_own, of_pairs = {}, {}, {}
+        places = self._batch.context.users.own.pairs.places_of(pairs)
+        of_users: Columns = {}
+        of_own: Columns = {}
+        of_pairs: Columns = {}
         for signal in self._signals:
             of_users |= signal.of_users()
-            of_own |= signal.of_own_items() if places.max(initial=-1) >= 0 else {}
+            of_own |= signal.of_own_items() if with_all or places.max(initial=-1) >= 0 else {}
             of_pairs |= signal.columns(pairs)
         of_items = Shared(counts.names, counts.columns, pairs.items)
         return PairInputs(of_items, Shared.of(of_users, owners), Shared.of(of_own, places), of_pairs)

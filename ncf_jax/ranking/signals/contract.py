@@ -1,8 +1,8 @@
 """What a signal is given, and what it gives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,19 @@ from ncf_jax.ranking.counts import Columns, EventLog, ItemCounts
 from ncf_jax.ranking.lists import USUAL_LENGTH, Eligible, best_pairs
 from ncf_jax.ranking.search import Context, Search
 
+T = TypeVar("T")
 LATEST_ITEMS = 8
+
+
+class cached(Generic[T]):
+    """A `cached_property` without a lock. In Python 3.11 that one makes each batch wait for all others."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: Any, _: Any = None) -> T:
+        value: T = vars(owner).setdefault(self._compute.__name__, self._compute(owner))
+        return value
 
 
 @dataclass(frozen=True)
@@ -36,11 +48,11 @@ class Batch:
     k: int = 1
     eligible: Eligible = None
 
-    @cached_property
+    @cached
     def not_new(self) -> Pairs:
         return self.excluded.union(self.context.users.seen)
 
-    @cached_property
+    @cached
     def latest(self) -> Events:
         """Each user's last few distinct items."""
         return (
@@ -57,10 +69,12 @@ class Signal:
     Attributes:
         inputs: The names of all that it can give, where `*` stands for a type of event.
         candidates: The `least` that it proposes in a new re-ranker. One with none needs no `propose`.
+        is_costly: Whether a large run does without it where it adds little.
     """
 
     inputs: ClassVar[tuple[str, ...]] = ()
     candidates: ClassVar[int] = 0
+    is_costly: ClassVar[bool] = False
 
     batch: Batch
     least: int
@@ -93,14 +107,14 @@ class Signal:
 
     def best(self, pairs: Pairs, scores: NDArray[Any], left_out: Pairs) -> Pairs:
         """A proposal from scored pairs. The rules apply before it is cut."""
-        keep = ~left_out.contains(pairs.users(), pairs.items)
+        keep = ~left_out.has(pairs)
         keep &= True if self.batch.eligible is None else self.batch.eligible[pairs.items]
         return best_pairs(pairs.bare().where(keep), scores[keep].astype("f"), self.depth)
 
 
 def look_up(columns: Columns, among: Pairs, pairs: Pairs) -> Columns:
     """Columns that run beside `among`, at the given pairs. A pair that is not among those gets 0."""
-    places = among.find(pairs.users(), pairs.items)
+    places = among.places_of(pairs)
     return {
         name: np.append(column, column.dtype.type(0))[places].astype("f", copy=False)
         for name, column in columns.items()

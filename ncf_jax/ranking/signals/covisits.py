@@ -1,7 +1,6 @@
 """Co-visitation: the items that often came soon after the user's latest ones. It needs times."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
@@ -10,13 +9,14 @@ from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs, starts_of_runs
 from ncf_jax.ranking.counts import Columns, EventLog, OwnItems
 from ncf_jax.ranking.lists import best_pairs
-from ncf_jax.ranking.signals.contract import LATEST_ITEMS, Fitted, Signal, look_up
+from ncf_jax.ranking.signals.contract import LATEST_ITEMS, Fitted, Signal, cached, look_up
 
 # It counts so many events after each, among about so many events of the log, and keeps each item's best.
 WINDOW, MOST_EVENTS, NEIGHBOURS = 3, 4_000_000, 32
 
 
 class Covisits(Signal):
+    is_costly = True
     inputs, candidates = ("covisited", "covisited_last", "covisited_before"), 50
 
     @staticmethod
@@ -39,7 +39,7 @@ class Covisits(Signal):
         among, columns = self._found
         return {name: np.log1p(100 * column) for name, column in look_up(columns, among, pairs).items()}
 
-    @cached_property
+    @cached
     def _found(self) -> tuple[Pairs, Columns]:
         """The neighbours of each user's latest items. Those of an earlier item count less."""
         latest = self.batch.latest

@@ -1,12 +1,10 @@
 """The user's own items, with how often and how lately they had each, and how active they are."""
 
-from functools import cached_property
-
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.counts import HALF_LIVES, Clock, Columns, by_type, decayed
-from ncf_jax.ranking.signals.contract import Signal
+from ncf_jax.ranking.signals.contract import Signal, cached
 from ncf_jax.shapes import Float
 
 _UNITS = ("time", "baskets")
@@ -66,12 +64,12 @@ class OwnEvents(Signal):
             )
         return columns
 
-    @cached_property
+    @cached
     def _baskets(self) -> Float[np.ndarray, "users"]:
         events = self.batch.context.users.events
         return np.bincount(events.users(), events.basket_starts(), events.num_users)
 
-    @cached_property
+    @cached
     def _ages(self) -> Columns:
         """Of the events, in each unit that the log has."""
         events, clock = self.batch.context.users.events, self.batch.counts.clock

@@ -5,7 +5,6 @@ matrix in the middle, each item keeps only its nearest neighbours.
 """
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -15,7 +14,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking import neighbours
 from ncf_jax.ranking.counts import Columns, EventLog, OwnItems
 from ncf_jax.ranking.lists import best_pairs
-from ncf_jax.ranking.signals.contract import Fitted, Signal, look_up
+from ncf_jax.ranking.signals.contract import Fitted, Signal, cached, look_up
 from ncf_jax.shapes import Float
 
 LONGEST_HISTORY, MOST_PRODUCTS = 200, 150_000_000
@@ -27,6 +26,7 @@ LEAST_PROPOSED = 0.1  # of a user's best score
 
 
 class Neighbours(Signal):
+    is_costly = True
     inputs, candidates = (*POWERS, *(f"{name}_share" for name in POWERS)), 50
 
     @staticmethod
@@ -54,7 +54,7 @@ class Neighbours(Signal):
         high = scores.at(
             np.flatnonzero(scores.values > (LEAST_PROPOSED * self._best).repeat(scores.counts()))
         )
-        return self.best(high, np.asarray(high.values), self.batch.not_new).by_item()
+        return self.best(high := high.by_item(), np.asarray(high.values), self.batch.not_new)
 
     def columns(self, pairs: Pairs) -> Columns:
         found = neighbours.pairs_of(self._scores.multiply(self._matrix(pairs.bare()))).by_item()
@@ -66,14 +66,14 @@ class Neighbours(Signal):
             columns |= {name: np.log1p(1000 * weighted), f"{name}_share": weighted / best}
         return columns
 
-    @cached_property
+    @cached
     def _scores(self) -> csr_array:
         """Users by items. A row's entries are in no order."""
         users = self.batch.context.users
         histories = _histories(users.own, users.split.train.times is not None)
         return self._matrix(histories) @ self._matrix(arrays.pairs_in(self.batch.counts.arrays, "nearest"))
 
-    @cached_property
+    @cached
     def _best(self) -> Float[np.ndarray, "users"]:
         return np.maximum.reduceat(np.append(self._scores.data, np.float32(0)), self._scores.indptr[:-1])
 

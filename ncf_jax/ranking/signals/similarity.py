@@ -6,10 +6,12 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking import neighbours
 from ncf_jax.ranking.counts import Columns
 from ncf_jax.ranking.lists import NO_ITEM
+from ncf_jax.ranking.products import products
 from ncf_jax.ranking.signals.contract import LATEST_ITEMS, Signal
 
 
 class Similarity(Signal):
+    is_costly = True
     inputs = ("similar_last", "similar_most", "similar_mean", "similar_all")
 
     def columns(self, pairs: Pairs) -> Columns:
@@ -23,9 +25,7 @@ class Similarity(Signal):
             / np.maximum(own.counts(), 1, dtype="f")[:, None]
         )
         vectors = np.concatenate([directions[history] * (history != NO_ITEM)[..., None], means[:, None]], 1)
-        cosines, ends = np.empty((LATEST_ITEMS + 1, len(pairs)), np.float32), pairs.offsets.tolist()
-        for theirs, first, stop in zip(vectors, ends, ends[1:], strict=False):
-            cosines[:, first:stop] = theirs @ directions.take(pairs.items[first:stop], 0).T
+        cosines = np.ascontiguousarray(products(directions, vectors.swapaxes(1, 2), pairs).T)
         itself = pairs.find(latest.users(), latest.items)
         cosines[latest.places_from_end()[itself >= 0], itself[itself >= 0]] = 0
         mean = 0.7 ** np.arange(LATEST_ITEMS, dtype="f") @ cosines[:-1]

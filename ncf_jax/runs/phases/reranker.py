@@ -5,7 +5,7 @@ from ncf_jax.data.interactions import PARTS
 from ncf_jax.errors import warn
 from ncf_jax.models.modules import Params
 from ncf_jax.parallel import processes
-from ncf_jax.runs import reranker
+from ncf_jax.runs import reranker, reranker_fit
 from ncf_jax.runs.folder import NO_RERANKER, RERANKER
 from ncf_jax.runs.phases.contract import Phase
 
@@ -21,7 +21,7 @@ class Reranking(Phase):
         fitted, earlier = None, job.sources["init_from"] if run.config.train.init_from else None
         has_earlier = earlier and (earlier.run.path / RERANKER).exists()
         if caps and (not has_earlier or (caps.chooses and not run.config.train.append)):
-            fitted = reranker.fit(job.model(params), job.evaluator(), job.custom.reranker)
+            fitted = reranker_fit.fit(job.model(params), job.evaluator(), job.custom.reranker)
         if earlier and has_earlier and not fitted:
             fitted, _ = reranker.load(earlier.run.path / RERANKER, job.custom.reranker)
             console.note(f"Keeping the re-ranker of {earlier.run.path}.")

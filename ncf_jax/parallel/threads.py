@@ -1,0 +1,36 @@
+"""Work on the host, on a thread for each core. NumPy, SciPy, Faiss and XLA all release the interpreter's lock."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+import jax
+from threadpoolctl import threadpool_limits
+
+from ncf_jax.parallel.devices import usable_cores
+
+Task, Result = TypeVar("Task"), TypeVar("Result")
+
+MOST_THREADS = 8
+
+
+def in_order(function: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
+    """As `map`, with only a few results waiting. The first task runs alone, and so builds what all of them need.
+
+    Several processes take their tasks one by one, since their collectives must come in the same order.
+    """
+    count = min(usable_cores(), MOST_THREADS) if jax.process_count() == 1 else 1
+    alone = 1 if count > 1 and len(tasks) > 2 else len(tasks)
+    yield from map(function, tasks[:alone])
+    if rest := tasks[alone:]:
+        running: deque[Future[Result]] = deque()
+        # The libraries' own threads would compete with these. OpenMP keeps its number for each thread.
+        pool = ThreadPoolExecutor(count, "ncf-worker", threadpool_limits, (1, "openmp"))
+        with threadpool_limits(1, "blas"), pool:
+            for task in rest:
+                running.append(pool.submit(copy_context().run, function, task))
+                if len(running) > count:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)

@@ -1,0 +1,166 @@
+"""What the default chooses for a log, and the two models of a run that has caught up."""
+
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ncf_jax as ncf
+from ncf_jax.config.derived import resolve
+from ncf_jax.config.presets import Size
+from ncf_jax.data import auto
+
+START, DAY = 1_704_067_200, 86_400
+QUICK = {"factors": 8, "epochs": 0, "devices": 1, "quiet": True}
+
+
+def shop(days=60, rows=9000):
+    """User n likes the items whose number is n modulo 6, and often has one again."""
+    random = np.random.default_rng(0)
+    users = random.integers(300, size=rows)
+    items = (20 * random.random(rows) ** 2).astype(int) * 6 + users % 6
+    return pd.DataFrame(
+        {"user": users, "item": items, "time": START + random.integers(days * DAY, size=rows)}
+    )
+
+
+def distinct():
+    return shop().drop_duplicates(["user", "item"])
+
+
+def typed(*types):
+    return distinct().assign(event=lambda log: np.resize(types, len(log)))
+
+
+LOGS = {
+    "dates and repeats": (shop, {"horizon": "7d"}),
+    "a short log": (lambda: shop(days=10), {"horizon": "24h"}),
+    "repeats in order": (
+        lambda: shop().assign(time=lambda log: log.time.rank().astype(int)),
+        {"horizon": "next"},
+    ),
+    "baskets": (
+        lambda: distinct().assign(time=lambda log: log.time // (20 * DAY) * 20 * DAY),
+        {"horizon": "next"},
+    ),
+    "no repeats": (distinct, {}),
+    "one day": (lambda: shop().assign(time=START), {}),
+    "no times": (lambda: shop().drop(columns="time"), {}),
+    "views and purchases": (lambda: typed("view", "view", "Purchase"), {"target": ("purchase",)}),
+    "other types": (lambda: typed("view", "like"), {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*seems to have event types")
+@pytest.mark.parametrize("name", LOGS)
+def test_what_is_chosen(name):
+    make, expected = LOGS[name]
+    assert auto.choose(ncf.read(make()), {}).settings == expected
+
+
+@pytest.mark.parametrize("given", [{"split": "last"}, {"horizon": "14d"}, {"preset": "fast"}])
+def test_a_flag_wins_over_the_choice(given):
+    assert ncf.split(shop()).task.horizon == "7d"
+    assert ncf.split(shop(), **given).task.horizon == given.get("horizon")
+
+
+@pytest.mark.parametrize(
+    ("given", "own", "reranks", "catches_up"),
+    [
+        ({}, (), True, True),
+        ({"model": "gmf"}, (), False, True),
+        ({"model": "gmf", "horizon": "7d"}, (), True, True),
+        ({"user_encoder": "pool"}, (), False, True),
+        ({}, ("model",), False, True),
+        ({"rerank": False, "catch_up": False}, (), False, False),
+        ({"refit": "all"}, (), True, False),
+    ],
+)
+def test_what_is_named_gets_no_reranker(given, own, reranks, catches_up):
+    train = resolve(given, own=own, chosen={"horizon": "7d"}).train
+    assert (train.rerank, train.catch_up) == (reranks, catches_up)
+
+
+def test_a_test_of_the_users_own_is_never_learnt():
+    assert resolve({"preset": "next"}).train.catch_up
+    assert not resolve({"split": "time"}).train.catch_up
+    assert not resolve({"preset": "paper"}).train.catch_up
+    assert not resolve({}, size=Size(1000, 1000, 50_000, is_split=True)).train.catch_up
+
+
+def with_hit(takers):
+    """In the last week, these users take an item that nobody had before."""
+    return pd.concat([shop(), pd.DataFrame({"user": takers, "item": 999, "time": START + 59 * DAY})])
+
+
+TAKERS = [user for user in range(0, 300, 6) if user % 30]
+OTHERS = list(range(0, 300, 30))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    ncf.train(with_hit(TAKERS), folder := tmp_path_factory.mktemp("auto") / "run", **QUICK)
+    return folder
+
+
+def test_lists_know_the_latest_events_and_evaluation_does_not(run):
+    model = ncf.load(run, devices=1)
+    assert model.config["horizon"] == "7d"
+    assert model.recommend(OTHERS, 10)["item"].count("999") >= 5
+    assert np.isfinite(model.score(OTHERS, 999)).all()
+    with pytest.warns(ncf.NcfWarning, match="no scores for 1 item"):
+        assert np.isnan(model.tested.score(OTHERS, 999)).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"start": "random", "epochs": 4, "batch_size": 500}])
+@pytest.mark.filterwarnings("ignore::ncf_jax.NcfWarning")
+def test_no_figure_comes_from_the_model_that_learnt_the_test(settings, tmp_path):
+    """Every way to a figure gives that of a run which never learnt the test, and the served model gives another."""
+    log, settings = distinct(), QUICK | {"model": "gmf"} | settings
+    model, never = ncf.train(log, tmp_path / "run", **settings), ncf.train(log, catch_up=False, **settings)
+    test, expected = model.split.test, never.evaluate().metrics
+    pairs = model.users.ids(test.users()), model.items.ids(test.items)
+    assert np.nanmean(model.score(*pairs)) > np.nanmean(never.score(*pairs))
+
+    model.save(tmp_path / "saved")
+    for copy in (ncf.load(tmp_path / "run"), ncf.load(tmp_path / "saved"), pickle.loads(pickle.dumps(model))):
+        assert copy.evaluate().metrics == pytest.approx(expected)
+        np.testing.assert_allclose(copy.score(*pairs), model.score(*pairs), atol=1e-5)
+    assert next(iter(ncf.compare([tmp_path / "run"], devices=1)))["ndcg@10"] == pytest.approx(
+        expected["ndcg@10"]
+    )
+
+    def score(rows):
+        users = model.users.ids(rows.repeat(len(model.items)))
+        return model.score(users, list(model.items) * len(rows)).reshape(len(rows), -1)
+
+    assert ncf.evaluate(score, model.split)["ndcg@10"] == pytest.approx(expected["ndcg@10"], abs=0.005)
+    labels = np.arange(len(test)) % 2
+    assert model.evaluate_pairs(*pairs, labels) == pytest.approx(never.evaluate_pairs(*pairs, labels))
+    held_out = log.sort_values("time").groupby("user").tail(1)
+    assert model.evaluate(data=held_out).metrics == pytest.approx(never.evaluate(data=held_out).metrics)
+    assert [line["phase"] for line in model.history] == [line["phase"] for line in never.history]
+
+
+def test_more_epochs_catch_up_anew(small, log, tmp_path):
+    settings = small | {"catch_up": True}
+    before = ncf.train(log, tmp_path, **settings | {"epochs": 1, "schedule": "constant"})
+    after = ncf.train(log, tmp_path, **settings | {"epochs": 3, "schedule": "constant"})
+    pairs = list(log.users), "i1"
+    moved = abs(after.tested.score(*pairs) - before.tested.score(*pairs)).mean()
+    assert abs(after.score(*pairs) - after.tested.score(*pairs)).mean() < moved
+    assert abs(after.score(*pairs) - before.score(*pairs)).mean() > moved / 2
+
+
+def test_the_closing_table_has_the_first_stage_also_after_a_refit_on_all(run, command, tmp_path):
+    status, table, _ = command("train", "--out", shutil.copytree(run, tmp_path / "run"), "--devices", 1)
+    assert status == 0
+    assert all(text in table for text in ("first stage", "own history", "recent popularity", "Test: "))
+    with_hit(TAKERS).to_csv(tmp_path / "log.csv", index=False)
+    flags = "--refit", "all", "--factors", 8, "--epochs", 0, "--devices", 1
+    _, table, _ = command("train", tmp_path / "log.csv", "--out", tmp_path / "all", *flags)
+    assert all(
+        text in table for text in ("first stage", "own history", "Validation: ", "fitted to other users")
+    )
