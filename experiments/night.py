@@ -1,4 +1,4 @@
-"""Times a whole night, from a CSV file to everyone's top 100 in Parquet, and then the next night's append and lists.
+"""Times a whole night, from a CSV file to everyone's re-ranked top 100 in Parquet, and then the next night's.
 
     python experiments/night.py --scale 0.1 --als --out runs/night
 
@@ -7,7 +7,6 @@ the events is the next day's. Each stage is a process, and the same command goes
 Recall is the share of the next day's events that are in the first night's lists.
 """
 
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,11 @@ import ncf_jax as ncf
 
 K, KEPT = 100, 0.9
 ROWS_PER_BLOCK, USERS_PER_BLOCK = 1_000_000, 10_000
+NIGHTS = {
+    "The first night": ("prepare", "train", "lists"),
+    "Without the re-ranker": ("prepare", "plain-train", "plain-lists"),
+    "The next night": ("update", "next-lists"),
+}
 
 
 def generate(out: Path, scale: float) -> None:
@@ -53,9 +57,7 @@ def als(out: Path) -> None:
     users, items = (log[name].combine_chunks().dictionary_encode() for name in ("user", "item"))
     seen = csr_matrix((np.ones(len(log), np.float32), (users.indices.to_numpy(), items.indices.to_numpy())))
     with threadpool_limits(1, "blas"):  # it has threads of its own
-        model = AlternatingLeastSquares(
-            factors=64, regularization=10, alpha=40, iterations=15, random_state=0
-        )
+        model = AlternatingLeastSquares(factors=64, regularization=10, alpha=40, iterations=7, random_state=0)
         model.fit(seen, show_progress=False)
 
     index = faiss.index_factory(64, f"IVF{int(seen.shape[1] ** 0.5)},Flat", faiss.METRIC_INNER_PRODUCT)
@@ -96,12 +98,7 @@ def measure(command: list[str], notes: Path) -> Row:
     print(f"Running, with its notes in {notes}: {' '.join(command)}", file=sys.stderr)
     with notes.open("w") as file:
         _, seconds, peak = run_measured(command, stderr=file)
-    row: Row = {"Seconds": round(seconds), "Peak GB": peak}
-    if "train" in command:
-        waits = re.findall(r"waited (\d+) s for saves and (\d+) s for windows", notes.read_text())
-        shares = np.array(waits, float).reshape(-1, 2).sum(0) / seconds
-        row["Waiting for saves, windows"] = "{:.1%}, {:.1%}".format(*shares) if waits else "at most 5 s"
-    return row
+    return {"Seconds": round(seconds), "Peak GB": peak}
 
 
 def main() -> None:
@@ -109,9 +106,12 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--out", type=Path, default=Path("runs/night"))
     parser.add_argument(
-        "--als", action="store_true", help="also make the lists with implicit's ALS and Faiss"
+        "--als",
+        action="store_true",
+        help="also make the lists without the re-ranker, and with implicit's ALS and Faiss",
     )
     parser.add_argument("--only", choices=["generate", "als"], help="do that stage's work in this process")
+    parser.add_argument("--until", metavar="STAGE", help="end after this stage")
     arguments = parser.parse_args()
     out = arguments.out / f"scale-{arguments.scale:g}"
     out.mkdir(parents=True, exist_ok=True)
@@ -125,21 +125,29 @@ def main() -> None:
     stages = {
         "generate": [*script, "generate"],
         "prepare": command("prepare", "log.csv", "store"),
-        "train": command("train", "store", "first", "--split", "none"),
+        "train": command("train", "store", "first", "--horizon", "7d"),
         "lists": command("recommend", "first", "lists.parquet", *lists),
-        "append": command("train", "day.csv", "second", "--init-from", out / "first", "--append"),
-        "next-lists": command("recommend", "second", "next-lists.parquet", *lists),
-    } | ({"als": [*script, "als"]} if arguments.als else {})
+    }
+    if arguments.als:
+        stages["als"] = [*script, "als"]
+        stages["plain-train"] = command("train", "store", "plain", "--split", "none", "--no-rerank")
+        stages["plain-lists"] = command("recommend", "plain", "plain-lists.parquet", *lists)
+    stages["update"] = ncf_command("update", out / "current", out / "day.csv")
+    stages["next-lists"] = command("recommend", "current", "next-lists.parquet", *lists)
+    if not (out / "current").is_symlink():
+        (out / "current").symlink_to("first")
     rows = {}
     for name, stage in stages.items():
         rows[name] = cached(out / f"{name}.json", partial(measure, stage, out / f"{name}.log"))
-        if name in ("lists", "als"):
+        if name in ("lists", "plain-lists", "als"):
             judge = partial(recall, out / f"{name}.parquet", out / "day.csv")
             rows[name] |= cached(out / f"{name}-recall.json", judge)
-    nights = {"The first night": ("prepare", "train", "lists"), "The next night": ("append", "next-lists")}
-    for night, names in nights.items():
-        seconds, peaks = ([rows[name][column] for name in names] for column in ("Seconds", "Peak GB"))
-        rows[night] = {"Seconds": sum(seconds), "Peak GB": max(peaks)}
+        if name == arguments.until:
+            break
+    for night, names in NIGHTS.items():
+        if rows.keys() >= set(names):
+            seconds, peaks = ([rows[name][column] for name in names] for column in ("Seconds", "Peak GB"))
+            rows[night] = {"Seconds": sum(seconds), "Peak GB": max(peaks)}
     return print_rows([{"Stage": name} | row for name, row in rows.items()])
 
 

@@ -110,7 +110,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("set", choices=SETS)
     parser.add_argument("--nights", type=int, default=20)
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="catch up with N days in each update")
+    parser.add_argument(
+        "--every", type=int, default=1, metavar="N", help="catch up with N days in each update"
+    )
     parser.add_argument("--until", metavar="DATE", help="leave out the rows from this date on")
     parser.add_argument("--through", action="store_true", help="also update with the last week's days")
     parser.add_argument("--out", type=Path, default=Path("runs/nightly"))
@@ -141,7 +143,11 @@ def main() -> None:
         if not (export := out / f"exports/{date}.csv").exists():
             with files.atomic(export) as unfinished:
                 day.to_csv(unfinished, index=False)
-        if night % arguments.every == 0 or night in (nights, len(nights_run)) or (out / f"{date}.json").exists():
+        if (
+            night % arguments.every == 0
+            or night in (nights, len(nights_run))
+            or (out / f"{date}.json").exists()
+        ):
             rows[-1] |= once(date, take_in, date, out)
         if night == nights:
             comparison = once("against", against_new_run, log[dates <= start], log[dates > start], out)

@@ -2,8 +2,8 @@
 
     python experiments/suite.py FOLDER --plot suite.png
 
-FOLDER holds the sets under the names in SETS, and those that it lacks are left out. By default each set gets the run
-that the manual recommends for it. --presets adds presets without the re-ranker, and --first-stage shows only
+FOLDER holds the sets under the names in SETS, and those that it lacks are left out. Each set gets the default
+unless it consists of sessions. --presets adds presets without the re-ranker, and --first-stage shows only
 what the gradient steps add to least squares, with a sample of the sessions.
 Each run is a whole process of
 `ncf train`, and the same command again goes on where it was stopped, so after changing the code choose a new --out.
@@ -28,34 +28,34 @@ class Set(NamedTuple):
 
     path: str
     flags: str = ""
-    preset: str = "fast"
+    preset: str = "auto"
     metrics: tuple[str, ...] = ("ndcg@10",)
     protocol: dict[str, Any] = {}  # noqa: RUF012
 
 
 REPEATS, SESSIONS = {"keep_seen": True}, ("hr@20", "mrr@20")
 SETS = {
-    "complete-journey": Set("complete-journey/transactions.parquet", "--horizon 7d", protocol=REPEATS),
+    "complete-journey": Set("complete-journey/transactions.parquet", protocol=REPEATS),
     "online-retail": Set("online-retail/log.csv.gz", "--horizon 14d", protocol=REPEATS),
-    "deskdrop": Set("deskdrop/log.csv.gz", "--horizon 7d", protocol=REPEATS),
-    "tafeng": Set("tafeng/log.csv.gz", "--horizon next", metrics=("recall@10",), protocol=REPEATS),
+    "deskdrop": Set("deskdrop/log.csv.gz", protocol=REPEATS),
+    "tafeng": Set("tafeng/log.csv.gz", metrics=("recall@10",), protocol=REPEATS),
     "diginetica": Set("diginetica", "--horizon next", "next", SESSIONS, REPEATS | {"successive": 1}),
     "retailrocket-sessions": Set(
         "retailrocket-sessions", "--horizon next", "next", SESSIONS, REPEATS | {"successive": 2}
     ),
     "tmall": Set(
         "tmall/events.csv.gz",
-        "--target buy --split none",
+        "--split none",
         metrics=("hr@10",),
         protocol={"data": "tmall/later-purchases.csv"},
     ),
-    "ml-1m-sasrec": Set("ml-1m-sasrec/log.csv.gz", preset="next", metrics=("hr@10", "ndcg@10")),
-    "amazon-beauty": Set("amazon-beauty/log.csv.gz", preset="next", metrics=("hr@10", "ndcg@10")),
-    "yelp2018": Set("yelp2018", "-k 20", "best", ("recall@20", "ndcg@20")),
+    "ml-1m-sasrec": Set("ml-1m-sasrec/log.csv.gz", metrics=("hr@10", "ndcg@10")),
+    "amazon-beauty": Set("amazon-beauty/log.csv.gz", metrics=("hr@10", "ndcg@10")),
+    "yelp2018": Set("yelp2018", "-k 20", metrics=("recall@20", "ndcg@20")),
     "ml-1m-he": Set("ml-1m-he", metrics=("hr@10", "ndcg@10")),
     "ml-100k": Set("ml-100k/u.data"),
     "ml-latest-small": Set("ml-latest-small/ratings.csv"),
-    "lastfm": Set("lastfm/user_artists.dat", preset="best"),
+    "lastfm": Set("lastfm/user_artists.dat"),
 }
 ALS_GRID: dict[str, Any] = {"factors": (64,), "regularization": (10, 60), "alpha": (2, 8)}
 
@@ -153,7 +153,8 @@ def main() -> None:
             run = arguments.out / f"{name}-fast"
             case = case._replace(protocol=case.protocol | {"quick": "successive" in case.protocol})
             result = cached(
-                run.with_suffix(".json"), partial(measure, arguments.folder, case, run, ["--no-rerank"])
+                run.with_suffix(".json"),
+                partial(measure, arguments.folder, case, run, ["--preset", "fast", "--no-rerank"]),
             )
             table.append(first_stage(name, case, result))
             continue

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -114,7 +115,9 @@ def test_lists_know_the_latest_events_and_evaluation_does_not(run):
         assert np.isnan(model.tested.score(OTHERS, 999)).all()
 
 
-@pytest.mark.parametrize("settings", [{}, {"start": "random", "epochs": 4, "batch_size": 500}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"start": "random", "epochs": 24, "batch_size": 500, "learning_rate": 0.03}]
+)
 @pytest.mark.filterwarnings("ignore::ncf_jax.NcfWarning")
 def test_no_figure_comes_from_the_model_that_learnt_the_test(settings, tmp_path):
     """Every way to a figure gives that of a run which never learnt the test, and the served model gives another."""
@@ -122,7 +125,8 @@ def test_no_figure_comes_from_the_model_that_learnt_the_test(settings, tmp_path)
     model, never = ncf.train(log, tmp_path / "run", **settings), ncf.train(log, catch_up=False, **settings)
     test, expected = model.split.test, never.evaluate().metrics
     pairs = model.users.ids(test.users()), model.items.ids(test.items)
-    assert np.nanmean(model.score(*pairs)) > np.nanmean(never.score(*pairs))
+    leaking = ncf.Recommender(replace(model._model, earlier=None, trained_on=("train",)), model._run)
+    assert leaking.evaluate()["ndcg@10"] > expected["ndcg@10"] + 0.01
 
     model.save(tmp_path / "saved")
     for copy in (ncf.load(tmp_path / "run"), ncf.load(tmp_path / "saved"), pickle.loads(pickle.dumps(model))):

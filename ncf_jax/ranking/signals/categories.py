@@ -6,7 +6,7 @@ import numpy as np
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.counts import Columns, EventLog, OwnItems, decayed
-from ncf_jax.ranking.signals.contract import Fitted, Signal, look_up
+from ncf_jax.ranking.signals.contract import Fitted, Signal
 
 FEWEST_ITEMS = 5  # in the average category
 
@@ -40,5 +40,8 @@ class Categories(Signal):
         is_repeat[np.unique(users.own.index, return_index=True)[1]] = 0
         last[had.index] = ages
         sums = had.total(), had.total(is_repeat), had.total(decayed(ages, 4.0)), last
-        columns = dict(zip(self.inputs, map(np.log1p, sums), strict=True))
-        return look_up(columns, had.pairs, Pairs(pairs.offsets, categories[pairs.items]))
+        places = had.pairs.find(pairs.users(), categories[pairs.items])
+        return {
+            name: np.log1p(np.append(column, 0)[places])
+            for name, column in zip(self.inputs, sums, strict=True)
+        }
