@@ -3,7 +3,8 @@
     python experiments/least_squares.py ML-1M YELP2018 --scale 0.1 [--only quality whole cores growth]
 
 quality  On each DATA and on the generated log: when each tool reaches the validation figure at which the faster
-         peer levels off. The peers are tuned on validation. Only iterations are timed, and no compiling or set-up.
+         peer levels off. The peers are tuned on validation. Only iterations are timed, with ncf_jax's start, and no
+         compiling or set-up. The generated log has one round, and its peers are searched on a tenth of it.
 whole    On the generated log: the whole process of `ncf train` against implicit's fit of 7 iterations, and the
          recall of the next day's events.
 cores    The phase on two cores against one.
@@ -39,12 +40,14 @@ from support.common import (
 )
 
 import ncf_jax as ncf
+from ncf_jax.runs.folder import Run
 
 # Without recency, all tools solve the same problem.
 PHASE, PHASE_ALONE = "least-squares", ("--recency", 0, "--epochs", 0, "--iterations")
 LEVEL = 0.99  # a peer has levelled off at this share of its best figure
 UNTUNED = {"factors": 64, "alpha": 40, "reg": 10}  # implicit's settings in night.py
 RECALL_AT, USERS_FOR_RECALL = (10, 100), 10_000
+Tuned = tuple[Row, list[float]]  # a setting, and its figure after each iteration
 
 
 class Data(NamedTuple):
@@ -53,6 +56,7 @@ class Data(NamedTuple):
     name: str
     folder: Path
     flags: tuple[str, ...] = ()
+    scale: float = 0.0  # of a generated log
 
 
 class Curve(NamedTuple):
@@ -81,7 +85,7 @@ def generated(scale: float, out: Path) -> Data:
         night = Path(__file__).with_name("night.py")
         run_measured([sys.executable, night, "--scale", scale, "--out", out, "--only", "generate"])
         run_measured(ncf_command("prepare", folder / "log.csv", "--out", folder / "store"))
-    return Data(f"{round(scale * 10**7):,} generated users", folder, ("--split", "last"))
+    return Data(f"{round(scale * 10**7):,} generated users", folder, ("--split", "last"), scale)
 
 
 def train(data: Data, *flags: object, prefix: Sequence[object] = ()) -> tuple[float, float]:
@@ -115,36 +119,60 @@ def describe(setting: Row) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in setting.items())
 
 
+def validation_of(data: Data) -> tuple[als.Validation, int]:
+    """That of the run in the data's folder, and the run's width."""
+    run = Run.open(data.folder / "run")
+    return als.Validation.of(run, data.folder / "train.npz"), run.config.model.factors
+
+
+def search_tenth(data: Data, candidates: str | int, width: int, options: Any) -> dict[str, list[als.Place]]:
+    """Each peer's best two places. The log's genres grow with the root of its size, so the width does too."""
+    tenth = generated(data.scale / 10, options.out)
+    run_phase(tenth, 1, "--candidates", candidates)
+    validation, narrow = validation_of(tenth)[0], round(width / 10**0.5)
+    found = {tool: als.tune(tool, validation, [narrow], options.tuning_iterations) for tool in PEERS}
+    return {tool: [(width, *place[1:]) for place in places[:2]] for tool, places in found.items()}
+
+
+def tuned_peers(data: Data, validation: als.Validation, width: int, options: Any) -> dict[str, Tuned]:
+    def with_figures(tool: str, place: als.Place) -> Tuned:
+        setting = als.setting_at(tool, validation.split, *place)
+        measure = partial(validation.figures, tool, setting, range(1, options.iterations + 1))
+        name = f"curve-{als.name_of(tool, setting, options.iterations)}.json"
+        return setting, cached(validation.cache / name, measure)
+
+    if data.scale:
+        search = partial(search_tenth, data, validation.candidates, width, options)
+        places = cached(validation.cache / f"search-{width}-{options.tuning_iterations}.json", search)
+    else:
+        widths = options.peer_factors or [width]
+        places = {tool: als.tune(tool, validation, widths, options.tuning_iterations)[:1] for tool in PEERS}
+    return {
+        tool: max((with_figures(tool, place) for place in places[tool]), key=lambda tuned: max(tuned[1]))
+        for tool in PEERS
+    }
+
+
 def measure_curves(data: Data, options: Any) -> tuple[dict[str, Curve], dict[str, Row]]:
     """Each tool's curve and its setting. The tools take turns, and a curve has the median of their rounds."""
-    lines, _ = run_phase(data, options.iterations)
-    model = ncf.load(data.folder / "run", devices=1)
-    save_pairs(pairs := data.folder / "train.npz", model.split)
-    validation, width = als.Validation.of(model, pairs), model.config["factors"]
-    cache = (
-        data.folder / f"peers-{model.split.fingerprint()[:8]}-{len(validation.rows)}-{validation.candidates}"
-    )
+    own_iterations = -(-options.iterations // 2)
+    lines, _ = run_phase(data, own_iterations)
+    validation, width = validation_of(data)
     settings, figures = (
         {"ncf_jax": {"factors": width}},
         {"ncf_jax": [line["validation"][METRIC] for line in lines]},
     )
-    for tool in PEERS:
-        settings[tool] = als.tune(
-            tool, validation, options.peer_factors or [width], options.tuning_iterations, cache
-        )
+    for tool, tuned in tuned_peers(data, validation, width, options).items():
+        settings[tool], figures[tool] = tuned
         (data.folder / f"{tool}.json").write_text(json.dumps(settings[tool]))
-        measure = partial(validation.figures, tool, settings[tool], range(1, options.iterations + 1))
-        figures[tool] = cached(
-            cache / f"curve-{als.name_of(tool, settings[tool], options.iterations)}.json", measure
-        )
 
     times: dict[str, list[list[float]]] = {tool: [] for tool in settings}
-    for _ in range(options.rounds):
-        times["ncf_jax"].append([line["train_seconds"] for line in run_phase(data, options.iterations)[0]])
+    for number in range(1 if data.scale else options.rounds):
+        lines = run_phase(data, own_iterations)[0] if number else lines
+        times["ncf_jax"].append([line["train_seconds"] for line in lines])
         for tool in PEERS:
-            with als.fit(
-                tool, pairs, settings[tool] | {"iterations": options.iterations}, validation.rows
-            ) as fit:
+            setting = settings[tool] | {"iterations": options.iterations}
+            with als.fit(tool, validation.pairs, setting, validation.rows) as fit:
                 times[tool].append(fit.seconds)
     print(f"{data.name}: {len(validation.rows):,} validation users, and {validation.candidates} candidates\n")
     return {tool: Curve.of(times[tool], figures[tool]) for tool in settings}, settings
@@ -171,7 +199,7 @@ def quality(sets: list[Data], options: Any) -> None:
                     "Setting": describe(settings[tool]),
                 }
                 | {f"Best {METRIC}": f"{max(curve.figures):.4f}"}
-                | {"Seconds an iteration": float(curve.seconds[-1] / len(curve.seconds))}
+                | {"Seconds an iteration": float(np.median(np.diff(curve.seconds, prepend=0)))}
                 | {f"Seconds to {target:.4f}": seconds if np.isfinite(seconds) else "never"}
                 | {f"Times as soon as {peer}": f"{curves[peer].seconds_to(target) / seconds:.2f}"}
             )
@@ -264,10 +292,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--out", type=Path, default=Path("runs/least-squares"))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--iterations", type=int, default=12, help="of each curve")
-    parser.add_argument("--tuning-iterations", type=int, default=6, help="of each fit in a peer's search")
     parser.add_argument(
-        "--peer-factors", type=int, nargs="+", help="widths for the peers to choose from, not ours"
+        "--iterations", type=int, default=8, help="of a peer's curve; ncf_jax takes half as many"
+    )
+    parser.add_argument("--tuning-iterations", type=int, default=5, help="of each fit in a peer's search")
+    parser.add_argument(
+        "--peer-factors", type=int, nargs="+", help="widths for the peers to choose from on DATA"
     )
     options = parser.parse_args(arguments)
     if not options.data and not options.scale:

@@ -3,9 +3,10 @@
 import math
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +14,16 @@ from typing import NamedTuple
 import numpy as np
 
 import ncf_jax as ncf
-from support.common import Row, cached
+from ncf_jax.data.pairs import Pairs
+from ncf_jax.evaluation.evaluator import Evaluator
+from ncf_jax.evaluation.scoring import FunctionScoring
+from ncf_jax.runs.folder import Run
+from support.common import Row, cached, save_pairs
 from support.peers import run_peer
 
 PEERS, METRIC = ("implicit", "irspack"), "ndcg@10"
 LEAST_GAIN = 1.002  # for the search to move on
+Place = tuple[int, int, int]  # the width, and the steps in alpha and in reg
 
 
 class Fit(NamedTuple):
@@ -44,69 +50,90 @@ def fit(tool: str, pairs: Path, setting: Row, rows: np.ndarray, kept: Sequence[i
 
 
 @dataclass(frozen=True)
+class Product(FunctionScoring):
+    """Scores by the factors of the users in `rows` and of all items. Sampled candidates cost only their own scores."""
+
+    vectors_of: Callable[[np.ndarray], np.ndarray]
+    items: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, users: np.ndarray, items: np.ndarray) -> "Product":
+        def vectors_of(some: np.ndarray) -> np.ndarray:
+            return users[rows.searchsorted(some)]
+
+        return cls(lambda some: vectors_of(some) @ items.T, len(items), vectors_of, items)
+
+    def pair_scores(self, users: np.ndarray, pairs: Pairs) -> np.ndarray:
+        lists = zip(self.vectors_of(users), np.split(pairs.items, pairs.offsets[1:-1]), strict=True)
+        return np.concatenate([self.items[items] @ vector for vector, items in lists])
+
+
+@dataclass(frozen=True)
 class Validation:
     """The users and the candidates that a run validates on. `pairs` is the file of its train pairs."""
 
-    split: ncf.Split
-    rows: np.ndarray
-    candidates: str | int
+    evaluator: Evaluator
     pairs: Path
 
     @classmethod
-    def of(cls, model: ncf.Recommender, pairs: Path) -> "Validation":
-        """Checks that the run's own log and a peer's figures will be of the same protocol."""
-        own, split = model.evaluate(on="validation", quick=True), model.split
-        rows = np.sort(split.users.rows(own.per_user()["user"]))
-        # The interface has no way to evaluate a function on some users only.
-        fewer = split.validation.where(np.isin(split.validation.users(), rows))
-        validation = cls(replace(split, validation=fewer), rows, own.protocol["candidates"], pairs)
-        logged = [line["validation"][METRIC] for line in model.history if "validation" in line]
-        other = validation.evaluate(np.zeros((len(rows), 1)), np.zeros((len(split.items), 1)))
-        if other.popularity != own.popularity or not np.isclose(logged, own[METRIC], rtol=1e-3).any():
-            sys.exit("The peers would be judged on other users or candidates than the run's validation.")
-        return validation
+    def of(cls, run: Run, pairs: Path) -> "Validation":
+        caps, split = run.plan.validation, run.split()
+        assert caps
+        save_pairs(pairs, split)
+        config = replace(run.config.evaluation, candidates=caps.candidates)
+        return cls(Evaluator.in_training(split, "validation", config).sample(caps.users), pairs)
 
-    def evaluate(self, users: np.ndarray, items: np.ndarray) -> ncf.Evaluation:
-        def score(rows: np.ndarray) -> np.ndarray:
-            return users[self.rows.searchsorted(rows)] @ items.T
+    @property
+    def split(self) -> ncf.Split:
+        return self.evaluator.split
 
-        return ncf.evaluate(score, self.split, candidates=self.candidates, on="validation")
+    @property
+    def rows(self) -> np.ndarray:
+        return self.evaluator.queries.rows
+
+    @property
+    def candidates(self) -> str | int:
+        return self.evaluator.candidates
+
+    @cached_property
+    def cache(self) -> Path:
+        """The folder for the peers' figures."""
+        return self.pairs.with_name(f"peers-{self.split.fingerprint()[:8]}-{len(self.rows)}-{self.candidates}")
 
     def figures(self, tool: str, setting: Row, iterations: Sequence[int]) -> list[float]:
         """Of one fit, after each of these iterations."""
         with fit(tool, self.pairs, setting | {"iterations": max(iterations)}, self.rows, iterations) as found:
-            return [self.evaluate(*found.factors(iteration))[METRIC] for iteration in iterations]
+            scorings = (Product.of(self.rows, *found.factors(iteration)) for iteration in iterations)
+            return [self.evaluator.metrics(scoring)[METRIC] for scoring in scorings]
 
 
-def first_setting(tool: str, split: ncf.Split) -> tuple[float, float]:
-    """An alpha and a reg that suit the size of the data, from which the search starts."""
+def setting_at(tool: str, split: ncf.Split, factors: int, alpha_steps: int, reg_steps: int) -> Row:
+    """On a grid with steps of 2 in alpha and of its root in reg, whose origin suits the size of the data."""
     users, items, pairs = len(split.users), len(split.items), len(split.train)
-    alpha, reg = (
-        0.5 * math.sqrt(users * items / pairs),
-        0.6 * (math.sqrt(pairs / users) + math.sqrt(pairs / items)),
-    )
+    alpha = 0.5 * math.sqrt(users * items / pairs)
+    reg = 0.6 * (math.sqrt(pairs / users) + math.sqrt(pairs / items))
     if tool == "implicit":
-        return alpha, reg * alpha
-    return alpha, reg / math.sqrt((items / alpha + pairs / users) * (users / alpha + pairs / items))
+        reg *= alpha
+    else:
+        reg /= math.sqrt((items / alpha + pairs / users) * (users / alpha + pairs / items))
+    # In both tools the best reg grows with alpha, so a step of alpha takes it along.
+    alpha, reg = alpha * 2.0**alpha_steps, reg * 2.0 ** (alpha_steps + reg_steps / 2)
+    return {"factors": factors, "alpha": float(f"{alpha:.3g}"), "reg": float(f"{reg:.3g}")}
 
 
-def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: int, folder: Path) -> Row:
-    """Climbs a grid with steps of 2 in alpha and of its root in reg, until no neighbour is better. Fits are cached."""
-    first_alpha, first_reg = first_setting(tool, validation.split)
+def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: int) -> list[Place]:
+    """Climbs the grid until no neighbour is better, and gives the places tried, the best first. Fits are cached."""
+    tried: dict[Place, float] = {}
 
-    def setting_at(factors: int, alpha_steps: int, reg_steps: int) -> Row:
-        # In both tools the best reg grows with alpha, so a step of alpha takes it along.
-        alpha, reg = first_alpha * 2.0**alpha_steps, first_reg * 2.0 ** (alpha_steps + reg_steps / 2)
-        return {"factors": factors, "alpha": float(f"{alpha:.3g}"), "reg": float(f"{reg:.3g}")}
-
-    def quality(place: tuple[int, int, int]) -> float:
+    def quality(place: Place) -> float:
         def measure() -> float:
             (figure,) = validation.figures(tool, setting, [iterations])
             print(f"{tool} {setting}: validation {METRIC} {figure:.4f}", file=sys.stderr)
             return figure
 
-        setting = setting_at(*place)
-        return float(cached(folder / f"{name_of(tool, setting, iterations)}.json", measure))
+        setting = setting_at(tool, validation.split, *place)
+        tried[place] = cached(validation.cache / f"{name_of(tool, setting, iterations)}.json", measure)
+        return tried[place]
 
     best = widths[0], 0, 0
     while True:
@@ -115,7 +142,7 @@ def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: i
         for step, is_alpha in product((-1, 1), (True, False)):
             neighbours.append((factors, alpha + step * is_alpha, reg + step * (not is_alpha)))
         if quality(better := max(neighbours, key=quality)) <= LEAST_GAIN * quality(best):
-            return setting_at(*max(best, better, key=quality))
+            return sorted(tried, key=tried.__getitem__, reverse=True)
         best = better
 
 
