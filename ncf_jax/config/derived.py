@@ -25,7 +25,7 @@ FEWEST_FACTORS, MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS = (
 RECENCY, PAIRS_FOR_A_WEAK_PENALTY = 4.0, 500_000
 FEWEST_TO_RERANK = 100  # users
 FAST = ("auto", "fast")  # the presets whose model is that of the declared defaults
-MANY_ROWS, MANY_PAIRS = 500_000, 25_000_000
+FEW_ROWS, MANY_ROWS, MANY_PAIRS = 100_000, 500_000, 25_000_000
 # Going on from a trained model takes a share of the epochs that it took, and a warm-up.
 EPOCHS_SHARE, WARM_START_WARMUP = 0.25, 0.1
 
@@ -109,6 +109,9 @@ def _factors(config: Config, facts: Facts) -> int | None:
     users, items, *_ = facts.size
     if not _fine_tunes(config, facts) or not (most := MOST_FACTORS.get(config.train.preset)):
         return None
+    # Without times the re-ranker has less to add, and wider factors gain more.
+    if config.train.preset == "auto" and not facts.size.has_times and users + items < FEW_ROWS:
+        most = MOST_FACTORS["best"]
     most //= 2 if users + items > ROWS_FOR_HALF_THE_FACTORS else 1
     return min(most, max(1 << (min(users, items) // 8).bit_length(), FEWEST_FACTORS))
 

@@ -42,7 +42,7 @@ def evaluate(model: Model, info: loading.RunInfo, custom: Custom) -> Evaluation 
 def _apart(model: Model, validation: Evaluator) -> tuple[Model, Evaluator]:
     """A re-ranker, and the users that it was not fitted to. If those would be few, a new one is fitted to half."""
     assert model.reranker
-    fitted_to = validation.sample(reranker_fit.MOST_USERS)
+    fitted_to = reranker_fit.sample(validation)
     if len(validation.queries) - len(fitted_to.queries) < FEWEST_USERS:
         fitted_to = validation.sample(len(validation.queries) // 2)
         if not (fitted := reranker_fit.fit(replace(model, reranker=None), fitted_to, model.reranker.module)):

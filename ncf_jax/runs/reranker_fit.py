@@ -22,7 +22,7 @@ from ncf_jax.ranking.search import Context
 from ncf_jax.ranking.signals.contract import Batch
 from ncf_jax.shapes import Int
 
-MOST_USERS, FEWEST_USERS = 20_000, 10
+FEWEST_USERS, MOST_SCORES, USERS_SAMPLED = 10, 2**31, (8_000, 32_000)
 # With so many users, their lists take most of a night, and a costly signal must add this share to validation's NDCG.
 MANY_USERS, LEAST_GAIN = 200_000, 0.01
 _WIDTHS = 64  # the candidates are padded to a multiple of this, so that one program serves similar runs
@@ -41,7 +41,7 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
     network, chosen = module or Reranker(), signals.defaults()
     half_life = Decays.choose(validation, with_own=False).recent
     counts = signals.count(chosen, EventLog(model.split, validation.history), half_life)
-    found = _find(model, validation.sample(MOST_USERS).queries, chosen, counts)
+    found = _find(model, sample(validation).queries, chosen, counts)
     if len(found.proposers) < FEWEST_USERS:
         return None
     console.note(f"Fitting the re-ranker to {counted(len(found.proposers), 'validation user')}")
@@ -64,6 +64,11 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
                 console.note(f"Leaving out the signal {name}, which adds little on validation for its cost.")
                 fitted = fewer[0]
     return fitted
+
+
+def sample(validation: Evaluator) -> Evaluator:
+    """The users that it is fitted to. They are fewer where the search for each takes longer."""
+    return validation.sample(int(np.clip(MOST_SCORES // len(validation.split.items), *USERS_SAMPLED)))
 
 
 def _find(model: Model, queries: Queries, chosen: Mapping[str, int], counts: ItemCounts) -> _Found:
