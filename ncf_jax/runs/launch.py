@@ -98,11 +98,21 @@ def job(
             if processes.is_primary() and is_new:
                 folder.clear(path)
                 run.save()
+            if processes.is_primary() and not is_new:
+                _discard_changed_refits(run)
             if processes.is_primary() and not is_stored:
                 run.save_split(job.split)
         # From here on the data is read from the run's files, and need not stay in memory.
         job = replace(job, run=run, split=job.split if is_stored else run.split())
         yield job
+
+
+def _discard_changed_refits(run: Run) -> None:
+    """Those that learnt other parts than `--refit` now asks for."""
+    wanted = {(phase.name, phase.parts) for phase in run.plan.phases}
+    for phase in Run.open(run.path).plan.phases:
+        if phase.refits and (phase.name, phase.parts) not in wanted:
+            files.discard(run.path / phase.name)
 
 
 def _require_other_data(path: Path, source: Any) -> None:

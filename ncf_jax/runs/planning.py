@@ -141,7 +141,7 @@ class Planner:
 
     def _sgd(self, stored: Plan, name: str, parts: tuple[str, ...], fitting: float, epochs: int) -> PhasePlan:
         """`epochs` is the length of its schedule."""
-        earlier = stored.phase(name)
+        earlier = next((phase for phase in stored.phases if (phase.name, phase.parts) == (name, parts)), None)
         options: dict[str, Any] = (
             dict(earlier.options) if earlier else {"batching": asdict(self._batching(parts, fitting))}
         )

@@ -162,9 +162,10 @@ def test_the_closing_table_has_the_first_stage_also_after_a_refit_on_all(run, co
     status, table, _ = command("train", "--out", shutil.copytree(run, tmp_path / "run"), "--devices", 1)
     assert status == 0
     assert all(text in table for text in ("first stage", "own history", "recent popularity", "Test: "))
-    with_hit(TAKERS).to_csv(tmp_path / "log.csv", index=False)
-    flags = "--refit", "all", "--factors", 8, "--epochs", 0, "--devices", 1
-    _, table, _ = command("train", tmp_path / "log.csv", "--out", tmp_path / "all", *flags)
+    _, table, _ = command("train", "--out", tmp_path / "run", "--refit", "all", "--devices", 1)
+    refit = ncf.load(tmp_path / "run", devices=1)
+    assert np.isfinite(refit.tested.score(OTHERS, 999)).all()
+    assert not (tmp_path / "run/catch-up").exists()
     assert all(
         text in table for text in ("first stage", "own history", "Validation: ", "fitted to other users")
     )
