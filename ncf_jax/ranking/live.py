@@ -101,12 +101,14 @@ class Live:
         if bias is not None:
             scores += bias
         scores[excluded] = -np.inf
-        if eligible is not None:
-            scores[~eligible] = -np.inf
-        lists = Lists.empty(1, k := min(k, len(scores)))
-        best = np.flatnonzero(scores >= max(np.partition(scores, -k)[-k], LOWEST))
+        # Taking the eligible ones is faster than masking the others, whose equal scores slow the partition.
+        rows = None if eligible is None or eligible.all() else np.flatnonzero(eligible)
+        lists, scores = Lists.empty(1, min(k, len(scores))), scores if rows is None else scores[rows]
+        least = np.partition(scores, -k)[-k] if k < len(scores) else LOWEST
+        best = np.flatnonzero(scores >= max(least, LOWEST))
         best = best[np.argsort(-scores[best], kind="stable")[:k]]
-        lists.items[0, : len(best)], lists.scores[0, : len(best)] = best, scores[best]
+        lists.items[0, : len(best)] = best if rows is None else rows[best]
+        lists.scores[0, : len(best)] = scores[best]
         return lists
 
     def _rows(self, shards: list[Array], rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
