@@ -119,8 +119,12 @@ def _pieces(
     amounts = {"amounts"} & {*old.entries("train").columns(), *day.entries.columns()}
     user_rows, item_rows = ids.rows(all_ids)
     ends: Counter[str] = Counter()
+    keeps_events = old.part_events or day.kept_events or repeats
+    has_negatives = old.negative_events or day.negative_events
     for first, events in _ranges(old, day, all_ids, types, report):
-        if old.negative_events or day.negative_events:
+        if keeps_events or has_negatives:  # pairs need no order, and sorting takes most of the time
+            events = events.by_time()
+        if has_negatives:
             negative = events.where(negatives.of_same_pairs(events, ~events.are_positive()))
             yield from arrays.appended("negatives", _with_only(negative, stored | {"kinds", "amounts"}), ends)
             events = negatives.net(events, types, config.repeats)
@@ -129,7 +133,7 @@ def _pieces(
             events = events.of_users(np.flatnonzero(user_rows[first:][: events.num_users] != UNKNOWN))
         pairs = events.merged(config.repeats, config.repeat_time)
         yield from arrays.appended("pairs", pairs, ends)
-        if old.part_events or day.kept_events or repeats:
+        if keeps_events:
             yield from arrays.appended("events", _with_only(events, stored | amounts), ends)
         if is_ready:
             parts = np.full(len(pairs), len(PARTS), np.uint8)
@@ -140,7 +144,7 @@ def _pieces(
 def _ranges(
     old: Split, day: Interactions, ids: _Ids, types: Vocabulary, report: Report
 ) -> Iterator[tuple[int, Events]]:
-    """The first user of each range, and the rows of both logs as they were read, with each event once."""
+    """The first user of each range, and the rows of both logs as they were read, each event once, in no order."""
     positives: dict[Split | Interactions, list[Ragged]] = {
         old: [old.entries(part) for part in PARTS],
         day: [day.entries],
@@ -177,7 +181,7 @@ def _ranges(
         is_copy = copies(events.keys(), compared.columns(), is_new.view(np.int8))
         report.rows += len(later)
         report.leave_out(COPY, np.count_nonzero(is_copy & is_new))
-        yield first, events.where(~is_copy).by_time()
+        yield first, events.where(~is_copy)
 
 
 def _with_only(events: Events, names: set[str]) -> Events:
