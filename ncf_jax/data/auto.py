@@ -5,16 +5,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ncf_jax.config.data import microseconds
+from ncf_jax.config.data import SplitConfig, microseconds
 from ncf_jax.data.events import Events, are_dates, usual_range
 from ncf_jax.data.interactions import Interactions
+from ncf_jax.data.splits import Task
+from ncf_jax.errors import warn
 
 _PURCHASE = re.compile(
     r"buy|bought|(completed?)?(purchase|order)(s|d|ed|completed?|placed)?|transaction|sales?|paid|购买|下单"
 )
 USERS_SAMPLED, FEWEST_USERS = 50_000, 50
 FEWEST_REPEATS = 0.05  # of the events
+FEWEST_RETURNING = 0.02  # of a period's users. Fewer are only the sessions that its start happens to cut
 # The first horizon that a log is at least four times as long as, and whose last two periods have enough users.
 HORIZONS = ("7d", "14d", "28d", "24h")
 
@@ -38,17 +42,21 @@ def choose(data: Interactions, given: Mapping[str, Any]) -> Choice:
     choice, step = Choice({}, {}), len(data.users) // USERS_SAMPLED + 1
     entries = data.entries.of_users(np.arange(0, len(data.users), step))
     events = entries if isinstance(entries, Events) else Events.of(entries)
-    targets = given.get("target") or ()
+    targets = SplitConfig.pick(given).target or ()
     bought = () if "target" in given or data.read_config.events else purchases(data.event_types)
-    if bought and _users_with(_of_types(events, data, bought), 2) * step >= FEWEST_USERS:
+    if bought and _users_with(_predictable(events, data, bought), 2) * step >= FEWEST_USERS:
         choice.settings["target"] = targets = bought
         choice.reasons["target"] = "the other events lead up to those"
+    elif bought:
+        warn(
+            f"Too few users of {data.source} have events of the type {' or '.join(bought)} to predict those, so every "
+            "positive row counts alike. To weigh the types, use --events TYPE=WEIGHT ..."
+        )
 
     names_a_split = given.get("split", "auto") not in ("auto", "none") or "test_share" in given
     if "horizon" in given or names_a_split or data.parts is not None or events.times is None:
         return choice
-    targets = [name.strip().lower() for name in ([targets] if isinstance(targets, str) else targets)]
-    wanted = _of_types(events, data, targets) if targets else events
+    wanted = events.where(_are_of(events, data, targets))
     repeats = 1 - len(wanted.bare().merged()) / max(len(wanted), 1)
     has_repeats, reason = repeats >= FEWEST_REPEATS, f"{repeats:.0%} of the events are repeats"
     horizon = _period(events, wanted, FEWEST_USERS / step) if has_repeats else None
@@ -62,10 +70,16 @@ def choose(data: Interactions, given: Mapping[str, Any]) -> Choice:
     return choice
 
 
-def _of_types(events: Events, data: Interactions, names: Iterable[str]) -> Events:
-    if events.types is None:
-        return events
-    return events.where(np.isin(events.types, data.event_types.rows(list(names))))
+def _are_of(events: Events, data: Interactions, types: Iterable[str]) -> NDArray[np.bool_]:
+    return Task(targets=tuple(name.strip().lower() for name in types)).is_target(events, data.event_types)
+
+
+def _predictable(events: Events, data: Interactions, types: Iterable[str]) -> Events:
+    """The events of these types that can be held out. With times, something must come before them."""
+    are_wanted = _are_of(events, data, types)
+    if events.times is None:
+        return events.where(are_wanted)
+    return events.where(are_wanted & (events.times > events.times[events.offsets[events.users()]]))
 
 
 def _users_with(events: Events, least: int) -> int:
@@ -78,12 +92,13 @@ def _period(events: Events, targets: Events, fewest: float) -> str | None:
         return None
     first, last = usual_range(events.times)
     for horizon in HORIZONS:
-        length, judged = microseconds(horizon), []
+        length, are_enough = microseconds(horizon), []
         for start in (last - length, last - 2 * length):
-            in_period = targets.where((targets.times > start) & (targets.times <= start + length))
-            judged.append(
-                np.sum((in_period.counts() > 0) & (events.where(events.times <= start).counts() > 0))
+            is_active = (
+                targets.where((targets.times > start) & (targets.times <= start + length)).counts() > 0
             )
-        if last - first >= 4 * length and min(judged) >= fewest:
+            returning = np.sum(is_active & (events.where(events.times <= start).counts() > 0))
+            are_enough.append(returning >= max(fewest, FEWEST_RETURNING * is_active.sum()))
+        if last - first >= 4 * length and all(are_enough):
             return horizon
     return None

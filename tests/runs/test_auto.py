@@ -35,6 +35,13 @@ def typed(*types):
     return distinct().assign(event=lambda log: np.resize(types, len(log)))
 
 
+def sessions(count=90_000):
+    """Four events in an hour, of which the last repeats the first."""
+    users, steps = np.arange(count).repeat(4), np.tile(np.arange(4), count)
+    times = START + users * (30 * DAY / count) + 1200 * steps
+    return pd.DataFrame({"user": users, "item": (users + steps % 3) % 500, "time": times.astype(int)})
+
+
 LOGS = {
     "dates and repeats": (shop, {"horizon": "7d"}),
     "a short log": (lambda: shop(days=10), {"horizon": "24h"}),
@@ -50,6 +57,7 @@ LOGS = {
     "one day": (lambda: shop().assign(time=START), {}),
     "no times": (lambda: shop().drop(columns="time"), {}),
     "views and purchases": (lambda: typed("view", "view", "Purchase"), {"target": ("purchase",)}),
+    "sessions": (sessions, {"horizon": "next"}),
     "other types": (lambda: typed("view", "like"), {}),
 }
 
@@ -59,6 +67,21 @@ LOGS = {
 def test_what_is_chosen(name):
     make, expected = LOGS[name]
     assert auto.choose(ncf.read(make()), {}).settings == expected
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: typed(*["view"] * 99, "buy"), lambda: typed("view", "buy").assign(time=START)]
+)
+def test_purchases_that_cannot_be_held_out_are_no_target(make):
+    with pytest.warns(ncf.NcfWarning, match="every positive row counts alike"):
+        assert not ncf.split(make()).task.targets
+
+
+@pytest.mark.parametrize("word", ["none", ["none"], None])
+def test_no_target_is_chosen_as_for_a_log_without_types(word):
+    with pytest.warns(ncf.NcfWarning, match="seems to have event types"):
+        data = ncf.read(typed("view", "view", "buy"))
+    assert auto.choose(data, {"target": word}).settings == {}
 
 
 @pytest.mark.parametrize("given", [{"split": "last"}, {"horizon": "14d"}, {"preset": "fast"}])
