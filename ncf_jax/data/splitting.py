@@ -83,7 +83,7 @@ def split(
     short_users, description = _apply(rule, data, log, parts, task, config.split_seed), rule.description
     if learnt and (moved := np.flatnonzero(parts)[learnt(log.where(parts > 0), rule.is_cut)]).size:
         parts[moved], description = TRAIN, f"{description}, less {len(moved):,} pairs learnt earlier"
-    elif method not in ("none", "ready") and not (parts == (TEST if config.test_share else VALIDATION)).any():
+    elif not (is_served or method == "ready" or (TEST if config.test_share else VALIDATION) in parts):
         raise DataError(
             f"{data.source} is too sparse to split ({description}): with {counted(len(data), 'interaction')} "
             f"among {counted(len(data.users), 'user')}, nothing can be held out. "

@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.config.data import SplitConfig
 from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import Size
-from ncf_jax.data import auto
+from ncf_jax.data import auto, splitting
 
 START, DAY = 1_704_067_200, 86_400
 QUICK = {"factors": 8, "epochs": 0, "devices": 1, "quiet": True}
@@ -192,3 +193,9 @@ def test_the_closing_table_has_the_first_stage_also_after_a_refit_on_all(run, co
     assert all(
         text in table for text in ("first stage", "own history", "Validation: ", "fitted to other users")
     )
+
+
+def test_split_none_takes_a_log_that_is_too_sparse_for_validation():
+    data = ncf.read(shop().drop_duplicates("user"))
+    split = splitting.split(data, SplitConfig(split="none"), validates=True)
+    assert len(split.train) == len(data)
