@@ -62,7 +62,7 @@ class Config:
         stored, wanted = self.flat(), self.updated(given, "given").flat()
         changed = {name: value for name, value in wanted.items() if value != stored[name]}
         free = {"epochs", "patience", "tables", "exchange_precision"}
-        if self.train.refit == "none" or self.origins.get("refit") == "derived":
+        if self.train.refit == "none" or (self.origins.get("refit"), wanted["refit"]) == ("derived", "all"):
             free.add("refit")
         if differences := [
             f"\n  {flag(name)}: the run has {as_typed(stored[name])}, not {as_typed(value)}"

@@ -199,3 +199,10 @@ def test_split_none_takes_a_log_that_is_too_sparse_for_validation():
     data = ncf.read(shop().drop_duplicates("user"))
     split = splitting.split(data, SplitConfig(split="none"), validates=True)
     assert len(split.train) == len(data)
+
+
+def test_a_refit_cannot_be_taken_back():
+    config = resolve({})
+    assert config.resumed_with({"refit": "all"}).train.refit == "all"
+    with pytest.raises(ncf.ConfigError, match="--refit"):
+        config.resumed_with({"refit": "none"})
