@@ -16,7 +16,6 @@ from ncf_jax.config.presets import Size
 from ncf_jax.config.run import Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data import auto
-from ncf_jax.data.demo import SHOP_REPEATS, demo
 from ncf_jax.data.interactions import PARTS, Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, DataError, warn
@@ -54,10 +53,8 @@ class Arguments:
         return self.source is None or reading.is_read(self.source)
 
     def read(self, flags: ReadConfig, config: Config) -> Interactions:
-        is_auto = config.train.preset == "auto"
-        is_shop = is_auto or bool(config.split.horizon)
-        source = demo(repeats=SHOP_REPEATS * is_shop) if self.source is None else self.source
-        has_targets = True if config.split.target else None if is_auto else False
+        source = resuming.demo_for(config) if self.source is None else self.source
+        has_targets = True if config.split.target else None if config.train.preset == "auto" else False
         data = reading.read(source, flags, has_targets=has_targets, is_appended=config.train.append)
         data.verify()
         console.note(data.describe())

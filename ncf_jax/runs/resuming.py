@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ncf_jax.config.data import SOURCES, ReadConfig
-from ncf_jax.config.run import START_ANEW
+from ncf_jax.config.run import START_ANEW, Config
 from ncf_jax.config.settings import flag
 from ncf_jax.data.demo import SHOP_REPEATS, demo
 from ncf_jax.data.features import Features
@@ -16,6 +16,11 @@ from ncf_jax.files import DamagedError
 from ncf_jax.readers.features import reading
 from ncf_jax.runs.folder import Run, facts_of
 from ncf_jax.runs.warm_start import FILTERS, WarmStart
+
+
+def demo_for(config: Config) -> Interactions:
+    """The data of a run that was given none."""
+    return demo(repeats=SHOP_REPEATS * (config.train.preset == "auto" or bool(config.split.horizon)))
 
 
 def reading_flags(run: Run, source: Any) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def split_of(run: Run, data: Interactions | None, features: dict[str, Any]) -> t
         split = run.split()
     except DamagedError as damage:
         if data is None and run.data["synthetic"]:
-            data = demo(repeats=SHOP_REPEATS * bool(run.config.split.horizon))
+            data = demo_for(run.config)
         if data is None or data.fingerprint() != run.data["fingerprint"]:
             raise
         split = WarmStart.reopen(run).split(data, features, run.config)

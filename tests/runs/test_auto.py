@@ -9,10 +9,12 @@ import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax import api
 from ncf_jax.config.data import SplitConfig
 from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import Size
 from ncf_jax.data import auto, splitting
+from ncf_jax.runs import resuming
 
 START, DAY = 1_704_067_200, 86_400
 QUICK = {"factors": 8, "epochs": 0, "devices": 1, "quiet": True}
@@ -206,3 +208,9 @@ def test_a_refit_cannot_be_taken_back():
     assert config.resumed_with({"refit": "all"}).train.refit == "all"
     with pytest.raises(ncf.ConfigError, match="--refit"):
         config.resumed_with({"refit": "none"})
+
+
+def test_the_demo_data_of_a_run_without_a_horizon_is_written_again(tmp_path):
+    with api._job(None, tmp_path, {"split": "last", "devices": 1}, False, True) as job:
+        shutil.rmtree(tmp_path / "data")
+        assert job.run.has(resuming.split_of(job.run, None, {})[0])
