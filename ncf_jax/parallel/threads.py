@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from functools import partial
 from typing import TypeVar
 
 import jax
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ncf_jax.parallel.devices import usable_cores
 
@@ -27,8 +28,10 @@ def in_order(function: Callable[[Task], Result], tasks: Sequence[Task]) -> Itera
     if rest := tasks[alone:]:
         running: deque[Future[Result]] = deque()
         # The libraries' own threads would compete with these. OpenMP keeps its number for each thread.
-        pool = ThreadPoolExecutor(count, "ncf-worker", threadpool_limits, (1, "openmp"))
-        with threadpool_limits(1, "blas"), pool:
+        # The search for them holds the loader's lock, so in a worker it could deadlock with another's import.
+        limit = partial(ThreadpoolController().limit, limits=1)
+        pool = ThreadPoolExecutor(count, "ncf-worker", partial(limit, user_api="openmp"))
+        with limit(user_api="blas"), pool:
             for task in rest:
                 running.append(pool.submit(copy_context().run, function, task))
                 if len(running) > count:
