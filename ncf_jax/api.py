@@ -19,7 +19,7 @@ from ncf_jax.config.serving import OWN_MODULES, GateConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
 from ncf_jax.data import auto, splits, splitting
-from ncf_jax.data.interactions import Interactions
+from ncf_jax.data.interactions import PARTS, Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.readers import reading
@@ -102,6 +102,7 @@ def train(
             `optimizer` an optax optimizer and `loss` a function. `item_features` and `user_features` also take
             frames, and `events` a dict of weights.
     """
+    from ncf_jax.recommender import unwrap
     from ncf_jax.runs.driver import Driver
 
     with _job(data, out, settings, overwrite, quiet) as job:
@@ -118,7 +119,8 @@ def train(
             reranker=job.custom.reranker,
             devices=job.placement.devices.local,
         )
-        _ = model.tested  # read now, as the folder may not last
+        for part in PARTS[1 if out is None else 2 :]:  # read now, as the folder may not last
+            unwrap(model)[0].before(part)
         return model
 
 
@@ -225,7 +227,7 @@ def evaluate(
         len(split.items),
     )
     baselines = Baselines(split, evaluator.history, Popularity.of(count, split.train))
-    return report(evaluator, FunctionScoring(score, count), baselines)
+    return report(evaluator, FunctionScoring(score, count, on), baselines)
 
 
 def compare(

@@ -14,12 +14,14 @@ from ncf_jax.config.data import take_sources
 from ncf_jax.config.serving import ListConfig
 from ncf_jax.config.settings import refuse_unknown
 from ncf_jax.config.training import EvaluationConfig, TrainConfig
+from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.errors import ConfigError, warn
 from ncf_jax.evaluation import labelled
+from ncf_jax.evaluation.queries import HISTORY
 from ncf_jax.evaluation.result import Evaluation
-from ncf_jax.evaluation.scoring import IS_EVALUATED
+from ncf_jax.evaluation.scoring import EVALUATED
 from ncf_jax.frame import Frame
 from ncf_jax.models.network import NeuMF
 from ncf_jax.ranking.model import Model
@@ -239,9 +241,10 @@ class Recommender:
         A single user is paired with all the items, and a single item with all the users. An unknown id is an
         error, or with `skip_unknown` gives NaN and a warning, as an id without a trained vector always does.
         """
-        model = self._model.tested if IS_EVALUATED.get() else self._model
+        part = EVALUATED.get()
+        model, parts = (self._model.before(part), HISTORY[part]) if part else (self._model, PARTS)
         user_rows, item_rows = scores.paired(model, users, items, skip_unknown)
-        return scores.scores(model, user_rows, item_rows)
+        return scores.scores(model, user_rows, item_rows, parts)
 
     def similar_items(
         self,

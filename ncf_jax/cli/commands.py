@@ -50,13 +50,12 @@ def train(**flags: Any) -> Result:
     model = api.train(**flags)
     from ncf_jax import recommender
     from ncf_jax.runs import closing
-    from ncf_jax.runs.custom import Custom
 
     if advice := _advice(model):
         console.note(advice)
     summary = {"run": flags["out"], "epochs": sum(line["phase"] == "sgd" for line in model.history)}
     try:
-        evaluation = closing.evaluate(*recommender.unwrap(model), Custom())
+        evaluation = closing.evaluate(*recommender.unwrap(model))
     except DataError as error:
         return Result(summary, f"Trained {flags['out']}. It cannot be evaluated: {error}")
     if evaluation is None:

@@ -16,8 +16,8 @@ from ncf_jax.ranking.users import Users
 Scores = NDArray[Any]
 
 _SCORES_AT_ONCE = 1 << 22
-# True within a function that is being evaluated, so that a model which it calls leaves out what it learnt of the test.
-IS_EVALUATED = ContextVar("is_evaluated", default=False)
+# The part that a function is being evaluated on, so that a model which it calls leaves out what it knows of that.
+EVALUATED: ContextVar[str | None] = ContextVar("evaluated", default=None)
 
 
 class Scoring(Protocol):
@@ -40,6 +40,7 @@ class FunctionScoring:
 
     function: Callable[[Rows], ArrayLike]
     num_items: int
+    part: str = "test"
 
     def user_vectors(self, users: Users) -> Rows:
         return users.rows
@@ -70,7 +71,7 @@ class FunctionScoring:
         size = max(_SCORES_AT_ONCE // self.num_items, 1)
         for lines in np.split(np.arange(len(users)), range(size, len(users), size)):
             context = copy_context()
-            context.run(IS_EVALUATED.set, True)
+            context.run(EVALUATED.set, self.part)
             scores = np.asarray(context.run(self.function, users[lines]), np.float64)
             if scores.shape != (len(lines), self.num_items):
                 raise ConfigError(

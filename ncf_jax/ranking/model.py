@@ -47,6 +47,7 @@ class Model:
         reranker: What the second stage re-ranks by.
         counts: The re-ranker's, by the parts of the split that they count. They are made when first needed.
         earlier: Gives the model from before this one caught up with the held-out parts.
+        unrefit: Gives the model that validation chose, which learnt train alone. Only a run on disk has it.
     """
 
     net: NeuMF
@@ -60,11 +61,12 @@ class Model:
     reranker: FittedReranker | None = None
     counts: dict[tuple[str, ...], ItemCounts] = field(default_factory=dict)
     earlier: Callable[[], "Model"] | None = None
+    unrefit: Callable[[], "Model"] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Neither compiled programs nor devices can be pickled, so the copy takes as many devices anew."""
         state = {field.name: getattr(self, field.name) for field in fields(self)}
-        state["earlier"] = self.earlier and self.tested
+        state |= {"earlier": self.earlier and self.tested, "unrefit": None}
         return state | {"placement": (self.placement.devices.local, self.placement.tables)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -82,6 +84,10 @@ class Model:
         """The one that figures on the held-out parts come from."""
         return self._earlier if self.earlier else self
 
+    def before(self, part: str) -> "Model":
+        """The one that figures on this held-out part come from. It has learnt that part if no other is kept."""
+        return self.unrefit() if self.unrefit and part == "validation" else self.tested
+
     def with_features(self, given: Mapping[str, Features]) -> "Model":
         """A model that also has these ids, or these features for those that it had. No weight changes."""
         old, params = self.split, dict(self.params)
@@ -93,7 +99,7 @@ class Model:
             num_users=len(split.users), num_items=len(split.items), features=split.feature_shapes()
         )
         earlier = self.earlier and (lambda: self.tested.with_features(given))
-        return replace(self, net=net, params=params, split=split, counts={}, earlier=earlier)
+        return replace(self, net=net, params=params, split=split, counts={}, earlier=earlier, unrefit=None)
 
     def approximate(self, share: float | None) -> "Model":
         """The same model, whose search keeps about this share of the exact lists."""

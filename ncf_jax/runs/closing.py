@@ -8,19 +8,16 @@ from ncf_jax.evaluation.reports import Baselines, report
 from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.ranking.model import Model
 from ncf_jax.runs import loading, reranker_fit
-from ncf_jax.runs.checkpoints import choice
-from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import Run
+from ncf_jax.runs.protocol import BEFORE_REFIT
 
 
-def evaluate(model: Model, info: loading.RunInfo, custom: Custom) -> Evaluation | None:
+def evaluate(model: Model, info: loading.RunInfo) -> Evaluation | None:
     """On the test or, where the model has learnt that or there is none, on validation."""
     split, config, reason = model.split, info.config.evaluation, info.checkpoint
     if len(split.test) and "test" not in model.tested.trained_on:
         model, evaluator = model.tested, Evaluator.in_training(split, "test", config)
-    elif len(split.validation) and info.path:
-        name, reason = choice.validated(Run.open(info.path)), "as it was before it learnt the validation data"
-        model, _ = loading.load(info.path, custom, model.placement.devices, name)
+    elif len(split.validation):
+        model, reason = model.before("validation"), BEFORE_REFIT
         evaluator = Evaluator.in_training(split, "validation", config)
         if model.reranker:
             model, evaluator = _apart(model, evaluator)

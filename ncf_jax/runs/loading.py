@@ -3,6 +3,7 @@
 import uuid
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.ranking.model import Model
 from ncf_jax.runs import folder, reranker
 from ncf_jax.runs.checkpoints import state
-from ncf_jax.runs.checkpoints.choice import Choice, model_of
+from ncf_jax.runs.checkpoints.choice import Choice, model_of, validated
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import Run
@@ -66,7 +67,7 @@ def load(
 ) -> tuple[Model, RunInfo]:
     """A run must be finished and whole, unless a `checkpoint` is named. `to_serve` keeps no file mapped.
 
-    Of a run that has caught up it gives the model that has seen everything. The other is read when it is first needed.
+    Of a run that has caught up it gives the model that has seen everything. Others are read when first needed.
     """
     with processes.together():
         run = Run.open(path)
@@ -101,8 +102,12 @@ def load(
         if checkpoint or run.config.asks_for_reranker():
             warn(f"{run.path} has no re-ranker, so its lists are the model's own. {why}")
     model = replace(read(choice), completion=carts.load(run.path), **second_stage)
+    if not (checkpoint or run.saved) and run.config.train.refit != "none":
+        unrefit = cache(lambda: replace(read(model_of(stored, validated(stored))), **second_stage))
+        model = replace(model, unrefit=unrefit)
     if not checkpoint and any(phase.catches_up for phase in run.plan.phases):
-        model = replace(model, earlier=lambda: replace(read(model_of(stored)), **second_stage))
+        both = second_stage | {"unrefit": model.unrefit}
+        model = replace(model, earlier=lambda: replace(read(model_of(stored)), **both))
     return model, RunInfo(
         run.config,
         run.path,

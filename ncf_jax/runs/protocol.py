@@ -20,6 +20,8 @@ from ncf_jax.ranking.model import Model
 from ncf_jax.readers import reading
 from ncf_jax.runs.loading import RunInfo
 
+BEFORE_REFIT = "as it was before it learnt the validation data"
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -49,7 +51,8 @@ class Protocol:
         return [self._on_split(*run) for run in runs] if self.data is None else self._on_later_log(runs)
 
     def _on_split(self, model: Model, info: RunInfo) -> Evaluation:
-        model = model.tested
+        reason = BEFORE_REFIT if model.unrefit and self.on == "validation" else info.checkpoint
+        model = model.before(self.on)
         if self.on in model.trained_on[1:]:
             raise DataError(
                 f"This model was refit on the {self.on} data, so it cannot be evaluated there. "
@@ -64,7 +67,7 @@ class Protocol:
             model.split, self.on, self._config(info.config.evaluation), **self._targets()
         )
         baselines = Baselines(model.split, evaluator.history, model.popularity)
-        origin = {"data": info.source, "checkpoint": info.checkpoint}
+        origin = {"data": info.source, "checkpoint": reason}
         return report(self._fitted(evaluator), model.second_stage or model, baselines, **origin)
 
     def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:

@@ -141,6 +141,20 @@ def test_lists_know_the_latest_events_and_evaluation_does_not(run):
         assert np.isnan(model.tested.score(OTHERS, 999)).all()
 
 
+@pytest.mark.filterwarnings("ignore::ncf_jax.NcfWarning")
+def test_figures_on_validation_come_from_before_the_refit():
+    model = ncf.train(distinct(), model="gmf", refit="validation", **QUICK)
+    expected = model.history[0]["validation"]["ndcg@10"]
+
+    def score(rows):
+        users = model.users.ids(rows.repeat(len(model.items)))
+        return model.score(users, list(model.items) * len(rows)).reshape(len(rows), -1)
+
+    for some in (model, model.tested):
+        assert some.evaluate(on="validation")["ndcg@10"] == pytest.approx(expected)
+    assert ncf.evaluate(score, model.split, on="validation")["ndcg@10"] == pytest.approx(expected, abs=0.005)
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"start": "random", "epochs": 24, "batch_size": 500, "learning_rate": 0.03}]
 )

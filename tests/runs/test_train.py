@@ -156,9 +156,12 @@ def test_a_refit_trains_the_chosen_epochs_on_more_rows(trained, refit, samples):
     search, again = model.history[:4], model.history[4:]
     assert len(again) == max(search, key=lambda epoch: epoch["validation"]["ndcg@10"])["epoch"]
     assert {(epoch["samples"], epoch["refit"]) for epoch in again} == {(samples, True)}
-    with pytest.raises(ncf.DataError, match="refit"):
-        model.evaluate(on="test" if refit == "all" else "validation")
-    if refit is True:
+    best = max(epoch["validation"]["ndcg@10"] for epoch in search)
+    assert model.evaluate(on="validation")["ndcg@10"] == pytest.approx(best)
+    if refit == "all":
+        with pytest.raises(ncf.DataError, match="refit"):
+            model.evaluate()
+    else:
         assert "refit on train + validation" in model.evaluate().protocol["checkpoint"]
 
 
