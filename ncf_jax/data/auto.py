@@ -18,7 +18,7 @@ _PURCHASE = re.compile(
 )
 USERS_SAMPLED, FEWEST_USERS = 50_000, 50
 FEWEST_REPEATS = 0.05  # of the events
-FEWEST_RETURNING = 0.02  # of a period's users. Fewer are only the sessions that its start happens to cut
+FEWEST_RETURNING = 0.05  # of a period's users. Fewer are only the sessions that its start happens to cut
 # The first horizon that a log is at least four times as long as, and whose last two periods have enough users.
 HORIZONS = ("7d", "14d", "28d", "24h")
 
