@@ -18,7 +18,7 @@ SIZES = (256, 2048, 8192, 32_768, 262_144)
 
 
 def best_epoch(data: ncf.Interactions, **settings: Any) -> Row:
-    model = ncf.train(data, start="random", patience=0, **settings)
+    model = ncf.train(data, preset="fast", catch_up=False, start="random", patience=0, **settings)
     figures = max((epoch["validation"] for epoch in model.history), key=lambda each: each["ndcg@10"])
     return {"rate": model.config["learning_rate"], "warm-up": model.config["warmup"], **figures}
 

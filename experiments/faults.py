@@ -24,7 +24,7 @@ import orbax.checkpoint as ocp
 EPOCHS = 4
 FLAGS = f"--epochs {EPOCHS} --patience 0 --factors 8 --batch-size 250 --dropout 0.1 --tables sparse --candidates 20"
 # Saving after every call puts checkpoints within epochs too.
-FLAGS += " --iterations 2 --checkpoint-minutes 1e-9 --quiet"
+FLAGS += " --preset fast --iterations 2 --checkpoint-minutes 1e-9 --quiet"
 
 
 def start(run: Path) -> subprocess.Popen[bytes]:

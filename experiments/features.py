@@ -122,7 +122,7 @@ def cold(data: str, settings: Row, out: Path, only: list[str] | None) -> list[Ro
         test = train(refit="validation").evaluate()["recall@20"]
         return {"validation": validation, "test": test, "CPU seconds": round(time.process_time() - started)}
 
-    split = ncf.split(data, **{name: settings[name] for name in settings if "feature" in name})
+    split = ncf.split(data, preset="best", **{name: settings[name] for name in settings if "feature" in name})
     methods: dict[str, Callable[[], Row]] = {
         "ncf_jax": ours,
         "kNN": partial(knn, split),

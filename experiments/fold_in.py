@@ -17,7 +17,7 @@ from support.common import Row, make_parser, print_rows, seconds_of
 import ncf_jax as ncf
 
 RETRIEVE = (100, 300)
-QUICKLY: dict[str, Any] = {"start": "random", "epochs": 1, "split": "none"}
+QUICKLY: dict[str, Any] = {"preset": "fast", "start": "random", "epochs": 1, "split": "none"}
 
 
 def table_of(split: ncf.Split, *parts: str) -> pd.DataFrame:
@@ -37,10 +37,18 @@ def scores_of(lists: ncf.Frame, split: ncf.Split) -> np.ndarray:
 
 def two_stages(data: str, out: Path) -> list[Row]:
     """Lists leave out all that a run has seen, so these runs are never shown the test items."""
-    split = ncf.split(data)
+    split = ncf.split(data, preset="fast")
     log = table_of(split, "train", "validation")
     model, retriever = (
-        ncf.train(log, out / f"staged-{name}", model=name, split="none", start="random")
+        ncf.train(
+            log,
+            out / f"staged-{name}",
+            model=name,
+            split="none",
+            start="random",
+            preset="fast",
+            catch_up=False,
+        )
         for name in ("neumf", "gmf")
     )
 
@@ -71,10 +79,17 @@ def speed(data: str, out: Path) -> list[Row]:
 
 
 def fold_in(data: str, out: Path) -> list[Row]:
-    whole = ncf.train(data, out / "neumf", start="random")
+    whole = ncf.train(data, out / "neumf", start="random", preset="fast", catch_up=False)
     split = whole.split
     log, withheld = table_of(split, "train"), list(split.users)[::10]
-    without = ncf.train(log[~log.user.isin(withheld)], out / "withheld", split="none", start="random")
+    without = ncf.train(
+        log[~log.user.isin(withheld)],
+        out / "withheld",
+        split="none",
+        start="random",
+        preset="fast",
+        catch_up=False,
+    )
     lists = without.recommend(history=log[log.user.isin(withheld)], k=len(split.items))
     folded = ncf.evaluate(scores_of(lists, split).__getitem__, split)
     trained, folded_in = (

@@ -43,7 +43,7 @@ RANDOM = np.random.default_rng(0)
 
 def trained(out: Path, name: str, items: int = ITEMS) -> Path:
     log, run = ncf.demo(USERS, items, INTERACTIONS), out / f"{name}-{items}"
-    ncf.train(log, run, start="random", epochs=1, split="none", quiet=True, **MODELS[name])
+    ncf.train(log, run, start="random", epochs=1, split="none", rerank=False, quiet=True, **MODELS[name])
     return run
 
 

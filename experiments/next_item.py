@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/next-item"))
     arguments = parser.parse_args()
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    out, split = arguments.out, ncf.split(arguments.data)
+    out, split = arguments.out, ncf.split(arguments.data, preset="fast")
     rows = [*own_rows(arguments.data, out), *cached(out / "als.json", partial(als_rows, split))]
     if arguments.rectools:
         peer = partial(sasrec_rows, split, arguments.rectools, arguments.sasrec_seconds, out)

@@ -133,7 +133,10 @@ def host_fed_rate(split: ncf.Split, batch_size: int) -> float:
 
 def feeding(data: str, arguments: argparse.Namespace) -> list[Row]:
     ways: dict[str, dict[str, Any]] = {"preloaded": {}, "streamed in 8 windows": {"data_memory": 0.0032}}
-    train, split = partial(ncf.train, data, start="random", devices=1, batch_size=8192), ncf.split(data)
+    train, split = (
+        partial(ncf.train, data, preset="fast", catch_up=False, start="random", devices=1, batch_size=8192),
+        ncf.split(data, preset="fast"),
+    )
     turns = [
         [
             *(rate_of(train(epochs=5, **settings).history) for settings in ways.values()),

@@ -25,7 +25,7 @@ from support.common import Row, make_parser, print_rows, run_measured, seconds_o
 import ncf_jax as ncf
 
 K, SECONDS, USERS_CHECKED, USERS_WRITTEN = 100, 12, 8192, 20_000
-TRAIN = "import sys, ncf_jax as ncf; ncf.train(ncf.demo(10**6, 10**6, 10**7), sys.argv[1])"
+TRAIN = "import sys, ncf_jax as ncf; ncf.train(ncf.demo(10**6, 10**6, 10**7), sys.argv[1], preset='fast')"
 
 
 def some_users(model: ncf.Recommender, count: int, seed: int = 0) -> list[str]:

@@ -2,7 +2,7 @@
 
     python experiments/time_to_quality.py ML-1M --out runs/benchmark [--recbole-seconds 600]
 
-Nobody trains on the validation items. ncf_jax runs its default preset for several numbers of epochs, with no
+Nobody trains on the validation items. ncf_jax runs `--preset fast` for several numbers of epochs, with no
 compilation cache, and ALS in several sizes, each tuned beforehand. RecBole runs its defaults with 4 negatives.
 It and ALS are handed arrays, and their validation is not timed. Within any budget of time, a tool's result is its
 row with the best validation.
@@ -48,7 +48,16 @@ def row(tool: str, how: str, seconds: float, evaluate: Callable[..., ncf.Evaluat
 def own_rows(data: str, out: Path) -> Iterator[Row]:
     for epochs in (0, 1, 2):
         command = ncf_command(
-            "train", data, "--out", out / "timed", "--overwrite", "--epochs", epochs, "--quiet"
+            "train",
+            data,
+            "--out",
+            out / "timed",
+            "--overwrite",
+            "--epochs",
+            epochs,
+            "--preset",
+            "fast",
+            "--quiet",
         )
         _, seconds, _ = run_measured(command, env=os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"})
         yield row("ncf_jax", f"--epochs {epochs}", seconds, ncf.load(out / "timed").evaluate)

@@ -26,6 +26,9 @@ SPACE: dict[str, optuna.distributions.BaseDistribution] = {
 }
 
 
+FIRST_STAGE = {"refit": False, "rerank": False, "catch_up": False}  # which is all that validation judges
+
+
 def parse(setting: str) -> tuple[str, Any]:
     """`name=value`, where the value is JSON if it can be, as in `layers=[64,32]`."""
     name, _, text = setting.partition("=")
@@ -57,7 +60,7 @@ def run_trial(study: optuna.Study, data: str, fixed: dict[str, Any]) -> None:
             raise optuna.TrialPruned
 
     try:
-        ncf.train(data, None, on_epoch=report, quiet=True, **dict(fixed, **trial.params) | {"refit": False})
+        ncf.train(data, None, on_epoch=report, quiet=True, **dict(fixed, **trial.params) | FIRST_STAGE)
         state = study.tell(trial, max(scores)).state
     except (optuna.TrialPruned, ncf.TrainingError):
         state = study.tell(trial, state=TrialState.PRUNED).state

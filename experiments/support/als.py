@@ -98,7 +98,9 @@ class Validation:
     @cached_property
     def cache(self) -> Path:
         """The folder for the peers' figures."""
-        return self.pairs.with_name(f"peers-{self.split.fingerprint()[:8]}-{len(self.rows)}-{self.candidates}")
+        return self.pairs.with_name(
+            f"peers-{self.split.fingerprint()[:8]}-{len(self.rows)}-{self.candidates}"
+        )
 
     def figures(self, tool: str, setting: Row, iterations: Sequence[int]) -> list[float]:
         """Of one fit, after each of these iterations."""

@@ -16,7 +16,16 @@ from ncf_jax.ranking import signals
 from ncf_jax.ranking.counts import EventLog
 
 START, DAY = 1_700_000_000, 86_400
-QUICK = {"model": "mf", "factors": 8, "epochs": 2, "batch_size": 500, "devices": 1, "quiet": True}
+QUICK = {
+    "preset": "fast",
+    "catch_up": False,
+    "model": "mf",
+    "factors": 8,
+    "epochs": 2,
+    "batch_size": 500,
+    "devices": 1,
+    "quiet": True,
+}
 
 
 def events(seed=0, users=150, items=40, rows=4000, days=60):

@@ -22,7 +22,7 @@ from ncf_jax.parallel.rendezvous import Group, rendezvous
 
 pytestmark = pytest.mark.slow
 
-FLAGS = "--start random --factors 8 --layers 16 8 4 --batch-size 500 --epochs 4 --dropout 0.2".split()  # noqa: SIM905
+FLAGS = "--preset fast --start random --factors 8 --layers 16 8 4 --batch-size 500 --epochs 4 --dropout 0.2".split()  # noqa: SIM905
 ENDLESS = [*FLAGS, "--tables", "dense", "--epochs", 1000, "--patience", 0]
 
 # Gloo listens wherever the host's name resolves, and JAX has no public setting for that.

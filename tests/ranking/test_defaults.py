@@ -13,7 +13,16 @@ from ncf_jax.ranking import signals
 from ncf_jax.ranking.counts import EventLog
 
 pytestmark = pytest.mark.filterwarnings("ignore::ncf_jax.NcfWarning")
-SETTINGS = {"model": "mf", "factors": 8, "epochs": 2, "batch_size": 500, "devices": 1, "quiet": True}
+SETTINGS = {
+    "preset": "fast",
+    "catch_up": False,
+    "model": "mf",
+    "factors": 8,
+    "epochs": 2,
+    "batch_size": 500,
+    "devices": 1,
+    "quiet": True,
+}
 START, DAY, COLUMNS = 1_700_000_000, 86_400, ["user", "item", "time"]
 
 

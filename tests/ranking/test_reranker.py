@@ -15,6 +15,8 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.users import Users
 
 SETTINGS = {
+    "preset": "fast",
+    "catch_up": False,
     "horizon": "21d",
     "model": "mf",
     "factors": 8,

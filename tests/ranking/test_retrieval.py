@@ -123,7 +123,9 @@ def test_lists_equal_brute_force_whether_or_not_the_bounds_decide(
 def run(tmp_path_factory):
     path = tmp_path_factory.mktemp("approximate") / "run"
     settings = {"factors": 16, "layers": (8, 4), "epochs": 4, "learning_rate": 0.03, "batch_size": 1024}
-    ncf.train(ncf.demo(1500, 3000, 45_000), path, split="none", devices=1, quiet=True, **settings)
+    ncf.train(
+        ncf.demo(1500, 3000, 45_000), path, preset="fast", split="none", devices=1, quiet=True, **settings
+    )
     return path
 
 

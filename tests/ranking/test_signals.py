@@ -21,7 +21,16 @@ from ncf_jax.ranking.signals.contract import Batch, Fitted, Signal, look_up
 from ncf_jax.ranking.users import Users
 from ncf_jax.runs import reranker_fit
 
-SETTINGS = {"model": "mf", "factors": 8, "epochs": 1, "batch_size": 500, "devices": 1, "quiet": True}
+SETTINGS = {
+    "preset": "fast",
+    "catch_up": False,
+    "model": "mf",
+    "factors": 8,
+    "epochs": 1,
+    "batch_size": 500,
+    "devices": 1,
+    "quiet": True,
+}
 ITEMS, ROWS = 80, np.array([3, 0, UNKNOWN, 7, 3])
 CATALOGUE = pd.DataFrame({"item": range(ITEMS), "aisle": [f"a{item % 8}" for item in range(ITEMS)]})
 every_signal = pytest.mark.parametrize("name", SIGNALS)

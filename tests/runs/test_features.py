@@ -14,7 +14,15 @@ from ncf_jax.parallel.tables import PADDING
 from ncf_jax.training import feature_slots as drawing
 
 GROUPS, WARM, COLD, USERS = 4, 40, 8, 60
-MF = {"model": "mf", "factors": 8, "loss": "softmax", "batch_size": 500, "learning_rate": 0.05}
+MF = {
+    "preset": "fast",
+    "catch_up": False,
+    "model": "mf",
+    "factors": 8,
+    "loss": "softmax",
+    "batch_size": 500,
+    "learning_rate": 0.05,
+}
 MF |= {"epochs": 6, "devices": 1, "quiet": True, "k": 2}
 
 

@@ -15,7 +15,7 @@ from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import Size
 
 SOLVED = {"start": "least-squares", "epochs": 0}
-ONE = {"devices": 1, "quiet": True}
+ONE = {"preset": "fast", "catch_up": False, "devices": 1, "quiet": True}
 
 
 class Dot(nn.Module):

@@ -10,7 +10,7 @@ from ncf_jax.cli import parser
 from ncf_jax.config.derived import resolve
 from ncf_jax.config.presets import PRESETS, Size
 
-ONE = {"devices": 1, "quiet": True, "epochs": 1}
+ONE = {"preset": "fast", "catch_up": False, "devices": 1, "quiet": True, "epochs": 1}
 
 
 def stored_config(run):
