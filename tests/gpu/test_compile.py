@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 
 import jax
 import numpy as np
@@ -25,11 +26,11 @@ from ncf_jax.runs.memory import Estimate
 from ncf_jax.training import optimizers, solver, windows
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import FeatureArrays
-from ncf_jax.training.least_squares import Problem, Work
+from ncf_jax.training.least_squares import ROWS_AT_ONCE, Fixed, Problem
 from ncf_jax.training.loop import TrainStep
 from ncf_jax.training.objective import Objective
 from ncf_jax.training.sampler import Sampler
-from ncf_jax.training.segments import LENGTHS, LONG_SEGMENT, Chunk, Segmented
+from ncf_jax.training.segments import LENGTHS, LONG_SEGMENT, Chunk
 from ncf_jax.training.state import TrainState, first_params
 
 pytestmark = pytest.mark.gpu_compile
@@ -204,45 +205,55 @@ def test_a_training_call(h100, case):
         assert sorted(each.kind for each in exchanges) == ["all-reduce", *["all-to-all"] * 3]
 
 
-def solving(case, h100):
-    """The three programs of half an iteration for each side, the bytes of a device's data, and the model."""
+def solving(case, h100, with_start=False):
+    """The programs of an iteration and perhaps of the start, the collectives of an iteration, and the model."""
     _, net, placement = case.made(h100)
-    (users, items, pairs), devices, problem = SIZES[case.size], case.devices, Problem(1.0, 1.0)
-    size, programs = placement.devices.hardware.pairs_per_chunk, []
+    (users, items, _), devices, problem = SIZES[case.size], case.devices, Problem(1.0)
+    programs, factors = solver.Programs(placement.devices, net.factors, (users, items)), net.factors
 
-    def table(rows):
-        lengths = (rows,) if placement.tables.axis is None else (devices, -(-rows // devices))
-        return shape((*lengths, net.widths()[0]), np.float32)
+    def floats(*lengths):
+        return shape((devices, *lengths), np.float32)
 
-    def chunks(length, share):
-        stack = devices, -(-int(share * pairs) // (devices * size))
-        slots = (*stack, size // length, length)
+    def stack(length):
+        slots = devices, 1, placement.devices.hardware.pairs_per_chunk // length, length
         return Chunk(*[shape(slots[:3], np.int32)] * 2, shape(slots, np.int32), shape(slots, np.float32))
 
-    window = Segmented(tuple(chunks(length, 0.35) for length in LENGTHS.values()), chunks(LONG_SEGMENT, 0.15))
-    for solved, fixed in ((users, items), (items, users)):
-        begin, solve, finish = solver.programs(placement, net.factors, long_rows=100)
-        first = begin.lower(table(solved), table(fixed), problem)
-        work = Work(*(shape(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(first.out_info)))
-        last = finish.lower(table(solved), work, shape(100, np.int32), problem)
-        programs += [lowered.compile() for lowered in (first, solve.lower(work, window, problem), last)]
-    return programs, 2 * sum(4 * leaf.size for leaf in jax.tree.leaves(window)) / devices, net, placement
+    shares = [-(-rows // devices) for rows in (users, items)]
+    tables = [floats(share, net.widths()[0]) for share in shares]
+    fixed = [Fixed(floats(devices, share, factors), *[floats(factors, factors)] * 2) for share in shares]
+    equations, (short, longer) = floats(100, factors + 1, factors), map(stack, LENGTHS.values())
+    lowered = [
+        *(programs.whiten.lower(*side, 1.0) for side in zip(fixed, tables, strict=True)),
+        programs.improve.lower((tables[0], floats()), fixed[1], short, problem),
+        programs.improve.lower((tables[1], floats()), fixed[0], longer, problem),
+        programs.accumulate.lower(equations, fixed[0], stack(LONG_SEGMENT)),
+        programs.finish.lower((tables[1], floats()), fixed[0], equations, shape(100, np.int32), problem),
+    ]
+    of_iteration = len(lowered)
+    if with_start:
+        lowered += [
+            programs.multiply.lower(tables[0], fixed[1], short),
+            programs.share_users.lower(fixed[0], tables[0], floats(shares[0])),
+            programs.shift_items.lower((tables[1], floats()), fixed[1], floats(shares[1]), 0.5, 0.0),
+        ]
+    compiled, exchanges = [program.compile() for program in lowered], []
+    for program, share in zip_longest(compiled[:of_iteration], shares, fillvalue=1):
+        for found in traffic.collectives(program.as_text()):  # `whiten` gathers a block at a time
+            exchanges += [found] * (-(-share // ROWS_AT_ONCE) if found.kind == "all-gather" else 1)
+    return compiled, exchanges, net, placement
 
 
-@pytest.mark.parametrize(
-    "case", [Case("nvidia", 1, "dense"), Case("10M", 1, "sparse"), Case("10M", 8, "sharded")], ids=str
-)
+@pytest.mark.parametrize("case", [Case("10M", 1, "sparse"), Case("10M", 8, "sharded")], ids=str)
 def test_least_squares(h100, case):
-    programs, data, net, placement = solving(case, h100)
+    programs, exchanges, net, placement = solving(case, h100, with_start=True)
     assert sum(map(host_waits, programs)) == 0
 
     # Each row's factors go to every other device once, and nothing else is of that order.
-    sent = sum(traffic.bytes_sent(traffic.collectives(each.as_text()), case.devices) for each in programs)
     factors = 4 * net.factors * (net.num_users + net.num_items) * (case.devices - 1) / case.devices
-    assert factors <= sent <= 1.01 * factors
+    assert factors <= traffic.bytes_sent(exchanges, case.devices) <= 1.01 * factors
 
     estimate = Estimate({}, {}, np.inf, placement.devices, np.inf).for_least_squares(net, placement)
-    assert max(map(bytes_held, programs)) <= estimate.total + data < 2 * max(map(bytes_held, programs)) + 2e9
+    assert max(map(bytes_held, programs)) <= estimate.total < 2 * max(map(bytes_held, programs))
 
 
 SERVING = [

@@ -13,14 +13,15 @@ import numpy as np
 from ncf_jax.errors import StorageError
 from ncf_jax.models.network import NeuMF
 from ncf_jax.parallel import processes
+from ncf_jax.parallel.devices import usable_cores
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.runs.checkpoints import state as stored
 from ncf_jax.runs.checkpoints.storage import Checkpoint, Checkpoints, size_of
 from ncf_jax.runs.progress import Progress
 
-# A model larger than this holds training up until all but so much of it is written.
+# A model larger than this holds training up until all but so much of it, or a part for each core, is written.
 MOST_BYTES_WAITING = 1 << 27
-WRITERS = 4
+FEWEST_WRITERS = 4
 # The share of the time for which saves that could be left out may hold training up.
 SHARE_OF_TIME = 0.02
 
@@ -42,7 +43,8 @@ class Saver:
     ) -> None:
         self._checkpoints, self._net, self._placement, self._keep = checkpoints, net, placement, keep
         self._saved_step = last.progress.step if last else None
-        self._writers = ThreadPoolExecutor(WRITERS, "ncf-saver")
+        self._cores = usable_cores()
+        self._writers = ThreadPoolExecutor(max(self._cores, FEWEST_WRITERS), "ncf-saver")
         self._tasks: list[Future[None]] = []
         self._abandoned, self._saved_at = threading.Event(), time.monotonic()
         self._cost = self.waited = 0.0  # seconds that training stood, in the last large save and in all
@@ -66,7 +68,7 @@ class Saver:
                 raise NotFiniteError
             size += size_of(part)
             if index % jax.process_count() == jax.process_index():
-                futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // size_of(part) - 1, 1)])
+                futures.wait(self._tasks[: -max(MOST_BYTES_WAITING // size_of(part) - 1, self._cores)])
                 self._tasks.append(
                     self._writers.submit(self._checkpoints.write_part, progress.step, index, part)
                 )
