@@ -125,13 +125,13 @@ def validation_of(data: Data) -> tuple[als.Validation, int]:
     return als.Validation.of(run, data.folder / "train.npz"), run.config.model.factors
 
 
-def search_tenth(data: Data, candidates: str | int, width: int, options: Any) -> dict[str, list[als.Place]]:
-    """Each peer's best two places. The log's genres grow with the root of its size, so the width does too."""
+def search_tenth(data: Data, candidates: str | int, width: int, options: Any) -> dict[str, als.Place]:
+    """Each peer's best place. The log's genres grow with the root of its size, so the width does too."""
     tenth = generated(data.scale / 10, options.out)
     run_phase(tenth, 1, "--candidates", candidates)
     validation, narrow = validation_of(tenth)[0], round(width / 10**0.5)
     found = {tool: als.tune(tool, validation, [narrow], options.tuning_iterations) for tool in PEERS}
-    return {tool: [(width, *place[1:]) for place in places[:2]] for tool, places in found.items()}
+    return {tool: (width, *place[1:]) for tool, place in found.items()}
 
 
 def tuned_peers(data: Data, validation: als.Validation, width: int, options: Any) -> dict[str, Tuned]:
@@ -146,11 +146,8 @@ def tuned_peers(data: Data, validation: als.Validation, width: int, options: Any
         places = cached(validation.cache / f"search-{width}-{options.tuning_iterations}.json", search)
     else:
         widths = options.peer_factors or [width]
-        places = {tool: als.tune(tool, validation, widths, options.tuning_iterations)[:1] for tool in PEERS}
-    return {
-        tool: max((with_figures(tool, place) for place in places[tool]), key=lambda tuned: max(tuned[1]))
-        for tool in PEERS
-    }
+        places = {tool: als.tune(tool, validation, widths, options.tuning_iterations) for tool in PEERS}
+    return {tool: with_figures(tool, places[tool]) for tool in PEERS}
 
 
 def measure_curves(data: Data, options: Any) -> tuple[dict[str, Curve], dict[str, Row]]:

@@ -123,9 +123,8 @@ def setting_at(tool: str, split: ncf.Split, factors: int, alpha_steps: int, reg_
     return {"factors": factors, "alpha": float(f"{alpha:.3g}"), "reg": float(f"{reg:.3g}")}
 
 
-def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: int) -> list[Place]:
-    """Climbs the grid until no neighbour is better, and gives the places tried, the best first. Fits are cached."""
-    tried: dict[Place, float] = {}
+def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: int) -> Place:
+    """Climbs the grid until no neighbour is better. Fits are cached."""
 
     def quality(place: Place) -> float:
         def measure() -> float:
@@ -134,8 +133,7 @@ def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: i
             return figure
 
         setting = setting_at(tool, validation.split, *place)
-        tried[place] = cached(validation.cache / f"{name_of(tool, setting, iterations)}.json", measure)
-        return tried[place]
+        return float(cached(validation.cache / f"{name_of(tool, setting, iterations)}.json", measure))
 
     best = widths[0], 0, 0
     while True:
@@ -144,7 +142,7 @@ def tune(tool: str, validation: Validation, widths: Sequence[int], iterations: i
         for step, is_alpha in product((-1, 1), (True, False)):
             neighbours.append((factors, alpha + step * is_alpha, reg + step * (not is_alpha)))
         if quality(better := max(neighbours, key=quality)) <= LEAST_GAIN * quality(best):
-            return sorted(tried, key=tried.__getitem__, reverse=True)
+            return max(best, better, key=quality)
         best = better
 
 
