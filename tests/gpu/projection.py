@@ -78,7 +78,9 @@ def measure_host(folder):
         return call
 
     for name, (owner, method) in SERIAL.items():
-        setattr(owner, method, timed(getattr(owner, method), lambda took, name=name: serial.update({name: took})))
+        setattr(
+            owner, method, timed(getattr(owner, method), lambda took, name=name: serial.update({name: took}))
+        )
     ThreadPoolExecutor.submit = lambda pool, task, *rest: submit(pool, timed(task, pooled.append), *rest)
     started = time.thread_time()
     ncf.train(folder / "store", folder / "run", factors=64, devices=2)
@@ -91,7 +93,9 @@ def whole_run(computing, exchanging):
     """On one GPU and on a host's eight, from an iteration's seconds on those."""
     with TemporaryDirectory() as folder:
         serial, pooled = measure_host(Path(folder))
-        phases = [phase for phase in Run.open(Path(folder, "run")).plan.phases if phase.kind == "least-squares"]
+        phases = [
+            phase for phase in Run.open(Path(folder, "run")).plan.phases if phase.kind == "least-squares"
+        ]
         written = sum(path.stat().st_size for path in Path(folder, "run").rglob("*"))
     iterations = sum(phase.length * phase.options["steps"] for phase in phases)
     computing *= iterations + ROUND_SHARE * spectral.ROUNDS
@@ -134,7 +138,16 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 64)
     solved = {gpus: least_squares_row(gpus) for gpus in (8, 16, 64)}
     print_table(
-        ["Preset", "Exchange", "GPUs", "MB a step", "Bytes an event", "Collectives", "Host waits", "Speed-up"],
+        [
+            "Preset",
+            "Exchange",
+            "GPUs",
+            "MB a step",
+            "Bytes an event",
+            "Collectives",
+            "Host waits",
+            "Speed-up",
+        ],
         [*(cells for cells, *_ in solved.values()), *(row(*run, gpus) for run in RUNS for gpus in solved)],
     )
     print_table(["Seconds", "1 GPU", "8 GPUs"], whole_run(*solved[GPUS_IN_A_HOST][1:]))
