@@ -14,9 +14,9 @@ WITHOUT_METHODS = ("NeuMF", "PoolEncoder", "RecurrentEncoder")
 def signature(value: Any) -> str:
     """Without annotations, and without the arguments that Python or Flax fill in."""
     kept = [
-        each.replace(annotation=each.empty)
-        for each in inspect.signature(value).parameters.values()
-        if each.name not in ("self", "parent", "name")
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(value).parameters.values()
+        if parameter.name not in ("self", "parent", "name")
     ]
     return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(kept)))
 
@@ -25,8 +25,8 @@ def markdown(value: Any) -> str:
     """Turns a docstring's examples into code blocks, and its arguments and attributes into lists."""
     text = inspect.cleandoc(value.__doc__ or "")
     text = re.sub(r"^>>> .*(\n.+)*", lambda example: f"```pycon\n{example[0]}\n```", text, flags=re.MULTILINE)
-    prose, *lists = re.split(r"^(?:Args|Attributes):\n", text, flags=re.MULTILINE)
-    entries = (re.sub(r"^    ([*\w]+):", r"- `\1`:", each, flags=re.MULTILINE) for each in lists)
+    prose, *lists = re.split(r"\n^Keyword Args:\n|^(?:Args|Attributes):\n", text, flags=re.MULTILINE)
+    entries = (re.sub(r"^    ([*\w]+):", r"- `\1`:", entry, flags=re.MULTILINE) for entry in lists)
     return "".join([prose, *entries]).replace("\n        ", "\n  ").strip()
 
 

@@ -1,4 +1,4 @@
-"""The README's examples, the notebook and the experiments that have a small size."""
+"""The manual's examples and links, the notebook and the experiments that have a small size."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,9 +18,8 @@ import ncf_jax as ncf
 from ncf_jax.cli import parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "\nncf " in page.read_text()
-]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if "\nncf " in page.read_text()]
 
 
 def blocks(language, page="README.md"):
@@ -31,32 +31,80 @@ def experiment(script, *arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def write_orders(log):
+    events = log.entries
+    columns = {"user": log.users.ids(events.users()), "item": log.items.ids(events.items)}
+    pandas.DataFrame(columns | {"time": events.times // 10**6}).to_csv("orders.csv", index=False)
+
+
 @pytest.fixture
-def orders(tmp_path, monkeypatch):
-    log = ncf.demo(200, 120, 4000)
-    rows = zip(
-        log.users.ids(log.pairs.users()),
-        log.items.ids(log.pairs.items),
-        log.pairs.times // 10**6,
-        strict=True,
-    )
-    (tmp_path / "orders.csv").write_text(
-        "user,item,time\n" + "".join("{},{},{}\n".format(*row) for row in rows)
-    )
+def orders(tmp_path, monkeypatch, log):
     monkeypatch.chdir(tmp_path)
+    write_orders(log)
 
 
-@pytest.mark.filterwarnings("ignore:The lists have collapsed")
-def test_the_readmes_commands_and_python(orders, command):
-    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("ncf ")]
-    assert len(lines) >= 4
-    for line in lines:
-        assert command(*shlex.split(line, comments=True)[1:])[0] == 0, line
+@pytest.fixture
+def shop(tmp_path, monkeypatch):
+    """The files that the recipes name."""
+    monkeypatch.chdir(tmp_path)
+    write_orders(log := ncf.demo(200, 120, 4000, repeats=0.5))
+    Path("in-stock.txt").write_text("\n".join(list(log.items)[::2]))
+    Path("clicks.csv").write_text("user,item\nvisitor,i3\nvisitor,i9\n")
+    Path("products.csv").write_text("item,brand\n" + "".join(f"i{n},b{n % 10}\n" for n in range(120)))
+    Path("arrivals.csv").write_text("item,brand\nkettle,b1\nmug,b2\n")
+    Path("arrivals.txt").write_text("kettle\nmug\n")
+
+
+@pytest.mark.filterwarnings("ignore:The lists have collapsed", "ignore:The model is")
+def test_the_readme_and_the_recipes(shop, command, monkeypatch):
     names = {}
-    for block in blocks("python"):
-        exec(block, names)
-    assert len(names["model"].history) > 0
+    for name in ("train", "load"):  # so that all the examples share their compiled programs
+        monkeypatch.setattr(ncf, name, partial(getattr(ncf, name), devices=1))
+    for page in ("README.md", "docs/recipes.md"):
+        for line in re.findall("^ncf (.*)", "".join(blocks("sh", page)), re.MULTILINE):
+            devices = [] if line.startswith("inspect") else ["--devices", 1]
+            status, _, error = command(*shlex.split(line, comments=True), *devices)
+            assert status == 0, error
+        exec("\n".join(blocks("python", page)), names)
     assert names["state"].step == 1
+
+    def pairs(frame):
+        return set(zip(frame["user"], frame["item"], strict=True))
+
+    had, first = pairs(pandas.read_csv("orders.csv")), pandas.read_csv("candidates.csv")
+    assert first["user"].value_counts().tolist() == [10] * 200
+    daily = pandas.read_parquet("candidates.parquet")
+    assert set(daily["item"]) == set(Path("in-stock.txt").read_text().split())
+    assert not (pairs(first) | pairs(daily)) & had
+
+    again = pandas.read_csv("again.csv")
+    assert pairs(again.query("reason == 'bought before'")) == pairs(again) & had != set()
+
+    visitors = pandas.read_csv("visitors.csv")
+    assert set(visitors["source"]) == {"history"}
+    assert visitors["item"].tolist() == names["lists"]["item"]
+
+    assert pairs(pandas.read_csv("new.csv")) == {(user, new) for user, _ in had for new in ("kettle", "mug")}
+    assert all(row in Path("table.md").read_text() for row in ("runs/a", "runs/mf", "popularity"))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "experiments/README.md"],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!http)(.+?)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall("^#+ (.*)", prose(target).lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], link
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
