@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 from threadpoolctl import ThreadpoolController
@@ -15,6 +15,17 @@ from ncf_jax.parallel.devices import usable_cores
 Task, Result = TypeVar("Task"), TypeVar("Result")
 
 MOST_THREADS = 8
+
+
+class cached(Generic[Result]):
+    """A `cached_property` without a lock. In Python 3.11 that one makes each batch wait for all others."""
+
+    def __init__(self, compute: Callable[[Any], Result]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: Any, _: Any = None) -> Result:
+        value: Result = vars(owner).setdefault(self._compute.__name__, self._compute(owner))
+        return value
 
 
 def in_order(function: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:

@@ -1,7 +1,6 @@
 """A batch of users with what is known of each: the one form in which a model, a baseline or a re-ranker meets them."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -11,6 +10,7 @@ from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.data.splits import Split
 from ncf_jax.data.vocabulary import UNKNOWN
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import OwnItems
 from ncf_jax.ranking.lists import Rows
 
@@ -60,7 +60,7 @@ class Users:
         cart = None if self.cart is None else self.cart.of_users(which)
         return replace(self, rows=self.rows[which], given=given, rejections=rejections, cart=cart)
 
-    @cached_property
+    @cached
     def stored(self) -> Pairs:
         """Their pairs in the split."""
         if self.split.task.by_events and self.split.part_events:
@@ -68,7 +68,7 @@ class Users:
         first, *others = (getattr(self.split, part).of_users(np.maximum(self.rows, 0)) for part in self.parts)
         return self._of_known(first.union(*others))
 
-    @cached_property
+    @cached
     def events(self) -> Events:
         """Stored and then given. A given event without a date counts as the very latest, in a basket of its own."""
         stored, given = self._stored_events, self.given
@@ -81,11 +81,11 @@ class Users:
             given = replace(given, times=np.maximum(times, latest[given.users()] + 1 + baskets))
         return stored.followed_by(given)
 
-    @cached_property
+    @cached
     def own(self) -> OwnItems:
         return OwnItems.of(self.events)
 
-    @cached_property
+    @cached
     def seen(self) -> Pairs:
         """What they have had. Where only some types of event are targets, only those count."""
         task = self.split.task
@@ -95,7 +95,7 @@ class Users:
             )
         return self.stored.bare().union(self.given.bare().merged()) if self.given else self.stored.bare()
 
-    @cached_property
+    @cached
     def rejected(self) -> Pairs:
         """What they have disliked or wholly returned, and have not taken again in the given events either."""
         stored = self.split.rejected(self.rows, self.parts) if self.rejections is None else self.rejections
@@ -106,7 +106,7 @@ class Users:
         )
         return stored.where(~taken.contains(stored.users(), stored.items))
 
-    @cached_property
+    @cached
     def hidden(self) -> Pairs:
         """What must not be listed."""
         hidden = self.rejected.union(self.cart) if self.cart else self.rejected
@@ -114,7 +114,7 @@ class Users:
             return hidden
         return self.seen.union(hidden) if hidden else self.seen
 
-    @cached_property
+    @cached
     def _stored_events(self) -> Events:
         return self._of_known(self.split.events(*self.parts, users=np.maximum(self.rows, 0)))
 

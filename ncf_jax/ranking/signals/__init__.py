@@ -7,6 +7,7 @@ import numpy as np
 
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.parallel import threads
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import Columns, EventLog, ItemCounts
 from ncf_jax.ranking.inputs import PairInputs, Shared
 from ncf_jax.ranking.signals import (
@@ -20,7 +21,7 @@ from ncf_jax.ranking.signals import (
     repeats,
     similarity,
 )
-from ncf_jax.ranking.signals.contract import Batch, Signal, cached
+from ncf_jax.ranking.signals.contract import Batch, Signal
 
 SIGNALS: dict[str, type[Signal]] = {
     "model": model.ModelScore,

@@ -1,8 +1,7 @@
 """What a signal is given, and what it gives."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,23 +9,12 @@ from numpy.typing import NDArray
 from ncf_jax.data.arrays import Arrays
 from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import Columns, EventLog, ItemCounts
 from ncf_jax.ranking.lists import USUAL_LENGTH, Eligible, best_pairs
 from ncf_jax.ranking.search import Context, Search
 
-T = TypeVar("T")
 LATEST_ITEMS = 8
-
-
-class cached(Generic[T]):
-    """A `cached_property` without a lock. In Python 3.11 that one makes each batch wait for all others."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute = compute
-
-    def __get__(self, owner: Any, _: Any = None) -> T:
-        value: T = vars(owner).setdefault(self._compute.__name__, self._compute(owner))
-        return value
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ import numpy as np
 from ncf_jax.data import arrays
 from ncf_jax.data.events import Events
 from ncf_jax.data.pairs import Pairs, starts_of_runs
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import Columns, EventLog, OwnItems
 from ncf_jax.ranking.lists import best_pairs
-from ncf_jax.ranking.signals.contract import LATEST_ITEMS, Fitted, Signal, cached, look_up
+from ncf_jax.ranking.signals.contract import LATEST_ITEMS, Fitted, Signal, look_up
 
 # It counts so many events after each, among about so many events of the log, and keeps each item's best.
 WINDOW, MOST_EVENTS, NEIGHBOURS = 3, 4_000_000, 32

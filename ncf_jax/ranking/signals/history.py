@@ -3,8 +3,9 @@
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import HALF_LIVES, Clock, Columns, by_type, decayed
-from ncf_jax.ranking.signals.contract import Signal, cached
+from ncf_jax.ranking.signals.contract import Signal
 from ncf_jax.shapes import Float
 
 _UNITS = ("time", "baskets")

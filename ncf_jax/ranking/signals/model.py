@@ -3,9 +3,10 @@
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import Columns
 from ncf_jax.ranking.lists import NO_ITEM, Lists
-from ncf_jax.ranking.signals.contract import Signal, cached
+from ncf_jax.ranking.signals.contract import Signal
 from ncf_jax.shapes import Float
 
 _LOWEST = -1e4

@@ -11,10 +11,11 @@ from scipy.sparse import csr_array
 
 from ncf_jax.data import arrays
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking import neighbours
 from ncf_jax.ranking.counts import Columns, EventLog, OwnItems
 from ncf_jax.ranking.lists import best_pairs
-from ncf_jax.ranking.signals.contract import Fitted, Signal, cached, look_up
+from ncf_jax.ranking.signals.contract import Fitted, Signal, look_up
 from ncf_jax.shapes import Float
 
 LONGEST_HISTORY, MOST_PRODUCTS = 200, 150_000_000
