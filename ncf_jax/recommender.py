@@ -81,7 +81,7 @@ class Recommender:
     def __repr__(self) -> str:
         sizes = f"{len(self.users):,} users, {len(self.items):,} items"
         origin = f" of {self._run.path}" if self._run.path else ""
-        return f"<Recommender{origin}: {'; '.join(filter(None, [sizes, self._run.checkpoint]))}>"
+        return f"<Recommender{origin}: {'; '.join(filter(None, [sizes, self._run.describe(self._model)]))}>"
 
     @property
     def users(self) -> Vocabulary:
@@ -314,7 +314,11 @@ class Recommender:
             overwrite: Replace an earlier export there. A folder that holds anything else is never replaced.
         """
         run = self._run
-        origin = {"run": run.path and str(run.path), "run_id": run.id, "checkpoint": run.checkpoint}
+        origin = {
+            "run": run.path and str(run.path),
+            "run_id": run.id,
+            "checkpoint": run.describe(self._model),
+        }
         return export.export(self._model, files.local_path(out), origin, overwrite=overwrite)
 
     def _audiences(

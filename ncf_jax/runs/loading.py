@@ -57,6 +57,10 @@ class RunInfo:
     lineage: Lineage | None = None
     doubt: str | None = None
 
+    def describe(self, model: Model) -> str | None:
+        """Where its weights are from. `checkpoint` alone names the model that is evaluated."""
+        return f"{self.checkpoint}, then caught up with all events" if model.earlier else self.checkpoint
+
     def settings(self) -> dict[str, Any]:
         """With the name of the user's own code in place of each setting that it replaced."""
         return self.config.flat() | {name: signature["name"] for name, signature in self.custom.items()}

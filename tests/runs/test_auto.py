@@ -142,6 +142,14 @@ def test_lists_know_the_latest_events_and_evaluation_does_not(run):
 
 
 @pytest.mark.filterwarnings("ignore::ncf_jax.NcfWarning")
+def test_an_export_says_that_it_has_learnt_the_test(run, tmp_path):
+    model = ncf.load(run, devices=1)
+    assert "caught up" in repr(model)
+    assert "caught up" in model.export(tmp_path / "served")["checkpoint"]
+    assert "caught up" not in model.tested.export(tmp_path / "tested")["checkpoint"]
+
+
+@pytest.mark.filterwarnings("ignore::ncf_jax.NcfWarning")
 def test_figures_on_validation_come_from_before_the_refit():
     model = ncf.train(distinct(), model="gmf", refit="validation", **QUICK)
     expected = model.history[0]["validation"]["ndcg@10"]
