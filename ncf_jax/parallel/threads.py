@@ -12,7 +12,8 @@ from threadpoolctl import ThreadpoolController
 
 from ncf_jax.parallel.devices import usable_cores
 
-Task, Result = TypeVar("Task"), TypeVar("Result")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 MOST_THREADS = 8
 

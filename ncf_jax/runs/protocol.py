@@ -67,7 +67,7 @@ class Protocol:
             model.split, self.on, self._config(info.config.evaluation), **self._targets()
         )
         baselines = Baselines(model.split, evaluator.history, model.popularity)
-        origin = {"data": info.source, "checkpoint": reason}
+        origin: dict[str, Any] = {"data": info.source, "checkpoint": reason}
         return report(self._fitted(evaluator), model.second_stage or model, baselines, **origin)
 
     def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
@@ -85,7 +85,7 @@ class Protocol:
             baselines = Baselines(model.split, translation.parts, model.popularity, translate)
             scoring = translate(model.second_stage or model, is_personal=True)
             evaluations.append(
-                report(evaluator, scoring, baselines, data=log.source, checkpoint=info.checkpoint)
+                report(evaluator, scoring, baselines, data=log.source, checkpoint=info.describe(model))
             )
         return evaluations
 
