@@ -90,7 +90,7 @@ def report(
             _baseline_values={name: found.per_user for name, found in zip(others, figures, strict=True)},
             baselines=dict(zip(list(others)[1:], means, strict=True)),
             breakdown=breakdown,
-            first_stage=first_stage and evaluator.metrics(first_stage),
+            first_stage=evaluator.metrics(first_stage) if first_stage else None,
             _lists=own.lists,
         )
 

@@ -110,7 +110,7 @@ def load(
         unrefit = cache(lambda: replace(read(model_of(stored, validated(stored))), **second_stage))
         model = replace(model, unrefit=unrefit)
     if not checkpoint and any(phase.catches_up for phase in run.plan.phases):
-        both = second_stage | {"unrefit": model.unrefit}
+        both: dict[str, Any] = second_stage | {"unrefit": model.unrefit}
         model = replace(model, earlier=lambda: replace(read(model_of(stored)), **both))
     return model, RunInfo(
         run.config,

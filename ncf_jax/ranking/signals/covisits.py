@@ -29,7 +29,7 @@ class Covisits(Signal):
         events = split.events(*log.parts, users=sample).bare()
         counted = _count(own := OwnItems.of(events), count)
         best = best_pairs(counted, np.asarray(counted.values), NEIGHBOURS)
-        shares = best.values / (np.bincount(own.pairs.items, None, count)[best.users()] + 3)
+        shares = np.asarray(best.values) / (np.bincount(own.pairs.items, None, count)[best.users()] + 3)
         return Fitted(arrays=arrays.flatten(neighbours=replace(best, values=shares.astype("f"))))
 
     def propose(self) -> Pairs:

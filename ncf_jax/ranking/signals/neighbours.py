@@ -59,9 +59,9 @@ class Neighbours(Signal):
 
     def columns(self, pairs: Pairs) -> Columns:
         found = neighbours.pairs_of(self._scores.multiply(self._matrix(pairs.bare()))).by_item()
-        scores = look_up({"scores": found.values}, found, pairs)["scores"]
+        scores = look_up({"scores": np.asarray(found.values)}, found, pairs)["scores"]
         degrees, best = self.batch.counts.arrays["degrees"][pairs.items], self._best[pairs.users()] + 1e-12
-        columns = {}
+        columns: Columns = {}
         for name, power in POWERS.items():
             weighted = scores * degrees ** (POWERS["neighbours"] - power)
             columns |= {name: np.log1p(1000 * weighted), f"{name}_share": weighted / best}
