@@ -89,7 +89,8 @@ class _Histories:
 def _links(ranges: Iterable[_Histories], items: Rows) -> _Links:
     """Two items are linked by their common users, of whom the broad ones count less."""
     shared: Any = 0
-    degrees, demand, users = np.float32(1), np.zeros((2, len(items))), 0
+    degrees: Any = 1
+    demand, users = np.zeros((2, len(items))), 0
     for some in ranges:
         interest = some.interest
         shared += interest.T @ (interest[:, items] / np.sqrt(interest.sum(1)[:, None] + 3))
@@ -160,7 +161,7 @@ def _fit(whole: _Histories) -> dict[str, float]:
     before = _Histories(
         events.where(is_old), (whole.ages[is_old] - 1).clip(0), whole.is_target[is_old], whole.num_items
     )
-    draws = random.permutation(before.events.items[before.ages < 2])
+    draws = random.permutation(before.events.items[before.ages < before.ages.min(initial=np.inf) + 2])
     items = draws[np.sort(np.unique(draws, return_index=True)[1])[:ITEMS_FITTED]]
 
     labels = whole.totals(whole.is_target & ~is_old, items).toarray() > 0

@@ -58,7 +58,7 @@ class Baskets:
         if not are_real:
             grouped = Events(events.offsets, events.items, -(events.places_from_end() // EVENTS_IN_A_ROW))
         starts = grouped.basket_starts()
-        lines, count = np.cumsum(starts) - 1, np.count_nonzero(starts)
+        lines, count = np.cumsum(starts) - 1, int(starts.sum())
         counts = random.random(len(events)) * np.bincount(lines)[lines] < LONGEST
         items = Pairs.of(lines[counts], events.items[counts], count)
         ages = -times[starts] if split.has_dates else grouped.later_baskets()[starts]
@@ -77,7 +77,7 @@ def has_baskets(split: Split, parts: tuple[str, ...]) -> bool:
     rows = np.arange(0, len(split.users), len(split.users) // 2000 + 1)
     events = targets(split, split.events(*parts, users=rows))
     starts = events.basket_starts()
-    sizes = Pairs.of(np.cumsum(starts) - 1, events.items, np.count_nonzero(starts)).counts()
+    sizes = Pairs.of(np.cumsum(starts) - 1, events.items, int(starts.sum())).counts()
     return bool(sizes[sizes > 1].sum() > LEAST_SHARE * sizes.sum())
 
 

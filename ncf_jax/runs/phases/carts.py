@@ -53,11 +53,14 @@ class Carts(Phase):
 
 
 def save(run: Path, network: CartNetwork | None, counts: BasketCounts, trained_on: tuple[str, ...]) -> None:
-    weights = network and jax.tree.map(np.ndarray.tolist, [list(network.scaling), network.params])
+    described = network and [
+        network.names,
+        *jax.tree.map(np.ndarray.tolist, [[*network.scaling], network.params]),
+    ]
     with files.replacing(run / CARTS) as partial:
         content = store.write_arrays(counts.arrays().items(), partial)
         content |= {"format": FORMAT, "parts": countable(trained_on)}
-        files.write_sealed(partial / MANIFEST, content | {"network": network and [network.names, *weights]})
+        files.write_sealed(partial / MANIFEST, content | {"network": described})
 
 
 def load(run: Path) -> Completion:
