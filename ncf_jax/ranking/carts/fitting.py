@@ -20,8 +20,8 @@ SAMPLED = 48  # of a cart's candidates, with the hidden item
 
 def fit(baskets: Baskets, split: Split, parts: tuple[str, ...], seed: int) -> CartNetwork | None:
     """None if there are too few baskets to do better than fixed weights."""
-    held_out = min(int(HELD_OUT * len(baskets)), MOST_BASKETS)
-    if held_out < FEWEST_BASKETS:
+    held_out = int(np.clip(HELD_OUT * len(baskets), FEWEST_BASKETS, MOST_BASKETS))
+    if 4 * held_out > len(baskets):
         return None
     counts = BasketCounts.of(baskets.take(np.arange(held_out, len(baskets))), split)
     random = np.random.default_rng(seed)
