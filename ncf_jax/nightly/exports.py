@@ -33,7 +33,8 @@ class Exports:
             day = _read(data, config)
             digest = arrays.fingerprint(arrays.checksums(flat(day)))
             return cls({} if digest in taken else {digest: day}, taken | {digest: None}, config)
-        new, taken, stamps = {}, dict(taken), {tuple(stamp) for stamp in taken.values() if stamp}
+        new: dict[str, File] = {}
+        taken, stamps = dict(taken), {tuple(stamp) for stamp in taken.values() if stamp}
         for file in (file for path in paths for file in sources.find(os.path.expanduser(path))):  # noqa: PTH111
             if (stamp := files.stamp(file.path)) in stamps:
                 continue

@@ -54,7 +54,8 @@ class Gate:
 
     def judge_run(self, path: Path) -> None:
         """The model that is served has no data that it has not learnt, so it need only fit the new rows."""
-        model, objections = self._load(path), []
+        model = self._load(path)
+        objections: list[str] = []
         *self._days, last = self._days or [Day()]
         if held_out := HeldOut.of(path, model, self.custom):
             figures, objections = held_out.judge(self._earlier)

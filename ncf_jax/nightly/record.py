@@ -66,7 +66,8 @@ class Record:
             return None
         stored = files.read_sealed(run / RECORD, newest_format=FORMAT)
         del stored["format"]
-        return cls(**stored | {"days": [Day(**day) for day in stored["days"]]})
+        stored["days"] = [Day(**day) for day in stored["days"]]
+        return cls(**stored)
 
     def save(self, run: Path) -> None:
         files.write_sealed(run / RECORD, {"format": FORMAT} | asdict(self))
