@@ -296,11 +296,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--peer-factors", type=int, nargs="+", help="widths for the peers to choose from on DATA"
     )
+    parser.add_argument("--alpha", type=float, help="for ncf_jax on the generated log, in place of its rule's")
     options = parser.parse_args(arguments)
     if not options.data and not options.scale:
         parser.error("name some DATA, or a --scale above 0")
     sets = [stored(source, options.out) for source in options.data]
     sets += [generated(options.scale, options.out)] if options.scale else []
+    if options.scale and options.alpha:
+        sets[-1] = sets[-1]._replace(flags=(*sets[-1].flags, "--alpha", str(options.alpha)))
     if "quality" in options.only:
         quality(sets, options)
     if "whole" in options.only and options.scale:
