@@ -296,7 +296,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--peer-factors", type=int, nargs="+", help="widths for the peers to choose from on DATA"
     )
-    parser.add_argument("--alpha", type=float, help="for ncf_jax on the generated log, in place of its rule's")
+    parser.add_argument(
+        "--alpha", type=float, help="for ncf_jax on the generated log, in place of its rule's"
+    )
     options = parser.parse_args(arguments)
     if not options.data and not options.scale:
         parser.error("name some DATA, or a --scale above 0")
