@@ -104,10 +104,6 @@ class SecondStage:
             pieces.append(Pairs(pairs.offsets, pairs.items, values=self.reranker.rank(found.inputs(pairs))))
         return Pairs.concatenated(pieces)
 
-    def top_k(self, context: Context, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
-        scored: Any = self.scored(context, excluded, k, eligible)
-        return Lists.best_of(scored, scored.values, k)
-
     def competitors(
         self, context: Context, excluded: Pairs, k: int, eligible: Eligible = None
     ) -> tuple[Lists, NDArray[Any]]:

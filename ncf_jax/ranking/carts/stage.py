@@ -15,7 +15,7 @@ from ncf_jax.parallel.placement import padded
 from ncf_jax.ranking.carts.baskets import targets
 from ncf_jax.ranking.carts.candidates import CARTS_AT_ONCE, MOST_EVENTS, Candidates, Columns
 from ncf_jax.ranking.carts.counts import BasketCounts
-from ncf_jax.ranking.lists import NO_ITEM, Eligible, Lists, Rows
+from ncf_jax.ranking.lists import NO_ITEM, Eligible, Rows
 from ncf_jax.ranking.programs import once
 from ncf_jax.ranking.search import Context
 from ncf_jax.ranking.vectors import Vectors
@@ -81,10 +81,6 @@ class CartStage:
             pairs = pairs.union(also.of_users(some)) if also else pairs
             pieces.append(Pairs(pairs.offsets, pairs.items, values=self._scores(found.columns(pairs))))
         return Pairs.concatenated(pieces)
-
-    def top_k(self, context: Context, excluded: Pairs, k: int, eligible: Eligible = None) -> Lists:
-        scored: Any = self.scored(context, excluded, k, eligible)
-        return Lists.best_of(scored, scored.values, k)
 
     def pair_scores(self, context: Context, pairs: Pairs) -> NDArray[np.float32]:
         columns = (found.columns(pairs.of_users(some)) for some, found in self._batches(context))
