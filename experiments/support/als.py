@@ -49,7 +49,7 @@ def fit(tool: str, pairs: Path, setting: Row, rows: np.ndarray, kept: Sequence[i
         yield Fit(seconds, whole, peak, rows, Path(out))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Product(FunctionScoring):
     """Scores by the factors of the users in `rows` and of all items. Sampled candidates cost only their own scores."""
 
@@ -61,7 +61,7 @@ class Product(FunctionScoring):
         def vectors_of(some: np.ndarray) -> np.ndarray:
             return users[rows.searchsorted(some)]
 
-        return cls(lambda some: vectors_of(some) @ items.T, len(items), vectors_of, items)
+        return cls(lambda some: vectors_of(some) @ items.T, len(items), vectors_of=vectors_of, items=items)
 
     def pair_scores(self, users: np.ndarray, pairs: Pairs) -> np.ndarray:
         lists = zip(self.vectors_of(users), np.split(pairs.items, pairs.offsets[1:-1]), strict=True)

@@ -99,7 +99,7 @@ class Estimate:
         """Without the data. A device holds its tables, all factors of both sides, and a few chunks' vectors."""
         count, tables = placement.devices.count, _bytes(net.outline())[0]
         vectors = net.num_users + net.num_items + 6 * placement.devices.hardware.pairs_per_chunk
-        factors = 4 * net.factors * vectors
+        factors = 4.0 * net.factors * vectors
         if placement.tables.axis is None and count > 1:  # whole tables are divided, and gathered anew
             factors += tables * (1 + 1 / count)
         parts = {"tables": tables / (1 if placement.tables.axis is None else count), "factors": factors}

@@ -66,7 +66,7 @@ class LeastSquares(Phase):
             pairs = segments.by_item(pairs, job.net.num_items, pool)
             has_pairs[ITEMS], of_items = pairs.counts() > 0, arrange(pairs)
             del pairs  # before the solver takes its memory
-            self._mean_degree = np.float32(weight / np.count_nonzero(has_pairs[ITEMS]))
+            self._mean_degree = weight / int(np.count_nonzero(has_pairs[ITEMS]))
 
             params = params if step else self._first_params(params, has_pairs)
             counts = job.net.num_users, job.net.num_items
