@@ -28,7 +28,7 @@ def phases_of(model):
 
 
 def test_the_default_solves_and_then_fine_tunes_and_beats_popularity(log):
-    model = ncf.train(log, preset="fast", **ONE)
+    model = ncf.train(log, **ONE)
     assert phases_of(model) == ["least-squares", "sgd", "sgd"]
     assert (model.history[0]["step"], all("validation" in line for line in model.history)) == (3, True)
     result = model.evaluate()
@@ -146,8 +146,8 @@ def test_a_derived_recency_is_not_handed_to_a_log_without_times(trained, log):
 
 
 def test_without_validation_there_is_no_fine_tuning_unless_it_is_asked_for(log):
-    assert phases_of(ncf.train(log, preset="fast", split="none", **ONE)) == ["least-squares"]
-    assert phases_of(ncf.train(log, preset="fast", split="none", epochs=1, **ONE)) == ["least-squares", "sgd"]
+    assert phases_of(ncf.train(log, split="none", **ONE)) == ["least-squares"]
+    assert phases_of(ncf.train(log, split="none", epochs=1, **ONE)) == ["least-squares", "sgd"]
 
 
 def test_a_large_log_is_fine_tuned_on_a_sample(trained):
