@@ -1,4 +1,4 @@
-"""The manual's recipes for steering, an A/B test and a scorer of one's own, as they are printed."""
+"""The manual's recipes for a service, steering, an A/B test and a scorer of one's own, as they are printed."""
 
 import json
 import re
@@ -34,6 +34,14 @@ def folder(tmp_path, monkeypatch, trained, item_files):
     Path("items.csv").symlink_to(item_files[1])
     yield tmp_path
     sys.modules.pop("scorers", None)
+
+
+def test_the_service(folder, serving):
+    _, serve, (address, _, body) = commands("service.md", "The HTTP service")
+    with serving(*serve[1:]) as client:
+        answer = client.post(httpx.URL(f"http://{address}").path, content=body).json()
+    expected = ncf.load("runs/shop", devices=1).recommend("u17", 3, keep_seen=True)
+    assert [row["item"] for row in answer["items"]] == expected["item"]
 
 
 def test_steering(folder, command):
