@@ -23,6 +23,7 @@ FEWEST_FACTORS, MOST_FACTORS, ROWS_FOR_HALF_THE_FACTORS = (
     4_000_000,
 )
 RECENCY, PAIRS_FOR_A_WEAK_PENALTY = 4.0, 500_000
+VERY_SPARSE, MOST_ALPHA_GROWTH = 5e-4, 3.3  # below that density, validation asks for more confidence
 FEWEST_TO_RERANK = 100  # users
 FAST = ("auto", "fast")  # the presets whose model is that of the declared defaults
 FEW_ROWS, MANY_ROWS, MANY_PAIRS = 100_000, 500_000, 25_000_000
@@ -124,7 +125,9 @@ def _is_well_determined(config: Config, facts: Facts) -> bool:
 def _alpha(config: Config, facts: Facts) -> float | None:
     users, items, pairs, *_ = facts.size
     factor = 0.7 if _is_well_determined(config, facts) else 0.5
-    return factor * math.sqrt(users * items / pairs) if _solves(config) else None
+    density = pairs / (users * items)
+    factor *= min(max(VERY_SPARSE / density, 1) ** 0.75, MOST_ALPHA_GROWTH)
+    return factor / math.sqrt(density) if _solves(config) else None
 
 
 def _ridge(config: Config, facts: Facts) -> float | None:
