@@ -45,8 +45,9 @@ class Exports:
                 continue
             with archives.readable(file.name):
                 digest = arrays.fingerprint({"": files.checksum(file.path), **file.partitions})
-            new |= {} if digest in taken else {digest: file}
-            taken[digest] = stamp
+            if digest not in new:  # or the stamp would be that of a copy, and not of the file that is read
+                new |= {} if digest in taken else {digest: file}
+                taken[digest] = stamp
         return cls(new, taken, config)
 
     def without_history(self, split: Split) -> "Exports":

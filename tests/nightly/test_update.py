@@ -54,6 +54,9 @@ def test_copies_other_formats_and_empty_days_are_nothing_new(updated, enter, ord
     with pytest.warns(ncf.NcfWarning, match="is empty"):
         assert not ncf.update(LINK, "exports", **ONE).is_new
     assert not ncf.update(LINK, orders(47, 49), **ONE).is_new
+    for name in ("again.csv", "again (1).csv"):  # two new files with one content
+        orders(48, 49).to_csv(f"exports/{name}", index=False)
+    assert not ncf.update(LINK, "exports", **ONE).is_new
     assert runs() == [SECOND, "first"]
 
 
