@@ -11,6 +11,7 @@ from ncf_jax.data import arrays, merging
 from ncf_jax.data.interactions import PARTS, Interactions, flat
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import DataError, warn
+from ncf_jax.nightly.erasure import Erased
 from ncf_jax.readers import archives, reading, sources
 from ncf_jax.readers.table import EmptyError, File
 
@@ -50,14 +51,16 @@ class Exports:
                 taken[digest] = stamp
         return cls(new, taken, config)
 
-    def without_history(self, split: Split) -> "Exports":
-        """Without the sources whose pairs a first run has all. Where rows have no times, nothing else tells."""
+    def without_history(self, split: Split, erased: Erased) -> "Exports":
+        """Without the sources whose pairs a run has all, or has erased. Without times, nothing else tells."""
 
         def is_history(source: Any) -> bool:
             if (day := replace(self, new={"": source}).read()) is None:
                 return True
             rows = split.users.rows(day.users), split.items.rows(day.items)
-            return bool(len(day) and merging.found_in(split, PARTS, day.pairs, *rows).pair.all())
+            users, items = erased.keeps("users", day.users), erased.keeps("items", day.items)
+            pairs = day.pairs.where(users[day.pairs.users()] & items[day.pairs.items])
+            return bool(len(pairs) and merging.found_in(split, PARTS, pairs, *rows).pair.all())
 
         with console.silenced():
             return replace(

@@ -205,7 +205,7 @@ class _Night:
     def _day(self) -> Interactions | None:
         exports = self.exports
         if exports.new and not self.chain.record.exports and self._split.train.times is None:
-            exports = exports.without_history(self._split)
+            exports = exports.without_history(self._split, self.erased)
         day = exports.read()
         exports.require_unchanged()
         if day is None:

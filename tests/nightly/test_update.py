@@ -174,16 +174,17 @@ def test_erased_ids_leave_the_features_and_the_negative_events(orders, tmp_path)
     assert not ncf.update(link, item_features=items, **erased, **ONE).is_new
 
 
-def test_a_log_without_times_takes_each_file_once(orders, tmp_path):
+def test_a_log_without_times_takes_each_file_once_also_after_an_erasure(orders, tmp_path):
     (exports := tmp_path / "exports").mkdir()
     orders(*range(6))[["user", "item"]].to_csv(exports / "history.csv", index=False)
     settings = {"preset": "fast", "factors": 8, "epochs": 0, "repeats": "count"}
     ncf.train(exports, tmp_path / "first", **settings, **ONE)
     (tmp_path / "current").symlink_to("first")
+    ncf.update(tmp_path / "current", erase_users=["customer-007"], **ONE)
     orders(7)[["user", "item"]].to_csv(exports / "day.csv", index=False)
     assert [ncf.update(tmp_path / "current", exports, **ONE).is_new for _ in range(2)] == [True, False]
     split = Run.open(tmp_path / "current").split()
-    assert split.joined("train", "validation", "test").values.sum() == 700
+    assert split.joined("train", "validation", "test").values.sum() == sum(orders(*range(8)).user != "customer-007")
 
 
 def test_a_run_of_the_first_release_is_updated_with_its_settings(tmp_path):
