@@ -65,15 +65,16 @@ class Chain:
         """Oldest first, with those that the link was moved back from. A copy of one is none."""
         chain, found = self.record.chain, {}
         _, first, first_id = chain
-        for path in self.run.path.parent.iterdir():
-            with suppress(StorageError, OSError):
-                if path.is_symlink():
-                    continue
-                if path.name == first and Run.open(path).id == first_id:
-                    found[path] = Record(chain, first)
-                elif (record := Record.open(path)) and record.chain == chain and record.name == path.name:
-                    found[path] = record
+        with suppress(StorageError, OSError):
+            if not (path := self.run.path.with_name(first)).is_symlink() and Run.open(path).id == first_id:
+                found[path] = Record(chain, first)
+        found |= {path: other for path, other in self._records() if (other.chain, other.name) == (chain, path.name)}
         return dict(sorted(found.items(), key=lambda member: member[1].number))
+
+    def erased(self) -> list[dict[str, list[int]]]:
+        """By any update of this link, also if it has since been pointed at a copy or at a run trained anew."""
+        others = (other for _, other in self._records() if other.chain[0] == self.record.chain[0])
+        return [record.erased for record in (self.record, *others)]
 
     def unfinished(self, inputs: str | None) -> Path:
         """The folder of the run with these inputs. One that was begun with others is removed."""
@@ -126,6 +127,12 @@ class Chain:
                 self._remove(path)
                 deleted.append(path)
         return deleted
+
+    def _records(self) -> Iterator[tuple[Path, Record]]:
+        for path in self.run.path.parent.iterdir():
+            with suppress(StorageError, OSError):
+                if not path.is_symlink() and (record := Record.open(path)):
+                    yield path, record
 
     def _remove(self, path: Path) -> None:
         """What a kill leaves of it lies where the next update removes it."""

@@ -109,7 +109,7 @@ def update(
 
     devices, machine = processes.start(device_config), settings | {"devices": device_config.devices}
     with console.silenced(quiet), memory.explained(), Chain.open(files.run_path(link)) as chain:
-        erased = Erased.of([chain.record.erased, *(other.erased for other in chain.members().values())], ids)
+        erased = Erased.of(chain.erased(), ids)
         exports = Exports.find(data, chain.record.exports, chain.run.config.read.further(reading))
         night = _Night(chain, exports, erased, described, custom, devices, machine)
         night.warn_of_unknown(ids)

@@ -12,7 +12,9 @@ import pytest
 import ncf_jax as ncf
 from ncf_jax import files
 from ncf_jax.data import merging
+from ncf_jax.data.vocabulary import Vocabulary
 from ncf_jax.nightly.chain import Chain
+from ncf_jax.nightly.erasure import Erased
 from ncf_jax.runs.folder import Run
 
 ONE = {"devices": 1, "quiet": True}
@@ -138,6 +140,12 @@ def test_the_manuals_recipes_erase_for_good(updated, enter, orders, command):
     assert holders("runs/first", "customer-007")
     assert not holders(LINK, "customer-007")
     assert not Run.open(LINK).lineage.sources
+
+    shutil.copytree("runs/first", "runs/anew")
+    subprocess.run(["ln", "-sfn", "anew", LINK], check=True)
+    with Chain.open(LINK) as chain:
+        assert not Erased.of(chain.erased(), {}).keeps("users", Vocabulary.of(["customer-007"])).any()
+    shutil.rmtree("runs/anew")
 
     # Neither a rollback nor an export that is read again brings them back.
     subprocess.run(["ln", "-sfn", SECOND, LINK], check=True)
