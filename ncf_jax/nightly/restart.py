@@ -1,6 +1,7 @@
 """How an update trains: as the first run's command would on the whole log, but from the old factors where it may."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 from ncf_jax.config.data import ReadConfig
@@ -8,6 +9,7 @@ from ncf_jax.config.run import Config
 from ncf_jax.data.features import Features
 from ncf_jax.data.interactions import PARTS, Interactions
 from ncf_jax.data.splits import Split
+from ncf_jax.data.splitting import Learnt
 from ncf_jax.runs.folder import LEAST_SQUARES, Run
 from ncf_jax.runs.transfer import Source
 from ncf_jax.runs.warm_start import SOLVED, SOURCES, WarmStart
@@ -38,16 +40,26 @@ class Restart(WarmStart):
         return set(self.found)
 
     def settled(self, split: Split, config: Config) -> WarmStart:
-        """With the factors that the old run solved on train alone, if that ended before all that is now held out."""
-        old, earlier = self.old, self.earlier
-        are_solved = config.train.start == "least-squares" and old.checkpoints(LEAST_SQUARES).steps()
-        if not (earlier and are_solved) or split.features or config.model != old.config.model:
+        """With the old factors, unless they have learnt something that is now held out."""
+        if not (warm := self._warm(config)) or split.features or config.model != self.old.config.model:
             return self
-        learnt = earlier.entries("train").times
-        held_out = [entries.times for entries in map(split.entries, PARTS[1:]) if len(entries)]
-        if any(times is None or times.min() <= learnt.max() for times in held_out):
-            return self
-        return replace(self, sources={SOLVED: Source.solved(old, earlier)})
+        leaks = (warm._learnt(split, split.entries(part), split.task.by_events).any() for part in PARTS[1:])
+        return self if any(leaks) else warm
+
+    def _warm(self, config: Config) -> WarmStart | None:
+        """From the factors that the old run solved on train alone."""
+        are_solved = config.train.start == "least-squares" and self.old.checkpoints(LEAST_SQUARES).steps()
+        return replace(self, sources={SOLVED: self._solved}) if self.earlier and are_solved else None
+
+    @cached_property
+    def _solved(self) -> Source:
+        assert self.earlier
+        return Source.solved(self.old, self.earlier)
+
+    def _stays_in_train(self, data: Interactions, config: Config) -> Learnt | None:
+        """Where single pairs are held out, a few that the old factors have learnt would be: those of short histories."""
+        by_pairs = not (config.split.horizon or config.split.target or config.split.split == "time")
+        return partial(warm._learnt, data) if by_pairs and (warm := self._warm(config)) else None
 
     def _features(self, given: dict[str, Any], data: Interactions, config: Config) -> dict[str, Features]:
         return self.found

@@ -144,7 +144,7 @@ class WarmStart:
         )
         if appended_to and (settings.horizon or settings.target):
             settings = replace(settings, split="none")
-        learnt = partial(self._learnt, data) if self.sources else None
+        learnt = self._stays_in_train(data, config)
         split = splitting.split(data, settings, validates=validates and not appended_to, learnt=learnt)
         split = splits.with_features(split, found)
         return appending.with_new_pairs(split, appended_to) if appended_to else split
@@ -174,7 +174,10 @@ class WarmStart:
             given, earlier, data, config.features, may_be_partial=is_append, for_cold_items=is_cold
         )
 
-    def _learnt(self, data: Interactions, held_out: Ragged, are_events: bool) -> NDArray[np.bool_]:
+    def _stays_in_train(self, data: Interactions, config: Config) -> splitting.Learnt | None:
+        return partial(self._learnt, data) if self.sources else None
+
+    def _learnt(self, data: Interactions | Split, held_out: Ragged, are_events: bool) -> NDArray[np.bool_]:
         """What an earlier run was trained on. A later repeat of that is new as an event, but not as a pair."""
         learnt = np.zeros(len(held_out), bool)
         for source in self.sources.values():

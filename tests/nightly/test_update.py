@@ -195,6 +195,22 @@ def test_a_log_without_times_takes_each_file_once_also_after_an_erasure(orders, 
     assert split.joined("train", "validation", "test").values.sum() == sum(orders(*range(8)).user != "customer-007")
 
 
+@pytest.mark.parametrize("split", [{}, {"split": "random", "test_share": 0.4}, {"horizon": "next"}])
+def test_any_split_starts_from_the_old_factors_and_holds_out_nothing_that_they_learnt(orders, tmp_path, split):
+    rows, link = orders(*range(4)).drop_duplicates(["user", "item"]).drop(columns="quantity"), tmp_path / "current"
+    settings = {"preset": "fast", "factors": 8, "epochs": 0, "rerank": False}
+    old = ncf.train(rows[:250], tmp_path / "first", **split, **settings, **ONE).split
+    link.symlink_to("first")
+    run = Run.open(ncf.update(link, rows[250:], **ONE).run)
+
+    def pairs(split, *parts):
+        found = split.joined(*parts)
+        return set(zip(split.users.ids(found.users()), split.items.ids(found.items), strict=True))
+
+    assert run.plan.phase("least-squares").options["is_warm"]
+    assert not pairs(old, "train") & pairs(run.split(), "validation", "test")
+
+
 def test_a_run_of_the_first_release_is_updated_with_its_settings(tmp_path):
     shutil.copytree(FORMATS / "1/run", tmp_path / "first")
     (tmp_path / "current").symlink_to("first")
