@@ -68,7 +68,9 @@ class Chain:
         with suppress(StorageError, OSError):
             if not (path := self.run.path.with_name(first)).is_symlink() and Run.open(path).id == first_id:
                 found[path] = Record(chain, first)
-        found |= {path: other for path, other in self._records() if (other.chain, other.name) == (chain, path.name)}
+        found |= {
+            path: other for path, other in self._records() if (other.chain, other.name) == (chain, path.name)
+        }
         return dict(sorted(found.items(), key=lambda member: member[1].number))
 
     def erased(self) -> list[dict[str, list[int]]]:

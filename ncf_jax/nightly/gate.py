@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ncf_jax import console
+from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data.interactions import Interactions
 from ncf_jax.data.splits import Split
 from ncf_jax.errors import GateError, warn
@@ -44,9 +45,10 @@ class Gate:
                 self._remarks.append(gap)
         if self._earlier:
             if self._batch and self._batch.days:
-                self._judge_foresight(self._load(old))
+                self._judge_foresight(self._load(old, split)[0])
             return
-        held_out = HeldOut.of(old, model := self._load(old), self.custom)
+        model, config = self._load(old, split)
+        held_out = HeldOut.of(model, config)
         self._earlier = [Day(run=old.name, foresight=held_out and quality.mean(held_out.foresee()))]
         self._judge_foresight(model)
         if held_out:
@@ -54,10 +56,10 @@ class Gate:
 
     def judge_run(self, path: Path) -> None:
         """The model that is served has no data that it has not learnt, so it need only fit the new rows."""
-        model = self._load(path)
+        model, config = self._load(path)
         objections: list[str] = []
         *self._days, last = self._days or [Day()]
-        if held_out := HeldOut.of(path, model, self.custom):
+        if held_out := HeldOut.of(model, config):
             figures, objections = held_out.judge(self._earlier)
             last = replace(last, **figures)
             console.note(
@@ -93,8 +95,9 @@ class Gate:
         console.note(record.table(self._days, *_SHOWN).to_text())
         self._object(objections)
 
-    def _load(self, path: Path) -> Model:
-        return loading.load(path, self.custom, self.devices)[0]
+    def _load(self, path: Path, split: Split | None = None) -> tuple[Model, EvaluationConfig]:
+        model, info = loading.load(path, self.custom, self.devices, split=split)
+        return model, info.config.evaluation
 
     def _object(self, objections: list[str], more: str = "") -> None:
         if objections and not self.force:

@@ -1,15 +1,15 @@
 """The gate's two measures of a model: how well it foresees new rows, and its NDCG on what it has not learnt.
 
-Both refuse only what is clearly below the usual, so little evidence passes.
+Both refuse only what is clearly below the usual.
 """
 
-from dataclasses import replace
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ncf_jax.config.training import EvaluationConfig
 from ncf_jax.data.interactions import PARTS
 from ncf_jax.data.pairs import Pairs, distinct
 from ncf_jax.data.vocabulary import UNKNOWN
@@ -20,10 +20,6 @@ from ncf_jax.nightly.days import Rows
 from ncf_jax.nightly.record import Day, usual
 from ncf_jax.ranking.model import Model
 from ncf_jax.ranking.users import Users
-from ncf_jax.runs import loading
-from ncf_jax.runs.checkpoints import choice
-from ncf_jax.runs.custom import Custom
-from ncf_jax.runs.folder import Run
 
 MOST_USERS, FEWEST_USERS, RIVALS = 2000, 5, 8
 CHANCE, USUAL_FORESIGHT = 0.5, 0.6  # the second stands in where a first run held nothing out
@@ -71,55 +67,72 @@ def blindness(foresight: Values, recorded: list[Day]) -> str | None:
 
 
 class HeldOut(NamedTuple):
-    """A model with a part of its split that it has not learnt."""
+    """A run's model with a part of its split, which `model.before` that part has not learnt."""
 
     model: Model
     evaluator: Evaluator
+    config: EvaluationConfig
 
     @classmethod
-    def of(cls, path: Path, model: Model, custom: Custom) -> "HeldOut | None":
-        """The test or, where the run has learnt that or has none, validation without the re-ranker."""
-        run, split = Run.open(path), model.split
-        part: Part = "test" if len(split.test) and "test" not in model.tested.trained_on else "validation"
-        if part == "validation" and (run.saved or not len(split.validation)):
-            return None
-        try:
-            evaluator = Evaluator.in_training(split, part, run.config.evaluation).capped().sample(MOST_USERS)
-        except DataError:
-            return None
-        if part == "test":
-            return cls(model.tested, evaluator)
-        model, _ = loading.load(path, custom, model.placement.devices, choice.validated(run))
-        return cls(replace(model, reranker=None), evaluator)
+    def of(
+        cls, model: Model, config: EvaluationConfig, parts: tuple[Part, ...] = ("test", "validation")
+    ) -> "HeldOut | None":
+        """With the first of these parts that there is."""
+        for part in parts:
+            if len(getattr(model.split, part)) and part not in model.before(part).trained_on:
+                with suppress(DataError):
+                    evaluator = Evaluator.in_training(model.split, part, config)
+                    return cls(model, evaluator.capped().sample(MOST_USERS), config)
+        return None
 
     def foresee(self) -> Values:
-        queries = self.evaluator.queries
+        queries, model = self.evaluator.queries, self.model.before(self.evaluator.part)
         users = queries.rows[queries.targets.users()]
-        return foresee(self.model, Rows(users, queries.targets.items, users), self.evaluator.history)
+        return foresee(model, Rows(users, queries.targets.items, users), self.evaluator.history)
 
     def judge(self, recorded: list[Day]) -> tuple[dict[str, Any], list[str]]:
         """The figures for the record, and the objections to them.
 
         A model must be below the usual both by itself and beside the baselines, since a quiet week lowers all of
-        them, and one item that everybody wants lifts the baselines.
+        them, and one item that everybody wants lifts the baselines. Where the test has too few users to tell a low
+        figure from chance, the days before it are added. The re-ranker was fitted to those, which can only help it.
         """
-        model, evaluator, task = self.model, self.evaluator, self.model.split.task
-        metric, protocol = f"ndcg@{evaluator.cutoffs[0]}", (evaluator.part, task.horizon, *task.targets)
-        found = Decays().baselines(model.split, evaluator.history, evaluator.ranks_own_items)
-        figures = evaluator.figures(model.second_stage or model, *(scoring for scoring, _ in found.values()))
-        ndcg, *others = (scored.per_user[metric] for scored in figures)
-        baseline, name = max(others, key=np.mean), " ".join(filter(None, protocol))
+        part, task = self.evaluator.part, self.model.split.task
+        ndcg, baseline = self._ndcgs(is_reranked=part == "test")
+        name = " ".join(filter(None, (part, task.horizon, *task.targets)))
         entry = {"ndcg": float(ndcg.mean()), "baseline": float(baseline.mean()), "protocol": name}
         alike: Any = [day for day in recorded if day.protocol == name and day.baseline]
         expected, lead = usual(day.ndcg for day in alike), usual(day.ndcg / day.baseline for day in alike)
-        if not (expected and lead) or not all(
-            _falls_short(ndcg, bar, LEAST_SHARE_OF_NDCG * bar) for bar in (expected, lead * baseline)
+        if not (expected and lead) or ndcg.mean() >= LEAST_SHARE_OF_NDCG * min(
+            expected, lead * baseline.mean()
         ):
             return entry, []
+
+        def is_clear(ndcg: Values, baseline: Values) -> bool:
+            return all(
+                _falls_short(ndcg, bar, LEAST_SHARE_OF_NDCG * bar) for bar in (expected, lead * baseline)
+            )
+
+        is_open = part == "test" and not is_clear(ndcg, baseline)
+        if is_open and (earlier := HeldOut.of(self.model, self.config, ("validation",))):
+            ndcg, baseline = np.hstack([(ndcg, baseline), earlier._ndcgs(is_reranked=True)])
         return entry, [
-            f"The new model has an {metric} of {ndcg.mean():.4f} beside the best baseline's {baseline.mean():.4f}, "
-            f"where {expected:.4f} and {expected / lead:.4f} are usual."
-        ]
+            f"The new model has an {self._metric} of {ndcg.mean():.4f} beside the best baseline's "
+            f"{baseline.mean():.4f}, where {expected:.4f} and {expected / lead:.4f} are usual."
+        ] * is_clear(ndcg, baseline)
+
+    @property
+    def _metric(self) -> str:
+        return f"ndcg@{self.evaluator.cutoffs[0]}"
+
+    def _ndcgs(self, is_reranked: bool) -> tuple[Values, Values]:
+        """Of the model and of the best baseline."""
+        evaluator, model = self.evaluator, self.model.before(self.evaluator.part)
+        found = Decays().baselines(model.split, evaluator.history, evaluator.ranks_own_items)
+        ours = (is_reranked and model.second_stage) or model
+        figures = evaluator.figures(ours, *(scoring for scoring, _ in found.values()))
+        ndcg, *others = (scored.per_user[self._metric] for scored in figures)
+        return ndcg, max(others, key=np.mean)
 
 
 def _falls_short(values: Values, expected: float | Values, least: float | Values) -> bool:

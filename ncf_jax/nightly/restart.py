@@ -57,7 +57,7 @@ class Restart(WarmStart):
         return Source.solved(self.old, self.earlier)
 
     def _stays_in_train(self, data: Interactions, config: Config) -> Learnt | None:
-        """Where single pairs are held out, a few that the old factors have learnt would be: those of short histories."""
+        """A split by single pairs would hold out a few that the old factors have learnt, from short histories."""
         by_pairs = not (config.split.horizon or config.split.target or config.split.split == "time")
         return partial(warm._learnt, data) if by_pairs and (warm := self._warm(config)) else None
 

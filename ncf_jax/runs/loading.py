@@ -67,15 +67,22 @@ class RunInfo:
 
 
 def load(
-    path: Path, custom: Custom, devices: Devices, checkpoint: str | None = None, *, to_serve: bool = False
+    path: Path,
+    custom: Custom,
+    devices: Devices,
+    checkpoint: str | None = None,
+    *,
+    to_serve: bool = False,
+    split: Split | None = None,
 ) -> tuple[Model, RunInfo]:
     """A run must be finished and whole, unless a `checkpoint` is named. `to_serve` keeps no file mapped.
 
     Of a run that has caught up it gives the model that has seen everything. Others are read when first needed.
+    A caller who has opened the run's `split` saves a second check of its files.
     """
     with processes.together():
         run = Run.open(path)
-        split = run.split(in_memory=to_serve)
+        split = split or run.split(in_memory=to_serve)
         net = custom.net(run.config.model, split)
         custom.require_same(run.custom, net)
         choice = model_of(run, checkpoint, served=True)

@@ -10,7 +10,6 @@ from ncf_jax.nightly import quality
 from ncf_jax.nightly.days import Batch
 from ncf_jax.nightly.quality import HeldOut
 from ncf_jax.nightly.record import Day
-from ncf_jax.runs.custom import Custom
 
 ONE = {"devices": 1, "quiet": True}
 RENUMBERED = {f"article-{item:02}": f"article-{item * 7 % 60:02}" for item in range(60)}
@@ -79,10 +78,20 @@ def test_one_mistyped_date_stops_nothing(batch, orders):
     assert (batch(rows).objections(), batch(rows).gap(), len(batch(rows).days)) == ([], "", 1)
 
 
-def test_a_model_is_refused_only_if_it_is_below_the_usual_and_the_baselines_are_not(begun):
-    model = ncf.recommender.unwrap(ncf.load(begun / "runs/first", devices=1))[0]
-    held_out = HeldOut.of(begun / "runs/first", model, Custom())
-    assert "test" not in held_out.model.trained_on
+@pytest.fixture
+def held_out(begun):
+    model, info = ncf.recommender.unwrap(ncf.load(begun / "runs/first", devices=1))
+    return HeldOut.of(model, info.config.evaluation)
+
+
+def test_too_few_test_users_are_joined_by_those_of_the_days_before(held_out):
+    ndcg, baseline, protocol = held_out.judge([])[0].values()
+    few = held_out._replace(evaluator=held_out.evaluator.sample(quality.FEWEST_USERS - 1))
+    assert few.judge([Day(ndcg=2 * ndcg, baseline=baseline, protocol=protocol)])[1]
+    assert not few.judge([Day(ndcg=ndcg, baseline=baseline, protocol=protocol)])[1]
+
+
+def test_a_model_is_refused_only_if_it_is_below_the_usual_and_the_baselines_are_not(held_out):
     figures, _ = held_out.judge([])
     ndcg, baseline, protocol = figures.values()
     for recorded, is_refused in [

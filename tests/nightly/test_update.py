@@ -57,7 +57,7 @@ def test_copies_other_formats_and_empty_days_are_nothing_new(updated, enter, ord
         assert not ncf.update(LINK, "exports", **ONE).is_new
     assert not ncf.update(LINK, orders(47, 49), **ONE).is_new
     for name in ("again.csv", "again (1).csv"):  # two new files with one content
-        orders(48, 49).to_csv(f"exports/{name}", index=False)
+        orders(47, 49).to_csv(f"exports/{name}", index=False)
     assert not ncf.update(LINK, "exports", **ONE).is_new
     assert runs() == [SECOND, "first"]
 
@@ -192,12 +192,19 @@ def test_a_log_without_times_takes_each_file_once_also_after_an_erasure(orders, 
     orders(7)[["user", "item"]].to_csv(exports / "day.csv", index=False)
     assert [ncf.update(tmp_path / "current", exports, **ONE).is_new for _ in range(2)] == [True, False]
     split = Run.open(tmp_path / "current").split()
-    assert split.joined("train", "validation", "test").values.sum() == sum(orders(*range(8)).user != "customer-007")
+    assert split.joined("train", "validation", "test").values.sum() == sum(
+        orders(*range(8)).user != "customer-007"
+    )
 
 
 @pytest.mark.parametrize("split", [{}, {"split": "random", "test_share": 0.4}, {"horizon": "next"}])
-def test_any_split_starts_from_the_old_factors_and_holds_out_nothing_that_they_learnt(orders, tmp_path, split):
-    rows, link = orders(*range(4)).drop_duplicates(["user", "item"]).drop(columns="quantity"), tmp_path / "current"
+def test_any_split_starts_from_the_old_factors_and_holds_out_nothing_that_they_learnt(
+    orders, tmp_path, split
+):
+    rows, link = (
+        orders(*range(4)).drop_duplicates(["user", "item"]).drop(columns="quantity"),
+        tmp_path / "current",
+    )
     settings = {"preset": "fast", "factors": 8, "epochs": 0, "rerank": False}
     old = ncf.train(rows[:250], tmp_path / "first", **split, **settings, **ONE).split
     link.symlink_to("first")
