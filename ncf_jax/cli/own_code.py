@@ -41,6 +41,9 @@ def _import(name: str, text: str) -> Any:
         raise ConfigError(
             f"{given} cannot be imported from {folder} or an installed package: {error}."
         ) from None
+    finally:  # so that no file there stands in for a library that is imported later
+        sys.path.remove(os.fspath(folder))
+        sys.path.append(os.fspath(folder))
     try:
         found = attrgetter(attribute)(imported)
     except AttributeError:
