@@ -107,6 +107,22 @@ def test_a_run_without_stored_carts_counts_them_but_not_the_users_own_test(order
     assert "r2-0" not in model.recommend(cart=["r1-0"], k=6)["item"]
 
 
+def test_a_users_own_items_count_only_where_items_are_bought_again(orders, quickly):
+    for log, has_repeats in ((orders, True), (orders.drop_duplicates(["user", "item"]), False)):
+        model = ncf.train(log, preset="fast", split="none", **quickly)
+        known, visitor = (model.recommend(user, cart=["r7-0"], keep_seen=True) for user in ("u73", None))
+        assert (known["item"] != visitor["item"]) == has_repeats
+
+
+def test_the_older_baskets_of_a_small_log_still_count():
+    partners = ["usual"] * 60 + ["latest"] * 15
+    log = [(n, item, 1_700_000_000 + n) for n, partner in enumerate(partners) for item in ("tea", partner)]
+    split = ncf.split(log, split="none", preset="fast")
+    demand = counts.BasketCounts.of(baskets.Baskets.sample(split, PARTS), split).demand
+    latest, usual = demand[0, split.items.rows(["latest", "usual"])]
+    assert usual > 3.5 * latest
+
+
 def test_without_baskets_events_in_a_row_stand_in_for_them():
     split = ncf.split([("u", f"{n:02}", 1_700_000_000 + n) for n in range(11)], split="none", preset="fast")
     assert not baskets.has_baskets(split, PARTS)

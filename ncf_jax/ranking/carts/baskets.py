@@ -74,11 +74,22 @@ class Baskets:
 
 def has_baskets(split: Split, parts: tuple[str, ...]) -> bool:
     """As a sample of its users shows."""
-    rows = np.arange(0, len(split.users), len(split.users) // 2000 + 1)
-    events = targets(split, split.events(*parts, users=rows))
+    events = _sampled_targets(split, parts)
     starts = events.basket_starts()
     sizes = Pairs.of(np.cumsum(starts) - 1, events.items, int(starts.sum())).counts()
     return bool(sizes[sizes > 1].sum() > LEAST_SHARE * sizes.sum())
+
+
+def share_of_repeats(split: Split, parts: tuple[str, ...]) -> float:
+    """Among the items of a sample of the users' baskets."""
+    events = _sampled_targets(split, parts)
+    in_baskets = Pairs.of(np.cumsum(starts := events.basket_starts()) - 1, events.items, int(starts.sum()))
+    return 1 - len(events.bare().merged()) / len(in_baskets) if len(events) else 0
+
+
+def _sampled_targets(split: Split, parts: tuple[str, ...]) -> Events:
+    rows = np.arange(0, len(split.users), len(split.users) // 2000 + 1)
+    return targets(split, split.events(*parts, users=rows))
 
 
 def targets(split: Split, events: Events) -> Events:

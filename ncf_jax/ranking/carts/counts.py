@@ -15,8 +15,9 @@ from ncf_jax.ranking.lists import Popularity
 from ncf_jax.ranking.neighbours import nearest
 from ncf_jax.shapes import Float, Int
 
-# As shares of the baskets. The first is that of the neighbours and of EASE.
-HALF_LIVES = (0.2, 0.03, 0.005, np.inf)
+# As shares of the baskets, or of so many if there are fewer, since a small log has none to spare. The first is that
+# of the neighbours and of EASE.
+HALF_LIVES, FEWEST_DECAYED = (0.2, 0.03, 0.005, np.inf), 10_000
 NEIGHBOURS, MOST_SOLVED, RIDGE = 64, 3000, 1.0
 
 
@@ -39,7 +40,7 @@ class BasketCounts:
     @classmethod
     def of(cls, baskets: Baskets, split: Split) -> "BasketCounts":
         items, count = baskets.items, len(split.items)
-        ages = np.arange(len(baskets)) / max(len(baskets), 1) * split.has_dates
+        ages = np.arange(len(baskets)) / max(len(baskets), FEWEST_DECAYED) * split.has_dates
         lengths = np.sqrt(items.counts() * len(baskets) / max(len(items), 1))
         weights = np.array([np.exp2(-ages / half) / lengths for half in HALF_LIVES], np.float32)
         demand = weights @ as_matrix(items, count)

@@ -12,7 +12,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.models.modules import Params
 from ncf_jax.models.rerankers import Reranker, Scaling
 from ncf_jax.parallel.placement import padded
-from ncf_jax.ranking.carts.baskets import targets
+from ncf_jax.ranking.carts.baskets import countable, share_of_repeats, targets
 from ncf_jax.ranking.carts.candidates import CARTS_AT_ONCE, MOST_EVENTS, Candidates, Columns
 from ncf_jax.ranking.carts.counts import BasketCounts
 from ncf_jax.ranking.lists import NO_ITEM, Eligible, Rows
@@ -21,15 +21,10 @@ from ncf_jax.ranking.search import Context
 from ncf_jax.ranking.vectors import Vectors
 from ncf_jax.shapes import Float
 
-# The weights of the inputs, for a model that has no network for carts.
-WEIGHTS = {
-    "ease": 0.8,
-    "cosine": 0.3,
-    "chance": 0.4,
-    "demand_0.005": 0.3,
-    "own_recent": 0.6,
-    "own_share": 0.4,
-}
+# The weights of the inputs, for a model that has no network for carts. Those of a user's own items count less in a
+# log with a smaller share of repeats.
+WEIGHTS = {"ease": 0.8, "cosine": 0.3, "chance": 0.4, "demand_0.005": 0.3}
+OWN_WEIGHTS, USUAL_REPEATS = {"own_recent": 0.6, "own_share": 0.4}, 0.15
 _ROWS_PER_CALL = 512
 
 
@@ -97,7 +92,12 @@ class CartStage:
     def _scores(self, columns: Columns) -> NDArray[np.float32]:
         if self.network:
             return self.network.scores(columns)
-        return np.sum([weight * columns[name] for name, weight in WEIGHTS.items()], 0).astype(np.float32)
+        return np.sum([weight * columns[name] for name, weight in self._weights.items()], 0, np.float32)
+
+    @once
+    def _weights(self) -> dict[str, float]:
+        repeats = share_of_repeats(self.vectors.split, countable(self.vectors.trained_on))
+        return WEIGHTS | {name: full * min(repeats / USUAL_REPEATS, 1) for name, full in OWN_WEIGHTS.items()}
 
     def _batches(self, context: Context) -> Iterator[tuple[Rows, Candidates]]:
         count = len(context.users)
