@@ -52,12 +52,12 @@ def as_matrix(lines: pd.Series, items: pd.Series, all_lines: pd.Index, all_items
 
 def counted_hits(baskets: Any, carts: Any, hidden: np.ndarray, power: float) -> float:
     """By the sum of the co-occurrences, or for a `power` of 0.5 of their cosines. Ties go to the more popular."""
-    sold, hits = baskets.sum(0), 0
+    sold, hits = baskets.sum(0).astype(float), 0  # float32 would lose the term that breaks ties
     for some in np.array_split(np.arange(len(hidden)), len(hidden) // 200 + 1):
         scores = ((carts[some] / sold**power) @ baskets.T @ baskets).toarray() / sold**power + 1e-12 * sold
         scores[carts[some].nonzero()] = -np.inf
         ranks = (scores > scores[np.arange(len(some)), hidden[some], None]).sum(1)
-        hits += np.count_nonzero((ranks < 10) & (hidden[some] >= 0))
+        hits += int(np.count_nonzero((ranks < 10) & (hidden[some] >= 0)))
     return hits / len(hidden)
 
 
