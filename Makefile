@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(
 .PHONY: demo test test-slow test-experiments test-gpu-compile test-install projection lint
 
 demo: $(VENV)/.with-package
-	$(BIN)/ncf train --horizon 7d --out runs/demo-shop
+	$(BIN)/ncf train --out runs/demo-shop
 	$(BIN)/ncf recommend runs/demo-shop --users u1 u2 -k 5 --keep-seen --explain
 
 test: $(VENV)/.with-test

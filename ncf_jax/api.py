@@ -65,12 +65,10 @@ def split(data: Any, **settings: Any) -> Split:
     Args:
         data: Whatever `read` takes or gives.
         **settings: The reading and splitting flags of `ncf train`, such as `split="time"`, and its `preset`,
-            `item_features` and `user_features`.
+            `item_features` and `user_features`. With `split="none"` nothing is chosen or held out for `auto`.
     """
-    described, is_auto = (
-        take_sources(settings),
-        TrainConfig(preset=settings.pop("preset", "auto")).preset == "auto",
-    )
+    described, preset = take_sources(settings), TrainConfig(preset=settings.pop("preset", "auto")).preset
+    is_auto = preset == "auto" and settings.get("split") != "none"
     refuse_unknown(settings, ReadConfig, SplitConfig, FeatureConfig)
     has_targets = True if SplitConfig.pick(settings).target else None if is_auto else False
     interactions = reading.read(data, ReadConfig.pick(settings), has_targets=has_targets)

@@ -17,7 +17,7 @@ from ncf_jax.models import modules
 from ncf_jax.models.modules import Params
 from ncf_jax.shapes import AnyArray, Bool, Float
 
-USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 32, 25, 32, 20
+USERS_PER_STEP, STEPS_PER_ROUND, MOST_ROUNDS, MOST_EPOCHS = 32, 25, 32, 40
 RATE, HELD_OUT = 0.012, 0.1
 # The weight decay falls with the number of users, as a prior counts less beside more data.
 DECAY_TIMES_USERS = 750
@@ -88,7 +88,7 @@ def fit(module: nn.Module, scaling: Scaling, examples: Examples, seed: int) -> P
     order = np.random.RandomState(seed).permutation(count)
     held_out = order[: min(max(int(HELD_OUT * count), 1), 2048)]
     trained = order[min(int(HELD_OUT * count), 2048) :]
-    rounds = int(np.clip(MOST_EPOCHS * len(trained) // (USERS_PER_STEP * STEPS_PER_ROUND), 4, MOST_ROUNDS))
+    rounds = int(np.clip(MOST_EPOCHS * len(trained) // (USERS_PER_STEP * STEPS_PER_ROUND), 8, MOST_ROUNDS))
     optimizer = optax.adamw(
         optax.cosine_decay_schedule(RATE, rounds * STEPS_PER_ROUND),
         weight_decay=min(DECAY_TIMES_USERS / count, 3.0),

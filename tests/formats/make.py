@@ -17,6 +17,8 @@ import ncf_jax as ncf
 from ncf_jax import console, files
 
 NEUMF = {
+    "preset": "fast",
+    "catch_up": False,
     "factors": 4,
     "layers": [8, 4],
     "batch_size": 200,
@@ -24,7 +26,14 @@ NEUMF = {
     "learning_rate": 0.1,
     "popularity_power": 0,
 }
-BEST = {"preset": "best", "start": "random", "factors": 4, "shared_negatives": 16, "epochs": 2}
+BEST = {
+    "preset": "best",
+    "start": "random",
+    "factors": 4,
+    "shared_negatives": 16,
+    "epochs": 2,
+    "catch_up": False,
+}
 REFIT, USERS = {"refit": "validation"}, [f"u{number}" for number in range(5)]
 
 # The data, the settings, and where to press Ctrl-C: the start of a progress bar's label, and after how many reports.
@@ -47,8 +56,10 @@ RUNS = {
     "stopped-before-reranker": ("log.csv", NEUMF | REFIT | {"rerank": True}, ("Finding candidates", 0)),
     "popularity": ("no-taste.csv", BEST, None),
     "stopped-popularity": ("no-taste.csv", BEST, ("refit 1/", 1)),
+    "auto": ("shop.csv", {"factors": 4, "epochs": 0}, None),
+    "stopped-in-catch-up": ("log.csv", NEUMF | {"catch_up": True}, ("catch-up", 0)),
 }
-SAVED = ("refit", "reranked", "popularity")
+SAVED = ("refit", "reranked", "popularity", "auto")
 
 
 def write_logs():
@@ -65,7 +76,13 @@ def write_logs():
     log, day = rows(60, 8, 0), rows(63, 1, 8)
     pairs = zip(random.integers(400, size=4000), (2000 * random.random(4000) ** 4).astype(int), strict=True)
     no_taste = [f"u{user},i{item},{1_700_000_000 + time}\n" for time, (user, item) in enumerate(pairs)]
-    for name, lines in {"log": log, "day": day, "longer": log + day, "no-taste": no_taste}.items():
+    orders = [
+        f"u{user},i{3 * item + user % 3},{1_700_000_000 + 4000 * order}\n"
+        for order, user in enumerate(random.integers(110, size=1500))
+        for item in random.choice(8, 2, replace=False)
+    ]
+    logs = {"log": log, "day": day, "longer": log + day, "no-taste": no_taste}
+    for name, lines in (logs | {"shop": orders[:-40], "shop-day": orders[-40:]}).items():
         Path(f"{name}.csv").write_text("user_id,item_id,timestamp\n" + "".join(lines))
     sales = [row.replace("\n", ",2\n") for row in log] + [row.replace("\n", ",-2\n") for row in log[::7]]
     Path("returns.csv").write_text("user_id,item_id,timestamp,quantity\n" + "".join(sales))
@@ -133,6 +150,14 @@ def make_runs():
         if name in SAVED and hasattr(model, "save"):
             model.save(f"saved-{name}")
             expected[f"saved-{name}"] = {"opened": describe(ncf.load(f"saved-{name}", devices=1))}
+    if "auto" in expected:
+        Path("current").symlink_to("auto")
+        ncf.update("current", "shop-day.csv", devices=1, quiet=True)
+        expected["current"] = {"opened": describe(model := ncf.load("current", devices=1))}
+        expected["current"] |= {
+            "cart": model.recommend(k=3, cart=["i0"])["item"],
+            "rows": ncf.status("current")["rows"],
+        }
     return expected
 
 

@@ -66,6 +66,12 @@ def test_what_a_release_stored_gives_its_lists_and_stays_as_it_is(unpacked, name
     assert contents(".") == before
 
 
+@pytest.mark.parametrize(("release", "name", "expected"), examples_that_were("cart"))
+def test_a_chain_that_a_release_stored_has_its_carts_and_its_record(unpacked, name, expected):
+    assert ncf.load(name, devices=1).recommend(k=3, cart=["i0"])["item"] == expected["cart"]
+    assert ncf.status(name)["rows"] == expected["rows"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("release", "name", "expected"), examples_that_were("resumed"))
 def test_a_run_that_a_release_stopped_resumes_to_its_losses(unpacked, name, expected):

@@ -222,5 +222,5 @@ def test_another_model_can_ask_for_solved_tables_and_is_then_what_the_steps_made
 )
 def test_a_start_that_gives_no_model_is_refused(log, tmp_path, settings, message):
     with pytest.raises(ncf.ConfigError, match=message):
-        ncf.train(log, tmp_path / "run", **settings, **ONE)
+        ncf.train(log, tmp_path / "run", **ONE | settings)
     assert not (tmp_path / "run").exists()

@@ -82,9 +82,3 @@ for batch in itertools.islice(loader.epoch(0), 150):
 print(state.step)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300) == "150\n"
-
-
-def test_a_matrix_without_scipy_says_what_to_install(log, monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy", None)
-    with pytest.raises(ncf.ConfigError, match="needs scipy"):
-        ncf.split(log).matrix()

@@ -15,7 +15,7 @@ from ncf_jax.runs.plan import PhasePlan
 SOLVED = {"start": "least-squares", "iterations": 3, "epochs": 2, "learning_rate": 0.01, "refit": True}
 RUNS = {
     "least-squares": SOLVED,
-    "re-ranker": SOLVED | {"rerank": True, "data_memory": 2e-5},
+    "re-ranker": SOLVED | {"rerank": True, "catch_up": True, "data_memory": 2e-5},
     "popularity": {"preset": "next", "max_history": 8, "shared_negatives": 16, "epochs": 2, "refit": True},
 }
 
@@ -56,6 +56,7 @@ def test_a_run_stopped_in_and_between_all_its_phases_ends_as_an_unbroken_one(
             with pytest.raises(ncf.StorageError, match="not finished"):
                 ncf.load(tmp_path, devices=1)
     assert kind in kinds_of(tmp_path)
+    assert ("carts" in begun) == (kind == "re-ranker")
     assert stops == len(whole.history) + len(begun)
     assert without_times(broken.history) == without_times(whole.history)
     assert [
@@ -65,7 +66,7 @@ def test_a_run_stopped_in_and_between_all_its_phases_ends_as_an_unbroken_one(
 
 
 def test_the_suite_covers_every_kind():
-    assert {"start", "sgd", *RUNS} == set(phases.KINDS)
+    assert {"start", "sgd", "carts", *RUNS} == set(phases.KINDS)
 
 
 class Reversing(Phase):

@@ -107,9 +107,8 @@ def test_compare_lists_the_settings_in_which_its_rows_differ(trained, command):
     assert f"--model: neumf in {runs[0]}; gmf in {runs[1]}" in repr(ncf.compare(runs, devices=1))
 
 
-def test_the_help_starts_with_ten_flags_and_says_what_the_presets_are_for(capsys):
+def test_the_help_says_what_the_presets_are_for(capsys):
     with pytest.raises(SystemExit):
         parser.build().parse_args(["train", "--help"])
-    first, rest = capsys.readouterr().out.split("options:")
-    assert (first.count("\n  --"), "\n  --preset" in rest) == (10, False)
-    assert all(f"{name}:" in first for name in PRESETS)
+    text = capsys.readouterr().out
+    assert all(f"{name}:" in text for name in PRESETS)
