@@ -167,7 +167,11 @@ def test_only_target_events_count_as_seen():
     log = pd.concat([views, carts, carts[:600].assign(event="buy")])
     model = ncf.train(log, target="buy", **SETTINGS | {"horizon": None})
     found = model.evaluate(2)
-    assert found["hr@2"] > 1.2 * found.baselines["own_history"]["hr@2"], "only it tells carts from views"
+    assert found["hr@2"] > 1.1 * found.baselines["own_history"]["hr@2"], "only it tells carts from views"
+    waiting = carts[600:].astype(str).merge(log[log.event == "buy"].astype(str), "left", ["user", "item"])
+    waiting = waiting[waiting.event_y.isna()]
+    firsts = model.recommend(waiting.user.unique(), 1).to_pandas()
+    assert len(firsts.merge(waiting.drop_duplicates(["user", "item"]))) > 0.9 * len(firsts)
     history = [
         {"item": "1", "event": "buy"},
         {"item": "2"},

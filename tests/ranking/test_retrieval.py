@@ -143,11 +143,12 @@ def kept(found, exact):
 def test_approximate_lists_keep_their_share_and_say_so(run, capsys, approximate, share):
     model = ncf.load(run, devices=2 if share == 0.6 else 1)
     for lists in (model.recommend, lambda **options: model.similar_items(None, **options)):
-        found, exact = lists(approximate=approximate), lists()
-        said = float(re.search(r"kept ([\d.]+)% of the exact top 10 ", capsys.readouterr().err)[1]) / 100
+        found, exact = lists(k=100, approximate=approximate), lists(k=100)
+        said = float(re.search(r"kept ([\d.]+)% of the exact top 100 ", capsys.readouterr().err)[1]) / 100
         assert len(found) == len(exact)
         assert share <= kept(found, exact) < 1
         assert kept(found, exact) == pytest.approx(said, abs=0.03)
+        assert lists(approximate=approximate)["score"][:10] == found["score"][:10]
 
 
 def test_approximate_lists_obey_the_rules_and_carry_the_models_scores(model):
