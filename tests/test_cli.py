@@ -36,8 +36,14 @@ def test_from_a_file_to_recommendations_without_the_file(command, orders, tmp_pa
     flags = ["--factors", 8, "--layers", 16, 8, 4, "--batch-size", 500, "--epochs", 4, "--devices", 1]
     status, table, progress = command("train", store, "--out", run, *flags)
     assert status == 0
-    assert [line.split()[0] for line in table.splitlines()[2:6]] == ["model", "95%", "to", "popularity"]
-    assert [line[:9] for line in progress.splitlines() if "samples/s" in line] == ["least squ"] + [
+    assert [line.split()[0] for line in table.splitlines()[2:7]] == [
+        "model",
+        "95%",
+        "to",
+        "first",
+        "popularity",
+    ]
+    assert [line[:9] for line in progress.splitlines() if "  val " in line] == ["least squ"] + [
         f"epoch {n}/4" for n in (1, 2, 3, 4)
     ]
     store.rename(tmp_path / "gone")
