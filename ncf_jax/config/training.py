@@ -63,7 +63,7 @@ class TrainConfig(Settings):
         "solve the factors before the gradient steps, where they are those of ids in a built-in model",
     )
     iterations: int | None = setting(
-        None, "of least squares, each of which is then validated; by default 3", least=1
+        None, "of least squares, each of which is then validated; by default 3 to 5", least=1
     )
     alpha: float | None = setting(
         None, "mean confidence of a pair in least squares; by default it follows the density", above=0

@@ -32,6 +32,7 @@ class PhasePlan:
         name: Its folder in the run, if it stores anything.
         parts: The parts of the split that it learns.
         length: Its most epochs. It ends sooner once `patience` of them have brought no gain, unless that is 0.
+        margin: The share by which its validation figure must exceed those of earlier phases, for it to be chosen.
         after: The phase whose result it starts from. By default that is the best result so far.
         refits: The phase that it repeats on more parts. It is not validated, and its gradient steps take no more
             epochs than validation chose there.
@@ -44,6 +45,7 @@ class PhasePlan:
     parts: tuple[str, ...] = ("train",)
     length: int = 0
     patience: int = 0
+    margin: float = 0.0
     after: str | None = None
     refits: str | None = None
     catches_up: bool = False

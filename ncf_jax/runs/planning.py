@@ -23,6 +23,7 @@ from ncf_jax.runs import memory
 from ncf_jax.runs.custom import Custom
 from ncf_jax.runs.folder import CATCH_UP, CATCH_UP_SGD, CHECKPOINTS, LEAST_SQUARES, REFIT, REFIT_SGD
 from ncf_jax.runs.plan import PhasePlan, Plan
+from ncf_jax.runs.reranker_fit import LEAST_GAIN, MANY_USERS
 from ncf_jax.training import optimizers
 from ncf_jax.training.batching import Batching
 from ncf_jax.training.feature_slots import bytes_held
@@ -34,6 +35,7 @@ ROWS_SWEPT_PER_ID = 3
 # Dense tables are exchanged whole, and so many of their numbers cost as much as a sample.
 DENSE_NUMBERS_PER_SAMPLE = 400
 ITERATIONS, WARM_ITERATIONS = 3, 2
+SLOW_ALPHA, SLOW_ITERATIONS = 100, 5  # with so much confidence, it converges more slowly
 # With fewer, least squares gains less from a further device than its start costs.
 PAIRS_SOLVED_PER_DEVICE = 200_000
 SOLVING_SHARE = 0.7  # of the free memory, which least squares may take for the sake of more cores
@@ -96,9 +98,14 @@ class Planner:
             phases.append(replace(replace(phase, after=phases[-1].name), **changes))
 
         if self._solves:
-            append(stored.phase(LEAST_SQUARES) or _solving(LEAST_SQUARES, config.iterations, self.is_warm))
+            append(
+                stored.phase(LEAST_SQUARES)
+                or _solving(LEAST_SQUARES, config, config.iterations, self.is_warm)
+            )
         search = self._sgd(stored, CHECKPOINTS, ("train",), fitting, config.epochs)
-        append(search, length=config.epochs, patience=config.patience)
+        # Lists take longer with the MLP, so for many users it must gain more than validation's noise.
+        margin = LEAST_GAIN * (self._solves and len(self.split.users) >= MANY_USERS)
+        append(search, length=config.epochs, patience=config.patience, margin=margin)
         if config.rerank:
             phases.append(_unstored("re-ranker"))
         elif config.preset in ("best", "next") and not self._solves:
@@ -106,7 +113,7 @@ class Planner:
 
         if any(len(getattr(self.split, part)) for part in config.refit_parts[1:]):
             if self._solves:
-                refit = _solving(REFIT, None, is_warm=True)
+                refit = _solving(REFIT, config, None, is_warm=True)
                 append(refit, parts=config.refit_parts, after=LEAST_SQUARES, refits=LEAST_SQUARES)
             else:
                 phases.append(replace(phases[0], name="refit-start"))
@@ -127,7 +134,9 @@ class Planner:
         common: dict[str, Any] = {"parts": PARTS, "catches_up": True}
         if self._solves and self.net.is_factorisation():
             last = [phase.name for phase in before if phase.kind == "least-squares"][-1]
-            solving = replace(_solving(CATCH_UP, 1, is_warm=True), after=last, refits=LEAST_SQUARES, **common)
+            solving = replace(
+                _solving(CATCH_UP, config, 1, is_warm=True), after=last, refits=LEAST_SQUARES, **common
+            )
             tuning = self._sgd(stored, CATCH_UP_SGD, PARTS, fitting, epochs)
             return [solving, replace(tuning, length=epochs, after=CATCH_UP, refits=CHECKPOINTS, **common)]
         rate = min(config.learning_rate, HIGHEST_APPEND_RATE if self.net.temperature else math.inf)
@@ -253,9 +262,10 @@ class Planner:
             warn("--exchange-precision has no effect here: it is for sharded tables on several devices.")
 
 
-def _solving(name: str, iterations: int | None, is_warm: bool) -> PhasePlan:
+def _solving(name: str, config: TrainConfig, iterations: int | None, is_warm: bool) -> PhasePlan:
     """Validating costs more than an iteration, so only a given number of them is logged one by one."""
-    steps = 1 if iterations else WARM_ITERATIONS if is_warm else ITERATIONS
+    cold = SLOW_ITERATIONS if (config.alpha or 0) >= SLOW_ALPHA else ITERATIONS
+    steps = 1 if iterations else WARM_ITERATIONS if is_warm else cold
     return PhasePlan(
         "least-squares", name, length=iterations or 1, options={"is_warm": is_warm, "steps": steps}
     )

@@ -59,7 +59,11 @@ class Results:
     def best(self) -> Result:
         """Of all phases before any refit, so that one which harms loses to its start."""
         results = [self.of(name) for name, (phase, _) in self._found.items() if not phase.refits]
-        figures = {criterion(result.line)[1]: result for result in reversed(results) if result.line}
+        figures = {
+            criterion(result.line)[1] / (1 + result.phase.margin): result
+            for result in reversed(results)
+            if result.line
+        }
         return figures[max(figures)] if figures else results[-1]
 
     def final(self) -> Result:

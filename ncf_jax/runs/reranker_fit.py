@@ -68,7 +68,9 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
 
 def sample(validation: Evaluator) -> Evaluator:
     """The users that it is fitted to. They are fewer where the search for each takes longer."""
-    return validation.sample(int(np.clip(MOST_SCORES // len(validation.split.items), *USERS_SAMPLED)))
+    split = validation.split
+    affordable = MOST_SCORES // len(split.items) // (2 if len(split.users) >= MANY_USERS else 1)
+    return validation.sample(int(np.clip(affordable, *USERS_SAMPLED)))
 
 
 def _find(model: Model, queries: Queries, chosen: Mapping[str, int], counts: ItemCounts) -> _Found:

@@ -11,6 +11,7 @@ import ncf_jax as ncf
 from ncf_jax.runs import phases, planning
 from ncf_jax.runs.phases.contract import Phase, Weights
 from ncf_jax.runs.plan import PhasePlan
+from ncf_jax.runs.progress import Progress, Results
 
 SOLVED = {"start": "least-squares", "iterations": 3, "epochs": 2, "learning_rate": 0.01, "refit": True}
 RUNS = {
@@ -94,3 +95,11 @@ def test_a_new_phase_is_logged_validated_and_saved_and_loses_to_a_better_start(
     best = max(before.history, key=lambda line: line["validation"]["ndcg@10"])
     expected = stored(tmp_path, step=best["step"])["params/network.output"]
     np.testing.assert_array_equal(stored(tmp_path, "reversed")["params/network.output"], -expected)
+
+
+@pytest.mark.parametrize(("margin", "winner"), [(0.0, "sgd"), (0.01, "least-squares")])
+def test_a_phase_with_a_margin_must_gain_that_much(margin, winner):
+    results = Results()
+    for plan, ndcg in ((PhasePlan("least-squares", "a"), 0.5), (PhasePlan("sgd", "b", margin=margin), 0.503)):
+        results.add(plan, Progress(1, history=[{"epoch": 1, "step": 1, "validation": {"ndcg@10": ndcg}}]))
+    assert results.best().phase.kind == winner
