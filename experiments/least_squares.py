@@ -95,7 +95,7 @@ def train(data: Data, *flags: object, prefix: Sequence[object] = ()) -> tuple[fl
         "--out",
         data.folder / "run",
         "--overwrite",
-        "--no-rerank",
+        *("--preset", "fast", "--no-catch-up"),
         "--quiet",
         *flags,
     )
