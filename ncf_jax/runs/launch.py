@@ -144,11 +144,8 @@ def _define(arguments: Arguments, start: WarmStart | None) -> Job:
     inherited |= dict(vars(data.read_config).items() - vars(trial.read).items())
     is_open = trial.train.preset == "auto" and not trial.train.init_from
     choice = auto.choose(data, given) if is_open else auto.Choice({}, {})
-    resolve = partial(
-        resolve,
-        chosen=choice.settings,
-        size=Size(*(max(len(part), 1) for part in (data.users, data.items, data))),
-    )
+    users, items, pairs = (max(len(part), 1) for part in (data.users, data.items, data))
+    resolve = partial(resolve, chosen=choice.settings, size=Size(users, items, pairs))
     split = start.split(data, arguments.features, replace(resolve(given, inherited), read=data.read_config))
     console.note(split.describe())
     log: Any = split if trial.train.append else data  # an append has the whole log only now
