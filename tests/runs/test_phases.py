@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -35,7 +36,15 @@ def without_times(history):
 def test_a_run_stopped_in_and_between_all_its_phases_ends_as_an_unbroken_one(
     trained, log, small, tmp_path, monkeypatch, kind
 ):
-    whole, begun = ncf.load(trained(**RUNS[kind]), devices=1), set()
+    if kind == "re-ranker":  # with a basket for each month, so that carts are learnt too
+        month = 30 * 86_400 * 10**6
+        log = replace(log, pairs=replace(log.pairs, times=log.pairs.times // month * month))
+    whole = (
+        ncf.train(log, **small | RUNS[kind])
+        if kind == "re-ranker"
+        else ncf.load(trained(**RUNS[kind]), devices=1)
+    )
+    begun = set()
 
     def killed_once(begin):
         def wrapped(self, params, step):
