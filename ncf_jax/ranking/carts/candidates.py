@@ -58,7 +58,7 @@ class Candidates:
         }
         for among, found in (self._linked, self._own):
             places = among.find(owners, pairs.items)
-            columns |= {name: np.log1p(100 * np.append(row, 0)[places]) for name, row in found.items()}
+            columns |= {name: np.log1p(100 * np.pad(row, (0, 1))[places]) for name, row in found.items()}
         return columns
 
     def closest(self, pairs: Pairs) -> Rows:

@@ -42,6 +42,6 @@ class Categories(Signal):
         sums = had.total(), had.total(is_repeat), had.total(decayed(ages, 4.0)), last
         places = had.pairs.find(pairs.users(), categories[pairs.items])
         return {
-            name: np.log1p(np.append(column, 0)[places])
+            name: np.log1p(np.pad(column, (0, 1))[places])
             for name, column in zip(self.inputs, sums, strict=True)
         }

@@ -35,7 +35,7 @@ class Repeats(Signal):
         events, clock = self.batch.context.users.events, self.batch.counts.clock
         if events.times is None or clock.now is None:
             return {}
-        ages, is_active = np.append(clock.ages(events), 0), events.counts() > 0
+        ages, is_active = np.pad(clock.ages(events), (0, 1)), events.counts() > 0
         first, last = (ages[ends] * is_active for ends in (events.offsets[:-1], events.offsets[1:] - 1))
         baskets = np.bincount(events.users(), events.basket_starts(), events.num_users)
         return {
