@@ -1,6 +1,5 @@
 """The night as one command. Only its last two steps change what others see: a folder appears, and a link moves."""
 
-import gc
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -150,10 +149,9 @@ class _Night:
         members = chain.members()
         if finished := [path for path, other in members.items() if other.inputs == self._inputs]:
             return finished[-1]
-        gc.collect()  # the old model has cycles, and may be gigabytes
+        memory.release()
         if not self._train(path := chain.unfinished(self._inputs)):
             return None
-        gc.collect()
         gate.judge_run(path)
 
         name = chain.free_name(gate.last_date or str(datetime.now(UTC).date()))

@@ -1,9 +1,9 @@
 """What counting says of items and of a user's own history, with older events counting less."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,11 @@ from ncf_jax.data.arrays import Arrays
 from ncf_jax.data.events import NO_TYPE, Events
 from ncf_jax.data.pairs import Pairs, starts_of_runs, user_ranges
 from ncf_jax.data.splits import Split
+from ncf_jax.parallel import threads
 from ncf_jax.ranking.lists import Popularity
 from ncf_jax.shapes import Float
 
+T = TypeVar("T")
 Columns = dict[str, NDArray[Any]]
 
 HALF_LIVES = (0.25, 1.0, 4.0, 16.0)
@@ -68,30 +70,40 @@ class EventLog:
     def clock(self) -> Clock:
         return Clock.of(self.split, self.parts)
 
-    def ranges(self) -> Iterator[tuple[Events, NDArray[np.bool_]]]:
-        """The events of a range of users at a time, and which of them are targets."""
+    def by_ranges(self, count: Callable[[Events, NDArray[np.bool_]], T]) -> Iterator[T]:
+        """What `count` makes of the events of each range of users, and of which of them are targets."""
         split = self.split
-        for first, stop in user_ranges(np.sum([split.entries(part).offsets for part in self.parts], 0)):
-            events = split.events(*self.parts, users=np.arange(first, stop))
-            yield events, split.task.is_target(events, split.event_types)
+
+        def of_range(bounds: tuple[int, int]) -> T:
+            events = split.events(*self.parts, users=np.arange(*bounds))
+            return count(events, split.task.is_target(events, split.event_types))
+
+        offsets = np.sum([split.entries(part).offsets for part in self.parts], 0)
+        return threads.in_order(of_range, list(user_ranges(offsets)))
 
     def demand(self, half_lives: Sequence[float]) -> Float[np.ndarray, "half_lives items"]:
         """Each item's users, decayed by the age of their latest target event. So no single user decides it."""
-        counts = np.zeros((len(half_lives), count := len(self.split.items)))
-        for items, ages in self._pairs():
-            counts += [np.bincount(items, decayed(ages, half), count) for half in half_lives]
-        return counts
+        split, clock = self.split, self.clock
 
-    def _pairs(self) -> Iterator[tuple[Any, Any]]:
-        """The items and the ages of some pairs at a time. Dated pairs without repeats need no sorting."""
-        if self.clock.now is not None and not self.split.part_events:
-            for entries in filter(len, map(self.split.entries, self.parts)):
-                yield from ((pairs.items, self.clock.ages(pairs)) for *_, pairs in entries.ranges())
-            return
-        for events, is_target in self.ranges():
-            dated = Events(events.offsets, events.items, values=-self.clock.ages(events))
+        def counted(items: NDArray[Any], ages: NDArray[Any]) -> NDArray[Any]:
+            items = items.astype(np.intp)  # or each count would convert them
+            return np.array(
+                [np.bincount(items, decayed(ages, half), len(split.items)) for half in half_lives]
+            )
+
+        def of_events(events: Events, is_target: NDArray[np.bool_]) -> NDArray[Any]:
+            dated = Events(events.offsets, events.items, values=-clock.ages(events))
             latest: Any = dated.where(is_target).merged("max")
-            yield latest.items, -latest.values
+            return counted(latest.items, -latest.values)
+
+        if clock.now is None or split.part_events:
+            pieces = self.by_ranges(of_events)
+        else:  # dated pairs without repeats need no sorting
+            ranges = [
+                pairs for part in filter(len, map(split.entries, self.parts)) for *_, pairs in part.ranges()
+            ]
+            pieces = threads.in_order(lambda pairs: counted(pairs.items, clock.ages(pairs)), ranges)
+        return sum(pieces, np.zeros((len(half_lives), len(split.items))))
 
 
 @dataclass(frozen=True)

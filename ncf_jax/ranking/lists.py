@@ -80,12 +80,16 @@ class Popularity:
     """Scores an item by a count, the same for every user."""
 
     def __init__(self, counts: NDArray[Any]) -> None:
-        self.counts, self.order = counts, np.argsort(-counts, kind="stable")
+        self.counts = counts
 
     @classmethod
     def of(cls, num_items: int, *parts: Pairs) -> "Popularity":
         """By how many users had it in each of the parts."""
         return cls(np.sum([np.bincount(part.items, minlength=num_items) for part in parts], 0, float))
+
+    @cached_property
+    def order(self) -> Rows:
+        return np.argsort(-self.counts, kind="stable")
 
     @cached_property
     def log_ratios(self) -> Float[np.ndarray, "items"]:

@@ -1,9 +1,12 @@
 """Each item's nearest neighbours by the users, or baskets, that it shares with them."""
 
+from itertools import pairwise
+
 import numpy as np
 from scipy.sparse import csr_array
 
 from ncf_jax.data.pairs import Pairs
+from ncf_jax.parallel import threads
 from ncf_jax.ranking.lists import best_pairs
 
 PRODUCTS_AT_ONCE = 1 << 20
@@ -29,12 +32,13 @@ def nearest(sets: Pairs, num_items: int, count: int, power: float = 0.5) -> Pair
     A `power` of their popularity below the cosine's favours popular neighbours.
 
     What two items share is the sum, over the sets that hold both, of the set's `values` of the second, or of 1. That
-    takes the sum of the squares of the sets' sizes in time, and never more memory than the result and one block.
+    takes the sum of the squares of the sets' sizes in time, and never more memory than the result and a few blocks.
     """
     weighted, by_item = matrix(sets, num_items), matrix(sets.bare(), num_items).T.tocsr()
     inverse_lengths = np.maximum(np.diff(by_item.indptr), 1).astype(np.float32) ** -power
 
-    def best_of(first: int, stop: int) -> Pairs:
+    def best_of(bounds: tuple[int, int]) -> Pairs:
+        first, stop = bounds
         found = pairs_of(by_item[first:stop] @ weighted)
         cosines = found.values * inverse_lengths[found.items]
         cosines[found.items == first + found.users()] = -1
@@ -43,4 +47,4 @@ def nearest(sets: Pairs, num_items: int, count: int, power: float = 0.5) -> Pair
 
     products = np.cumsum(by_item @ sets.counts().astype(float)) // PRODUCTS_AT_ONCE
     cuts = [0, *(np.flatnonzero(np.diff(products)) + 1).tolist(), num_items]
-    return Pairs.concatenated(map(best_of, cuts[:-1], cuts[1:]))
+    return Pairs.concatenated(threads.in_order(best_of, list(pairwise(cuts))))

@@ -10,7 +10,7 @@ from ncf_jax import console, files
 from ncf_jax.errors import TrainingError
 from ncf_jax.models.modules import Params
 from ncf_jax.parallel import processes
-from ncf_jax.runs import phases, signals
+from ncf_jax.runs import memory, phases, signals
 from ncf_jax.runs.checkpoints import choice
 from ncf_jax.runs.checkpoints.saver import NotFiniteError, Saver
 from ncf_jax.runs.checkpoints.state import load_params, with_optimizer
@@ -34,12 +34,15 @@ class Driver:
 
     def train(self) -> None:
         for plan in self._job.run.plan.phases:
+            memory.release()
             phase = self.phase(plan)
             if plan.has_checkpoints and not self._results.skips(plan):
                 self._results.add(plan, self._resume(phase))
             elif phase.is_due():
                 phase.begin(self._first_weights(plan) if phase.needs_weights else {}, 0)
         self._record([], is_finished=True)
+        self._held.clear()
+        memory.release()
 
     def _record(self, unfinished: list[Epoch], is_finished: bool) -> None:
         """Makes the config and the log agree with the checkpoints."""
@@ -67,6 +70,7 @@ class Driver:
         result = self._results.of(earlier.name) if earlier else self._results.best()
         held = self._held.pop((result.phase.name, result.step), {})
         self._held.clear()
+        memory.release()
         with processes.together():
             checkpoint = None if held else job.run.checkpoints(result.phase.name).open(result.step)
         return load_params(checkpoint, job.net, job.placement) if checkpoint else held

@@ -1,6 +1,9 @@
 """What training will need of each device's memory, and how much is free."""
 
+import ctypes
+import gc
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,6 +29,7 @@ DATA_SHARE = 0.5
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 # What least squares needs for each pair on the host while it arranges them, and on a device for streamed stacks.
 SOLVED_BYTES_BUILT, STREAMED_BYTES = 12, 20 * SLOTS_IN_A_STACK
+RELEASED_FROM = 2 * GB
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 
@@ -163,6 +167,17 @@ def free_bytes(devices: Devices) -> tuple[float, float]:
     stats = [device.memory_stats() or {} for device in jax.local_devices()[: devices.local]]
     limits = [known["bytes_limit"] - known["bytes_in_use"] for known in stats if "bytes_limit" in known]
     return min(processes.exchange(min(limits, default=host / devices.local))), min(processes.exchange(host))
+
+
+def release() -> None:
+    """Gives back to the system what an earlier step has left behind, once the process is large.
+
+    Models have reference cycles, and glibc keeps the gaps in its heap, which the next tables may not fit.
+    """
+    if psutil.Process().memory_info().rss > RELEASED_FROM:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

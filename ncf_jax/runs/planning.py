@@ -214,12 +214,13 @@ class Planner:
 
     def _batching(self, parts: tuple[str, ...], fitting: float) -> Batching:
         config, split, length = self.config, self.split, self._length
-        logs = [split.joined(*parts)] if split.task.by_events else [getattr(split, part) for part in parts]
-        counts = np.sum([pairs.counts() for pairs in logs], axis=0)
-        if split.new is not None or config.epoch_size:
+        overlap = split.task.by_events and split.part_events
+        logs = [split.joined(*parts)] if overlap else [getattr(split, part) for part in parts]
+        counts, size = np.sum([pairs.counts() for pairs in logs], axis=0), config.epoch_size
+        if split.new is not None:
             size = Replay.of(split, split.joined(*parts), config, bool(length)).size
-            if size < min(counts.sum(), fitting / 2):
-                return Batching.replaying(size, int(counts.sum()), config, fitting, length)
+        if size and size < min(counts.sum(), fitting / 2):
+            return Batching.replaying(size, int(counts.sum()), config, fitting, length)
         return Batching.of(counts, config, fitting, length)
 
     def _place_tables(self, plan: Plan, devices: Devices) -> Placement:

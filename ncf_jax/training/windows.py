@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ncf_jax.config.training import TrainConfig
 from ncf_jax.data.chronology import Chronology
 from ncf_jax.data.features import Features
-from ncf_jax.data.pairs import Pairs
+from ncf_jax.data.pairs import Pairs, distinct
 from ncf_jax.data.splits import Split
 from ncf_jax.parallel.placement import padded
 from ncf_jax.shapes import AnyArray
@@ -50,8 +50,8 @@ class Windows:
         train = self.train if sample is None else self.train.at(sample)
         sizes = self._most_users(), capacity
         window = host_window(train, users, self.config, self._distribution, *sizes, self.chronology)
-        if sample is not None and self._weights is not None:
-            window = window._replace(weights=padded(self._weights[sample].astype(np.float32), capacity))
+        if sample is not None and window.weights is not None:
+            window = window._replace(weights=padded(self._weights(sample), capacity))
         return window
 
     def whole(self) -> Window | None:
@@ -81,10 +81,11 @@ class Windows:
         power = self.config.popularity_power
         return distribution_of(self.train, self.num_items, power, warm_only="items" in self.features)
 
-    @cached_property
-    def _weights(self) -> NDArray[np.floating] | None:
-        """Of all pairs, since a pair's recency cannot be told from a sample."""
-        return weights_of(self.train, self.config)
+    def _weights(self, sample: NDArray[np.int64]) -> NDArray[np.float32]:
+        """From the whole histories of the sample's users, since a pair's recency cannot be told from a sample."""
+        users = distinct(self.train.offsets.searchsorted(sample, "right") - 1)
+        weights = np.asarray(weights_of(self.train.of_users(users), self.config), np.float32)
+        return weights[self.train.indices(users).searchsorted(sample)]
 
     def _members(self, epoch: int, window: int) -> NDArray[np.int64]:
         """The users of one window: each epoch shuffles all users, and cuts them into windows evenly by pairs."""

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.parallel import threads
 from ncf_jax.parallel.threads import cached
 from ncf_jax.ranking.counts import Columns, EventLog, ItemCounts
 from ncf_jax.ranking.inputs import PairInputs, Shared
@@ -50,7 +49,7 @@ def unknown(signals: Mapping[str, int], inputs: Sequence[str]) -> list[str]:
 
 
 def count(signals: Mapping[str, int], log: EventLog, half_life: float) -> ItemCounts:
-    fitted = list(threads.in_order(lambda name: SIGNALS[name].fit(log, half_life), list(signals)))
+    fitted = [SIGNALS[name].fit(log, half_life) for name in signals]
     columns = {name: column for part in fitted for name, column in part.item_columns.items()}
     arrays = {name: array for part in fitted for name, array in part.arrays.items()}
     return ItemCounts(

@@ -1,8 +1,13 @@
 """Each item's users, repeat buyers, conversion rate and age. A user counts once in each."""
 
-import numpy as np
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ncf_jax.data.events import Events
 from ncf_jax.ranking.counts import Columns, EventLog, OwnItems, by_type
+from ncf_jax.ranking.lists import Rows
 from ncf_jax.ranking.signals.contract import Fitted, Signal
 
 _RATES = {"item_repeat": ("repeating", "users"), "item_conversion": ("converted", "viewing")}
@@ -13,10 +18,9 @@ class ItemStatistics(Signal):
 
     @staticmethod
     def fit(log: EventLog, half_life: float) -> Fitted:
-        sums: Columns = {}
         count, columns = len(log.split.items), {}
-        oldest, newest = np.zeros(count, "f"), np.full(count, 1e3, "f")
-        for events, is_target in log.ranges():
+
+        def of_range(events: Events, is_target: NDArray[np.bool_]) -> tuple[Columns, Rows, NDArray[Any]]:
             own = OwnItems.of(events)
             targets, others = own.total(is_target), own.total(~is_target)
             marks = {"users": targets > 0, "repeating": targets > 1}
@@ -24,10 +28,15 @@ class ItemStatistics(Signal):
             marks |= {
                 f"item_type_{name}": own.total(is_type) > 0 for name, is_type in by_type(log.split, events)
             }
-            for name, mark in marks.items():
-                sums[name] = sums.get(name, 0) + np.bincount(own.pairs.items, mark, count)
-            np.maximum.at(oldest, events.items, ages := log.clock.ages(events))
-            np.minimum.at(newest, events.items, ages)
+            users = {name: np.bincount(own.pairs.items[mark], None, count) for name, mark in marks.items()}
+            return users, events.items, log.clock.ages(events)
+
+        sums: Columns = {}
+        oldest, newest = np.zeros(count, "f"), np.full(count, 1e3, "f")
+        for users, items, ages in log.by_ranges(of_range):
+            sums = {name: sums.get(name, 0) + row for name, row in users.items()}
+            np.maximum.at(oldest, items, ages)
+            np.minimum.at(newest, items, ages)
         for name, (some, among) in _RATES.items():
             # The rate of an item with few users is drawn to the usual one.
             usual = (sums[some].sum() + 1) / (sums[among].sum() + 1)

@@ -66,6 +66,7 @@ class LeastSquares(Phase):
             pairs = segments.by_item(pairs, job.net.num_items, pool)
             has_pairs[ITEMS], of_items = pairs.counts() > 0, arrange(pairs)
             del pairs  # before the solver takes its memory
+            memory.release()
             self._mean_degree = weight / int(np.count_nonzero(has_pairs[ITEMS]))
 
             params = params if step else self._first_params(params, has_pairs)
@@ -81,6 +82,9 @@ class LeastSquares(Phase):
         if self._starts(step) or USERS not in state.params:
             of_users = Problem(ridge, kept=0.0)
         tables, loss = self._solver.iterate(tables, of_users, of_items)
+        if step + 1 == self.length * self.steps_per_epoch:
+            self.close()  # so that validating and saving have its memory
+        memory.release()
         return _with_tables(state.params, tables), 1, 1 + loss / self._empty_loss
 
     def close(self) -> None:
