@@ -16,6 +16,7 @@ from ncf_jax import console
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.parallel import cgroups, processes
+from ncf_jax.ranking.clusters import ITEMS_PER_VISIT, SPARE, Clusters, Queries
 from ncf_jax.ranking.lists import USUAL_LENGTH, Eligible, Lists, UserVectors
 from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.ranking.retrieval import Retrieval, estimates
@@ -43,13 +44,16 @@ class Index:
         if not ranker.factors:
             raise ConfigError("--approximate needs a built-in scorer. For your own, use --retrieve-with.")
         self._exact, self._sample, self._seen, self._share = exact, sample, seen, share
-        self._queries, keys_of = (estimates(side, exact.network, sample) for side in ranker.factors)
+        self._estimates, keys_of = (estimates(side, exact.network, sample) for side in ranker.factors)
         self._quotas = [] if os.getenv("OMP_NUM_THREADS") else list(cgroups.cpu_quotas())
         self._widths: dict[tuple[int, bytes | None], Width | None] = {}
 
         blocks = np.array_split(np.arange(ranker.num_items), ranker.num_items // _ITEMS_AT_ONCE + 1)
         keys = np.concatenate([keys_of(ranker.placement.read(exact.items, rows)) for rows in blocks])
-        self._build(np.nan_to_num(keys, copy=False, posinf=0, neginf=0))
+        keys = np.nan_to_num(keys, copy=False, posinf=0, neginf=0)
+        # The other columns change no order, such as those of an MLP that has no weight.
+        self._columns = np.flatnonzero(self._estimates(sample).any(0) & (keys != keys[0]).any(0))
+        self._build(np.pad(keys.take(self._columns, 1), [(0, 0), (0, 1)]))
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
         """A filter is checked too for `MANY_USERS`. Otherwise the search widens as the filter narrows."""
@@ -72,7 +76,7 @@ class Index:
         if width is None:
             return self._exact.top_k(users, excluded, k, eligible)
         depths = [width.candidates << doubling for doubling in range(7)]
-        depths = [depth for depth in depths if depth <= MOST_SEARCHED * len(self._clusters)]
+        depths = [depth for depth in depths if depth <= MOST_SEARCHED * len(self._clusters.of_items)]
         lists = self._exact.rescored(
             users, excluded, max(k, USUAL_LENGTH), eligible, partial(self._search, width), depths
         )
@@ -84,33 +88,52 @@ class Index:
         faiss, clusters = self._faiss(), width.clusters * depth // width.candidates
         bits = None if eligible is None else np.packbits(eligible, bitorder="little")
         selector = None if bits is None else faiss.IDSelectorBitmap(bits)
-        options = faiss.SearchParametersIVF(nprobe=min(clusters, len(self._centroids)), sel=selector)
+        options = faiss.SearchParametersIVF(nprobe=min(clusters, self._index.nlist), sel=selector)
         queries = self._queries(users)
         items = processes.share_rows(lambda own: self._index.search(own, depth, params=options)[1], queries)
         return Lists(items, None), np.full(len(users), -np.inf, np.float32)
 
+    def _queries(self, users: UserVectors) -> NDArray[np.float32]:
+        queries = np.full((len(users), len(self._columns) + 1), SPARE, np.float32)
+        queries[:, :-1] = self._estimates(users)[:, self._columns]
+        return queries
+
     def _build(self, keys: NDArray[np.float32]) -> None:
-        """Clusters by k-means on random items and listed ones. Those are few and far out, and need clusters too."""
-        faiss = self._faiss()
-        count, some = math.isqrt(len(keys)), np.arange(len(self._sample))[:USERS_TO_TRAIN]
-        listed = self._exact.top_k(self._sample[some], self._seen.of_users(some), 100, None).pairs().items
-        draw = partial(np.random.default_rng(0).choice, size=count * _POINTS_PER_CLUSTER // 2)
-        rows = np.concatenate([draw(len(keys)), draw(listed if len(listed) else len(keys))])
-        means = faiss.Kmeans(width := keys.shape[1], count, niter=8, min_points_per_centroid=1)
-        means.train(keys[rows])
-        self._centroids, self._clusters = means.centroids, means.assign(keys)[1]
+        """It learns from random items and from listed ones. Those are few and far out, and need clusters too."""
+        faiss, some = self._faiss(), np.arange(len(self._sample))[: 2 * USERS_TO_TRAIN]
+        queries = np.nan_to_num(self._queries(self._sample[some]), posinf=0, neginf=0)
+        lists = self._exact.top_k(self._sample[some], self._seen.of_users(some), USUAL_LENGTH, None).pairs()
+        # The clusters fit the lists that they have learnt, so other users choose among them.
+        listed, unseen = lists.of_users(some[::2]), lists.of_users(some[1::2])
+        draw = partial(np.random.default_rng(0).choice, size=math.isqrt(len(keys)) * _POINTS_PER_CLUSTER // 2)
+        rows = np.concatenate([draw(len(keys)), draw(listed.items if len(listed) else len(keys))])
+
+        def cost(clusters: Clusters) -> tuple[bool, float]:
+            count, share = self._needed(clusters, queries[1::2], unseen, _ATTEMPTS[0][1], None)
+            return share > MOST_SEARCHED, share * len(keys) + count * ITEMS_PER_VISIT
+
+        ways = Clusters.by_direction(faiss, keys, rows), Clusters.by_highest_score(keys, queries)
+        centroids, of_items = self._clusters = min(ways, key=cost)
+        (count, width), keys[:, -1] = centroids.shape, centroids[of_items, -1]
+        nearest, self._coarse = faiss.IndexFlatL2(width), faiss.IndexFlatIP(width)
+        nearest.add(centroids)
+        self._coarse.add(centroids)
 
         # Codes of four bits a number stay in the cache, and are precise enough to pick candidates.
-        self._index = faiss.IndexIVFPQFastScan(
-            means.index, width, count, width, 4, faiss.METRIC_INNER_PRODUCT
-        )
+        self._index = faiss.IndexIVFPQFastScan(nearest, width, count, width, 4, faiss.METRIC_INNER_PRODUCT)
         self._index.by_residual, self._index.pq.cp.min_points_per_centroid = True, 1
         self._index.train(keys[rows])
         self._index.add(keys)
-        # Items belong to the nearest centroid, and a user searches those with the highest inner products.
-        self._index.quantizer = self._coarse = faiss.IndexFlatIP(width)
+        self._index.quantizer = self._coarse
         self._coarse.thisown = True  # that assignment gave it up, and the index would never free it
-        self._coarse.add(self._centroids)
+
+    def _needed(
+        self, clusters: Clusters, queries: Queries, wanted: Pairs, loss: float, eligible: Eligible
+    ) -> tuple[int, float]:
+        """Rounding may differ among processes, which must all take the same way."""
+        found = clusters.needed(queries, wanted, 1 - loss * (1 - self._share), eligible)
+        count, share = processes.exchange(list(found))[0]
+        return count, share
 
     def _faiss(self) -> Any:
         """OpenMP ignores a container's CPU quota, and keeps its number of threads for each calling thread."""
@@ -133,14 +156,10 @@ class Index:
         some = np.arange(len(self._sample))[-USERS_TO_CHECK:]
         users, seen = self._sample[some], self._seen.of_users(some)
         wanted = self._exact.top_k(users, seen, k, eligible).pairs()
-        order = np.argsort(-self._queries(users) @ self._centroids.T)
-        needed = order.argsort()[wanted.users(), self._clusters[wanted.items]] + 1
-        sizes = np.bincount(self._clusters, eligible, len(self._centroids))
-        searched = sizes[order].mean(0).cumsum() / max(sizes.sum(), 1)
         for candidates, loss in _ATTEMPTS if len(wanted) else ():
-            clusters = math.ceil(np.quantile(needed, 1 - loss * (1 - self._share)))
-            # Rounding may differ among processes, which must all take the same way.
-            clusters, share_searched = processes.exchange([clusters, float(searched[clusters - 1])])[0]
+            clusters, share_searched = self._needed(
+                self._clusters, self._queries(users), wanted, loss, eligible
+            )
             if share_searched > MOST_SEARCHED:
                 break
             width = Width(clusters, int(candidates * k) + 30)

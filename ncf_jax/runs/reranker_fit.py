@@ -48,7 +48,7 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
 
     def fit_with(kept: Mapping[str, int]) -> tuple[FittedReranker, Examples]:
         is_read = np.array([not signals.unknown(kept, [name]) for name in found.names])
-        is_real = found.proposers & sum(1 << n for n, name in enumerate(chosen) if name in kept) > 0
+        is_real = found.proposers & sum(1 << n for n, name in enumerate(chosen) if kept.get(name)) > 0
         inputs, _, is_new, is_target = found.examples
         examples = Examples(inputs.compress(is_read, 2), is_real, is_new & is_real, is_target & is_real)
         names, scaling = tuple(np.array(found.names)[is_read].tolist()), Scaling.of(examples)
@@ -58,10 +58,13 @@ def fit(model: Model, validation: Evaluator, module: nn.Module | None) -> Fitted
     fitted, examples = fit_with(chosen)
     if len(model.split.users) >= MANY_USERS:
         enough = (1 - LEAST_GAIN) * _gain(fitted, examples)
-        for name in (name for name in reversed(chosen) if signals.SIGNALS[name].is_costly):
-            fewer = fit_with({other: least for other, least in fitted.signals.items() if other != name})
+        for name in reversed(chosen):
+            if not (what := signals.SIGNALS[name].costly):
+                continue
+            others = {other: least for other, least in fitted.signals.items() if other != name}
+            fewer = fit_with(others if what == "signal" else fitted.signals | {name: 0})
             if _gain(*fewer) >= enough:
-                console.note(f"Leaving out the signal {name}, which adds little on validation for its cost.")
+                console.note(f"Leaving out the {name} {what}, for too small a gain on validation.")
                 fitted = fewer[0]
     return fitted
 

@@ -1,7 +1,7 @@
 """What a signal is given, and what it gives."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,12 +57,12 @@ class Signal:
     Attributes:
         inputs: The names of all that it can give, where `*` stands for a type of event.
         candidates: The `least` that it proposes in a new re-ranker. One with none needs no `propose`.
-        is_costly: Whether a large run does without it where it adds little.
+        costly: What a large run does without where it adds little: the whole signal, or only what it proposes.
     """
 
     inputs: ClassVar[tuple[str, ...]] = ()
     candidates: ClassVar[int] = 0
-    is_costly: ClassVar[bool] = False
+    costly: ClassVar[Literal["signal", "candidates", None]] = None
 
     batch: Batch
     least: int

@@ -17,7 +17,7 @@ WINDOW, MOST_EVENTS, NEIGHBOURS = 3, 4_000_000, 32
 
 
 class Covisits(Signal):
-    is_costly = True
+    costly = "signal"
     inputs, candidates = ("covisited", "covisited_last", "covisited_before"), 50
 
     @staticmethod

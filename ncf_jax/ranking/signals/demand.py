@@ -8,6 +8,7 @@ from ncf_jax.ranking.signals.contract import Fitted, Signal
 
 
 class Demand(Signal):
+    costly = "candidates"
     inputs, candidates = tuple(f"demand_{half:g}" for half in (*HALF_LIVES, np.inf)), 50
 
     @staticmethod

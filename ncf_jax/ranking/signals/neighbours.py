@@ -5,9 +5,9 @@ matrix in the middle, each item keeps only its nearest neighbours.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from ncf_jax.data import arrays
 from ncf_jax.data.pairs import Pairs
@@ -27,7 +27,7 @@ LEAST_PROPOSED = 0.1  # of a user's best score
 
 
 class Neighbours(Signal):
-    is_costly = True
+    costly = "signal"
     inputs, candidates = (*POWERS, *(f"{name}_share" for name in POWERS)), 50
 
     @staticmethod
@@ -51,15 +51,14 @@ class Neighbours(Signal):
         return Fitted(arrays=arrays.flatten(nearest=nearest, degrees=degrees))
 
     def propose(self) -> Pairs:
-        scores = neighbours.pairs_of(self._scores)
+        scores: Any = self._scores
         high = scores.at(
             np.flatnonzero(scores.values > (LEAST_PROPOSED * self._best).repeat(scores.counts()))
         )
-        return self.best(high := high.by_item(), np.asarray(high.values), self.batch.not_new)
+        return self.best(high, high.values, self.batch.not_new)
 
     def columns(self, pairs: Pairs) -> Columns:
-        found = neighbours.pairs_of(self._scores.multiply(self._matrix(pairs.bare()))).by_item()
-        scores = look_up({"scores": np.asarray(found.values)}, found, pairs)["scores"]
+        scores = look_up({"scores": np.asarray(self._scores.values)}, self._scores, pairs)["scores"]
         degrees, best = self.batch.counts.arrays["degrees"][pairs.items], self._best[pairs.users()] + 1e-12
         columns: Columns = {}
         for name, power in POWERS.items():
@@ -68,18 +67,23 @@ class Neighbours(Signal):
         return columns
 
     @cached
-    def _scores(self) -> csr_array:
-        """Users by items. A row's entries are in no order."""
-        users = self.batch.context.users
-        histories = _histories(users.own, users.split.train.times is not None)
-        return self._matrix(histories) @ self._matrix(arrays.pairs_in(self.batch.counts.arrays, "nearest"))
+    def _scores(self) -> Pairs:
+        users, counts = self.batch.context.users, self.batch.counts
+        histories, nearest = (
+            neighbours.matrix(pairs, len(counts.columns))
+            for pairs in (
+                _histories(users.own, users.split.train.times is not None),
+                arrays.pairs_in(counts.arrays, "nearest"),
+            )
+        )
+        return neighbours.pairs_of(histories @ nearest).by_item()
 
     @cached
     def _best(self) -> Float[np.ndarray, "users"]:
-        return np.maximum.reduceat(np.append(self._scores.data, np.float32(0)), self._scores.indptr[:-1])
-
-    def _matrix(self, pairs: Pairs) -> csr_array:
-        return neighbours.matrix(pairs, len(self.batch.counts.columns))
+        """That of a user without scores means nothing."""
+        return np.maximum.reduceat(
+            np.append(np.asarray(self._scores.values), np.float32(0)), self._scores.offsets[:-1]
+        )
 
 
 def _histories(own: OwnItems, has_times: bool) -> Pairs:

@@ -10,7 +10,7 @@ from ncf_jax.ranking.signals.contract import LATEST_ITEMS, Signal
 
 
 class Similarity(Signal):
-    is_costly = True
+    costly = "signal"
     inputs = ("similar_last", "similar_most", "similar_mean")
 
     def columns(self, pairs: Pairs) -> Columns:
