@@ -22,6 +22,7 @@ from ncf_jax.ranking.towers import lookups, pack, vectors_of
 from ncf_jax.shapes import PADDING, Bool, Float
 
 ITEMS_PER_CALL = 512
+MOST_GATHERED = 1 / 8  # of the items. Where more are eligible, it is faster to score all.
 
 take = jax.jit(
     lambda table, rows: jnp.take(table.reshape(-1, table.shape[-1]), rows, 0, mode="fill", fill_value=0)
@@ -58,6 +59,7 @@ class Live:
         self._net, self._programs, self._hardware = net, programs, placement.devices.hardware
         self._tables = {name: shards(table) for name, table in tables.items() if isinstance(table, Array)}
         self._items = [(on(shard, tables["network"]), shard) for shard in shards(items)]
+        self._has_gathered = False
         self._encoder = on(self._items[0][1], tables.get(ENCODER, {}))
 
     def stored_vector(self, user: Rows) -> Float[np.ndarray, "1 width"]:
@@ -76,14 +78,12 @@ class Live:
     def item_vectors(self, items: Rows) -> Float[np.ndarray, "items width"]:
         return self._rows([shard for _, shard in self._items], items.astype(np.int32))
 
-    def scores(
-        self, user: Float[np.ndarray, "width"], items: NDArray[np.int32]
-    ) -> Float[np.ndarray, "items"]:
-        pieces = [np.zeros(0, np.float32)]
+    def scores(self, user: Float[np.ndarray, "width"], items: Rows) -> Float[np.ndarray, "items"]:
+        pieces, self._has_gathered = [], self._has_gathered or bool(len(items))
         for first in range(0, len(items), ITEMS_PER_CALL):
             rows = self.item_vectors(padded(items[first : first + ITEMS_PER_CALL], ITEMS_PER_CALL))
-            pieces.append(np.asarray(self._programs.scores(self._items[0][0], user, rows))[0])
-        return np.concatenate(pieces)[: len(items)]
+            pieces.append(self._programs.scores(self._items[0][0], user, rows))
+        return np.hstack([np.zeros((1, 0), np.float32), *map(np.asarray, pieces)])[0, : len(items)]
 
     def top_k(
         self,
@@ -94,16 +94,21 @@ class Live:
         bias: Bias = None,
     ) -> Lists:
         """As `Ranker.top_k`: equal scores go to the lower row, and NaN comes last."""
-        parts = [self._programs.scores(network, user, items) for network, items in self._items]
-        scores = np.fmax(
-            np.stack([np.asarray(part)[0] for part in parts], 1).ravel()[: self._net.num_items], LOWEST
-        )
-        if bias is not None:
-            scores += bias
-        scores[excluded] = -np.inf
+        count = self._net.num_items
         # Taking the eligible ones is faster than masking the others, whose equal scores slow the partition.
         rows = None if eligible is None or eligible.all() else np.flatnonzero(eligible)
-        lists, scores = Lists.empty(1, min(k, len(scores))), scores if rows is None else scores[rows]
+        if rows is not None and len(rows) <= MOST_GATHERED * count:
+            scores = np.empty(count, np.float32)
+            scores[rows] = np.fmax(self.scores(user, rows), LOWEST)
+        else:
+            if not self._has_gathered:  # so that the first narrow filter does not wait for a compilation
+                self.scores(user, np.zeros(1, np.int32))
+            parts = [self._programs.scores(network, user, items) for network, items in self._items]
+            scores = np.fmax(np.stack([np.asarray(part)[0] for part in parts], 1).ravel()[:count], LOWEST)
+        scores[excluded] = -np.inf
+        lists, scores = Lists.empty(1, min(k, count)), scores if rows is None else scores[rows]
+        if bias is not None:
+            scores += bias if rows is None else bias[rows]
         least = np.partition(scores, -k)[-k] if k < len(scores) else LOWEST
         best = np.flatnonzero(scores >= max(least, LOWEST))
         best = best[np.argsort(-scores[best], kind="stable")[:k]]

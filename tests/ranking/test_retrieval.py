@@ -10,7 +10,7 @@ import pytest
 
 import ncf_jax as ncf
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.models.fast_paths import FastPaths
+from ncf_jax.models.fast_paths import Factors, FastPaths
 from ncf_jax.models.scorers import MFScorer, NeuMFScorer
 from ncf_jax.parallel import cgroups
 from ncf_jax.parallel.devices import Devices
@@ -18,6 +18,7 @@ from ncf_jax.parallel.hardware import ACCELERATOR, CPU
 from ncf_jax.parallel.placement import Placement
 from ncf_jax.parallel.sharded import KINDS
 from ncf_jax.ranking import retrieval
+from ncf_jax.ranking.approximate import Index
 from ncf_jax.ranking.ranker import Ranker
 from ncf_jax.ranking.retrieval import Retrieval
 
@@ -149,6 +150,33 @@ def test_approximate_lists_keep_their_share_and_say_so(run, capsys, approximate,
         assert share <= kept(found, exact) < 1
         assert kept(found, exact) == pytest.approx(said, abs=0.03)
         assert lists(approximate=approximate)["score"][:10] == found["score"][:10]
+
+
+@pytest.mark.parametrize("has_genres", [False, True])
+def test_the_index_takes_the_clusters_that_suit_the_lists(has_genres, capsys):
+    """Lists lie either among the longest twentieth of the vectors, or around one of many directions."""
+    random, count = np.random.default_rng(0), 40_000
+    users, items = (random.normal(size=(rows, 32)).astype("f") for rows in (1100, count))
+    if has_genres:
+        genres = 10 * random.normal(size=(100, 32)).astype("f")
+        users, items = (rows + genres[np.arange(len(rows)) % 100] for rows in (users, items))
+    else:
+        items[::20] *= 5
+    factors = Factors.exact(lambda _, rows: rows, lambda _, rows: rows)
+    placement = Placement(Devices.take(1), KINDS["dense"])
+
+    def score(_, some, others):
+        return jnp.einsum("nw,mw->nm" if others.ndim == 2 else "nw,nmw->nm", some, others)
+
+    ranker = Ranker(score, count, placement, (128, 131072), factors)
+    exact = Retrieval(ranker, {}, placement.devices.put(items), None, uses_bounds=False, is_product=True)
+    index = Index(exact, users[:1024], Pairs.empty(1024), 0.9)
+    for eligible in (None, np.arange(count) % 3 == 0):  # which so few users get unchecked
+        found = index.top_k(users[1024:], Pairs.empty(76), 100, eligible).items
+        best = np.argsort(-(users[1024:] @ items.T) * (1 if eligible is None else eligible))[:, :100]
+        assert (found[:, :, None] == best[:, None]).any(2).mean() >= 0.9
+    assert float(re.search(r"searching ([\d.]+)%", capsys.readouterr().err)[1]) <= 6
+    assert index._clusters.centroids[:, :-1].any() == has_genres
 
 
 def test_approximate_lists_obey_the_rules_and_carry_the_models_scores(model):

@@ -189,6 +189,7 @@ def test_a_large_run_keeps_only_the_costly_signals_that_help(monkeypatch):
     )
     assert "covisits" in model._model.reranker.signals
     assert not {"neighbours", "similarity"} & model._model.reranker.signals.keys()
+    assert model._model.reranker.signals["demand"] == 0
     assert model.evaluate(1)["hr@1"] > 0.9
 
 
