@@ -29,7 +29,7 @@ DATA_SHARE = 0.5
 SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 # What least squares needs for each pair on the host while it arranges them, and on a device for streamed stacks.
 SOLVED_BYTES_BUILT, STREAMED_BYTES = 12, 20 * SLOTS_IN_A_STACK
-RELEASED_FROM = 2 * GB
+RELEASED_FROM = 5 * GB  # below which it is cheaper to keep pages than to fault them in again
 _EXHAUSTED = ("RESOURCE_EXHAUSTED", "Out of memory")
 
 
