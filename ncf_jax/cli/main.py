@@ -116,6 +116,7 @@ def _use_huge_pages() -> None:
     size = ctypes.c_size_t(os.sysconf("SC_PHYS_PAGES") * 3 // 4 * mmap.PAGESIZE)
     if heap := libc.malloc(size):
         libc.madvise(ctypes.c_void_p(heap - heap % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
+        libc.malloc(1 << 24)  # behind them, so that trimming the heap frees their pages and keeps the advice
         libc.free(ctypes.c_void_p(heap))
 
 

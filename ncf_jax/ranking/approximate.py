@@ -104,12 +104,12 @@ class Index:
         queries = np.nan_to_num(self._queries(self._sample[some]), posinf=0, neginf=0)
         lists = self._exact.top_k(self._sample[some], self._seen.of_users(some), USUAL_LENGTH, None).pairs()
         # The clusters fit the lists that they have learnt, so other users choose among them.
-        listed, unseen = lists.of_users(some[::2]), lists.of_users(some[1::2])
+        listed, others = lists.of_users(some[::2]), some[min(len(some) - 1, 1) :: 2]
         draw = partial(np.random.default_rng(0).choice, size=math.isqrt(len(keys)) * _POINTS_PER_CLUSTER // 2)
         rows = np.concatenate([draw(len(keys)), draw(listed.items if len(listed) else len(keys))])
 
         def cost(clusters: Clusters) -> tuple[bool, float]:
-            count, share = self._needed(clusters, queries[1::2], unseen, _ATTEMPTS[0][1], None)
+            count, share = self._needed(clusters, queries[others], lists.of_users(others), _ATTEMPTS[0][1], None)
             return share > MOST_SEARCHED, share * len(keys) + count * ITEMS_PER_VISIT
 
         ways = Clusters.by_direction(faiss, keys, rows), Clusters.by_highest_score(keys, queries)

@@ -35,8 +35,9 @@ class Clusters(NamedTuple):
     @classmethod
     def by_highest_score(cls, keys: Keys, queries: Queries) -> "Clusters":
         """All users search these in one order, from the items that can score highest. It suits lists of few items."""
-        variances = np.einsum("iw,iw->i", keys @ np.cov(queries.T, bias=True).astype("f"), keys)
-        highest = keys @ queries.mean(0) + _DEVIATIONS * np.sqrt(np.maximum(variances, 0))
+        deviations = queries - (mean := queries.mean(0, keepdims=True))
+        variances = np.einsum("iw,iw->i", keys @ (deviations.T @ deviations / len(queries)), keys)
+        highest = keys @ mean[0] + _DEVIATIONS * np.sqrt(np.maximum(variances, 0))
         of_items = (-highest).argsort(kind="stable").argsort() // (2 * math.isqrt(len(keys)))
         centroids = np.zeros((of_items.max() + 1, keys.shape[1]), np.float32)
         centroids[:, -1] = np.arange(len(centroids)) * max(keys.max(), -keys.min(), 1)

@@ -208,6 +208,13 @@ def test_a_single_request_gets_the_list_of_a_batch_and_compiles_once(model, comp
     assert not compilations
 
 
+def test_a_log_of_one_user_gets_its_exact_lists():
+    log = pd.DataFrame({"user": "u", "item": list("abcdef")})
+    model = ncf.train(log, preset="fast", split="none", devices=1, quiet=True)
+    found = model.recommend(keep_seen=True, approximate=True)
+    assert found["item"] == model.recommend(keep_seen=True)["item"]
+
+
 def test_the_flag_and_its_errors(run, command, monkeypatch):
     status, lists, notes = command("similar", run, "--items", "i1", "--devices", 1, "--approximate")
     assert (status, lists.count("\n"), "kept" in notes) == (0, 11, True)

@@ -66,10 +66,10 @@ class LeastSquares(Phase):
             pairs = segments.by_item(pairs, job.net.num_items, pool)
             has_pairs[ITEMS], of_items = pairs.counts() > 0, arrange(pairs)
             del pairs  # before the solver takes its memory
-            memory.release()
             self._mean_degree = weight / int(np.count_nonzero(has_pairs[ITEMS]))
 
-            params = params if step else self._first_params(params, has_pairs)
+            params = params if step else jax.block_until_ready(self._first_params(params, has_pairs))
+            memory.release()
             counts = job.net.num_users, job.net.num_items
             self._solver = Solver(job.placement, self._factors, (of_users, of_items), counts)
             return _with_tables(params, self._solver.compile(self._tables(params), pool, self._starts(step)))
