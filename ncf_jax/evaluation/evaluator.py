@@ -133,13 +133,16 @@ class Evaluator:
         is_rare = evaluator.keep_seen and evaluator.queries.is_repeat.mean() < FEWEST_REPEATS
         return of(keep_seen=False) if is_rare else evaluator
 
-    def capped(self) -> "Evaluator":
-        """With fewer users and then fewer candidates, until it costs little beside an epoch."""
+    def capped(self, is_reranked: bool = False) -> "Evaluator":
+        """With fewer users and then fewer candidates, until it costs little beside an epoch.
+
+        A re-ranker searches the whole catalogue anyway, and how it orders random items says nothing of its lists.
+        """
         affordable = max(MOST_PAIRS, len(self.split.train)) // len(self.split.items)
         if self.candidates != "all":
             return self.sample(MOST_USERS)
         # Among sampled items, a user's own would be found far too easily.
-        if affordable >= min(len(self.queries), FEWEST_USERS) or self.ranks_own_items:
+        if affordable >= min(len(self.queries), FEWEST_USERS) or self.ranks_own_items or is_reranked:
             return self.sample(min(max(affordable, FEWEST_USERS), MOST_USERS))
         return replace(self, candidates=SAMPLED_CANDIDATES).sample(2 * FEWEST_USERS)
 

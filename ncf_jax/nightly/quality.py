@@ -82,7 +82,7 @@ class HeldOut(NamedTuple):
             if len(getattr(model.split, part)) and part not in model.before(part).trained_on:
                 with suppress(DataError):
                     evaluator = Evaluator.in_training(model.split, part, config)
-                    return cls(model, evaluator.capped().sample(MOST_USERS), config)
+                    return cls(model, evaluator.capped(bool(model.reranker)).sample(MOST_USERS), config)
         return None
 
     def foresee(self) -> Values:
@@ -99,7 +99,8 @@ class HeldOut(NamedTuple):
         """
         part, task = self.evaluator.part, self.model.split.task
         ndcg, baseline = self._ndcgs(is_reranked=part == "test")
-        name = " ".join(filter(None, (part, task.horizon, *task.targets)))
+        among = f"among {count}" if isinstance(count := self.evaluator.candidates, int) else None
+        name = " ".join(filter(None, (part, task.horizon, *task.targets, among)))
         entry = {"ndcg": float(ndcg.mean()), "baseline": float(baseline.mean()), "protocol": name}
         alike: Any = [day for day in recorded if day.protocol == name and day.baseline]
         expected, lead = usual(day.ndcg for day in alike), usual(day.ndcg / day.baseline for day in alike)

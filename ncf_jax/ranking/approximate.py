@@ -109,7 +109,9 @@ class Index:
         rows = np.concatenate([draw(len(keys)), draw(listed.items if len(listed) else len(keys))])
 
         def cost(clusters: Clusters) -> tuple[bool, float]:
-            count, share = self._needed(clusters, queries[others], lists.of_users(others), _ATTEMPTS[0][1], None)
+            count, share = self._needed(
+                clusters, queries[others], lists.of_users(others), _ATTEMPTS[0][1], None
+            )
             return share > MOST_SEARCHED, share * len(keys) + count * ITEMS_PER_VISIT
 
         ways = Clusters.by_direction(faiss, keys, rows), Clusters.by_highest_score(keys, queries)

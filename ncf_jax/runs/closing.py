@@ -27,10 +27,7 @@ def evaluate(model: Model, info: loading.RunInfo) -> Evaluation | None:
     baselines = Baselines(split, evaluator.history, model.popularity)
     first_stage = model if model.reranker else None
     origin = {"data": info.source, "checkpoint": reason}
-    # A re-ranker searches the whole catalogue anyway, so sampled candidates would save nothing.
-    capped = evaluator.capped()
-    is_sampled = model.reranker and capped.candidates != evaluator.candidates
-    evaluator = evaluator.sample(FEWEST_USERS) if is_sampled else capped
+    evaluator = evaluator.capped(is_reranked=bool(model.reranker))
     evaluation = report(evaluator, model.second_stage or model, baselines, first_stage, **origin)
     evaluation._warn_of_shortfall(is_reranked=bool(model.reranker))
     return evaluation

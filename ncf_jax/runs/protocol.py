@@ -1,6 +1,6 @@
 """The arguments of an evaluation, and how runs are evaluated under them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.ranking.model import Model
 from ncf_jax.readers import reading
 from ncf_jax.runs.loading import RunInfo
+
+Fit = Callable[[Evaluator], Evaluator]
 
 BEFORE_REFIT = "as it was before it learnt the validation data"
 
@@ -48,9 +50,14 @@ class Protocol:
 
     def evaluate(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
         """On a later log the first run sets the defaults, and all are evaluated on the same queries."""
-        return [self._on_split(*run) for run in runs] if self.data is None else self._on_later_log(runs)
+        fit = partial(self._fitted, is_reranked=any(model.reranker for model, _ in runs))
+        return (
+            [self._on_split(*run, fit) for run in runs]
+            if self.data is None
+            else self._on_later_log(runs, fit)
+        )
 
-    def _on_split(self, model: Model, info: RunInfo) -> Evaluation:
+    def _on_split(self, model: Model, info: RunInfo, fit: Fit) -> Evaluation:
         reason = BEFORE_REFIT if model.unrefit and self.on == "validation" else info.checkpoint
         model = model.before(self.on)
         if self.on in model.trained_on[1:]:
@@ -68,9 +75,9 @@ class Protocol:
         )
         baselines = Baselines(model.split, evaluator.history, model.popularity)
         origin: dict[str, Any] = {"data": info.source, "checkpoint": reason}
-        return report(self._fitted(evaluator), model.second_stage or model, baselines, **origin)
+        return report(fit(evaluator), model.second_stage or model, baselines, **origin)
 
-    def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
+    def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]], fit: Fit) -> list[Evaluation]:
         stored = runs[0][1].config
         config = self._config(EvaluationConfig(k=stored.evaluation.k, candidates="all"))
         log = reading.read(
@@ -79,7 +86,7 @@ class Protocol:
         log.verify()
         runs = [(_for_log(model, log), info) for model, info in runs]
         evaluator, translations = later.protocol([model for model, _ in runs], log, config, **self._targets())
-        evaluator, evaluations = self._fitted(evaluator), []
+        evaluator, evaluations = fit(evaluator), []
         for (model, info), translation in zip(runs, translations, strict=True):
             translate = partial(later.Translated, translation=translation)
             baselines = Baselines(model.split, translation.parts, model.popularity, translate)
@@ -97,9 +104,9 @@ class Protocol:
         config = ProtocolConfig(keep_seen=self.keep_seen, successive=self.successive)
         return {"keep_seen": config.keep_seen, "successive": config.successive or 0}
 
-    def _fitted(self, evaluator: Evaluator) -> Evaluator:
+    def _fitted(self, evaluator: Evaluator, is_reranked: bool) -> Evaluator:
         """To `quick` and `k`."""
-        evaluator = evaluator.capped() if self.quick else evaluator
+        evaluator = evaluator.capped(is_reranked) if self.quick else evaluator
         return evaluator if self.k is None else evaluator.at(cutoffs_of(self.k))
 
 

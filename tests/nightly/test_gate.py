@@ -1,4 +1,5 @@
 import gzip
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pandas as pd
 import pytest
 
 import ncf_jax as ncf
+from ncf_jax.evaluation import evaluator
 from ncf_jax.nightly import quality
 from ncf_jax.nightly.days import Batch
 from ncf_jax.nightly.quality import HeldOut
@@ -82,6 +84,17 @@ def test_one_mistyped_date_stops_nothing(batch, orders):
 def held_out(begun):
     model, info = ncf.recommender.unwrap(ncf.load(begun / "runs/first", devices=1))
     return HeldOut.of(model, info.config.evaluation)
+
+
+def test_a_reranker_is_never_judged_among_sampled_items(monkeypatch):
+    monkeypatch.setattr(evaluator, "MOST_PAIRS", 1)  # as if the catalogue were large
+    trained = ncf.train(ncf.demo(300, 200, 3000), factors=8, epochs=0, devices=1, quiet=True)
+    model, info = ncf.recommender.unwrap(trained)
+    plain = replace(model.tested, reranker=None)
+    reranked, alone = (HeldOut.of(some, info.config.evaluation) for some in (model, plain))
+    assert (reranked.evaluator.candidates, alone.evaluator.candidates) == ("all", 999)
+    assert reranked.judge([])[0]["protocol"] != alone.judge([])[0]["protocol"]
+    assert trained.evaluate(quick=True).protocol["candidates"] == "all"
 
 
 def test_too_few_test_users_are_joined_by_those_of_the_days_before(held_out):
