@@ -2,7 +2,7 @@
 
     python experiments/night.py --scale 0.1 --als --out runs/night
 
-Scale 1 is 10M users, 1M items and 100M generated events, and needs about 40 GB of disk. The latest hundredth of
+Scale 1 is 10M users, 1M items and 100M generated events, and needs about 60 GB of disk. The latest hundredth of
 the events is the next day's. Each stage is a process, and the same command goes on after the last finished one.
 Recall is the share of the next day's events that are in the first night's lists.
 """
