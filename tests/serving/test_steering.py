@@ -1,16 +1,17 @@
 """Pins, boosts, allow and novelty: lists worked by hand, in a batch, alone, from the command and over HTTP."""
 
+import asyncio
 import dataclasses
 import json
 import math
 import resource
 from types import SimpleNamespace
 
+import httpx
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from starlette.testclient import TestClient
 
 import ncf_jax as ncf
 from ncf_jax.config.serving import ServerConfig
@@ -90,7 +91,17 @@ def client_of(model, catalogue, block=None, **settings):
         "run", info, RulesReader(inner, info.config).read({"items": catalogue}, block=block), None
     )
     routes = app.build(SimpleNamespace(answers=answers, metrics=Metrics()), ServerConfig(**settings), None)
-    return TestClient(routes, "http://localhost")
+
+    async def send(method, path, **options):
+        async with httpx.AsyncClient(
+            transport=httpx.ASGITransport(routes), base_url="http://localhost"
+        ) as client:
+            return await client.request(method, path, **options)
+
+    return SimpleNamespace(
+        get=lambda path: asyncio.run(send("GET", path)),
+        post=lambda path, **options: asyncio.run(send("POST", path, **options)),
+    )
 
 
 def listed(response):
