@@ -5,7 +5,7 @@
 TREE is a checkout of an earlier release, which must be able to load RUN. Each tree is timed in a process of its own, on
 one device. A rate leaves out compiling and building the index, and the time of the first call is given apart. Pin the
 command to one core for rates a core. If RUN does not exist, the default model is trained there on a million generated
-users and items, by TREE if that is given.
+users and items, by TREE if that is given. `quality` needs a run without a re-ranker that has not learnt its test.
 """
 
 import argparse

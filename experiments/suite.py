@@ -4,8 +4,7 @@
 
 FOLDER holds the sets under the names in SETS, and those that it lacks are left out. Each set gets the default
 unless it consists of sessions. --presets adds presets without the re-ranker, and --first-stage shows only
-what the gradient steps add to least squares, with a sample of the sessions.
-Each run is a whole process of
+what the gradient steps add to least squares, with a sample of the sessions. Each run is a whole process of
 `ncf train`, and the same command again goes on where it was stopped, so after changing the code choose a new --out.
 """
 
@@ -24,21 +23,25 @@ import ncf_jax as ncf
 
 
 class Set(NamedTuple):
-    """`flags` say how it is read and split, and `protocol` holds the arguments of `evaluate`."""
+    """`flags` say how it is read and split, and `protocol` holds the arguments of `evaluate`.
+
+    `chosen` has what `auto` finds by itself, and any other preset must be told.
+    """
 
     path: str
     flags: str = ""
     preset: str = "auto"
     metrics: tuple[str, ...] = ("ndcg@10",)
     protocol: dict[str, Any] = {}  # noqa: RUF012
+    chosen: str = ""
 
 
 REPEATS, SESSIONS = {"keep_seen": True}, ("hr@20", "mrr@20")
 SETS = {
-    "complete-journey": Set("complete-journey/transactions.parquet", protocol=REPEATS),
+    "complete-journey": Set("complete-journey/transactions.parquet", protocol=REPEATS, chosen="--horizon 7d"),
     "online-retail": Set("online-retail/log.csv.gz", "--horizon 14d", protocol=REPEATS),
-    "deskdrop": Set("deskdrop/log.csv.gz", protocol=REPEATS),
-    "tafeng": Set("tafeng/log.csv.gz", metrics=("recall@10",), protocol=REPEATS),
+    "deskdrop": Set("deskdrop/log.csv.gz", protocol=REPEATS, chosen="--horizon 7d"),
+    "tafeng": Set("tafeng/log.csv.gz", metrics=("recall@10",), protocol=REPEATS, chosen="--horizon next"),
     "diginetica": Set("diginetica", "--horizon next", "next", SESSIONS, REPEATS | {"successive": 1}),
     "retailrocket-sessions": Set(
         "retailrocket-sessions", "--horizon next", "next", SESSIONS, REPEATS | {"successive": 2}
@@ -48,6 +51,7 @@ SETS = {
         "--split none",
         metrics=("hr@10",),
         protocol={"data": "tmall/later-purchases.csv"},
+        chosen="--target buy",
     ),
     "ml-1m-sasrec": Set("ml-1m-sasrec/log.csv.gz", metrics=("hr@10", "ndcg@10")),
     "amazon-beauty": Set("amazon-beauty/log.csv.gz", metrics=("hr@10", "ndcg@10")),
@@ -63,6 +67,7 @@ ALS_GRID: dict[str, Any] = {"factors": (64,), "regularization": (10, 60), "alpha
 def measure(folder: Path, case: Set, run: Path, flags: list[str]) -> Row:
     """The seconds are the CPU's, and are None for a run that was resumed."""
     is_new, before = not run.exists(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    flags = flags if "auto" in flags else [*flags, *case.chosen.split()]
     run_measured(ncf_command("train", folder / case.path, "--out", run, *case.flags.split(), *flags))
     seconds = round(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) if is_new else None
     protocol = case.protocol | ({"data": folder / case.protocol["data"]} if "data" in case.protocol else {})
@@ -141,7 +146,7 @@ def main() -> None:
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS), metavar="SET")
     parser.add_argument("--presets", nargs="+", default=[], choices=["fast", "best", "next", "paper"])
-    parser.add_argument("--first-stage", action="store_true", help="only the default, without the re-ranker")
+    parser.add_argument("--first-stage", action="store_true", help="only `fast`, without the re-ranker")
     parser.add_argument("--no-als", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     parser.add_argument("--plot", type=Path)
