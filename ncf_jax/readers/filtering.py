@@ -76,7 +76,8 @@ def keep(staged: Staged, source: str, is_history: bool, has_targets: bool | None
     )
     for why, _, rows, *_ in groups:
         report.leave_out(why, rows if why and not is_history else 0)
-    if not (groups := [group for group in groups if is_history or group[1] != Kind.LEFT_OUT]):
+    # Without rules the keys are constant, and even no rows give one group.
+    if not (groups := [group for group in groups if group[2] and (is_history or group[1] != Kind.LEFT_OUT)]):
         raise nothing_left(staged, source)
 
     why, _, rows, with_time, with_value, first, last, zeros = groups[0]  # the positives, if there are any

@@ -309,3 +309,10 @@ def test_a_file_without_titles(write, text):
 def test_ids(write, encoding):
     path = write('007\r\n café, large \r\n\r\n"say ""hi"""\r\n007'.encode(encoding))
     assert read_ids(path) == ["007", "café, large", 'say "hi"']
+
+
+@pytest.mark.parametrize("text", ["user,item\nu1,\nu2,\n", "user,item,rating\nu1,,3\nu2,,4\n"])
+def test_a_column_of_ids_that_is_empty_is_refused(read, tmp_path, text):
+    (tmp_path / "log.csv").write_text(text)
+    with pytest.raises(DataError, match=r"every row was left out \(no item id: 2\)"):
+        read(tmp_path / "log.csv")
