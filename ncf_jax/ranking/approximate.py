@@ -16,7 +16,7 @@ from ncf_jax import console
 from ncf_jax.data.pairs import Pairs
 from ncf_jax.errors import ConfigError, require_extra
 from ncf_jax.parallel import cgroups, processes
-from ncf_jax.ranking.clusters import ITEMS_PER_VISIT, SPARE, Clusters, Queries
+from ncf_jax.ranking.clusters import ITEMS_PER_PROBE, SPARE, Clusters, Queries
 from ncf_jax.ranking.lists import USUAL_LENGTH, Eligible, Lists, UserVectors
 from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.ranking.retrieval import Retrieval, estimates
@@ -112,7 +112,7 @@ class Index:
             count, share = self._needed(
                 clusters, queries[others], lists.of_users(others), _ATTEMPTS[0][1], None
             )
-            return share > MOST_SEARCHED, share * len(keys) + count * ITEMS_PER_VISIT
+            return share > MOST_SEARCHED, share * len(keys) + count * ITEMS_PER_PROBE
 
         ways = Clusters.by_direction(faiss, keys, rows), Clusters.by_highest_score(keys, queries)
         centroids, of_items = self._clusters = min(ways, key=cost)
@@ -158,10 +158,9 @@ class Index:
         some = np.arange(len(self._sample))[-USERS_TO_CHECK:]
         users, seen = self._sample[some], self._seen.of_users(some)
         wanted = self._exact.top_k(users, seen, k, eligible).pairs()
+        queries = self._queries(users)
         for candidates, loss in _ATTEMPTS if len(wanted) else ():
-            clusters, share_searched = self._needed(
-                self._clusters, self._queries(users), wanted, loss, eligible
-            )
+            clusters, share_searched = self._needed(self._clusters, queries, wanted, loss, eligible)
             if share_searched > MOST_SEARCHED:
                 break
             width = Width(clusters, int(candidates * k) + 30)

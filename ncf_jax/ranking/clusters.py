@@ -14,7 +14,7 @@ from ncf_jax.ranking.lists import Eligible, Rows
 from ncf_jax.shapes import Float
 
 SPARE = -1e-12  # which orders clusters that differ in nothing else, and changes no score
-ITEMS_PER_VISIT = 350  # that are scanned in the time that it takes to begin a further cluster
+ITEMS_PER_PROBE = 350  # that are scanned in the time that it takes to probe a further cluster
 _DEVIATIONS = 3
 
 Keys = Float[np.ndarray, "items width"]

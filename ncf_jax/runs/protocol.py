@@ -1,6 +1,6 @@
 """The arguments of an evaluation, and how runs are evaluated under them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,8 +19,6 @@ from ncf_jax.evaluation.result import Evaluation
 from ncf_jax.ranking.model import Model
 from ncf_jax.readers import reading
 from ncf_jax.runs.loading import RunInfo
-
-Fit = Callable[[Evaluator], Evaluator]
 
 BEFORE_REFIT = "as it was before it learnt the validation data"
 
@@ -50,14 +48,12 @@ class Protocol:
 
     def evaluate(self, runs: Sequence[tuple[Model, RunInfo]]) -> list[Evaluation]:
         """On a later log the first run sets the defaults, and all are evaluated on the same queries."""
-        fit = partial(self._fitted, is_reranked=any(model.reranker for model, _ in runs))
-        return (
-            [self._on_split(*run, fit) for run in runs]
-            if self.data is None
-            else self._on_later_log(runs, fit)
-        )
+        is_reranked = any(model.reranker for model, _ in runs)
+        if self.data is None:
+            return [self._on_split(*run, is_reranked) for run in runs]
+        return self._on_later_log(runs, is_reranked)
 
-    def _on_split(self, model: Model, info: RunInfo, fit: Fit) -> Evaluation:
+    def _on_split(self, model: Model, info: RunInfo, is_reranked: bool) -> Evaluation:
         reason = BEFORE_REFIT if model.unrefit and self.on == "validation" else info.checkpoint
         model = model.before(self.on)
         if self.on in model.trained_on[1:]:
@@ -75,9 +71,9 @@ class Protocol:
         )
         baselines = Baselines(model.split, evaluator.history, model.popularity)
         origin: dict[str, Any] = {"data": info.source, "checkpoint": reason}
-        return report(fit(evaluator), model.second_stage or model, baselines, **origin)
+        return report(self._fitted(evaluator, is_reranked), model.second_stage or model, baselines, **origin)
 
-    def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]], fit: Fit) -> list[Evaluation]:
+    def _on_later_log(self, runs: Sequence[tuple[Model, RunInfo]], is_reranked: bool) -> list[Evaluation]:
         stored = runs[0][1].config
         config = self._config(EvaluationConfig(k=stored.evaluation.k, candidates="all"))
         log = reading.read(
@@ -86,7 +82,7 @@ class Protocol:
         log.verify()
         runs = [(_for_log(model, log), info) for model, info in runs]
         evaluator, translations = later.protocol([model for model, _ in runs], log, config, **self._targets())
-        evaluator, evaluations = fit(evaluator), []
+        evaluator, evaluations = self._fitted(evaluator, is_reranked), []
         for (model, info), translation in zip(runs, translations, strict=True):
             translate = partial(later.Translated, translation=translation)
             baselines = Baselines(model.split, translation.parts, model.popularity, translate)
