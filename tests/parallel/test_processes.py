@@ -62,16 +62,16 @@ def port(monkeypatch):
 
 @pytest.fixture
 def launch(port):
-    """Starts one process for each list of arguments, with two devices each."""
+    """Starts one process for each list of arguments."""
     started = []
 
-    def start(*commands, launcher=False, script=COMMAND):
+    def start(*commands, launcher=False, script=COMMAND, devices=2):
         for rank, arguments in enumerate(commands):
             who, environment = ["--processes", len(commands), "--process-id", rank], {"JAX_PLATFORMS": "cpu"}
             if launcher:
                 who = ["--cluster", "slurm"]
                 environment |= {"SLURM_NTASKS": str(len(commands)), "SLURM_PROCID": str(rank)}
-            flags = [*arguments, "--devices", 2, "--coordinator", f"127.0.0.1:{port}", *who]
+            flags = [*arguments, "--devices", devices, "--coordinator", f"127.0.0.1:{port}", *who]
             command = [sys.executable, "-c", ON_LOOPBACK + script, *map(str, flags)]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             started.append(subprocess.Popen(command, text=True, env=os.environ | environment, **pipes))
@@ -99,11 +99,11 @@ def test_two_processes_train_the_same_model_as_one_even_after_a_kill(
 ):
     command = ["train", store, "--out", tmp_path, *FLAGS, "--tables", tables, "--json"]
     if killed:
-        first, second = launch(command, command)
-        wait_for_a_checkpoint(first, tmp_path)
-        second.kill()
-        ((status, _, errors),) = results([first])
-        assert (status, "Lost another process" in errors) == (1, True), errors
+        processes = launch(command, command)
+        wait_for_a_checkpoint(processes[0], tmp_path)
+        for process in processes:
+            process.kill()
+        assert [status for status, *_ in results(processes)] == [-signal.SIGKILL] * 2
     first, second = results(launch(command, command))
     assert (first[0], second, "Resuming" in first[2]) == (0, (0, "", ""), killed), first[2]
     assert "4 virtual cpu devices in 2 processes" in first[2]
@@ -197,6 +197,16 @@ def test_a_failure_to_write_in_one_ends_both(store, launch, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "missing/metrics.jsonl")
     (tmp_path / "link").replace(tmp_path / "metrics.jsonl")
     assert [(status, "Cannot write" in errors) for status, _, errors in results(processes)] == [(2, True)] * 2
+
+
+def test_a_killed_peer_ends_the_others_with_the_cause(store, launch, tmp_path):
+    """With several CPU devices, one may be left waiting for another, and then the heartbeat ends the process."""
+    command = ["train", store, "--out", tmp_path, *ENDLESS]
+    first, second = launch(command, command, devices=1)
+    wait_for_a_checkpoint(first, tmp_path)
+    second.kill()
+    ((status, _, errors),) = results([first])
+    assert (status, "Lost another process" in errors) == (1, True), errors
 
 
 def test_a_frozen_peer_ends_the_others(launch):
