@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 PAIRS_PER_RANGE = 2_000_000
+_SHORT = 512  # entries, which an argsort sorts sooner than they are packed
 
 
 def distinct(keys: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -35,6 +36,7 @@ class Ragged:
     """Entries grouped by user: user `u` has `items[offsets[u] : offsets[u + 1]]`.
 
     `times` (microseconds since 1970, UTC) and `values` run beside `items` where the data has them.
+    Some methods take a shorter way for one user, since in a live request each call of NumPy counts.
     """
 
     offsets: NDArray[np.int64]
@@ -54,11 +56,13 @@ class Ragged:
 
     def users(self) -> NDArray[np.int32]:
         """The user of each entry."""
+        if self.num_users == 1:
+            return np.zeros(len(self), np.int32)
         return np.arange(self.num_users, dtype=np.int32).repeat(self.counts())
 
     def of_users(self, users: NDArray[np.integer]) -> Self:
         """The items of the given users, who are numbered from 0 in the order given."""
-        if len(users) == 1:  # as in a live request, where each call of NumPy counts
+        if len(users) == 1:
             start, stop = self.offsets[users[0] : users[0] + 2].tolist()
             return self._picked(np.array([0, stop - start]), np.arange(start, stop))
         counts = self.offsets[users + 1] - self.offsets[users]
@@ -87,6 +91,8 @@ class Ragged:
         """The entries marked in `keep`, over the same users."""
         if keep.all():
             return self
+        if len(self) <= PAIRS_PER_RANGE:
+            return self.at(keep.nonzero()[0])
         offsets = np.zeros_like(self.offsets)
         for first, stop in user_ranges(self.offsets):
             bounds = self.offsets[first : stop + 1]
@@ -96,7 +102,7 @@ class Ragged:
 
     def ranges(self) -> Iterator[tuple[int, slice, Self]]:
         """Views of `user_ranges`, each with its first user and the place of its entries."""
-        if self.num_users <= 2:  # as in a live request, where each call of NumPy counts
+        if self.num_users <= 2:
             yield 0, slice(0, len(self)), self
             return
         for first, stop in user_ranges(self.offsets):
@@ -121,6 +127,8 @@ class Ragged:
 
     def order_by(self, keys: NDArray[np.unsignedinteger]) -> NDArray[np.int64]:
         """The indices that sort each user's entries by their `keys`. Equal ones keep their order."""
+        if self.num_users == 1 and len(self) <= _SHORT:
+            return keys.argsort(kind="stable")
         if keys.itemsize == 8:
             order = self.order_by(keys.astype(np.uint32))  # the lower half
             return order[self.order_by((keys[order] >> 32).astype(np.uint32))]
@@ -140,7 +148,9 @@ class Ragged:
 
     def keys(self) -> NDArray[np.int64]:
         """A number for each entry, which orders them by user and then by item."""
-        return self.users().astype(np.int64) << 32 | self.items
+        if self.num_users == 1:
+            return self.items.astype(np.int64)
+        return (np.arange(self.num_users) << 32).repeat(self.counts()) | self.items
 
     def columns(self) -> dict[str, NDArray[Any]]:
         """The arrays that have a number for each entry, by name."""
@@ -186,17 +196,14 @@ class Pairs(Ragged):
 
     def find(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.int64]:
         """The index of each of the given pairs, or -1. The two arguments broadcast."""
-        wanted = np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64)
-        keys = np.append(self.keys(), np.iinfo(np.int64).max)
-        places = keys.searchsorted(wanted)
-        return np.where(keys[places] == wanted, places, -1)
+        return _places(self.keys(), np.asarray(users, np.int64) << 32 | np.asarray(items, np.int64))
 
     def places_of(self, others: "Pairs") -> NDArray[np.int64]:
         """As `find`, for pairs of the same users. It searches for whichever are fewer."""
         if len(others) <= len(self):
-            return self.find(others.users(), others.items)
+            return _places(self.keys(), others.keys())
         places = np.full(len(others) + 1, -1)
-        places[others.find(self.users(), self.items)] = np.arange(len(self))
+        places[_places(others.keys(), self.keys())] = np.arange(len(self))
         return places[:-1]
 
     def has(self, others: "Pairs") -> NDArray[np.bool_]:
@@ -204,3 +211,11 @@ class Pairs(Ragged):
 
     def contains(self, users: ArrayLike, items: ArrayLike) -> NDArray[np.bool_]:
         return self.find(users, items) >= 0
+
+
+def _places(keys: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The index of each wanted key among the rising `keys`, or -1."""
+    if not len(keys):
+        return np.full(wanted.shape, -1)
+    places = keys.searchsorted(wanted)
+    return np.where(keys.take(places, mode="clip") == wanted, places, -1)

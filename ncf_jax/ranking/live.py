@@ -3,6 +3,7 @@
 Each program runs on one device and none holds a collective, so any number of threads may call them.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -78,43 +79,18 @@ class Live:
     def item_vectors(self, items: Rows) -> Float[np.ndarray, "items width"]:
         return self._rows([shard for _, shard in self._items], items.astype(np.int32))
 
-    def scores(self, user: Float[np.ndarray, "width"], items: Rows) -> Float[np.ndarray, "items"]:
+    def scores(self, user: Float[np.ndarray, "width"], items: Rows | None) -> Float[np.ndarray, "items"]:
+        """Of these items, or of all."""
+        if items is None:
+            if not self._has_gathered:  # so that the first narrow filter does not wait for a compilation
+                self.scores(user, np.zeros(1, np.int32))
+            parts = [self._programs.scores(network, user, shard) for network, shard in self._items]
+            return np.stack([np.asarray(part)[0] for part in parts], 1).ravel()[: self._net.num_items]
         pieces, self._has_gathered = [], self._has_gathered or bool(len(items))
         for first in range(0, len(items), ITEMS_PER_CALL):
             rows = self.item_vectors(padded(items[first : first + ITEMS_PER_CALL], ITEMS_PER_CALL))
             pieces.append(self._programs.scores(self._items[0][0], user, rows))
         return np.hstack([np.zeros((1, 0), np.float32), *map(np.asarray, pieces)])[0, : len(items)]
-
-    def top_k(
-        self,
-        user: Float[np.ndarray, "width"],
-        excluded: NDArray[np.int32],
-        k: int,
-        eligible: Bool[np.ndarray, "items"] | None,
-        bias: Bias = None,
-    ) -> Lists:
-        """As `Ranker.top_k`: equal scores go to the lower row, and NaN comes last."""
-        count = self._net.num_items
-        # Taking the eligible ones is faster than masking the others, whose equal scores slow the partition.
-        rows = None if eligible is None or eligible.all() else np.flatnonzero(eligible)
-        if rows is not None and len(rows) <= MOST_GATHERED * count:
-            scores = np.empty(count, np.float32)
-            scores[rows] = np.fmax(self.scores(user, rows), LOWEST)
-        else:
-            if not self._has_gathered:  # so that the first narrow filter does not wait for a compilation
-                self.scores(user, np.zeros(1, np.int32))
-            parts = [self._programs.scores(network, user, items) for network, items in self._items]
-            scores = np.fmax(np.stack([np.asarray(part)[0] for part in parts], 1).ravel()[:count], LOWEST)
-        scores[excluded] = -np.inf
-        lists, scores = Lists.empty(1, min(k, count)), scores if rows is None else scores[rows]
-        if bias is not None:
-            scores += bias if rows is None else bias[rows]
-        least = np.partition(scores, -k)[-k] if k < len(scores) else LOWEST
-        best = np.flatnonzero(scores >= max(least, LOWEST))
-        best = best[np.argsort(-scores[best], kind="stable")[:k]]
-        lists.items[0, : len(best)] = best if rows is None else rows[best]
-        lists.scores[0, : len(best)] = scores[best]
-        return lists
 
     def _rows(self, shards: list[Array], rows: NDArray[np.int32]) -> Float[np.ndarray, "rows width"]:
         """A row that the table lacks is zero."""
@@ -132,3 +108,31 @@ class Live:
         taken: NDArray[np.float32] = table.take(rows, 0, mode="clip")
         taken[rows >= len(table)] = 0
         return taken
+
+
+def top_k_of_one(
+    score: Callable[[Rows | None], Float[np.ndarray, "items"]],
+    count: int,
+    excluded: NDArray[np.int32],
+    k: int,
+    eligible: Bool[np.ndarray, "items"] | None,
+    bias: Bias,
+) -> Lists:
+    """As `Ranker.top_k` among `count` items: equal scores go to the lower row, and NaN comes last."""
+    # Taking the eligible ones is faster than masking the others, whose equal scores slow the partition.
+    rows = None if eligible is None or eligible.all() else np.flatnonzero(eligible)
+    if rows is not None and len(rows) <= MOST_GATHERED * count:
+        scores = np.empty(count, np.float32)
+        scores[rows] = np.fmax(score(rows), LOWEST)
+    else:
+        scores = np.fmax(score(None), LOWEST)
+    scores[excluded] = -np.inf
+    lists, scores = Lists.empty(1, min(k, count)), scores if rows is None else scores[rows]
+    if bias is not None:
+        scores += bias if rows is None else bias[rows]
+    least = np.partition(scores, -k)[-k] if k < len(scores) else LOWEST
+    best = np.flatnonzero(scores >= max(least, LOWEST))
+    best = best[np.argsort(-scores[best], kind="stable")[:k]]
+    lists.items[0, : len(best)] = best if rows is None else rows[best]
+    lists.scores[0, : len(best)] = scores[best]
+    return lists

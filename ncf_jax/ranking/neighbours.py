@@ -26,6 +26,17 @@ def pairs_of(matrix: csr_array) -> Pairs:
     )
 
 
+def sums(sets: Pairs, nearest: Pairs, num_items: int) -> Pairs:
+    """For each set, the sum of its items' rows of `nearest`."""
+    if sets.num_users != 1:
+        return pairs_of(matrix(sets, num_items) @ matrix(nearest, num_items)).by_item()
+    # SciPy's checks would take longer than this, which adds in the same order.
+    places, totals = nearest.indices(sets.items), np.zeros(num_items, np.float32)
+    np.add.at(totals, nearest.items.take(places), np.asarray(nearest.values).take(places))
+    items = (totals != 0).nonzero()[0]
+    return Pairs(np.array([0, len(items)]), items.astype(np.int32), values=totals[items])
+
+
 def nearest(sets: Pairs, num_items: int, count: int, power: float = 0.5) -> Pairs:
     """For each item, the `count` others with the highest cosines, and as `values` what they share.
 

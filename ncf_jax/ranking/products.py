@@ -1,12 +1,31 @@
 """Inner products of given pairs on the host. With few pairs a user, a call of a compiled program would cost more."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ncf_jax.data.pairs import Pairs
-from ncf_jax.ranking.lists import Rows
+from ncf_jax.ranking.lists import Rows, UserVectors
 from ncf_jax.shapes import PADDING, Float, Int
 
 _PAIRS_PER_LINE, _PAIRS_AT_ONCE = 32, 768  # whose rows stay in the cache
+
+
+class HostScorer(NamedTuple):
+    """A score that is the product of an item's vector with `user @ matrix + offset`, plus `bias`."""
+
+    items: Float[np.ndarray, "items width"]
+    matrix: Float[np.ndarray, "user_width width"]
+    offset: Float[np.ndarray, "1 width"]
+    bias: Float[np.ndarray, ""]
+
+    def pair_scores(self, users: UserVectors, pairs: Pairs) -> Float[np.ndarray, "pairs"]:
+        return products(self.items, (users @ self.matrix + self.offset)[..., None], pairs)[:, 0] + self.bias
+
+    def scores(self, user: Float[np.ndarray, "width"], items: Rows | None) -> Float[np.ndarray, "items"]:
+        """Of these items, or of all."""
+        rows = self.items if items is None else self.items.take(items, 0)
+        return rows @ (user @ self.matrix + self.offset[0]) + self.bias
 
 
 def products(

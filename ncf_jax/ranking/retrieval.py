@@ -22,7 +22,8 @@ from ncf_jax.parallel.devices import AXIS
 from ncf_jax.parallel.placement import padded
 from ncf_jax.parallel.tables import rows_of
 from ncf_jax.ranking.lists import LOWEST, NO_ITEM, Bias, Eligible, Lists, UserVectors
-from ncf_jax.ranking.live import Live
+from ncf_jax.ranking.live import Live, top_k_of_one
+from ncf_jax.ranking.products import HostScorer
 from ncf_jax.ranking.ranker import DEVICES, Ranker, best_of_devices
 from ncf_jax.shapes import Float, Int
 
@@ -42,7 +43,7 @@ class Retrieval:
         live: Ranks and scores for a single vector, if it is given.
         uses_bounds: Whether the ranker's bounds are worth trying.
         is_product: Whether a score is just an inner product.
-        on_host: Scores given pairs in place of the devices, if it is given.
+        on_host: Scores given pairs and single vectors in place of the devices, if it is given.
     """
 
     ranker: Ranker
@@ -51,7 +52,7 @@ class Retrieval:
     live: Live | None
     uses_bounds: bool
     is_product: bool
-    on_host: Callable[[UserVectors, Pairs], NDArray[np.float32]] | None = None
+    on_host: HostScorer | None = None
 
     def top_k(
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias = None
@@ -95,7 +96,7 @@ class Retrieval:
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
         if self.on_host:
-            return self.on_host(users, pairs)
+            return self.on_host.pair_scores(users, pairs)
         if self.live and len(users) == 1:
             return self.live.scores(users[0], pairs.items)
         with DEVICES:
@@ -103,7 +104,8 @@ class Retrieval:
 
     def _in_full(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias) -> Lists:
         if self.live and len(users) == 1:
-            return self.live.top_k(users[0], excluded.items, k, eligible, bias)
+            score = partial((self.on_host or self.live).scores, users[0])
+            return top_k_of_one(score, self.ranker.num_items, excluded.items, k, eligible, bias)
         with DEVICES:
             return self.ranker.top_k(
                 self.network, self.items, users, excluded, k, eligible=eligible, bias=bias

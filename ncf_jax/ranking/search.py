@@ -11,7 +11,7 @@ from ncf_jax.data.pairs import Pairs
 from ncf_jax.ranking.approximate import Index
 from ncf_jax.ranking.lists import Bias, Eligible, Lists, Rows, UserVectors
 from ncf_jax.ranking.live import Live
-from ncf_jax.ranking.products import products
+from ncf_jax.ranking.products import HostScorer
 from ncf_jax.ranking.programs import once
 from ncf_jax.ranking.ranker import DEVICES
 from ncf_jax.ranking.retrieval import Retrieval
@@ -70,15 +70,12 @@ class Search:
         live, uses_bounds = vectors.live if jax.process_count() == 1 else None, bool(paths.factors) and pays
         ranker, network = vectors.programs.ranker, vectors.params["network"]
         is_built_in = net.scorer is None or net.is_product()
-        on_host = self._products if fits_cache and live and is_built_in and paths.is_inner_product else None
+        on_host = (
+            self._host_scorer() if fits_cache and live and is_built_in and paths.is_inner_product else None
+        )
         return Retrieval(ranker, network, vectors.items, live, uses_bounds, paths.is_inner_product, on_host)
 
-    def _products(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
-        matrix, offset, bias = self._queries
-        return products(self.vectors.on_host, (users @ matrix + offset)[..., None], pairs)[:, 0] + bias
-
-    @once
-    def _queries(self) -> tuple[NDArray[np.float32], ...]:
+    def _host_scorer(self) -> HostScorer:
         """A built-in scorer's queries are an affine function of the user's vector."""
         vectors, width = self.vectors, self.vectors.net.widths()[0]
         inner_product: Any = vectors.programs.fast_paths.inner_product
@@ -86,7 +83,7 @@ class Search:
             jax.device_get(vectors.params["network"]), np.eye(width + 1, width, dtype="f")
         )
         matrix, offset = np.split(np.asarray(queries), [width])
-        return matrix - offset, offset, np.asarray(bias, np.float32)
+        return HostScorer(vectors.on_host, matrix - offset, offset, np.asarray(bias, np.float32))
 
     @once
     def _for_users(self) -> Retrieval | Index:

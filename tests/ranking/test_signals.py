@@ -136,6 +136,20 @@ def test_neighbours_are_the_normalised_products(model):
     np.testing.assert_allclose(np.expm1(found) / 1000, expected.ravel(), rtol=1e-3)
 
 
+def test_one_users_neighbour_sums_are_those_of_a_batch_to_the_bit(model):
+    histories = model.split.train.bare()
+    weights = np.random.default_rng(0).random(len(histories), np.float32)
+    nearest = neighbours.nearest(Pairs(histories.offsets, histories.items, values=weights), ITEMS, 20)
+    together = neighbours.sums(histories, nearest, ITEMS)
+    for user in np.arange(10)[:, None]:
+        alone, expected = neighbours.sums(histories.of_users(user), nearest, ITEMS), together.of_users(user)
+        assert len(alone) > 0
+        assert (alone.items.tolist(), alone.values.tolist()) == (
+            expected.items.tolist(),
+            expected.values.tolist(),
+        )
+
+
 def test_each_item_keeps_its_nearest_neighbours(monkeypatch):
     monkeypatch.setattr(neighbours, "PRODUCTS_AT_ONCE", 3)
     sets = Pairs.of([0, 0, 0, 1, 1, 2, 2, 3], [0, 1, 2, 0, 1, 2, 3, 2], 4)

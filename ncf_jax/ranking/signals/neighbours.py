@@ -69,14 +69,8 @@ class Neighbours(Signal):
     @cached
     def _scores(self) -> Pairs:
         users, counts = self.batch.context.users, self.batch.counts
-        histories, nearest = (
-            neighbours.matrix(pairs, len(counts.columns))
-            for pairs in (
-                _histories(users.own, users.split.train.times is not None),
-                arrays.pairs_in(counts.arrays, "nearest"),
-            )
-        )
-        return neighbours.pairs_of(histories @ nearest).by_item()
+        histories = _histories(users.own, users.split.train.times is not None)
+        return neighbours.sums(histories, arrays.pairs_in(counts.arrays, "nearest"), len(counts.columns))
 
     @cached
     def _best(self) -> Float[np.ndarray, "users"]:
@@ -88,6 +82,8 @@ class Neighbours(Signal):
 
 def _histories(own: OwnItems, has_times: bool) -> Pairs:
     """Each user's latest items, or without times a sample."""
+    if len(own.pairs) <= LONGEST_HISTORY:
+        return own.pairs
     keys = (own.pairs.items * 0.6180339887 % 1).astype("f")
     if has_times:
         keys[own.index] = -own.events.places_from_end()  # of several events, the last is written last
