@@ -147,6 +147,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS), metavar="SET")
     parser.add_argument("--presets", nargs="+", default=[], choices=["fast", "best", "next", "paper"])
     parser.add_argument("--first-stage", action="store_true", help="only `fast`, without the re-ranker")
+    parser.add_argument("--seed", type=int, default=0, help="each seed needs an --out of its own")
     parser.add_argument("--no-als", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     parser.add_argument("--plot", type=Path)
@@ -154,6 +155,7 @@ def main() -> None:
     for name, case in SETS.items():
         if name not in arguments.only or not (arguments.folder / case.path).exists():
             continue
+        case = case._replace(flags=f"{case.flags} --seed {arguments.seed}")
         if arguments.first_stage:
             run = arguments.out / f"{name}-fast"
             case = case._replace(protocol=case.protocol | {"quick": "successive" in case.protocol})
