@@ -112,11 +112,18 @@ class Chain:
             files.flush(link.parent, below=False)
 
     def prune(self, keep: int) -> list[Path]:
-        """Deletes the runs before the link's own and the `keep - 1` before that, unless they have another use."""
-        members, current, deleted = list(self.members()), self.link.resolve(), []
+        """Deletes all but `keep - 1` of the runs before the link's own, unless they have another use.
+
+        Those that the link was moved back from go first, since the others are the ones to fall back on.
+        """
+        members, current, deleted = self.members(), self.link.resolve(), []
         neighbours = [*self.link.parent.iterdir(), *current.parent.iterdir()]
         links = {Path(os.path.realpath(entry)): entry for entry in neighbours if entry.is_symlink()}
-        older = members[: members.index(current)] if current in members else []
+        if current not in members:
+            return []
+        ancestors = {day.run for day in members[current].days}
+        older = list(itertools.takewhile(lambda path: path != current, members))
+        older.sort(key=lambda path: path.name in ancestors)
         for path in older[: max(len(older) + 1 - keep, 0)]:
             foreign = [name for name in folder.foreign_files(path) if not _DISPENSABLE.fullmatch(name)]
             if path in links:

@@ -123,6 +123,14 @@ def test_keep_deletes_only_older_runs_of_the_chain_that_have_no_other_use(update
     assert runs() == everything[:-1]
 
 
+def test_after_a_rollback_keep_spares_the_run_to_fall_back_on(updated, enter, orders):
+    enter(updated)
+    subprocess.run(["ln", "-sfn", "first", LINK], check=True)
+    orders(50).to_csv("exports/50.csv", index=False)
+    assert [path.name for path in ncf.update(LINK, "exports", keep=2, **ONE).deleted] == [SECOND]
+    assert Path("runs/first").is_dir()
+
+
 def holders(folder, text):
     return [path for path in Path(folder).rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
