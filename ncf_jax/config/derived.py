@@ -232,7 +232,7 @@ def _rerank(config: Config, facts: Facts) -> bool | None:
 def _catch_up(config: Config, facts: Facts) -> bool | None:
     """A test that the user chose stays unlearnt."""
     is_ours = config.split.split == "auto" and not facts.size.is_split and config.train.preset != "paper"
-    catches_up = is_ours and config.train.refit != "all" and not config.train.append
+    catches_up = is_ours and config.train.refit != "all"
     return None if catches_up == config.train.catch_up else catches_up
 
 

@@ -196,6 +196,15 @@ def test_no_figure_comes_from_the_model_that_learnt_the_test(settings, tmp_path)
     assert [line["phase"] for line in model.history] == [line["phase"] for line in never.history]
 
 
+@pytest.mark.parametrize("start", ["least-squares", "random"])
+def test_an_append_catches_up_with_the_new_rows_that_it_holds_out(start, tmp_path):
+    ncf.train(distinct(), tmp_path / "first", **QUICK | {"model": "gmf", "start": start, "epochs": 1})
+    day = pd.DataFrame({"user": [1, *TAKERS], "item": [0] + [999] * len(TAKERS), "time": START + 61 * DAY})
+    model = ncf.train(day, init_from=tmp_path / "first", append=True, devices=1, quiet=True)
+    assert "999" in model.recommend(OTHERS[:1], k=1000)["item"]
+    assert "999" not in model.tested.recommend(OTHERS[:1], k=1000)["item"]
+
+
 def test_more_epochs_catch_up_anew(small, log, tmp_path):
     settings = small | {"catch_up": True}
     before = ncf.train(log, tmp_path, **settings | {"epochs": 1, "schedule": "constant"})

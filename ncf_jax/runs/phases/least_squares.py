@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from ncf_jax import console
+from ncf_jax.data.interactions import counted
 from ncf_jax.models.modules import Params
 from ncf_jax.models.scorers import MFScorer
 from ncf_jax.models.towers import ITEMS, USERS
@@ -54,7 +55,9 @@ class LeastSquares(Phase):
     def begin(self, params: Params, step: int) -> Weights:
         job, config, devices = self.job, self.job.run.config.train, self.job.placement.devices
         data, count = "streamed" if self._streams else "preloaded", self.length * self.steps_per_epoch
-        console.note(f"Solving {self._factors} factors in {count} iterations on {devices}: data {data}")
+        console.note(
+            f"Solving {self._factors} factors in {counted(count, 'iteration')} on {devices}: data {data}"
+        )
         with ThreadPoolExecutor(usable_cores()) as pool:  # NumPy releases the interpreter's lock
             first = jax.process_index() * devices.local
             keep = (lambda stack: stack) if self._streams else partial(devices.put, axis=0)
