@@ -56,7 +56,10 @@ class Index:
         self._build(np.pad(keys.take(self._columns, 1), [(0, 0), (0, 1)]))
 
     def top_k(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible) -> Lists:
-        """A filter is checked too for `MANY_USERS`. Otherwise the search widens as the filter narrows."""
+        """A filter is checked too for `MANY_USERS`. Otherwise the search widens by what the filter leaves out.
+
+        That is its share of the catalogue or of the usual lists, whichever is more.
+        """
         # Few lengths are checked, so that requests wait for few checks, and a short list starts a longer one.
         power = max(10 ** (len(str(k)) - 1), USUAL_LENGTH)
         length = next(size * power for size in (1, 2, 5, 10) if size * power >= k)
@@ -65,8 +68,8 @@ class Index:
         if eligible is None or key in self._widths or len(users) >= MANY_USERS:
             width = self._width(key, eligible)
         elif width := self._width((length, None), None):
-            narrowing = len(eligible) / max(int(np.count_nonzero(eligible)), 1)
-            width = Width(round(width.clusters * narrowing), width.candidates)
+            left = min(np.count_nonzero(some) / len(some) for some in (eligible, eligible[self._listed]))
+            width = Width(round(width.clusters / max(left, 1 / len(eligible))), width.candidates)
         return self._top_k(users, excluded, k, eligible, width)
 
     def _top_k(
@@ -106,7 +109,8 @@ class Index:
         # The clusters fit the lists that they have learnt, so other users choose among them.
         listed, others = lists.of_users(some[::2]), some[min(len(some) - 1, 1) :: 2]
         draw = partial(np.random.default_rng(0).choice, size=math.isqrt(len(keys)) * _POINTS_PER_CLUSTER // 2)
-        rows = np.concatenate([draw(len(keys)), draw(listed.items if len(listed) else len(keys))])
+        self._listed = draw(listed.items if len(listed) else len(keys))
+        rows = np.concatenate([draw(len(keys)), self._listed])
 
         def cost(clusters: Clusters) -> tuple[bool, float]:
             count, share = self._needed(
@@ -154,7 +158,7 @@ class Index:
             return self._widths[key]
 
     def _checked(self, k: int, eligible: Eligible) -> Width | None:
-        """The first width that keeps the share, less two standard errors, for other users than `_build` saw."""
+        """The first width that keeps the share, less two standard errors, for the last users of the sample."""
         some = np.arange(len(self._sample))[-USERS_TO_CHECK:]
         users, seen = self._sample[some], self._seen.of_users(some)
         wanted = self._exact.top_k(users, seen, k, eligible).pairs()

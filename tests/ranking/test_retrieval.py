@@ -171,7 +171,11 @@ def test_the_index_takes_the_clusters_that_suit_the_lists(has_genres, capsys):
     ranker = Ranker(score, count, placement, (128, 131072), factors)
     exact = Retrieval(ranker, {}, placement.devices.put(items), None, uses_bounds=False, is_product=True)
     index = Index(exact, users[:1024], Pairs.empty(1024), 0.9)
-    for eligible in (None, np.arange(count) % 3 == 0):  # which so few users get unchecked
+    for eligible in (
+        None,
+        np.arange(count) % 3 == 0,
+        np.arange(count) % 20 > 0,
+    ):  # unchecked for so few users
         found = index.top_k(users[1024:], Pairs.empty(76), 100, eligible).items
         best = np.argsort(-(users[1024:] @ items.T) * (1 if eligible is None else eligible))[:, :100]
         assert (found[:, :, None] == best[:, None]).any(2).mean() >= 0.9
