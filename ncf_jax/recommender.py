@@ -135,7 +135,7 @@ class Recommender:
             candidates: What the held-out items are ranked against: "all", "given", or a number of sampled
                 items. The default is the run's.
             on: Which held-out items to rank.
-            quick: Cap the users and candidates as validation does. The protocol says where that applied.
+            quick: Cap the users as validation does, and without a re-ranker the candidates. The protocol says so.
             items: Rank only the items without earlier interactions, or only the others. The default is the run's.
             data: A later log to evaluate on, in place of the held-out items, in any form that `ncf.read` takes.
                 `candidates` and `items` then default to "all".

@@ -230,7 +230,9 @@ def _rerank(config: Config, facts: Facts) -> bool | None:
 
 
 def _catch_up(config: Config, facts: Facts) -> bool | None:
-    """A test that the user chose stays unlearnt."""
+    """A test that the user chose stays unlearnt, and so does one that they kept from an earlier run."""
+    if config.origins["catch_up"] == "inherited" and not config.train.catch_up:
+        return None
     is_ours = config.split.split == "auto" and not facts.size.is_split and config.train.preset != "paper"
     catches_up = is_ours and config.train.refit != "all"
     return None if catches_up == config.train.catch_up else catches_up

@@ -68,6 +68,7 @@ class Restart(WarmStart):
         """A run that went on from another trained only briefly, which is too little for a new start."""
         own = {*ReadConfig.names(), *SOURCES, "append", "replay", "hold_out"}
         own |= {"epochs", "warmup", "learning_rate"} if self.old.config.train.init_from else set()
+        own |= set() if self.old.config.origins else {"catch_up"}  # which so old a run could not choose
         return {name: value for name, value in self.old.config.flat().items() if name not in own}
 
     def _origin(self, name: str) -> str | None:

@@ -20,12 +20,15 @@ class HostScorer(NamedTuple):
     bias: Float[np.ndarray, ""]
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> Float[np.ndarray, "pairs"]:
-        return products(self.items, (users @ self.matrix + self.offset)[..., None], pairs)[:, 0] + self.bias
+        return products(self.items, self._queries(users)[..., None], pairs)[:, 0] + self.bias
 
     def scores(self, user: Float[np.ndarray, "width"], items: Rows | None) -> Float[np.ndarray, "items"]:
         """Of these items, or of all."""
         rows = self.items if items is None else self.items.take(items, 0)
-        return rows @ (user @ self.matrix + self.offset[0]) + self.bias
+        return rows @ self._queries(user[None])[0] + self.bias
+
+    def _queries(self, users: UserVectors) -> Float[np.ndarray, "users width"]:
+        return users @ self.matrix + self.offset
 
 
 def products(

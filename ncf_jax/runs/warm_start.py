@@ -100,6 +100,8 @@ class WarmStart:
         for name in ("alpha", "ridge", "epoch_size", "recency", *solved):
             if run.config.origins.get(name) == "derived" or getattr(run.config.train, name) is None:
                 own.add(name)
+        if run.config.origins.get("catch_up") not in ("given", "inherited"):
+            own.add("catch_up")
         settings = {name: value for name, value in run.config.flat().items() if name not in own}
         if run.lineage.learning_rate:
             settings["learning_rate"] = run.lineage.learning_rate

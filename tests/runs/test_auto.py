@@ -205,6 +205,15 @@ def test_an_append_catches_up_with_the_new_rows_that_it_holds_out(start, tmp_pat
     assert "999" not in model.tested.recommend(OTHERS[:1], k=1000)["item"]
 
 
+def test_appends_keep_the_choice_not_to_catch_up(tmp_path):
+    ncf.train(distinct(), tmp_path / "0", **QUICK | {"model": "gmf", "catch_up": False})
+    for night in (1, 2):
+        day = pd.DataFrame({"user": TAKERS, "item": night, "time": START + (60 + night) * DAY})
+        old = tmp_path / str(night - 1)
+        model = ncf.train(day, tmp_path / str(night), init_from=old, append=True, devices=1, quiet=True)
+        np.testing.assert_array_equal(model.score(TAKERS, night), model.tested.score(TAKERS, night))
+
+
 def test_more_epochs_catch_up_anew(small, log, tmp_path):
     settings = small | {"catch_up": True}
     before = ncf.train(log, tmp_path, **settings | {"epochs": 1, "schedule": "constant"})
