@@ -1,6 +1,8 @@
 """What a run may use of its machine."""
 
+import gc
 import tracemalloc
+import weakref
 
 import jax
 import numpy as np
@@ -92,3 +94,16 @@ def test_a_gpus_host_bounds_its_windows_and_the_limit_is_named(log, monkeypatch)
         plan(1e4, 1e9)
     with pytest.raises(ncf.TrainingError, match="Least squares holds all pairs on the host"):
         plan(1e9, 4e4, start="least-squares")
+
+
+@pytest.mark.parametrize(("least", "is_released"), [(0, True), (float("inf"), False)])
+def test_only_a_large_process_collects_its_cycles(least, is_released, monkeypatch, request):
+    monkeypatch.setattr(memory, "RELEASED_FROM", least)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    cycle = [np.zeros(3)]
+    cycle.append(cycle)
+    array = weakref.ref(cycle[0])
+    del cycle
+    memory.release()
+    assert (array() is None) == is_released
