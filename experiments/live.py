@@ -3,7 +3,7 @@
     python experiments/live.py [--only kinds steering http large memory] [--large-run RUN]
     python experiments/live.py --only reranked --against OTHER-CHECKOUT
 
-What is compared is timed in turns. The models are trained for one epoch on generated logs, and kept under --out.
+What is compared is timed in turns. The models are trained briefly on generated logs, and kept under --out.
 `memory` and `reranked` need naming. The service listens on loopback, and the clients share the machine with it.
 """
 
@@ -32,9 +32,10 @@ import ncf_jax as ncf
 
 USERS, INTERACTIONS, ITEMS, CLICKS, K, BRANDS = 500, 50_000, 10_000, 10, 100, 200
 MODELS: dict[str, dict[str, Any]] = {
-    "fast": {"preset": "fast"},
-    "next": {"preset": "next"},
-    "horizon": {"preset": "fast", "horizon": "4w"},
+    "default": {"horizon": "4w"},
+    "solved": {"rerank": False},
+    "fast": {"preset": "fast", "start": "random", "epochs": 1},
+    "next": {"preset": "next", "epochs": 1},
 }
 ALLOWED = 1000  # the items of an allow list that comes with a request
 CALLS = 25  # in a turn
@@ -43,7 +44,7 @@ RANDOM = np.random.default_rng(0)
 
 def trained(out: Path, name: str, items: int = ITEMS) -> Path:
     log, run = ncf.demo(USERS, items, INTERACTIONS), out / f"{name}-{items}"
-    ncf.train(log, run, start="random", epochs=1, split="none", rerank=False, quiet=True, **MODELS[name])
+    ncf.train(log, run, split="none", quiet=True, **MODELS[name])
     return run
 
 
@@ -268,7 +269,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, help="for `reranked`, another checkout to time in turns")
     parser.add_argument("--time-reranked", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "A pin does not")
+    warnings.filterwarnings("ignore", "A pin does not|There are no similar")
     if arguments.time_reranked:
         print(json.dumps(time_reranked(arguments.time_reranked)))
         return
