@@ -117,10 +117,10 @@ class Chain:
         Those that the link was moved back from go first, since the others are the ones to fall back on.
         """
         members, current, deleted = self.members(), self.link.resolve(), []
-        neighbours = [*self.link.parent.iterdir(), *current.parent.iterdir()]
-        links = {Path(os.path.realpath(entry)): entry for entry in neighbours if entry.is_symlink()}
         if current not in members:
             return []
+        neighbours = [*self.link.parent.iterdir(), *current.parent.iterdir()]
+        links = {Path(os.path.realpath(entry)): entry for entry in neighbours if entry.is_symlink()}
         ancestors = {day.run for day in members[current].days}
         older = list(itertools.takewhile(lambda path: path != current, members))
         older.sort(key=lambda path: path.name in ancestors)

@@ -43,7 +43,7 @@ class Retrieval:
         live: Ranks and scores for a single vector, if it is given.
         uses_bounds: Whether the ranker's bounds are worth trying.
         is_product: Whether a score is just an inner product.
-        on_host: Scores given pairs and single vectors in place of the devices, if it is given.
+        on_host: Gives a scorer for pairs and single vectors. It copies the items, so it is made when first needed.
     """
 
     ranker: Ranker
@@ -52,7 +52,7 @@ class Retrieval:
     live: Live | None
     uses_bounds: bool
     is_product: bool
-    on_host: HostScorer | None = None
+    on_host: Callable[[], HostScorer] | None = None
 
     def top_k(
         self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias = None
@@ -96,7 +96,7 @@ class Retrieval:
 
     def pair_scores(self, users: UserVectors, pairs: Pairs) -> NDArray[np.float32]:
         if self.on_host:
-            return self.on_host.pair_scores(users, pairs)
+            return self.on_host().pair_scores(users, pairs)
         if self.live and len(users) == 1:
             return self.live.scores(users[0], pairs.items)
         with DEVICES:
@@ -104,7 +104,7 @@ class Retrieval:
 
     def _in_full(self, users: UserVectors, excluded: Pairs, k: int, eligible: Eligible, bias: Bias) -> Lists:
         if self.live and len(users) == 1:
-            score = partial((self.on_host or self.live).scores, users[0])
+            score = partial((self.on_host() if self.on_host else self.live).scores, users[0])
             return top_k_of_one(score, self.ranker.num_items, excluded.items, k, eligible, bias)
         with DEVICES:
             return self.ranker.top_k(

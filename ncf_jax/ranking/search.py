@@ -70,11 +70,11 @@ class Search:
         live, uses_bounds = vectors.live if jax.process_count() == 1 else None, bool(paths.factors) and pays
         ranker, network = vectors.programs.ranker, vectors.params["network"]
         is_built_in = net.scorer is None or net.is_product()
-        on_host = (
-            self._host_scorer() if fits_cache and live and is_built_in and paths.is_inner_product else None
-        )
+        is_for_host = fits_cache and live and is_built_in and paths.is_inner_product
+        on_host = (lambda: self._host_scorer) if is_for_host else None
         return Retrieval(ranker, network, vectors.items, live, uses_bounds, paths.is_inner_product, on_host)
 
+    @once
     def _host_scorer(self) -> HostScorer:
         """A built-in scorer's queries are an affine function of the user's vector."""
         vectors, width = self.vectors, self.vectors.net.widths()[0]
